@@ -1,0 +1,65 @@
+"""Roundel: build AI agents, and serve them to many users."""
+
+from roundel.agents.adapter import as_chat_client
+from roundel.agents.agent import Agent, DelegatingAgent
+from roundel.agents.chat_agent import ChatAgent, as_agent
+from roundel.agents.session import Session
+from roundel.agents.store import SessionKey, SessionStore
+from roundel.chat.ambient import HostedRun, current_run
+from roundel.chat.approvals import Answer, Approval
+from roundel.chat.builder import ReplyBuilder
+from roundel.chat.client import ChatClient, ClientInfo, DelegatingChatClient
+from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.messages import Media, Message, Reasoning, Text, ToolCall, ToolResult
+from roundel.chat.options import ChatOptions, ToolSpec
+from roundel.chat.output import OutputFormat
+from roundel.chat.responder import Middleware, Respond
+from roundel.chat.stream import Stream
+from roundel.chat.updates import Emit, Update
+from roundel.errors import RoundelError, ToolError
+from roundel.tools.context import ToolContext
+from roundel.tools.tool import Tool, ToolSource, tool
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Agent",
+    "Answer",
+    "Approval",
+    "ChatAgent",
+    "ChatClient",
+    "ChatOptions",
+    "ClientInfo",
+    "DelegatingAgent",
+    "DelegatingChatClient",
+    "Emit",
+    "HostedRun",
+    "Media",
+    "Message",
+    "Middleware",
+    "OutputFormat",
+    "Reasoning",
+    "ReplyBuilder",
+    "Request",
+    "Respond",
+    "Response",
+    "RoundelError",
+    "Session",
+    "SessionKey",
+    "SessionStore",
+    "Stream",
+    "Text",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolError",
+    "ToolResult",
+    "ToolSource",
+    "ToolSpec",
+    "Update",
+    "Usage",
+    "as_agent",
+    "as_chat_client",
+    "current_run",
+    "tool",
+]

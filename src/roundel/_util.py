@@ -1,0 +1,62 @@
+"""Small helpers that every layer uses."""
+
+import asyncio
+import inspect
+import os
+import random
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from importlib import import_module
+from typing import Any, TypeVar
+
+from roundel.errors import UsageError
+
+T = TypeVar("T")
+
+_random = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
+
+def new_id() -> str:
+    """A unique id. It is not a secret: nothing may be granted for knowing one."""
+    return _random.getrandbits(96).to_bytes(12).hex()
+
+
+async def resolved(value: T | Awaitable[T]) -> T:
+    """The result of a callback that may be sync or async."""
+    return await value if inspect.isawaitable(value) else value
+
+
+async def uninterrupted(work: "asyncio.Future[T]") -> T:
+    """Wait until `work` is done, even if cancelled meanwhile. The cancellation is raised afterwards."""
+    cancelled = None
+    while not work.done():
+        try:
+            await asyncio.wait([work])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled from (None if work.cancelled() else work.exception())
+    return work.result()
+
+
+def run_blocking(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run a coroutine from a script that has no event loop."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        raise UsageError("A blocking call would stall the running event loop. Await the async form instead.")
+    return asyncio.run(start())
+
+
+def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
+    """A module `__getattr__` that imports each name from its submodule on first use."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(import_module(f"{package}.{homes[name]}"), name)
+
+    return find

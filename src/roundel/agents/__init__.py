@@ -1,0 +1,1 @@
+"""Agents, the tool loop, sessions and the round trip to chat clients."""

@@ -1,0 +1,115 @@
+"""An agent as a chat client."""
+
+import logging
+import secrets
+from typing import Any, TypeVar
+
+from msgspec import structs
+
+from roundel.agents.agent import Agent
+from roundel.agents.chat_agent import ChatAgent
+from roundel.agents.loop import AGENT_PROVIDER
+from roundel.agents.session import Session
+from roundel.agents.turn import take_turn
+from roundel.chat.ambient import current_run
+from roundel.chat.client import ChatClient, ClientInfo
+from roundel.chat.exchange import Request, Response
+from roundel.chat.options import ChatOptions
+from roundel.chat.responder import respond_announced
+from roundel.chat.updates import Emit, Update, discard
+from roundel.errors import UsageError
+
+T = TypeVar("T")
+log = logging.getLogger("roundel.agents")
+
+
+def as_chat_client(
+    agent: Agent,
+    session: Session | None = None,
+    conversation_id: str | None = None,
+    allow_non_chat_agents: bool = False,
+) -> ChatClient:
+    """Make a chat client that runs the whole agent: its instructions, tools and middleware.
+
+    Without a `session` it is stateless. With one, every response and update reports one `conversation_id`.
+    An agent that is not built on a `ChatAgent` would ignore most options, so it needs `allow_non_chat_agents`;
+    only `response_format` then reaches it.
+    """
+    if not isinstance(agent, Agent):
+        raise UsageError(f"as_chat_client needs an Agent, not {type(agent).__name__}.")
+    takes_options = agent.get_service(ChatAgent) is not None
+    if not takes_options and not allow_non_chat_agents:
+        raise UsageError(
+            f"{type(agent).__name__} is not a ChatAgent, so it would ignore a caller's instructions, tools and "
+            "other options. Pass allow_non_chat_agents=True if only response_format needs to reach it."
+        )
+    if conversation_id is not None and (session is None or not conversation_id.strip()):
+        raise UsageError("conversation_id needs a session, and must not be blank.")
+    if session is not None:
+        conversation_id = conversation_id or f"conv_{secrets.token_hex(16)}"
+    return AgentClient(agent, session, conversation_id, takes_options)
+
+
+class AgentClient(ChatClient):
+    """What `as_chat_client` returns."""
+
+    def __init__(self, agent: Agent, session: Session | None, conversation_id: str | None, takes_options: bool) -> None:
+        self.agent, self.session = agent, session
+        self._id, self._takes_options = conversation_id, takes_options
+
+    @property
+    def info(self) -> ClientInfo:
+        return ClientInfo(AGENT_PROVIDER, self.agent.name, self._id)
+
+    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+        if key is None and issubclass(service_type, ChatClient) and isinstance(self, service_type):
+            return self
+        return self.agent.get_service(service_type, key)
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        self._check(request.options.conversation_id)
+        inner = request.replace(options=self._run_options(request.options), session=self.session, parent=None)
+        reported = False
+
+        def forward(update: Update) -> None:
+            nonlocal reported
+            reported = True
+            emit(update if update.conversation_id == self._id else structs.replace(update, conversation_id=self._id))
+
+        sink = emit if emit is discard else forward
+        if self.session is None and request.parent:
+            response = await self._run_inside(request.parent, inner, sink)
+        else:
+            response = await take_turn(self.agent, inner, sink)
+        if self._id and not reported:
+            emit(Update(conversation_id=self._id))
+        return response.replace(messages=list(response.messages), conversation_id=self._id, response_id=None)
+
+    async def _run_inside(self, parent: Session, request: Request, emit: Emit) -> Response[Any]:
+        """Under an outer agent, open calls and approvals are kept, and saved, in the outer session."""
+        view = parent.view()
+        response = await respond_announced(self.agent, request.replace(session=view), emit)
+        view.approvals = response.approvals
+        return response
+
+    def _check(self, given: str | None) -> None:
+        if given and given.strip() and given != self._id:
+            raise UsageError(
+                "This client serves one conversation, and conversation_id names another. Leave it out."
+                if self._id
+                else "This client is stateless, so it has no conversation to continue. Give as_chat_client a session."
+            )
+        hosted = current_run()
+        if self.session and hosted and self.session.root is not hosted.session:
+            raise UsageError(
+                "This client is bound to a session that is not part of the hosted thread, so callers could read "
+                "each other's messages. Leave the session out, or use ctx.session.child(name)."
+            )
+
+    def _run_options(self, options: ChatOptions) -> ChatOptions:
+        options = options.replace(conversation_id=None)
+        if self._takes_options:
+            return options
+        if ignored := sorted(options.given().keys() - {"response_format"}):
+            log.debug("Agent %r is not a ChatAgent, so these options are ignored: %s", self.agent.name, ignored)
+        return ChatOptions(response_format=options.response_format)

@@ -1,0 +1,106 @@
+"""The agent: anything that takes a turn in a conversation."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar, Unpack
+
+from roundel._util import run_blocking
+from roundel.agents.session import Session
+from roundel.agents.subagent import AgentTool
+from roundel.agents.turn import take_turn
+from roundel.chat.approvals import Answer
+from roundel.chat.exchange import Request, Response
+from roundel.chat.messages import Messages
+from roundel.chat.options import ChatOptions
+from roundel.chat.responder import Handler, Layer, Responder, make_request
+from roundel.chat.stream import Stream
+from roundel.chat.updates import Emit, discard
+from roundel.tools.tool import Tool, ToolSettings
+
+T = TypeVar("T")
+
+
+class Agent(Responder):
+    """Subclasses write `respond`. One agent serves many runs at once, so a run must keep nothing on `self`."""
+
+    name: str | None = None
+    description: str | None = None
+
+    def __init__(self, name: str | None = None, description: str | None = None) -> None:
+        self.name, self.description = name, description
+
+    async def run(
+        self,
+        messages: Messages = None,
+        *,
+        session: Session | None = None,
+        options: ChatOptions | None = None,
+        resume: Iterable[Answer] = (),
+        output: type[T] | None = None,
+        output_retries: int = 2,
+    ) -> Response[T]:
+        """Take one turn. If the response has `approvals`, the run paused: call again with `resume`.
+
+        With `output`, the response's `value` is the answer parsed as that type. An invalid answer is sent back
+        `output_retries` times, and then raises `OutputError`.
+        """
+        return await self._ask(make_request(messages, options, resume, session), discard, output, output_retries)
+
+    def stream(
+        self,
+        messages: Messages = None,
+        *,
+        session: Session | None = None,
+        options: ChatOptions | None = None,
+        resume: Iterable[Answer] = (),
+        output: type[T] | None = None,
+        output_retries: int = 2,
+    ) -> Stream[T]:
+        """Like `run`, with updates as they come."""
+        request = make_request(messages, options, resume, session)
+        return Stream(lambda emit: self._ask(request, emit, output, output_retries))
+
+    def run_sync(self, messages: Messages = None, **arguments: Any) -> Response[Any]:
+        """`run`, for scripts that have no event loop."""
+        return run_blocking(lambda: self.run(messages, **arguments))
+
+    def use(self, *middleware: Handler) -> "Agent":
+        """A new agent that runs this one inside the middleware, the first outermost."""
+        agent = self
+        for each in reversed(middleware):
+            agent = _LayeredAgent(agent, each)
+        return agent
+
+    def as_tool(
+        self, name: str | None = None, description: str | None = None, **settings: Unpack[ToolSettings]
+    ) -> Tool:
+        """This agent as another's tool. Each call starts afresh, streams as a subagent, and may pause for approval."""
+        return AgentTool(self, name, description, **settings)
+
+    async def _send(self, request: Request, emit: Emit) -> Response[Any]:
+        return await take_turn(self, request, emit)
+
+
+class DelegatingAgent(Agent):
+    """Forwards everything to `inner`. Subclass it to change one thing."""
+
+    def __init__(self, inner: Agent, name: str | None = None, description: str | None = None) -> None:
+        super().__init__(name or inner.name, description or inner.description)
+        self.inner = inner
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        return await self.inner.respond(request, emit)
+
+    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+        return super().get_service(service_type, key) or self.inner.get_service(service_type, key)
+
+
+class _LayeredAgent(DelegatingAgent):
+    def __init__(self, inner: Agent, middleware: Handler) -> None:
+        super().__init__(inner)
+        self._layer = Layer(middleware, inner)
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        return await self._layer.respond(request, emit)
+
+    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+        return self._layer.get_service(service_type, key) or super().get_service(service_type, key)

@@ -1,0 +1,93 @@
+"""The agent that is a chat client with instructions and tools."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from roundel.agents.agent import Agent
+from roundel.agents.loop import Loop
+from roundel.agents.session import Session
+from roundel.chat.client import ChatClient
+from roundel.chat.exchange import Request, Response
+from roundel.chat.options import ChatOptions
+from roundel.chat.updates import Emit
+from roundel.errors import UsageError
+from roundel.tools.tool import FunctionTool, ToolSource, as_tool, resolve_tools
+
+T = TypeVar("T")
+
+
+class ChatAgent(Agent):
+    """Calls its client, runs the tools that it asks for, and calls it again until there is an answer.
+
+    `options` are the defaults of each run. A run may make `max_model_calls` calls: by default 40, or what its
+    host allows. Building an agent is cheap, so a host can build one for each request.
+    """
+
+    def __init__(
+        self,
+        client: ChatClient,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        instructions: str | None = None,
+        tools: Iterable[Any] = (),
+        options: ChatOptions | None = None,
+        max_model_calls: int | None = None,
+    ) -> None:
+        if not isinstance(client, ChatClient):
+            hint = " Wrap it in as_chat_client() first." if isinstance(client, Agent) else ""
+            raise UsageError(f"An agent needs a ChatClient, not {type(client).__name__}.{hint}")
+        super().__init__(name, description)
+        self.client, self.max_model_calls = client, max_model_calls
+        own = ChatOptions(instructions=instructions, tools=_distinct([*tools, *(options.tools if options else ())]))
+        self.options = own.merge(options.replace(tools=())) if options else own
+
+    @property
+    def instructions(self) -> str | None:
+        return self.options.instructions
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        options = self.options.merge(request.options)
+        tools = await resolve_tools(options.tools)
+        session = request.session or Session()
+        session.in_tool_loop = True
+        try:
+            return await Loop(self.client, options, tools, request, session, emit).run(self.max_model_calls)
+        finally:
+            session.in_tool_loop = False
+
+    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+        return super().get_service(service_type, key) or self.client.get_service(service_type, key)
+
+
+def as_agent(
+    client: ChatClient,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    instructions: str | None = None,
+    tools: Iterable[Any] = (),
+    options: ChatOptions | None = None,
+    max_model_calls: int | None = None,
+) -> ChatAgent:
+    """Make an agent from a chat client. The client is not changed, so agents can share it."""
+    return ChatAgent(
+        client,
+        name=name,
+        description=description,
+        instructions=instructions,
+        tools=tools,
+        options=options,
+        max_model_calls=max_model_calls,
+    )
+
+
+def _distinct(given: list[Any]) -> tuple[Any, ...]:
+    tools = tuple(map(as_tool, given))
+    seen: dict[str, object] = {}
+    for each in tools:
+        if not isinstance(each, ToolSource):
+            identity = (each.function, each.approval) if type(each) is FunctionTool else each
+            if seen.setdefault(each.name, identity) != identity:
+                raise UsageError(f"Two different tools are named '{each.name}'. Rename one with tool(..., name=...).")
+    return tools

@@ -1,0 +1,88 @@
+"""The named records behind a session and its children, and their way to the store."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec import json
+
+from roundel.agents.history import Entry, History
+from roundel.agents.store import Lease, SessionStore
+
+FORMAT = 1
+_decode_entries = json.Decoder(list[Entry]).decode
+
+
+class Records:
+    """Tracks which records have changed, so that a save writes only those."""
+
+    def __init__(self, data: dict[str, bytes]) -> None:
+        self.data = data
+        self.changed: dict[str, bytes | None] = {}
+        self.grown: dict[str, History] = {}  # by prefix: histories with entries that are not yet records
+
+    def put(self, name: str, value: bytes | None) -> None:
+        if self.data.get(name) != value:
+            self.changed[name] = value
+            if value is None:
+                del self.data[name]
+            else:
+                self.data[name] = value
+
+    def drop(self, matches: Callable[[str], bool]) -> None:
+        for name in [name for name in self.data if matches(name)]:
+            self.put(name, None)
+        for prefix in [prefix for prefix in self.grown if matches(prefix)]:
+            del self.grown[prefix]
+
+    def read_history(self, prefix: str) -> History:
+        found: list[bytes] = []
+        while entry := self.data.get(f"{prefix}log/{len(found)}"):
+            found.append(entry)
+        return History(_decode_entries(b"[%b]" % b",".join(found)) if found else [])
+
+    def seal(self) -> None:
+        """Turn new history into records."""
+        for prefix, history in self.grown.items():
+            for number in range(history.saved, len(history.entries)):
+                self.put(f"{prefix}log/{number}", json.encode(history.entries[number]))
+            history.saved = len(history.entries)
+        self.grown.clear()
+
+
+class Writer:
+    """Saves records under a lease: in order, and to the end even if the run that waits is cancelled."""
+
+    def __init__(self, store: SessionStore, lease: Lease, records: Records, title: Callable[[], str]) -> None:
+        self._store, self._lease, self._records, self._title = store, lease, records, title
+        self._last: asyncio.Task[None] | None = None
+        self._queued = False  # whether `_last` has yet to collect its changes
+        self._sync = False
+
+    def start(self, *, sync: bool) -> "asyncio.Task[None]":
+        """Begin a save, or join one that has not collected its changes yet."""
+        self._sync |= sync
+        if self._last is None or not self._queued:
+            self._queued = True
+            self._last = asyncio.create_task(self._write_after(self._last))
+            # A failed save that nobody awaits is not lost: its changes go out, or fail again, with the next.
+            self._last.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._last
+
+    async def finish(self) -> None:
+        """Sync everything and release the lease."""
+        self._sync = True
+        await self._write_after(self._last, release=True)
+
+    async def _write_after(self, earlier: "asyncio.Task[None] | None", *, release: bool = False) -> None:
+        if earlier and not earlier.done():
+            await asyncio.wait([earlier])
+        records, sync = self._records, self._sync
+        self._queued = self._sync = False
+        records.seal()
+        changes, records.changed = records.changed, {}
+        if changes or release:
+            try:
+                await self._store.save(self._lease, changes, title=self._title(), sync=sync, release=release)
+            except BaseException:
+                records.changed = changes | records.changed
+                raise

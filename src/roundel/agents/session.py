@@ -1,0 +1,235 @@
+"""One conversation: its messages, its shared state, and whatever its agent must remember."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TypeVar
+
+from msgspec import DecodeError, Raw, Struct, json
+
+from roundel.agents.history import Ending, RunMark
+from roundel.agents.records import FORMAT, Records, Writer
+from roundel.agents.store import Lease, SessionStore
+from roundel.chat.approvals import Approval
+from roundel.chat.messages import Message
+from roundel.chat.pairing import results_by_call, unanswered
+from roundel.errors import UsageError
+
+T = TypeVar("T")
+_TITLE_LENGTH = 80
+_UNREAD: Any = object()
+
+
+class _Pause(Struct):
+    approvals: list[Approval]
+    at: int  # the head of the branch when they were first asked
+
+
+class _Document(Struct):
+    format: int
+    records: dict[str, Raw]
+
+
+class Session:
+    """A conversation. Pass the same one to each run, and the agent remembers. Overlapping runs take turns.
+
+    Agents keep private JSON values in it with `get` and `put`. Values and children whose name begins with "work/"
+    belong to the turn in progress, and are dropped when the conversation moves to another branch.
+    """
+
+    def __init__(self, messages: Iterable[Message] = ()) -> None:
+        self._attach(Records({}), "", None)
+        self.add(messages)
+
+    def _attach(self, records: Records, prefix: str, root: "Session | None") -> None:
+        self._records, self._prefix, self._root = records, prefix, root
+        self.history = records.read_history(prefix)
+        self.reported_in: str | None = None  # the id of the root's message that will tell of this child's work
+        self.lock = asyncio.Lock()
+        self.holder: object = None  # marks the run that has the lock
+        self.in_tool_loop = False
+        self._owner: Session | None = None  # set on a view: the session that stores its messages
+        self._children: dict[str, Session] = {}
+        self._writer: Writer | None = None
+        self._state = _UNREAD
+
+    @classmethod
+    def from_records(cls, records: dict[str, bytes]) -> Self:
+        """A conversation as a store returned it. Changes to it are not saved."""
+        session = cls.__new__(cls)
+        session._attach(Records(records), "", None)
+        return session
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Restore what `to_json` returned. It holds approvals, so it must come from storage that you trust."""
+        try:
+            document = json.decode(text, type=_Document)
+            if document.format > FORMAT:
+                raise UsageError("This session was saved by a newer Roundel. Upgrade to open it.")
+            return cls.from_records({name: bytes(value) for name, value in document.records.items()})
+        except DecodeError as error:
+            raise UsageError(f"This is not a saved session: {error}") from error
+
+    def to_json(self) -> str:
+        """The whole session, with its open approvals. Each copy that is restored can run an approved call."""
+        self.changed_state()
+        self._records.seal()
+        return json.encode(_Document(FORMAT, {name: Raw(value) for name, value in self._records.data.items()})).decode()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (type(self).from_json, (self.to_json(),))
+
+    @property
+    def root(self) -> "Session":
+        """The conversation that this session is, or is a child of."""
+        return self._root or self
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The current branch, oldest first."""
+        return list(self.history.branch)
+
+    def add(self, messages: Iterable[Message]) -> list[Message]:
+        """Append messages, skipping ids that are already there. Returns those that were new."""
+        new = self.history.add(messages)
+        if new and not self._owner:
+            self._records.grown[self._prefix] = self.history
+        return new
+
+    @property
+    def state(self) -> Any:
+        """JSON state shared between the client and the tools: one for a conversation and all its children."""
+        root = self.root
+        if root._state is _UNREAD:
+            root._state = json.decode(self._records.data.get("state", b"{}"))
+        return root._state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self.root._state = value
+
+    def changed_state(self) -> bytes | None:
+        """Take in changes to `state`, and return its JSON if there were any."""
+        root = self.root
+        if root._state is _UNREAD:
+            return None
+        try:
+            encoded = json.encode(root._state)
+        except (TypeError, ValueError, RecursionError) as error:
+            root._state = _UNREAD
+            raise UsageError(f"The shared state must be JSON, so the last change was undone: {error}") from error
+        if encoded == self._records.data.get("state", b"{}"):
+            return None
+        self._records.put("state", encoded)
+        return encoded
+
+    @property
+    def approvals(self) -> Sequence[Approval]:
+        """What the conversation is waiting for."""
+        pause = self.get("work/pause", _Pause)
+        return pause.approvals if pause else []
+
+    @approvals.setter
+    def approvals(self, approvals: Sequence[Approval]) -> None:
+        pause = self.get("work/pause", _Pause)
+        still_open = pause and {each.id for each in pause.approvals} & {each.id for each in approvals}
+        at = pause.at if pause and still_open else self.history.head
+        self.put("work/pause", _Pause(list(approvals), at) if approvals else None)
+
+    def get(self, name: str, kind: type[T] = Any) -> T | None:  # type: ignore[assignment]
+        """A copy of a private value, decoded as `kind`. Clients never see these."""
+        data = self._records.data.get(f"{self._prefix}+/{name}")
+        return None if data is None else json.decode(data, type=kind)
+
+    def put(self, name: str, value: object) -> None:
+        """Set a private value to anything that msgspec can write as JSON. None removes it."""
+        self._records.put(f"{self._prefix}+/{name}", None if value is None else json.encode(value))
+
+    def names(self, prefix: str) -> list[str]:
+        """The names of the private values that begin with `prefix`."""
+        own = f"{self._prefix}+/"
+        start = own + prefix
+        return [name[len(own) :] for name in self._records.data if name.startswith(start)]
+
+    def drop(self, prefix: str) -> None:
+        """Remove the values and children whose names begin with `prefix`."""
+        start = f"{self._prefix}+/{prefix}"
+        self._forget(lambda name: name.startswith(start))
+
+    def _forget(self, matches: Any) -> None:
+        self._records.drop(matches)
+        children = self.root._children
+        for prefix in [prefix for prefix in children if matches(prefix)]:
+            del children[prefix]
+
+    def child(self, name: str, *, reported_in: str | None = None) -> "Session":
+        """A conversation inside this one, for another agent. It is saved and deleted with it.
+
+        `reported_in` is the id of the message that will tell this session's model what the child did. While the
+        current branch lacks that message, the model is told of the child's approved calls directly.
+        """
+        prefix, children = f"{self._prefix}+/{name}/", self.root._children
+        if prefix not in children:
+            children[prefix] = self._spawn(prefix)
+        children[prefix].reported_in = self.reported_in or reported_in
+        return children[prefix]
+
+    def view(self) -> "Session":
+        """A child for an agent that is this session's model: it stores values, and leaves the messages to us."""
+        view = self._spawn(f"{self._prefix}+/model/")
+        view._owner, view.reported_in = self, self.reported_in
+        return view
+
+    def _spawn(self, prefix: str) -> "Session":
+        child = Session.__new__(Session)
+        child._attach(self._records, prefix, self.root)
+        return child
+
+    def accepts_call_id(self, call_id: str) -> bool:
+        """Whether a provider's id for a new call is unique in the thread. Children never rely on that."""
+        if self._owner:
+            return self._owner.accepts_call_id(call_id) and not self.history.has_call(call_id)
+        return self._root is None and not self.history.has_call(call_id)
+
+    def branch_from(self, position: int) -> None:
+        """Continue after the message at `position` in `history`. The old branch is kept; its open work is dropped."""
+        history = self.history
+        if position == history.head:
+            return
+        pause = self.get("work/pause", _Pause)
+        if not pause or pause.at not in history.path_to(position):
+            own = f"{self._prefix}+/"
+            self._forget(lambda name: name.startswith(own) and "+/work/" in name[len(self._prefix) :])
+        history.checkout(position)
+        if calls := unanswered(history.branch):  # their results may have arrived after a later user message
+            results = results_by_call(history.nodes)
+            self.add(results[call.id] for call in calls if call.id in results)
+
+    async def save(self, *, sync: bool = True) -> None:
+        """In a hosted run, write what is new to the store, and with `sync` to its disk. Otherwise does nothing."""
+        if writer := self.root._writer:
+            await asyncio.shield(writer.start(sync=sync))
+
+    def save_soon(self) -> None:
+        """Begin a `save` without waiting for it."""
+        if writer := self.root._writer:
+            writer.start(sync=False)
+
+    def begin_run(self, store: SessionStore, lease: Lease, inputs: int) -> None:
+        """For hosts: from now on, save to `store` in the name of the run that holds `lease`."""
+        self._writer = Writer(store, lease, self._records, self._title)
+        self.history.begin_run(RunMark(lease.run_id, lease.token, inputs))
+        self._records.grown[""] = self.history
+        self.save_soon()
+
+    async def end_run(self, ending: Ending) -> None:
+        """For hosts: record the ending, sync, and release the lease."""
+        writer, self._writer = self._writer, None
+        if writer:
+            self.history.end_run(ending)
+            self._records.grown[""] = self.history
+            await writer.finish()
+
+    def _title(self) -> str:
+        first = next((message.text for message in self.history.branch if message.role == "user"), "")
+        return " ".join(first[: _TITLE_LENGTH * 4].replace("\0", " ").split())[:_TITLE_LENGTH]

@@ -1,0 +1,78 @@
+"""One agent working for another."""
+
+import re
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+
+from roundel._util import new_id
+from roundel.agents.turn import take_turn
+from roundel.chat.exchange import Request, Response
+from roundel.chat.messages import Message
+from roundel.chat.options import ToolSpec
+from roundel.chat.updates import Emit, SubagentFinished, SubagentStarted, SubagentUpdate
+from roundel.errors import ToolError, UsageError
+from roundel.tools.context import Paused, ToolContext
+from roundel.tools.tool import Arguments, Tool, ToolSettings
+
+if TYPE_CHECKING:
+    from roundel.agents.agent import Agent
+
+_TASK = {
+    "type": "object",
+    "properties": {"task": {"type": "string", "description": "The whole task. The agent sees nothing else."}},
+    "required": ["task"],
+    "additionalProperties": False,
+}
+
+
+async def run_subagent(
+    agent: "Agent", request: Request, emit: Emit, *, id: str | None = None, call_id: str | None = None
+) -> Response[Any]:
+    """Run an agent, with its updates marked as a subagent's. Give the same `id` to continue after a pause."""
+    subagent_id = id or new_id()
+    outcome: Literal["success", "suspended", "failed"] = "failed"
+    emit(SubagentStarted(subagent_id, agent.name or "agent", agent.description, call_id))
+    try:
+        response = await take_turn(agent, request, lambda update: emit(SubagentUpdate(subagent_id, update)))
+        outcome = "suspended" if response.approvals else "success"
+        return response
+    finally:
+        emit(SubagentFinished(subagent_id, outcome))
+
+
+class AgentTool(Tool):
+    """What `Agent.as_tool` returns. It has no time-out of its own: the agent's model and tools have theirs."""
+
+    resumable = True
+
+    def __init__(
+        self, agent: "Agent", name: str | None, description: str | None, **settings: Unpack[ToolSettings]
+    ) -> None:
+        name = name or re.sub(r"[^A-Za-z0-9_-]", "_", agent.name or "")
+        if not name:
+            raise UsageError("An agent needs a name to be a tool. Name the agent, or pass as_tool(name=...).")
+        settings.setdefault("timeout", None)
+        super().__init__(ToolSpec(name, description or agent.description or f"Ask {name}.", _TASK), **settings)
+        self.agent = agent
+
+    def validate(self, arguments: Arguments) -> Arguments:
+        if not isinstance(arguments.get("task"), str):
+            raise ToolError("Invalid arguments: task must be a string.")
+        return {"task": arguments["task"]}
+
+    async def invoke(self, arguments: Arguments, ctx: ToolContext) -> str:
+        session = ctx.workspace()
+        if session.history.branch:
+            request = Request([], session=session, resume=ctx.resume, hooks=ctx.hooks)
+        else:
+            request = Request([Message("user", arguments["task"])], session=session, hooks=ctx.hooks)
+        response = await run_subagent(
+            self.agent, request, ctx.emit, id=f"sub-{ctx.idempotency_key}", call_id=ctx.call.id
+        )
+        ctx.usages += response.usages
+        if response.approvals:
+            raise Paused(response.approvals)
+        # After a crash, the agent may have answered already.
+        answer = response.text or Response(session.history.branch[-1:]).text
+        if not answer:
+            raise ToolError(f"{self.name} gave no answer.")
+        return f"{answer}\n[cut off at the token limit]" if response.finish_reason == "length" else answer

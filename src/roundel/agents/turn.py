@@ -1,0 +1,91 @@
+"""What holds for a run of any agent: one at a time on a session, its messages kept, a repeated resume answered."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from msgspec import Struct
+
+from roundel.agents.calls import callers_calls
+from roundel.agents.session import Session
+from roundel.chat.announcer import Announcer
+from roundel.chat.exchange import Request, Response
+from roundel.chat.responder import Responder, respond_announced
+from roundel.chat.updates import Emit
+from roundel.errors import UsageError
+
+_turns: ContextVar[Sequence[object]] = ContextVar("roundel.turns", default=())
+
+
+class _Resumed(Struct):
+    """The stretch of history that an answer led to. It has no end until a run with that answer succeeds."""
+
+    since: int
+    until: int | None = None
+
+
+async def take_turn(agent: Responder, request: Request, emit: Emit) -> Response[Any]:
+    """Run an agent for a caller: `run`, `stream`, a host, or another agent that gave it a session of its own.
+
+    An agent that adds nothing to its session has the input and its reply added for it.
+    """
+    session = request.session
+    if session is None:
+        if request.resume:
+            raise UsageError("resume needs the session of the run that paused. Pass the same Session to both runs.")
+        return await respond_announced(agent, request, emit)
+    if session.holder in _turns.get():  # called from inside the run that has this session
+        if not session.in_tool_loop:
+            return await respond_announced(agent, request, emit)
+        # The outer agent's calls are open, and another exchange in their midst would corrupt its history.
+        aside = session.child(f"aside/{getattr(agent, 'name', None) or ''}")
+        return await take_turn(agent, request.replace(session=aside), emit)
+    async with session.lock:
+        session.holder = object()
+        token = _turns.set((*_turns.get(), session.holder))
+        try:
+            return _repeated(session, request, emit) or await _recorded(agent, session, request, emit)
+        finally:
+            _turns.reset(token)
+            session.holder = None
+
+
+async def _recorded(agent: Responder, session: Session, request: Request, emit: Emit) -> Response[Any]:
+    before = len(session.history.nodes)
+    if request.resume:
+        for id in {answer.id for answer in request.resume} & {approval.id for approval in session.approvals}:
+            if session.get(f"resumed/{id}") is None:
+                session.put(f"resumed/{id}", _Resumed(before))
+    try:
+        response = await respond_announced(agent, request, emit)
+    finally:
+        if untouched := len(session.history.nodes) == before:
+            session.add(request.messages)
+    if untouched:
+        session.add(response.messages)
+    session.approvals = response.approvals
+    for id in {answer.id for answer in request.resume} - {approval.id for approval in response.approvals}:
+        if (
+            (resumed := session.get(f"resumed/{id}", _Resumed))
+            and resumed.until is None
+            and response.finish_reason != "empty"
+        ):
+            session.put(f"resumed/{id}", _Resumed(resumed.since, len(session.history.nodes)))
+    return response
+
+
+def _repeated(session: Session, request: Request, emit: Emit) -> Response[Any] | None:
+    """The saved reply, if the request only repeats answers whose run came to its end."""
+    if not request.resume or request.messages:
+        return None
+    history, places = session.history, set[int]()
+    for answer in request.resume:
+        resumed = session.get(f"resumed/{answer.id}", _Resumed)
+        if resumed is None or resumed.until is None:
+            return None
+        places.update(range(resumed.since, resumed.until))
+    on_branch = sorted(places.intersection(history.on_branch.values()))
+    messages = [history.nodes[place] for place in on_branch if history.nodes[place].role != "user"]
+    Announcer(emit).announce(messages)
+    approvals, pending = session.approvals, callers_calls(session)
+    return Response(messages, "approval" if approvals else "tool_calls" if pending else "stop", (), approvals, pending)

@@ -1,0 +1,1 @@
+"""Messages, options, updates, streams and the chat client."""

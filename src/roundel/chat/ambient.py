@@ -1,0 +1,36 @@
+"""The hosted run that the current code serves, for tools and middleware that must know their caller."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from roundel.agents.session import Session
+    from roundel.agents.store import SessionKey
+    from roundel.hosting.auth import Caller
+    from roundel.hosting.services import Scope
+
+
+@dataclass(slots=True)
+class HostedRun:
+    """Who a run is for. `context` and `props` come from the client, so they prove nothing.
+
+    A stateless run has no `session`, and the thread in its `key` is empty.
+    """
+
+    key: "SessionKey"
+    run_id: str
+    caller: "Caller"
+    services: "Scope"
+    session: "Session | None"
+    model_calls_left: int
+    context: list[dict[str, str]] = field(default_factory=list)
+    props: Any = None
+
+
+hosted_run: ContextVar[HostedRun | None] = ContextVar("roundel.hosted_run", default=None)
+
+
+def current_run() -> HostedRun | None:
+    """The hosted run that this task belongs to, or None outside a host."""
+    return hosted_run.get()

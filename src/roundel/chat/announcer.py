@@ -1,0 +1,74 @@
+"""Makes the updates tell the whole response, whether or not its author streamed it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from roundel.chat.exchange import Response
+from roundel.chat.messages import Message, Reasoning, Text, ToolCall
+from roundel.chat.updates import CallDelta, CallStarted, Emit, MessageDone, ReasoningDelta, TextDelta, Update
+from roundel.errors import UsageError
+
+
+def spell_out(message: Message, emit: Emit) -> None:
+    """Emit the deltas that streaming this message would have."""
+    for part in message.parts if message.role == "assistant" else ():
+        if type(part) is Text and part.text:
+            emit(TextDelta(message.id, part.text))
+        elif type(part) is Reasoning and part.text:
+            emit(ReasoningDelta(message.id, part.text))
+        elif type(part) is ToolCall:
+            emit(CallStarted(message.id, part.id, part.name))
+            emit(CallDelta(part.id, part.arguments_json))
+
+
+class Announcer:
+    """Passes updates on, so that each message gets its deltas and then one `MessageDone`."""
+
+    __slots__ = ("_done", "_emit", "_on_done", "_open")
+
+    def __init__(self, emit: Emit, on_done: Callable[[Message], None] | None = None) -> None:
+        self._emit, self._on_done = emit, on_done
+        self._open: dict[str, list[str]] = {}
+        self._done: set[str] = set()
+
+    def emit(self, update: Update) -> None:
+        if type(update) is TextDelta:
+            try:
+                self._open[update.message_id].append(update.text)
+            except KeyError:
+                self._open[update.message_id] = [update.text]
+        elif type(update) is CallStarted or type(update) is ReasoningDelta:
+            self._open.setdefault(update.message_id, [])
+        elif type(update) is MessageDone:
+            return self.announce([update.message])
+        return self._emit(update)
+
+    def announce(self, messages: Iterable[Message]) -> None:
+        """Emit whatever has not been said about these messages."""
+        for message in messages:
+            if message.id not in self._done:
+                self._done.add(message.id)
+                if self._open.pop(message.id, None) is None:
+                    spell_out(message, self._emit)
+                if self._on_done:
+                    self._on_done(message)
+                self._emit(MessageDone(message))
+
+    def knows(self, message: Message) -> bool:
+        """Whether any of this message has been emitted."""
+        return message.id in self._done or message.id in self._open
+
+    def unfinished(self) -> list[Message]:
+        """The text of messages that began and did not end."""
+        texts = ((id, "".join(pieces)) for id, pieces in self._open.items())
+        return [Message("assistant", text, id, cut_short="cancelled") for id, text in texts if text]
+
+
+def checked(response: object, source: object) -> Response[Any]:
+    """Catches the commonest mistake in a custom `respond`."""
+    if not isinstance(response, Response):
+        raise UsageError(
+            f"{type(source).__name__}.respond returned {type(response).__name__}. "
+            "Return a Response, such as Response.of(text)."
+        )
+    return response

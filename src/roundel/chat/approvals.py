@@ -1,0 +1,47 @@
+"""A run's questions to a person, and the answers."""
+
+import time
+from typing import Any
+
+from msgspec import Struct, field
+
+from roundel._util import new_id
+from roundel.chat.messages import ToolCall
+
+
+class Answer(Struct, frozen=True, omit_defaults=True):
+    """A person's answer to one `Approval`. Pass it in `resume=`."""
+
+    id: str
+    approved: bool
+    reason: str | None = None
+    value: Any = None
+
+
+class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Why a run paused: a gated `call`, or a question in `message`.
+
+    With a `schema` it asks for a value of that shape, and without one for a yes or no. `expires_at` is Unix time.
+    """
+
+    id: str = field(default_factory=new_id)
+    call: ToolCall | None = None
+    message: str | None = None
+    schema: dict[str, Any] | None = None
+    expires_at: float | None = None
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
+
+    def approve(self) -> Answer:
+        """Say yes."""
+        return Answer(self.id, True)
+
+    def refuse(self, reason: str | None = None) -> Answer:
+        """Say no. The model is told the reason."""
+        return Answer(self.id, False, reason)
+
+    def answer(self, value: Any) -> Answer:
+        """Give the value that was asked for."""
+        return Answer(self.id, self.schema is not None, value=value)

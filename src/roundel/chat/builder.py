@@ -1,0 +1,137 @@
+"""Builds one assistant message from pieces, emitting each as it arrives."""
+
+from typing import Any
+
+from msgspec import DecodeError, json
+
+from roundel._util import new_id
+from roundel.chat.exchange import FinishReason, Request, Response, Usage
+from roundel.chat.messages import Message, Part, Reasoning, Text, ToolCall
+from roundel.chat.updates import CallDelta, CallStarted, Emit, Notice, ReasoningDelta, TextDelta
+
+_decode_arguments = json.Decoder(dict[str, Any]).decode
+_MAX_ARGUMENT_DEPTH = 128
+
+
+class Draft:
+    """A part that is still arriving. Set `opaque` to keep a provider's signature with it."""
+
+    __slots__ = ("id", "kind", "name", "opaque", "pieces")
+
+    def __init__(self, kind: type[Part], id: str = "", name: str = "") -> None:
+        self.kind, self.id, self.name = kind, id, name
+        self.pieces: list[str] = []
+        self.opaque: Any = None
+
+
+class ReplyBuilder:
+    """Writes a client's or a custom agent's reply: add pieces as they come, then return `finish()`."""
+
+    __slots__ = ("_drafts", "_emit", "_provider", "_request", "_taken", "_text", "message_id")
+
+    def __init__(self, request: Request, emit: Emit, provider: str | None = None) -> None:
+        self._request, self._emit, self._provider = request, emit, provider
+        self._drafts: list[Draft] = []
+        self._text: list[str] | None = None
+        self._taken: set[str] | None = None
+        self.message_id = new_id()
+
+    @property
+    def started(self) -> bool:
+        """Whether anything was added. From then on, a retry would repeat what the caller has seen."""
+        return bool(self._drafts)
+
+    def text(self, delta: str) -> None:
+        """Add to the answer."""
+        if delta:
+            if self._text is None:
+                self._text = self._open(Draft(Text)).pieces
+            self._text.append(delta)
+            self._emit(TextDelta(self.message_id, delta))
+
+    def reasoning(self, delta: str = "", *, new: bool = False) -> Draft:
+        """Add to the current block of thinking, or begin a `new` one."""
+        continues = not new and self._drafts and self._drafts[-1].kind is Reasoning
+        draft = self._drafts[-1] if continues else self._open(Draft(Reasoning))
+        if delta:
+            draft.pieces.append(delta)
+            self._emit(ReasoningDelta(self.message_id, delta))
+        return draft
+
+    def call(self, name: str, id: str | None = None) -> Draft:
+        """Begin a tool call. An id that is missing, or already used in the conversation, is replaced."""
+        parent = self._request.parent
+        if self._taken is None:
+            self._taken = set() if parent else {c.id for m in self._request.messages for c in m.tool_calls}
+        if not id or id in self._taken or (parent and not parent.accepts_call_id(id)):
+            id = f"call_{new_id()}"
+        self._taken.add(id)
+        self._emit(CallStarted(self.message_id, id, name))
+        return self._open(Draft(ToolCall, id, name))
+
+    def arguments(self, call: Draft, delta: str) -> None:
+        """Add to a call's arguments."""
+        if delta:
+            call.pieces.append(delta)
+            self._emit(CallDelta(call.id, delta))
+
+    def finish(
+        self,
+        reason: FinishReason = "stop",
+        *,
+        usage: Usage | None = None,
+        response_id: str | None = None,
+        conversation_id: str | None = None,
+    ) -> Response[Any]:
+        """The response. Only "length" and "refusal" are taken on trust; other reasons follow from the content."""
+        parts = [self._close(draft, reason) for draft in self._drafts]
+        has_calls = any(type(part) is ToolCall for part in parts)
+        has_answer = has_calls or any(type(part) is Text for part in parts)
+        cut_short = reason if reason == "length" or reason == "refusal" else None
+        if cut_short:
+            self._emit(Notice(cut_short, _CUT_SHORT[cut_short]))
+        else:
+            reason = "tool_calls" if has_calls else "stop" if has_answer else "empty"
+        content = parts[0].text if len(parts) == 1 and type(parts[0]) is Text else parts
+        messages = [Message("assistant", content, self.message_id, cut_short=cut_short)] if has_answer else []
+        return Response(
+            messages, reason, [usage] if usage else (), conversation_id=conversation_id, response_id=response_id
+        )
+
+    def _open(self, draft: Draft) -> Draft:
+        self._drafts.append(draft)
+        self._text = None
+        return draft
+
+    def _close(self, draft: Draft, reason: FinishReason) -> Part:
+        text = "".join(draft.pieces)
+        if draft.kind is Text:
+            return Text(text)
+        if draft.kind is Reasoning:
+            return Reasoning(text, self._provider, draft.opaque)
+        # No text means no arguments, unless the reply was cut off before they began.
+        arguments = parse_arguments(text) if text.strip() or reason == "length" else {}
+        provider = None if draft.opaque is None else self._provider
+        return ToolCall(
+            draft.id, draft.name, arguments or {}, text if arguments is None else None, provider, draft.opaque
+        )
+
+
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """A call's arguments, or None if the text is not a JSON object that can be stored and read back."""
+    try:
+        arguments = _decode_arguments(text)
+    except (DecodeError, RecursionError):
+        return None
+    level: list[Any] = [arguments]
+    for _ in range(_MAX_ARGUMENT_DEPTH):
+        inner = (item.values() if type(item) is dict else item for item in level)
+        if not (level := [value for values in inner for value in values if type(value) in (dict, list)]):
+            return arguments
+    return None
+
+
+_CUT_SHORT = {
+    "length": "The answer was cut off at the model's token limit.",
+    "refusal": "The model declined to answer.",
+}

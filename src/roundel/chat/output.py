@@ -1,0 +1,98 @@
+"""Typed output: asks for a schema, validates the answer, and asks again if it does not fit."""
+
+import re
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.messages import Message
+from roundel.errors import OutputError, UsageError
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter, ValidationError
+
+_FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
+
+
+class OutputFormat(Struct, frozen=True):
+    """The JSON that a model must answer with. With no `schema`, any JSON object will do."""
+
+    schema: dict[str, Any] | None = None
+    name: str = "output"
+    strict: bool | None = None
+
+
+class _Output(Struct):
+    adapter: "TypeAdapter[Any]"
+    format: OutputFormat
+    wrapped: bool
+
+
+@lru_cache(maxsize=256)
+def _output(kind: Any) -> _Output:
+    from pydantic import PydanticUserError, TypeAdapter, create_model
+
+    try:
+        adapter = TypeAdapter(kind)
+        schema = adapter.json_schema()
+    except PydanticUserError as error:
+        raise UsageError(f"{kind!r} cannot be an output type: {error}") from error
+    # Providers accept only an object at the top, so lists, numbers and unions travel as {"value": ...}.
+    top = schema["$defs"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+    if wrapped := top.get("type") != "object":
+        adapter = TypeAdapter(create_model("Output", value=(kind, ...)))
+        schema = adapter.json_schema()
+    elif top is not schema:
+        schema = {**top, "$defs": schema["$defs"]}
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", schema.get("title", "output"))[:64]
+    return _Output(adapter, OutputFormat(schema, name), wrapped)
+
+
+def output_format(given: Any) -> OutputFormat | None:
+    """What a `response_format` option asks for."""
+    if given is None or isinstance(given, OutputFormat):
+        return given
+    return OutputFormat(given) if isinstance(given, dict) else _output(given).format
+
+
+def describe_problems(error: "ValidationError") -> str:
+    """A validation failure in words that a model can act on."""
+    problems = error.errors(include_url=False, include_input=False)[:10]
+    return "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}".removeprefix(": ") for p in problems)
+
+
+async def respond_typed(
+    send: Callable[[Request], Awaitable[Response[Any]]], request: Request, kind: Any, retries: int
+) -> Response[Any]:
+    """Send the request until its answer parses as `kind`. A paused run comes back with no value."""
+    from pydantic import ValidationError
+
+    output = _output(kind)
+    request = request.replace(options=request.options.replace(response_format=kind))
+    usages: list[Usage] = []
+    while True:
+        response = await send(request)
+        usages += response.usages
+        response = response.replace(usages=usages)
+        if response.approvals or response.tool_calls:
+            return response
+        if response.finish_reason in ("refusal", "length"):
+            raise OutputError(f"The model did not finish its answer ({response.finish_reason}): {response.text[:200]}")
+        fenced = _FENCED.fullmatch(response.text.strip())
+        try:
+            value = output.adapter.validate_json(fenced[1] if fenced else response.text)
+        except ValidationError as error:
+            problems = describe_problems(error)
+            if (retries := retries - 1) < 0:
+                raise OutputError(f"The model's answer is not a valid {output.format.name}: {problems}") from error
+        else:
+            return response.replace(value=value.value if output.wrapped else value)
+        feedback = Message("user", f"That answer is not valid: {problems}. Answer again, with only the JSON.")
+        remembered = request.session or response.conversation_id
+        earlier = () if remembered else (*request.messages, *response.messages)
+        request = request.replace(messages=[*earlier, feedback], resume=())
+        if response.conversation_id and not request.session:
+            request = request.replace(options=request.options.replace(conversation_id=response.conversation_id))

@@ -1,0 +1,43 @@
+"""Gives each call exactly one result, directly behind it, as every provider demands."""
+
+from collections.abc import Iterable, Sequence
+
+from roundel.chat.messages import Message, ToolCall, ToolResult
+
+NO_RESULT = "There is no result for this call: outcome unknown. It may or may not have taken effect."
+
+
+def results_by_call(messages: Iterable[Message]) -> dict[str, Message]:
+    """The first result of each call, each in a message of its own."""
+    found: dict[str, Message] = {}
+    for message in messages:
+        if message.role == "tool":
+            results = message.tool_results
+            for result in results:
+                found.setdefault(result.call_id, message if len(results) == 1 else Message("tool", [result]))
+    return found
+
+
+def unanswered(messages: Sequence[Message]) -> list[ToolCall]:
+    """The calls that have no result among these messages."""
+    calls = [call for message in messages if type(message.content) is not str for call in message.tool_calls]
+    answered = results_by_call(messages) if calls else {}
+    return [call for call in calls if call.id not in answered]
+
+
+def paired(messages: Sequence[Message]) -> list[Message]:
+    """Move each result behind its call, say so where one is missing, and drop those that answer nothing."""
+    ordered: list[Message] = []
+    waiting: dict[str, int] = {}  # call id -> the place kept for its result
+    for message in messages:
+        if message.role == "tool":
+            for call_id, result in results_by_call([message]).items():
+                if (place := waiting.pop(call_id, None)) is not None:
+                    ordered[place] = result
+            continue
+        ordered.append(message)
+        if type(message.content) is not str:
+            for call in message.tool_calls:
+                waiting[call.id] = len(ordered)
+                ordered.append(Message("tool", [ToolResult(call.id, NO_RESULT, True)], f"{call.id}-missing"))
+    return ordered

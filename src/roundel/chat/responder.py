@@ -1,0 +1,92 @@
+"""The one contract that clients and agents share, and the middleware that wraps it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
+
+from roundel.chat.announcer import Announcer, checked
+from roundel.chat.approvals import Answer
+from roundel.chat.exchange import Request, Response
+from roundel.chat.messages import Messages, to_messages
+from roundel.chat.options import NO_OPTIONS, ChatOptions
+from roundel.chat.output import respond_typed
+from roundel.chat.updates import Emit, discard
+from roundel.errors import UsageError
+
+T = TypeVar("T")
+Respond: TypeAlias = Callable[[Request, Emit], Awaitable[Response[Any]]]
+Handler: TypeAlias = Callable[[Request, Emit, Respond], Awaitable[Response[Any]]]
+"""What `use()` takes: `async (request, emit, call_next) -> Response`, as a function or a `Middleware`."""
+
+
+class Responder(ABC):
+    """Something that answers requests: the base of `ChatClient` and `Agent`."""
+
+    @abstractmethod
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        """Answer one request, passing updates to `emit` on the way.
+
+        Streaming is optional: messages that were only returned are emitted afterwards.
+        """
+
+    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+        """This object, or one that it wraps, of the given type."""
+        return self if key is None and isinstance(self, service_type) else None
+
+    async def _send(self, request: Request, emit: Emit) -> Response[Any]:
+        """`respond`, for a caller at the edge."""
+        return await respond_announced(self, request, emit)
+
+    async def _ask(self, request: Request, emit: Emit, output: Any, retries: int) -> Response[Any]:
+        if output is None:
+            return await self._send(request, emit)
+        return await respond_typed(lambda attempt: self._send(attempt, emit), request, output, retries)
+
+
+async def respond_announced(target: Responder, request: Request, emit: Emit) -> Response[Any]:
+    """`respond`, with updates for all of the response, whether or not the target streamed it."""
+    if emit is discard:
+        return checked(await target.respond(request, emit), target)
+    announcer = Announcer(emit)
+    response = checked(await target.respond(request, announcer.emit), target)
+    announcer.announce(response.messages)
+    return response
+
+
+def make_request(messages: Messages, options: ChatOptions | None, resume: Iterable[Answer], session: Any) -> Request:
+    """The request behind a public call."""
+    answers = tuple(resume)
+    if not all(isinstance(answer, Answer) for answer in answers):
+        raise UsageError("resume takes answers: pass approval.approve() or approval.refuse() for each approval.")
+    return Request(to_messages(messages), options or NO_OPTIONS, session, answers)
+
+
+class Middleware(ABC):
+    """Wraps a client or an agent. A plain async function with the signature of `__call__` works too."""
+
+    @abstractmethod
+    async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        """Handle one request, usually by awaiting `call_next(request, emit)`."""
+
+    def bind(self, target: Responder) -> Handler:
+        """The handler for one wrapped target. Override it to look at the target; never keep it on `self`."""
+        return self
+
+
+class Layer:
+    """One middleware around one target."""
+
+    __slots__ = ("_handler", "_next", "middleware")
+
+    def __init__(self, middleware: Handler, target: Responder) -> None:
+        if isinstance(middleware, type) or not callable(middleware):
+            raise UsageError(f"use() takes middleware objects or async functions, not {middleware!r}.")
+        self.middleware = middleware
+        self._handler = middleware.bind(target) if isinstance(middleware, Middleware) else middleware
+        self._next = target.respond
+
+    def respond(self, request: Request, emit: Emit) -> Awaitable[Response[Any]]:
+        return self._handler(request, emit, self._next)
+
+    def get_service(self, service_type: type[T], key: object) -> T | None:
+        return self.middleware if key is None and isinstance(self.middleware, service_type) else None

@@ -1,0 +1,129 @@
+"""Every error that Roundel raises."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class RoundelError(Exception):
+    """The base of all Roundel's errors.
+
+    The text is for the operator. A host shows its clients only `code`, `status` and `public`.
+    """
+
+    code = "internal_error"
+    status = 500
+    public = "The server could not complete the request."
+
+
+class UsageError(RoundelError, ValueError):
+    """The program used Roundel in a way that cannot work."""
+
+
+class MissingExtraError(RoundelError, ImportError):
+    """A feature needs an extra that is not installed."""
+
+
+class ToolError(RoundelError):
+    """Raise this in a tool to tell the model what went wrong. No other exception's text reaches it."""
+
+
+class OutputError(RoundelError):
+    """The model's answer never matched the requested type."""
+
+    code = "invalid_output"
+    status = 502
+    public = "The model's answer did not have the requested form."
+
+
+class LimitError(RoundelError):
+    """A run reached one of its limits."""
+
+    code = "run_limit"
+    public = "The run reached one of its limits."
+
+
+class ProviderError(RoundelError):
+    """The model's server failed. `upstream_status` is its HTTP status, if it sent one."""
+
+    code = "provider_error"
+    status = 502
+    public = "The model could not answer."
+
+    def __init__(self, message: str, *, upstream_status: int | None = None) -> None:
+        super().__init__(message)
+        self.upstream_status = upstream_status
+
+
+class ProviderConnectionError(ProviderError):
+    """The model's server could not be reached, went silent, or stopped before its reply ended."""
+
+
+class ContextOverflowError(ProviderError):
+    """The conversation does not fit the model's context."""
+
+    code = "context_overflow"
+    status = 400
+    public = "The conversation is too long for the model."
+
+
+class EmptyReplyError(ProviderError):
+    """The model answered with nothing."""
+
+    code = "empty_reply"
+    public = "The model gave an empty reply."
+
+
+class StoreError(RoundelError):
+    """The session store cannot be used."""
+
+    code = "store_unavailable"
+    status = 503
+    public = "Conversations cannot be read or saved right now."
+
+
+class SessionBusyError(RoundelError):
+    """Another run holds the conversation. `cancelling` says that it was asked to stop."""
+
+    code = "thread_busy"
+    status = 409
+    public = "Another run is using this thread."
+
+    def __init__(self, *, cancelling: bool = False) -> None:
+        super().__init__(self.public)
+        self.cancelling = cancelling
+
+
+class SessionDeletedError(RoundelError):
+    """The conversation was deleted, and its id cannot be used again."""
+
+    code = "thread_deleted"
+    status = 410
+    public = "This thread was deleted."
+
+
+class LeaseLostError(RoundelError):
+    """The conversation was deleted or taken over, so this run may no longer write to it."""
+
+    code = "lease_lost"
+    status = 409
+    public = "The thread was deleted or taken over by another run."
+
+
+class RequestError(RoundelError):
+    """Refuses a hosted request. Unlike other errors, its message is shown to the client."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code, self.public = status, code, message
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the imports of an optional dependency, so that its absence names the extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{error.name} is not installed. Install Roundel with its '{extra}' extra: "
+            f'pip install ".[{extra}]" in its checkout.'
+        ) from error

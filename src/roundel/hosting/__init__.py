@@ -1,0 +1,22 @@
+"""Serves agents to many tenants."""
+
+from roundel.errors import RequestError
+from roundel.hosting.agents import HostedAgent
+from roundel.hosting.auth import ApiKeys, Caller, Jwt, SingleUser
+from roundel.hosting.context import RequestContext
+from roundel.hosting.host import Host
+from roundel.hosting.limits import Limits
+from roundel.hosting.services import Scope
+
+__all__ = [
+    "ApiKeys",
+    "Caller",
+    "Host",
+    "HostedAgent",
+    "Jwt",
+    "Limits",
+    "RequestContext",
+    "RequestError",
+    "Scope",
+    "SingleUser",
+]

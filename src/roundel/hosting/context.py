@@ -1,0 +1,22 @@
+"""A request once its caller is known."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from starlette.requests import Request
+
+from roundel.hosting.auth import Caller
+from roundel.hosting.services import Scope
+
+
+@dataclass(frozen=True, slots=True)
+class RequestContext:
+    """What `select` and `authorize` are given. `await ctx.services.get(Tenant)` resolves from the request's scope."""
+
+    request: Request
+    caller: Caller
+    services: Scope
+
+
+Authorize: TypeAlias = Callable[[RequestContext], bool | Awaitable[bool]]

@@ -1,0 +1,43 @@
+"""Works out what is new in a client's transcript. The server owns history, and believes little of the client's."""
+
+from collections.abc import Sequence
+
+from roundel.agents.calls import callers_calls
+from roundel.agents.session import Session
+from roundel.hosting.limits import invalid
+from roundel.wire.agui_messages import InputMessage
+
+
+def reconcile(session: Session, given: Sequence[InputMessage], *, resuming: bool) -> list[InputMessage]:
+    """Move the session to where the request continues, and return the messages that are its new input."""
+    history = session.history
+    if not history.nodes:
+        return _first_of_each(
+            [m for m in given if m.role in ("user", "assistant") and m.content and not m.subagent_run_id]
+        )
+    places = history.positions()
+    spoken = [m for m in given if m.role in ("user", "assistant", "tool") and not m.subagent_run_id]
+    if spoken and (last := spoken[-1]).role == "user" and last.id in places:
+        if history.nodes[places[last.id]].role != "user":
+            raise invalid(f"messages: the id {last.id!r} already belongs to a message that is not the user's.")
+        if not resuming:  # regenerate and edit are the same: the message again, on a branch of its own
+            session.branch_from(history.parent(places[last.id]))
+            return [last]
+    unknown = [m for m in spoken if m.id not in places]
+    asked = _first_of_each([m for m in unknown if m.role == "user" and m.content])
+    if asked and not resuming:
+        stored = next((places[m.id] for m in reversed(spoken) if m.id in places), None)
+        if stored is not None and stored != history.head:
+            session.branch_from(history.end_of_turn(stored))
+    pending: set[str | None] = {call.id for call in callers_calls(session)}
+    results = []
+    for message in unknown:
+        if message.role == "tool" and message.tool_call_id in pending:
+            pending.remove(message.tool_call_id)
+            results.append(message)
+    return _first_of_each(results + asked)
+
+
+def _first_of_each(messages: list[InputMessage]) -> list[InputMessage]:
+    first = {message.id: message for message in reversed(messages)}
+    return messages if len(first) == len(messages) else [m for m in messages if first[m.id] is m]

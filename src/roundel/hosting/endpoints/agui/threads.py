@@ -1,0 +1,77 @@
+"""The routes that list, read and delete threads, and cancel runs. None of them builds an agent or calls a model."""
+
+from msgspec import json
+from starlette.responses import Response
+
+from roundel.agents.session import Session
+from roundel.errors import RequestError, UsageError
+from roundel.hosting.gate import Visit
+from roundel.hosting.limits import invalid
+from roundel.wire.agui_messages import Json, write_interrupt, write_messages, write_time
+
+_PAGE, _MAX_PAGE = 50, 200
+
+
+def path_ids(visit: Visit) -> tuple[str, str]:
+    """The thread id in the path, and the run id if there is one."""
+    params = visit.request.path_params
+    visit.gate.limits.check_id("The thread id", params["roundel_thread"])
+    if "roundel_run" in params:
+        visit.gate.limits.check_id("The run id", params["roundel_run"])
+    return params["roundel_thread"], params.get("roundel_run", "")
+
+
+async def list_threads(visit: Visit) -> Response:
+    await visit.choose()
+    query = visit.request.query_params
+    limit = query.get("limit", str(_PAGE))
+    if not (limit.isdecimal() and len(limit) < 5 and 0 < int(limit) <= _MAX_PAGE):
+        raise invalid(f"limit must be a number from 1 to {_MAX_PAGE}.")
+    store = await visit.store()
+    try:
+        page = await store.list_sessions(
+            visit.isolation, visit.choice.identity, cursor=query.get("cursor"), limit=int(limit)
+        )
+    except UsageError as error:
+        raise invalid("cursor is not one that a listing returned.") from error
+    threads = [{"id": s.thread, "title": s.title, "updatedAt": write_time(s.updated_at)} for s in page.sessions]
+    return _json({"threads": threads, "next": page.next})
+
+
+async def read_thread(visit: Visit) -> Response:
+    await visit.choose()
+    thread_id, _ = path_ids(visit)
+    stored = await (await visit.store()).get_session(visit.key(thread_id))
+    if stored is None:
+        raise RequestError(404, "thread_not_found", "There is no such thread.")
+    session = Session.from_records(stored.records)
+    return _json(
+        {
+            "id": thread_id,
+            "messages": write_messages(session.messages),
+            "state": session.state,
+            "interrupts": [write_interrupt(approval) for approval in session.approvals],
+            "activeRunId": stored.lease.run_id if stored.lease else None,
+        }
+    )
+
+
+async def delete_thread(visit: Visit) -> Response:
+    await visit.choose()
+    key, runner = visit.key(path_ids(visit)[0]), visit.gate.runner
+    await (await visit.store()).delete_session(key)
+    await runner.check([run for run in runner.live.values() if run.lease.key == key])
+    return Response(status_code=204)
+
+
+async def cancel_run(visit: Visit) -> Response:
+    await visit.choose()
+    thread_id, run_id = path_ids(visit)
+    lease = await (await visit.store()).request_cancel(visit.key(thread_id), run_id)
+    if lease and (run := visit.gate.runner.live.get(lease.token)):
+        run.cancel()
+    return Response(status_code=202)
+
+
+def _json(body: Json) -> Response:
+    return Response(json.encode(body), media_type="application/json", headers={"cache-control": "no-store"})

@@ -1,0 +1,219 @@
+"""The host: an ASGI app that joins services, agents and endpoints."""
+
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from contextlib import AbstractContextManager, asynccontextmanager
+from datetime import timedelta
+from typing import Any, Literal, TypeVar, overload
+
+from starlette import types as asgi
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.routing import BaseRoute, Router
+
+from roundel.agents.agent import Agent
+from roundel.agents.store import SessionStore
+from roundel.errors import UsageError
+from roundel.hosting.agents import HostedAgent, Mapping, Select, Target, check_name
+from roundel.hosting.auth import Auth, Caller
+from roundel.hosting.context import Authorize, RequestContext
+from roundel.hosting.endpoints import agui
+from roundel.hosting.endpoints.agui.rejoin import RecentFeeds
+from roundel.hosting.gate import ISOLATION_KEY, Gate
+from roundel.hosting.lifespan import running
+from roundel.hosting.limits import Limits
+from roundel.hosting.media import MediaPolicy
+from roundel.hosting.runs import Runner
+from roundel.hosting.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
+from roundel.stores import store_from_url
+
+F = TypeVar("F", bound=Callable[..., Any])
+OnDisconnect = Literal["cancel", "continue"]
+
+
+class Host:
+    """Serves agents. Run it with `uvicorn module:host`, or mount it in an app that has `lifespan=host.lifespan`.
+
+    Args:
+        auth: Finds the caller of a request: `ApiKeys`, `Jwt`, `SingleUser`, or any `async (request) -> Caller | None`.
+        store: A store or its URL, for agents that have none of their own. The host closes only one that it made.
+        authorize: Must allow every request, on every endpoint.
+        limits: What the host refuses.
+        cors_origins: The origins whose pages may call the host.
+        media_hosts: The hosts whose URLs a client may pass to a model.
+        on_disconnect: Whether a run is cancelled or goes on when its client leaves.
+        retention: Delete threads that nobody has written to for this long.
+        heartbeat_seconds: How long a stream may be silent.
+        drain_seconds: How long a shutdown lets runs go on before it cancels them.
+    """
+
+    def __init__(
+        self,
+        *,
+        auth: Auth,
+        store: SessionStore | str = "sqlite:///roundel.db",
+        authorize: Authorize | None = None,
+        limits: Limits | None = None,
+        cors_origins: Collection[str] = (),
+        media_hosts: Collection[str] = (),
+        on_disconnect: OnDisconnect = "cancel",
+        retention: timedelta | float | None = None,
+        heartbeat_seconds: float = 15,
+        drain_seconds: float = 20,
+    ) -> None:
+        if not callable(auth) or isinstance(auth, type):
+            raise UsageError("A host needs auth: ApiKeys({...}), Jwt(...), SingleUser() or an async function.")
+        self._retention = retention.total_seconds() if isinstance(retention, timedelta) else retention
+        if self._retention is not None and self._retention <= 0:
+            raise UsageError("retention must be longer than zero. Leave it out to keep threads for ever.")
+        self._owns_store, self._drain, self._detach = isinstance(store, str), drain_seconds, _detaches(on_disconnect)
+        self.store = store_from_url(store) if isinstance(store, str) else store
+        limits = limits or Limits()
+        services = Services([Caller, Request, RequestContext, Scope])
+        media = MediaPolicy(media_hosts, self.store)
+        self.gate = Gate(auth, authorize, self.store, limits, media, services, Runner(limits), heartbeat_seconds)
+        self._recent = RecentFeeds()
+        self._router = Router(lifespan=self.lifespan)
+        self._app: asgi.ASGIApp = self._router
+        if cors_origins:
+            origins = [cors_origins] if isinstance(cors_origins, str) else list(cors_origins)
+            self._app = CORSMiddleware(self._router, origins, ["GET", "POST", "DELETE"], allow_headers=["*"])
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        await self._app(scope, receive, send)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Check and start the host, and afterwards shut it down. No request is served outside of it."""
+        self.check()
+        async with running(self.gate, owns_store=self._owns_store, retention=self._retention, drain=self._drain):
+            yield
+
+    def check(self) -> None:
+        """Raise on a mapped name that is not registered, a missing dependency, a cycle or a captive dependency."""
+        self.gate.directory.check()
+        self.gate.services.check()
+
+    @overload
+    def service(self, factory: F, /, *, lifetime: Lifetime = "singleton") -> F: ...
+    @overload
+    def service(self, /, *, lifetime: Lifetime = "singleton") -> Callable[[F], F]: ...
+    def service(self, factory: Any = None, /, *, lifetime: Lifetime = "singleton") -> Any:
+        """Register a class, or a factory as the type that it returns or yields. Parameters are injected by type."""
+
+        def register(factory: F) -> F:
+            kind = provided_type(factory)
+            self._register((kind, None), Registration(factory, lifetime, type_name(kind), "service"))
+            return factory
+
+        return register if factory is None else register(factory)
+
+    def agent(
+        self,
+        name: str,
+        *,
+        lifetime: Lifetime = "singleton",
+        authorize: Authorize | None = None,
+        description: str | None = None,
+    ) -> Callable[[Callable[..., Any]], HostedAgent]:
+        """Register an agent's factory. `authorize` holds wherever the agent is chosen or listed."""
+        check_name(name)
+
+        def register(factory: Callable[..., Any]) -> HostedAgent:
+            self._register((Agent, name), Registration(factory, lifetime, name, "agent"))
+            hosted = self.gate.directory.agents[name] = HostedAgent(name, factory, lifetime, authorize, description)
+            return hosted
+
+        return register
+
+    def session_store(self, agent: str, *, lifetime: Lifetime = "singleton") -> Callable[[F], F]:
+        """Register the factory of one agent's own store. A factory that yields can close the store afterwards."""
+
+        def register(factory: F) -> F:
+            self._register((SessionStore, agent), Registration(factory, lifetime, agent, "session store of"))
+            return factory
+
+        return register
+
+    def isolation_key(self, provider: F) -> F:
+        """Register the function that says who shares conversations. It runs for each request, with injection."""
+        self._register(ISOLATION_KEY, Registration(provider, "scoped", type_name(provider), "isolation key provider"))
+        return provider
+
+    def override(self, target: type | str | HostedAgent, value: object) -> AbstractContextManager[None]:
+        """For tests: inside the block, `value` stands in for a service, or for the agent of that name.
+
+        Singletons that were built before keep what they were given, so override those before the host starts.
+        """
+        name = target.name if isinstance(target, HostedAgent) else target
+        return self.gate.services.override((Agent, name) if isinstance(name, str) else (name, None), value)
+
+    def map_agui(
+        self,
+        path: str,
+        agent: Target | None = None,
+        *,
+        select: Select | None = None,
+        authorize: Authorize | None = None,
+        on_disconnect: OnDisconnect | None = None,
+    ) -> None:
+        """Serve an agent over AG-UI: by name, by registration, as an instance, or whichever `select` returns.
+
+        Selection is not authorization: a caller can reach any agent that the selector returns, unless an
+        `authorize` refuses. This mapping's own only narrows the host's and the agent's.
+        """
+        if agent is None and select is None:
+            raise UsageError("map_agui needs an agent or select=.")
+        detach = self._detach if on_disconnect is None else _detaches(on_disconnect)
+        mapping = self._map("AG-UI", path, agent, select, authorize)
+        self.add_routes(agui.routes(self.gate, mapping, self._recent, detach=detach))
+
+    def add_routes(self, routes: Iterable[BaseRoute]) -> None:
+        """Add Starlette routes as they are. The host's auth does not cover them."""
+        self._router.routes.extend(routes)
+
+    async def erase(self, caller: Caller) -> int:
+        """Delete all threads under this caller's isolation key, in every store, and return how many.
+
+        If that key is shared, such as a tenant's, so is the erasure.
+        """
+        gate = self.gate
+        async with self._scope_of(caller) as (scope, isolation):
+            names = [name for kind, name in gate.services.registrations if kind is SessionStore and name]
+            stores = [self.store, *[await gate.store_of(scope, name) for name in names]]
+            count = sum([await store.delete_all(isolation) for store in stores])
+        await gate.runner.check([run for run in gate.runner.live.values() if run.lease.key.isolation == isolation])
+        return count
+
+    async def issue_file(self, caller: Caller, file_id: str) -> None:
+        """Let this caller attach a file that you uploaded to the model's provider for them."""
+        async with self._scope_of(caller) as (_, isolation):
+            await self.gate.media.issue(isolation, file_id)
+
+    @asynccontextmanager
+    async def _scope_of(self, caller: Caller) -> AsyncIterator[tuple[Scope, str]]:
+        scope = self.gate.new_scope()
+        scope.give({Caller: caller, Scope: scope})
+        try:
+            yield scope, await self.gate.isolation_key(scope, caller)
+        finally:
+            await scope.aclose()
+
+    def _map(
+        self, protocol: str, path: str, agent: Target | None, select: Select | None, authorize: Authorize | None
+    ) -> Mapping:
+        if not path.startswith("/"):
+            raise UsageError(f'A path begins with "/", and {path!r} does not.')
+        mapping = Mapping(protocol, path.rstrip("/"), agent, select, authorize)
+        self.gate.directory.add(mapping)
+        return mapping
+
+    def _register(self, key: Key, registration: Registration) -> None:
+        if self.gate.singletons:
+            raise UsageError(f"The {registration} was registered after the host started, so it cannot be checked.")
+        self.gate.services.add(key, registration)
+
+
+def _detaches(on_disconnect: OnDisconnect) -> bool:
+    if on_disconnect not in ("cancel", "continue"):
+        raise UsageError(f'on_disconnect is "cancel" or "continue", not {on_disconnect!r}.')
+    return on_disconnect == "continue"

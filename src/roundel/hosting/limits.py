@@ -1,0 +1,46 @@
+"""What a host refuses, so that one caller cannot exhaust it."""
+
+import re
+from dataclasses import dataclass
+
+from roundel.errors import RequestError
+
+_CONTROL = re.compile(r"[\x00-\x1f]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """A body over `body_bytes` gets 413, too many open runs get 429, and other oversized input gets 400.
+
+    A run fails once it passes `model_calls` or `run_seconds`. It keeps its last `stream_bytes` of events for readers:
+    one that falls further behind, or takes nothing for `stall_seconds`, is dropped.
+    """
+
+    body_bytes: int = 32 << 20
+    nesting: int = 128
+    json_values: int = 1_000_000
+    messages: int = 20_000
+    tools: int = 512
+    id_length: int = 256
+    runs_per_caller: int = 1_000
+    runs_per_process: int = 10_000
+    model_calls: int = 40
+    run_seconds: float = 15 * 60
+    stream_bytes: int = 8 << 20
+    stall_seconds: float = 60
+
+    def check_id(self, field: str, value: str) -> None:
+        """Refuse an id that is empty, too long, or unfit for a log or a database."""
+        if not 0 < len(value) <= self.id_length or _CONTROL.search(value):
+            raise invalid(f"{field} must have 1 to {self.id_length} characters, and no control characters.")
+
+    def check_counts(self, *, messages: int = 0, tools: int = 0) -> None:
+        """Refuse a request with too many messages or tools."""
+        for field, count, limit in (("messages", messages, self.messages), ("tools", tools, self.tools)):
+            if count > limit:
+                raise invalid(f"{field} has {count:,} items, and the limit is {limit:,}.")
+
+
+def invalid(message: str) -> RequestError:
+    """The 400 for bad input. The message names the field."""
+    return RequestError(400, "invalid_request", message)

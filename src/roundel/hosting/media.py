@@ -1,0 +1,61 @@
+"""Which of a client's attachments may reach a model."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from roundel._util import new_id
+from roundel.agents.store import Lease, SessionKey, SessionStore
+from roundel.chat.messages import Media, Text
+from roundel.chat.updates import Notice
+
+_FILES = "/roundel/files"
+# Stricter than any URL parser, so that the model's server cannot read another host out of it than we do.
+_URL = re.compile(r"https?://([a-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?([/?#][^\s\\]*)?", re.IGNORECASE | re.ASCII)
+_MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w.+-]+=[\w.+-]+)*", re.ASCII)
+_MAX_NOTICES = 20
+
+
+class MediaPolicy:
+    """A model's server fetches URLs from inside the operator's network, and reads files with the operator's key.
+
+    So a URL passes only if its host is named in `hosts` (with its port, if it has one), and a file handle only if
+    it was issued to this isolation key.
+    """
+
+    def __init__(self, hosts: Collection[str], store: SessionStore) -> None:
+        self._hosts, self._store = {host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts)}, store
+
+    async def issue(self, isolation: str, file_id: str) -> None:
+        """Record a handle in the store, where it is erased and expired like a conversation."""
+        key = SessionKey(isolation, _FILES, file_id)
+        if await self._store.get_session(key) is None:
+            lease = Lease(key, "issue", new_id())
+            await self._store.acquire(lease, 5)
+            await self._store.save(lease, {"issued": b"true"}, release=True)
+
+    async def admit(
+        self, parts: Iterable[Text | Media | None], isolation: str, notices: list[Notice]
+    ) -> list[Text | Media]:
+        """The parts that may pass. Each other one leaves a note for the model and a notice for the client.
+
+        None stands for a part that could not be read.
+        """
+        admitted: list[Text | Media] = []
+        for part in parts:
+            if part is None:
+                reason: str | None = "its type is not supported"
+            else:
+                reason = await self._objection(part, isolation) if isinstance(part, Media) else None
+            if reason and len(notices) < _MAX_NOTICES:
+                notices.append(Notice("part_skipped", f"An attachment was left out: {reason}."))
+            admitted.append(Text("[An attachment was left out.]") if reason or part is None else part)
+        return admitted
+
+    async def _objection(self, media: Media, isolation: str) -> str | None:
+        if media.url is not None:
+            url = _URL.fullmatch(media.url)
+            return None if url and f"{url[1]}{url[2] or ''}".lower() in self._hosts else "its URL's host is not allowed"
+        if (file_id := media.file_id) is not None:
+            issued = file_id.isprintable() and await self._store.get_session(SessionKey(isolation, _FILES, file_id))
+            return None if issued else "its file was not issued to you"
+        return None if media.data and _MEDIA_TYPE.fullmatch(media.media_type or "") else "it has no data or media type"

@@ -1,0 +1,228 @@
+"""Dependency injection: what is registered, whether it can work, and the scopes that build it."""
+
+import asyncio
+import inspect
+import logging
+import typing
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from roundel.errors import UsageError
+
+T = TypeVar("T")
+log = logging.getLogger("roundel.hosting")
+
+Lifetime: TypeAlias = Literal["singleton", "scoped", "transient"]
+Key: TypeAlias = tuple[object, str | None]
+"""A type, and for agents and their stores a name."""
+_MISSING: Any = object()
+
+
+class Registration:
+    """How one service is built. A factory may be sync or async, and may yield to clean up afterwards."""
+
+    def __init__(self, factory: Callable[..., Any], lifetime: Lifetime, name: str, kind: str) -> None:
+        if lifetime not in ("singleton", "scoped", "transient"):
+            raise UsageError(f'lifetime is "singleton", "scoped" or "transient", not {lifetime!r}.')
+        self.factory, self.lifetime, self.name, self.kind = factory, lifetime, name, kind
+        self.needs: dict[str, Key] = {}
+
+    def __str__(self) -> str:
+        return f"{self.kind} '{self.name}'"
+
+
+def signature(factory: Callable[..., Any]) -> inspect.Signature:
+    """A factory's signature, with its annotations resolved."""
+    try:
+        return inspect.signature(factory, eval_str=True)
+    except NameError as error:
+        raise UsageError(
+            f"An annotation of {type_name(factory)} cannot be resolved: {error}. "
+            "Define or import the type at the top level of its module, above the factory."
+        ) from error
+
+
+def provided_type(factory: Callable[..., Any]) -> object:
+    """The type that a class or a factory function is registered as."""
+    if isinstance(factory, type):
+        return factory
+    returned = signature(factory).return_annotation
+    if returned in (inspect.Signature.empty, None):
+        raise UsageError(f"Service {type_name(factory)} needs a return annotation: that is the type it provides.")
+    plain = inspect.unwrap(factory)
+    yields = inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain)
+    return typing.get_args(returned)[0] if yields and typing.get_args(returned) else returned
+
+
+def type_name(kind: object) -> str:
+    return getattr(kind, "__name__", None) or repr(kind)
+
+
+class Services:
+    """A host's registrations. `given` names the types that each request's scope is handed."""
+
+    def __init__(self, given: Collection[type]) -> None:
+        self.registrations: dict[Key, Registration] = {}
+        self.overrides: dict[Key, Any] = {}
+        self.given: set[Key] = {(kind, None) for kind in given}
+
+    def add(self, key: Key, registration: Registration) -> None:
+        if key in self.registrations or key in self.given:
+            raise UsageError(f"The {registration} is already provided. In a test, use host.override().")
+        self.registrations[key] = registration
+
+    @contextmanager
+    def override(self, key: Key, value: object) -> Iterator[None]:
+        if key not in self.registrations:
+            raise UsageError(f"{key[1] or type_name(key[0])} is not registered, so it cannot be overridden.")
+        before = self.overrides.get(key, _MISSING)
+        self.overrides[key] = value
+        try:
+            yield
+        finally:
+            if before is _MISSING:
+                del self.overrides[key]
+            else:
+                self.overrides[key] = before
+
+    def check(self) -> None:
+        """Fail on a missing dependency, a cycle or a captive dependency, without building anything."""
+        for registration in self.registrations.values():
+            registration.needs = self._needs(registration)
+        sound: set[Key] = set()
+        for key in self.registrations:
+            self._walk([key], sound)
+
+    def _needs(self, registration: Registration) -> dict[str, Key]:
+        needs: dict[str, Key] = {}
+        for name, parameter in signature(registration.factory).parameters.items():
+            key = (parameter.annotation, None)
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                continue
+            if parameter.default is not parameter.empty and key not in self.registrations and key not in self.given:
+                continue
+            if parameter.annotation is parameter.empty:
+                raise UsageError(f"Parameter '{name}' of {registration} needs a type annotation to be injected.")
+            needs[name] = key
+        return needs
+
+    def _walk(self, path: list[Key], sound: set[Key]) -> None:
+        owner = self.registrations[path[-1]]
+        for key in owner.needs.values():
+            needed = self.registrations.get(key)
+            name = type_name(key[0])
+            if key in path:
+                raise UsageError(
+                    f"Services depend on each other in a cycle ({self._chain([*path, key])}). "
+                    "Move what they share into a service of its own."
+                )
+            if needed is None and key not in self.given:
+                raise UsageError(
+                    f"The {owner} needs {name}, which is not registered ({self._chain([*path, key])}). "
+                    f"Register a factory that returns {name} with @host.service."
+                )
+            if needed and key not in sound:
+                self._walk([*path, key], sound)
+            if owner.lifetime == "singleton" and (lifetime := self._lifetime(key)) != "singleton":
+                raise UsageError(
+                    f"Singleton {owner} needs {name}, which is {lifetime} ({self._chain(path + self._cause(key))}). "
+                    f"The first caller's {name} would be served to everyone. "
+                    f"Register '{owner.name}' with lifetime=\"scoped\"."
+                )
+        sound.add(path[-1])
+
+    def _lifetime(self, key: Key) -> Lifetime:
+        return "scoped" if key in self.given else self.registrations[key].lifetime
+
+    def _cause(self, key: Key) -> list[Key]:
+        """A chain from a short-lived service down to what makes it so."""
+        needs = self.registrations[key].needs.values() if key in self.registrations else ()
+        return [key, *next((self._cause(each) for each in needs if self._lifetime(each) != "singleton"), [])]
+
+    def _chain(self, path: list[Key]) -> str:
+        return " -> ".join(name or type_name(kind) for kind, name in path)
+
+
+class Scope:
+    """The services of one request, or a host's singletons."""
+
+    __slots__ = ("_building", "_built", "_closed", "_open", "_root", "_services")
+
+    def __init__(self, services: Services, root: "Scope | None" = None) -> None:
+        self._services, self._root = services, root
+        self._built: dict[Key, Any] = {}
+        self._building: dict[Key, asyncio.Lock] = {}
+        self._open: list[Any] = []
+        self._closed = False
+
+    def give(self, values: Mapping[type, object]) -> None:
+        """Hand the scope its request's own objects."""
+        for kind, value in values.items():
+            self._built[kind, None] = value
+
+    async def get(self, kind: type[T], name: str | None = None) -> T:
+        """The service of this type. An agent or its store is asked for by name: `get(Agent, "support")`."""
+        return await self.resolve((kind, name))  # type: ignore[no-any-return]
+
+    async def resolve(self, key: Key) -> Any:
+        services = self._services
+        if self._closed:
+            raise UsageError(f"{type_name(key[0])} was asked for after its request ended and its services closed.")
+        if key in services.overrides:
+            return services.overrides[key]
+        if (built := self._built.get(key, _MISSING)) is not _MISSING:
+            return built
+        if (registration := services.registrations.get(key)) is None:
+            raise UsageError(f"{key[1] or type_name(key[0])} is not registered, or exists only during a request.")
+        if registration.lifetime == "singleton" and self._root:
+            return await self._root.resolve(key)
+        if registration.lifetime == "transient":
+            return await self._build(registration)
+        async with self._building.setdefault(key, asyncio.Lock()):  # parallel tools may ask at once
+            if key not in self._built:
+                self._built[key] = await self._build(registration)
+        return self._built[key]
+
+    async def _build(self, registration: Registration) -> Any:
+        made = registration.factory(**{name: await self.resolve(key) for name, key in registration.needs.items()})
+        if inspect.iscoroutine(made):
+            return await made
+        if inspect.isasyncgen(made):
+            value = await anext(made)
+        elif inspect.isgenerator(made):
+            value = next(made)
+        else:
+            return made
+        if self._closed:  # while it was being built, by a task that outlived the run
+            await _finish(made)
+            raise UsageError(f"The {registration} was asked for as its request ended.")
+        self._open.append(made)
+        return value
+
+    async def aclose(self) -> None:
+        """Resume each factory that yielded, last first.
+
+        A run's failure is not thrown into them: what its tools did has happened, and must not be rolled back.
+        """
+        self._closed = True
+        cancelled = None
+        while self._open:
+            try:
+                await _finish(self._open.pop())
+            except asyncio.CancelledError as error:
+                cancelled = error
+            except Exception:
+                log.exception("A service failed while closing.")
+        self._built.clear()
+        if cancelled:
+            raise cancelled
+
+
+async def _finish(factory: AsyncGenerator[Any, None] | Generator[Any, None, None]) -> None:
+    if isinstance(factory, AsyncGenerator):
+        await anext(factory, None)
+        await factory.aclose()
+    else:
+        next(factory, None)
+        factory.close()

@@ -1,0 +1,242 @@
+"""The session store's logic for any SQL database.
+
+Each operation is a generator that yields statements and is sent their rows. A driver runs it in one transaction,
+replacing `{now}` with the database's own clock. An operation raises its errors before it writes, so that a driver
+can commit many together.
+"""
+
+import base64
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from msgspec import json
+
+from roundel.agents.store import (
+    Changes,
+    Lease,
+    LeaseStatus,
+    SessionKey,
+    SessionPage,
+    SessionStore,
+    SessionSummary,
+    StoredSession,
+)
+from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError, StoreError, UsageError
+
+T = TypeVar("T")
+Steps: TypeAlias = Generator[tuple[str, Sequence[Any]], Sequence[Any], T]
+Mode: TypeAlias = Literal["read", "write", "sync"]
+
+SCHEMA_VERSION = 1
+_SCHEMA = (
+    """CREATE TABLE roundel_threads (
+        id {serial} PRIMARY KEY,
+        isolation TEXT NOT NULL,
+        agent TEXT NOT NULL,
+        thread TEXT NOT NULL,
+        title TEXT NOT NULL DEFAULT '',
+        updated DOUBLE PRECISION,
+        deleted INTEGER NOT NULL DEFAULT 0,
+        token TEXT,
+        run TEXT,
+        expires DOUBLE PRECISION NOT NULL DEFAULT 0,
+        cancel INTEGER NOT NULL DEFAULT 0,
+        UNIQUE (isolation, agent, thread))""",
+    "CREATE INDEX roundel_listing ON roundel_threads (isolation, agent, updated, thread) WHERE updated IS NOT NULL",
+    """CREATE TABLE roundel_records (
+        thread BIGINT NOT NULL, name TEXT NOT NULL, data {blob} NOT NULL, PRIMARY KEY (thread, name))""",
+)
+_KEY = "isolation = ? AND agent = ? AND thread = ?"
+_LIVE = "expires > {now}"
+_EXISTS = f"(updated IS NOT NULL OR {_LIVE})"
+_BATCH = 200
+
+
+class SqlStore(SessionStore):
+    """A subclass supplies `transact`, and runs `prepare_schema` under a lock before anything else."""
+
+    @abstractmethod
+    async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
+        """Run one operation atomically. In "sync" mode it is on disk when this returns."""
+
+    async def acquire(self, lease: Lease, ttl: float) -> dict[str, bytes]:
+        return await self.transact(partial(_acquire, lease, ttl), "write")
+
+    async def save(
+        self, lease: Lease, changes: Changes, *, title: str = "", sync: bool = True, release: bool = False
+    ) -> None:
+        await self.transact(partial(_save, lease, changes, title, release), "sync" if sync else "write")
+
+    async def renew(self, leases: Sequence[Lease], ttl: float) -> list[LeaseStatus]:
+        return await self.transact(partial(_renew, leases, ttl), "write")
+
+    async def request_cancel(self, key: SessionKey, run_id: str) -> Lease | None:
+        return await self.transact(partial(_request_cancel, key, run_id), "write")
+
+    async def get_session(self, key: SessionKey) -> StoredSession | None:
+        return await self.transact(partial(_get, key), "read")
+
+    async def list_sessions(
+        self, isolation: str, agent: str, *, cursor: str | None = None, limit: int = 50
+    ) -> SessionPage:
+        return await self.transact(partial(_list, isolation, agent, _read_cursor(cursor), limit), "read")
+
+    async def delete_session(self, key: SessionKey) -> None:
+        await self.transact(partial(_delete, f"{_KEY} AND {_EXISTS}", key), "sync")
+
+    async def delete_all(self, isolation: str) -> int:
+        return await self._delete_in_batches(f"isolation = ? AND {_EXISTS}", isolation)
+
+    async def delete_idle(self, seconds: float) -> int:
+        return await self._delete_in_batches(f"updated < {{now}} - ? AND NOT {_LIVE}", seconds)
+
+    async def _delete_in_batches(self, condition: str, argument: object) -> int:
+        """Short transactions, so that live runs can save in between."""
+        count, rest = 0, f"id > ? AND {condition}"
+        ids: Sequence[int] = [0]
+        while ids := await self.transact(partial(_find, rest, (ids[-1], argument)), "read"):
+            chosen = f"id IN ({_marks(len(ids))}) AND {condition}"
+            count += await self.transact(partial(_delete, chosen, (*ids, argument)), "sync")
+        return count
+
+
+def prepare_schema(*, serial: str, blob: str) -> Steps[None]:
+    """Create the tables if there are none. The arguments name this database's column types."""
+    yield "CREATE TABLE IF NOT EXISTS roundel_schema (version INTEGER NOT NULL)", ()
+    if rows := (yield "SELECT version FROM roundel_schema", ()):
+        check_version(rows[0][0])
+        return
+    for statement in _SCHEMA:
+        yield statement.format(serial=serial, blob=blob), ()
+    yield "INSERT INTO roundel_schema (version) VALUES (?)", (SCHEMA_VERSION,)
+
+
+def check_version(version: int) -> None:
+    """Refuse a store that a later release has written."""
+    if version > SCHEMA_VERSION:
+        raise StoreError(
+            f"The store has schema version {version}, and this Roundel reads up to {SCHEMA_VERSION}. "
+            "It was left untouched. Upgrade Roundel to open it."
+        )
+
+
+def _acquire(lease: Lease, ttl: float) -> Steps[dict[str, bytes]]:
+    taken = yield (
+        "INSERT INTO roundel_threads AS t (isolation, agent, thread, token, run, expires) "
+        "VALUES (?, ?, ?, ?, ?, {now} + ?) ON CONFLICT (isolation, agent, thread) DO UPDATE "
+        "SET token = excluded.token, run = excluded.run, expires = excluded.expires, cancel = 0 "
+        "WHERE t.deleted = 0 AND t.expires <= {now} RETURNING id, updated",
+        (*lease.key, lease.token, lease.run_id, ttl),
+    )
+    if taken:
+        id, updated = taken[0]
+        return {} if updated is None else (yield from _records(id))
+    rows = yield f"SELECT deleted, cancel FROM roundel_threads WHERE {_KEY}", lease.key
+    if rows and rows[0][0]:
+        raise SessionDeletedError(f"Thread {lease.key.thread!r} was deleted.")
+    raise SessionBusyError(cancelling=bool(rows and rows[0][1]))
+
+
+def _records(id: int) -> Steps[dict[str, bytes]]:
+    return dict((yield "SELECT name, data FROM roundel_records WHERE thread = ?", (id,)))
+
+
+def _save(lease: Lease, changes: Changes, title: str, release: bool) -> Steps[None]:
+    written = ", updated = {now}" if changes else ""
+    released = ", token = NULL, run = NULL, expires = 0, cancel = 0" if release else ""
+    held = yield (
+        f"UPDATE roundel_threads SET title = CASE title WHEN '' THEN ? ELSE title END{written}{released} "
+        f"WHERE {_KEY} AND token = ? RETURNING id, updated",
+        (title, *lease.key, lease.token),
+    )
+    if not held:
+        raise LeaseLostError(f"Run {lease.run_id!r} no longer holds thread {lease.key.thread!r}.")
+    id, updated = held[0]
+    if release and updated is None:
+        yield "DELETE FROM roundel_threads WHERE id = ?", (id,)
+    for batch in _batches([(id, name, data) for name, data in changes.items() if data is not None]):
+        yield (
+            f"INSERT INTO roundel_records (thread, name, data) VALUES {_marks(len(batch), '(?, ?, ?)')} "
+            "ON CONFLICT (thread, name) DO UPDATE SET data = excluded.data",
+            [value for row in batch for value in row],
+        )
+    for names in _batches([name for name, data in changes.items() if data is None]):
+        yield f"DELETE FROM roundel_records WHERE thread = ? AND name IN ({_marks(len(names))})", (id, *names)
+
+
+def _renew(leases: Sequence[Lease], ttl: float) -> Steps[list[LeaseStatus]]:
+    statuses: dict[str, LeaseStatus] = {}
+    for batch in _batches(leases):
+        rows = yield (
+            f"WITH l (i, a, n, k) AS (VALUES {_marks(len(batch), '(?, ?, ?, ?)')}) "
+            "SELECT id, token, cancel, expires < {now} + ? FROM l CROSS JOIN roundel_threads "
+            "WHERE isolation = i AND agent = a AND thread = n AND token = k",
+            [*(value for lease in batch for value in (*lease.key, lease.token)), ttl * 0.75],
+        )
+        statuses.update((token, "cancelling" if cancel else "held") for _, token, cancel, _ in rows)
+        if due := [row for row in rows if row[3]]:
+            marks = _marks(len(due))
+            yield (
+                f"UPDATE roundel_threads SET expires = {{now}} + ? WHERE id IN ({marks}) AND token IN ({marks})",
+                (ttl, *(row[0] for row in due), *(row[1] for row in due)),
+            )
+    return [statuses.get(lease.token, "lost") for lease in leases]
+
+
+def _request_cancel(key: SessionKey, run_id: str) -> Steps[Lease | None]:
+    rows = yield f"UPDATE roundel_threads SET cancel = 1 WHERE {_KEY} AND run = ? RETURNING token", (*key, run_id)
+    return Lease(key, run_id, rows[0][0]) if rows else None
+
+
+def _get(key: SessionKey) -> Steps[StoredSession | None]:
+    rows = yield f"SELECT id, run, token, {_LIVE} FROM roundel_threads WHERE {_KEY} AND {_EXISTS}", key
+    if not rows:
+        return None
+    id, run, token, live = rows[0]
+    return StoredSession((yield from _records(id)), Lease(key, run, token) if live else None)
+
+
+def _list(isolation: str, agent: str, after: Sequence[Any], limit: int) -> Steps[SessionPage]:
+    rows = yield (
+        "SELECT thread, title, updated FROM roundel_threads WHERE isolation = ? AND agent = ? AND updated IS NOT NULL "
+        f"{'AND (updated, thread) < (?, ?) ' if after else ''}ORDER BY updated DESC, thread DESC LIMIT ?",
+        (isolation, agent, *after, limit + 1),
+    )
+    sessions = [SessionSummary(*row) for row in rows[:limit]]
+    if len(rows) <= limit:
+        return SessionPage(sessions)
+    cursor = base64.urlsafe_b64encode(json.encode((sessions[-1].updated_at, sessions[-1].thread)))
+    return SessionPage(sessions, cursor.decode().rstrip("="))
+
+
+def _read_cursor(cursor: str | None) -> Sequence[Any]:
+    try:
+        return json.decode(base64.urlsafe_b64decode(cursor + "=="), type=tuple[float, str]) if cursor else ()
+    except ValueError as error:
+        raise UsageError("cursor is not one that a listing returned.") from error
+
+
+def _find(condition: str, arguments: Sequence[Any]) -> Steps[list[int]]:
+    rows = yield f"SELECT id FROM roundel_threads WHERE {condition} ORDER BY id LIMIT {_BATCH}", arguments
+    return [row[0] for row in rows]
+
+
+def _delete(condition: str, arguments: Sequence[Any]) -> Steps[int]:
+    rows = yield (
+        "UPDATE roundel_threads SET deleted = 1, title = '', updated = NULL, token = NULL, run = NULL, expires = 0, "
+        f"cancel = 0 WHERE {condition} RETURNING id",
+        arguments,
+    )
+    if rows:
+        yield f"DELETE FROM roundel_records WHERE thread IN ({_marks(len(rows))})", [row[0] for row in rows]
+    return len(rows)
+
+
+def _marks(count: int, each: str = "?") -> str:
+    return ", ".join([each] * count)
+
+
+def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))

@@ -1,0 +1,198 @@
+"""Conversations in SQLite."""
+
+import asyncio
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+from roundel.errors import RoundelError, StoreError
+from roundel.stores.sql import Mode, SqlStore, Steps, check_version, prepare_schema
+
+T = TypeVar("T")
+_BUSY_SECONDS = 5.0
+
+
+class _Job(NamedTuple):
+    operation: Callable[[], Steps[Any]]
+    mode: Mode
+    future: "asyncio.Future[Any]"
+
+
+_Outcome = tuple[Any, Exception | None]
+
+
+class SqliteStore(SqlStore):
+    """One file, readable only by its owner, that several processes on one machine can share.
+
+    A thread of its own does the work, and commits together whatever is waiting, so many runs share one sync.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.path.abspath(path)
+        self._jobs: SimpleQueue[_Job | None] | None = None
+        self._thread: threading.Thread | None = None
+
+    async def open(self) -> None:
+        await self.renew([], 0)
+
+    async def aclose(self) -> None:
+        jobs, thread, self._jobs = self._jobs, self._thread, None
+        if jobs and thread:
+            jobs.put(None)
+            await asyncio.to_thread(thread.join)
+
+    async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            self._thread = threading.Thread(
+                target=_serve, args=(Database(self.path), self._jobs), name="roundel-sqlite", daemon=True
+            )
+            self._thread.start()
+            weakref.finalize(self, self._jobs.put, None)
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.put(_Job(operation, mode, future))
+        return await future
+
+
+class MemoryStore(SqlStore):
+    """Keeps conversations until the process ends. For tests."""
+
+    def __init__(self) -> None:
+        self._database, self._lock = Database(":memory:"), threading.Lock()
+        weakref.finalize(self, self._database.close)
+
+    async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
+        with self._lock:
+            [(value, error)] = self._database.run([operation], mode)
+        if error:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+
+class Database:
+    """A connection, opened on first use."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+        self._syncing = True
+
+    def run(self, operations: list[Callable[[], Steps[Any]]], mode: Mode) -> list[_Outcome]:
+        """Run operations in one transaction. If that fails, each is tried alone, so one cannot fail the others."""
+        try:
+            return self._transaction(self._connection or self._connect(), operations, mode)
+        except Exception as error:
+            if self._connection:
+                with suppress(sqlite3.Error):
+                    self._connection.rollback()
+            if len(operations) > 1 and not isinstance(error, sqlite3.OperationalError | StoreError):
+                return [self.run([operation], mode)[0] for operation in operations]
+            return [(None, StoreError(f"Cannot use the store at {self._path}: {error}")) for _ in operations]
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def _transaction(
+        self, connection: sqlite3.Connection, operations: list[Callable[[], Steps[Any]]], mode: Mode
+    ) -> list[_Outcome]:
+        if mode != "read" and self._syncing != (mode == "sync"):
+            connection.execute(f"PRAGMA synchronous = {'FULL' if mode == 'sync' else 'NORMAL'}")
+            self._syncing = mode == "sync"
+        connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+        outcomes = [_drive(connection, operation()) for operation in operations]
+        connection.commit()
+        return outcomes
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._path != ":memory:":
+            Path(self._path).parent.mkdir(parents=True, exist_ok=True)
+            # Exclusive, because closing a file that SQLite has open would drop this process's locks on it.
+            with suppress(FileExistsError):
+                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+        connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'roundel_schema'").fetchall():
+                check_version(connection.execute("SELECT version FROM roundel_schema").fetchall()[0][0])
+            _use_wal(connection)
+            connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
+            schema = [lambda: prepare_schema(serial="INTEGER", blob="BLOB")]
+            if error := self._transaction(connection, list(schema), "sync")[0][1]:
+                raise error
+        except BaseException:
+            connection.close()
+            raise
+        self._connection = connection
+        return connection
+
+
+def _use_wal(connection: sqlite3.Connection) -> None:
+    """Changing the journal mode ignores the busy time-out, and workers that start together all try it."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL").fetchall()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+        else:
+            return
+
+
+@lru_cache(maxsize=512)
+def _in_dialect(statement: str) -> str:
+    return statement.replace("{now}", "((julianday('now') - 2440587.5) * 86400.0)")
+
+
+def _drive(connection: sqlite3.Connection, steps: Steps[Any]) -> _Outcome:
+    try:
+        statement, arguments = next(steps)
+        while True:
+            statement, arguments = steps.send(connection.execute(_in_dialect(statement), arguments).fetchall())
+    except StopIteration as done:
+        return done.value, None
+    except RoundelError as error:
+        return None, error
+
+
+def _serve(database: Database, jobs: "SimpleQueue[_Job | None]") -> None:
+    closing = False
+    while not closing:
+        waiting = [jobs.get()]
+        while not jobs.empty():
+            waiting.append(jobs.get())
+        closing = None in waiting
+        if batch := [job for job in waiting if job]:
+            _commit(database, batch)
+        del waiting, batch  # they hold conversations, and the store that must be collected to end this thread
+    database.close()
+
+
+def _commit(database: Database, batch: list[_Job]) -> None:
+    modes = {job.mode for job in batch}
+    mode: Mode = "sync" if "sync" in modes else "write" if "write" in modes else "read"
+    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], _Outcome]]] = {}
+    for job, outcome in zip(batch, database.run([job.operation for job in batch], mode), strict=True):
+        by_loop.setdefault(job.future.get_loop(), []).append((job.future, outcome))
+    for loop, results in by_loop.items():
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_deliver, results)
+
+
+def _deliver(results: "list[tuple[asyncio.Future[Any], _Outcome]]") -> None:
+    for future, (value, error) in results:
+        if future.cancelled():
+            continue
+        if error:
+            future.set_exception(error)
+        else:
+            future.set_result(value)

@@ -1,0 +1,121 @@
+"""What a running tool can see and say."""
+
+import asyncio
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from msgspec import json
+
+from roundel.chat.ambient import HostedRun, current_run
+from roundel.chat.approvals import Answer, Approval
+from roundel.chat.exchange import Usage
+from roundel.chat.messages import ToolCall
+from roundel.chat.updates import Custom, Emit, Progress, StateChanged, StepFinished, StepStarted, Update
+from roundel.errors import RoundelError
+
+if TYPE_CHECKING:
+    from roundel.agents.session import Session
+    from roundel.hosting.auth import Caller
+    from roundel.tools.tool import ToolHook
+
+
+class Paused(RoundelError):
+    """Raised by a resumable tool whose own work waits for approval. The tool is called again with the answers."""
+
+    def __init__(self, approvals: Sequence[Approval]) -> None:
+        super().__init__("The tool is waiting for approval.")
+        self.approvals = approvals
+
+
+class ToolContext:
+    """Given to a tool that has a parameter of this type. The model does not see that parameter.
+
+    `idempotency_key` is the same whenever this call is tried, and different for every other call: pass it to
+    payment APIs. `run` is the hosted run, or None outside a host. `resume`, `hooks` and `usages` serve tools that
+    run agents or tools of their own. Sync tools may call the methods from their thread.
+    """
+
+    def __init__(
+        self,
+        call: ToolCall,
+        idempotency_key: str,
+        session: "Session",
+        emit: Emit,
+        *,
+        resume: Sequence[Answer] = (),
+        hooks: "Sequence[ToolHook]" = (),
+    ) -> None:
+        self.call, self.idempotency_key, self.session = call, idempotency_key, session
+        self.resume, self.hooks = resume, hooks
+        self.run: HostedRun | None = current_run()
+        self.usages: list[Usage] = []
+        self._emit: Emit | None = emit
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+
+    @property
+    def state(self) -> Any:
+        """The JSON state shared with the client, who can change it too. Changes are sent when the tool returns."""
+        return self.session.state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self.session.state = value
+
+    @property
+    def caller(self) -> "Caller | None":
+        """Who the hosted run is for."""
+        return self.run.caller if self.run else None
+
+    @property
+    def context(self) -> list[dict[str, str]]:
+        """The client's context entries, each with a `description` and a `value`."""
+        return self.run.context if self.run else []
+
+    @property
+    def forwarded_props(self) -> Any:
+        """The client's `forwardedProps`."""
+        return self.run.props if self.run else None
+
+    def emit(self, update: Update) -> None:
+        """Send any update. It is dropped if the call has already ended."""
+        if threading.get_ident() != self._thread:
+            self._loop.call_soon_threadsafe(self.emit, update)
+        elif self._emit:
+            self._emit(update)
+
+    def progress(self, message: str, **data: Any) -> None:
+        """Tell the user how the call is going."""
+        self.emit(Progress(self.call.id, message, _plain(data)))
+
+    def event(self, name: str, value: Any = None) -> None:
+        """Send a custom event, with any JSON value."""
+        self.emit(Custom(name, _plain(value)))
+
+    def publish_state(self) -> None:
+        """Send the state now, if it has changed."""
+        if encoded := self.session.changed_state():
+            self.emit(StateChanged(json.decode(encoded)))
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """Show the enclosed work as a named step."""
+        self.emit(StepStarted(name))
+        try:
+            yield
+        finally:
+            self.emit(StepFinished(name))
+
+    def workspace(self) -> "Session":
+        """A session of this call's own. It is saved with the conversation, survives a pause, and ends with the call."""
+        return self.session.child(f"work/calls/{self.idempotency_key}", reported_in=self.idempotency_key)
+
+    def close(self) -> None:
+        """End the call's updates. A sync tool that timed out is still running, and must not write to a later run."""
+        self._emit = None
+
+
+def _plain(value: Any) -> Any:
+    """A copy as plain JSON data, so that a bad value fails in the tool that sent it."""
+    return json.decode(json.encode(value))

@@ -1,0 +1,55 @@
+"""Turns what a tool returned, or raised, into what the model is told."""
+
+import logging
+from typing import Any
+
+from roundel.chat.messages import Media, Text, ToolCall, ToolResult
+from roundel.errors import ToolError
+
+log = logging.getLogger("roundel.tools")
+
+
+def to_result(call: ToolCall, value: Any) -> ToolResult:
+    """Text stays as it is, media is attached, and anything else becomes JSON."""
+    if isinstance(value, str):
+        return ToolResult(call.id, _storable(value))
+    items = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(item, Media | Text) for item in items):
+        texts = [to_result(call, i.text if type(i) is Text else i).content for i in items if type(i) is not Media]
+        return ToolResult(call.id, "\n".join(texts), media=tuple(item for item in items if type(item) is Media))
+    from pydantic_core import PydanticSerializationError, to_json
+
+    try:
+        return ToolResult(call.id, to_json(value, bytes_mode="base64", inf_nan_mode="strings").decode())
+    except PydanticSerializationError:
+        log.exception("Tool %r returned a value that cannot be JSON.", call.name)
+        return ToolResult(call.id, "The tool ran, but its result could not be read.", True)
+
+
+def error_result(call: ToolCall, text: str) -> ToolResult:
+    """Tells the model that a call gave no result."""
+    return ToolResult(call.id, _storable(text), True)
+
+
+def unknown_outcome(call: ToolCall, cause: str) -> ToolResult:
+    """For a call that started and did not report back. Calling it a failure would invite the model to repeat it."""
+    return error_result(
+        call, f"The call {cause}: outcome unknown. It may have taken effect, so check before you try it again."
+    )
+
+
+def from_exception(call: ToolCall, error: Exception, *, consequential: bool) -> ToolResult:
+    """Only a `ToolError` speaks to the model. Anything else may hold secrets, and goes to the log."""
+    if isinstance(error, ToolError):
+        return error_result(call, f"Error: {error}")
+    log.error("Tool %r raised in call %r.", call.name, call.id, exc_info=error)
+    if isinstance(error, TimeoutError):
+        return unknown_outcome(call, "timed out")
+    if consequential:
+        return unknown_outcome(call, "crashed")
+    return error_result(call, "Error: the tool failed unexpectedly.")
+
+
+def _storable(text: str) -> str:
+    """A lone surrogate, as in an undecodable file name, cannot be JSON and would make the turn unsavable."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

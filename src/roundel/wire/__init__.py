@@ -1,0 +1,1 @@
+"""Wire formats, each written once for the client and the server side."""

@@ -1,0 +1,44 @@
+"""Bounds a JSON document's depth and size before it is parsed, at the speed of a few passes over its bytes."""
+
+from itertools import accumulate
+
+from roundel.errors import RequestError
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_CHUNK = 1 << 16
+
+
+def check_shape(body: bytes, *, nesting: int, values: int) -> None:
+    """Refuse a body that nests too deeply, or has so many values that its objects would dwarf its text."""
+    depth = count = 0
+    in_string = escaped = False
+    for start in range(0, len(body), _CHUNK):
+        chunk = body[start + escaped : start + _CHUNK]
+        escaped = False
+        if b"\\" in chunk:
+            chunk = chunk.replace(b"\\\\", b"")
+            escaped = chunk.endswith(b"\\")
+            chunk = chunk.replace(b'\\"', b"")
+        if in_string and b'"' not in chunk:
+            continue
+        # Dropping adjacent quotes leaves every other byte on the same side of a string, and far fewer pieces.
+        pieces = chunk.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        structure = b"".join(pieces[in_string::2])
+        in_string ^= len(pieces) % 2 == 0
+        steps = structure.translate(_STEPS, b",")
+        opened = steps.count(1)
+        count += len(structure) - len(steps) + opened
+        if count > values:
+            raise RequestError(400, "invalid_request", f"The body has more than {values:,} JSON values.")
+        # Most of a document is leaves, which add one level each and need not be walked.
+        inner = steps.replace(b"\x01\xff", b"")
+        if _deepest(inner, depth) + 1 > nesting and _deepest(steps, depth) > nesting:
+            raise RequestError(400, "invalid_request", f"The body's nesting is deeper than {nesting} levels.")
+        depth += 2 * opened - len(steps)
+        if depth < 0:
+            return  # malformed, which the parser will say as soon as it gets here
+
+
+def _deepest(steps: bytes, depth: int) -> int:
+    return max(accumulate(memoryview(steps).cast("b"), initial=depth))
