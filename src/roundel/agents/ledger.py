@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from roundel.agents.session import Session
 from roundel.chat.messages import Message, ToolCall, labelled_data
@@ -14,22 +14,25 @@ class _Ran(Struct):
     tool: str
     arguments: dict[str, Any]
     result: str
-    reported_in: str
+    reports: dict[str, str]
 
 
 def record(session: Session, key: str, call: ToolCall, result: str | None) -> None:
     """Note an approved call, at any depth. Its result message has the id `key`. None withdraws the note."""
-    ran = None if result is None else _Ran(call.name, call.arguments, result[:_MAX_RESULT], session.reported_in or key)
+    ran = None if result is None else _Ran(call.name, call.arguments, result[:_MAX_RESULT], session.reports_of(key))
     session.root.put(f"approved/{key}", ran)
 
 
 def reminder(session: Session) -> list[Message]:
-    """A message about the approved calls that the current branch does not show, if there are any."""
-    calls = [session.get(name, _Ran) for name in session.names("approved/")]
-    hidden = [
-        {"tool": ran.tool, "arguments": ran.arguments, "result": ran.result}
-        for ran in calls
-        if ran and ran.reported_in not in session.history.on_branch
+    """A message for each approved call that ran in or under this session, and that its branch does not show."""
+    root, shown = session.root, session.history.on_branch
+    source = "An approved call that already ran in this conversation, though its messages do not show it"
+    return [
+        structs.replace(
+            labelled_data(source, {"tool": ran.tool, "arguments": ran.arguments, "result": ran.result}), id=name
+        )
+        for name in root.names("approved/")
+        # An outer agent may have put the same reminder among the messages.
+        if name not in shown and (ran := root.get(name, _Ran)) and session.path in ran.reports
+        if ran.reports[session.path] not in shown
     ]
-    source = "Approved calls that already ran in this conversation, though its messages do not show them"
-    return [labelled_data(source, hidden)] if hidden else []

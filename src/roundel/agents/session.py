@@ -40,14 +40,15 @@ class Session:
         self._attach(Records({}), "", None)
         self.add(messages)
 
-    def _attach(self, records: Records, prefix: str, root: "Session | None") -> None:
-        self._records, self._prefix, self._root = records, prefix, root
+    def _attach(self, records: Records, prefix: str, parent: "Session | None") -> None:
+        self._records, self._prefix, self._parent = records, prefix, parent
+        self._root = parent.root if parent else None
         self.history = records.read_history(prefix)
-        self.reported_in: str | None = None  # the id of the root's message that will tell of this child's work
+        self._reported_in: str | None = None
         self.lock = asyncio.Lock()
         self.holder: object = None  # marks the run that has the lock
         self.in_tool_loop = False
-        self._owner: Session | None = None  # set on a view: the session that stores its messages
+        self.is_view = False
         self._children: dict[str, Session] = {}
         self._writer: Writer | None = None
         self._state = _UNREAD
@@ -85,6 +86,11 @@ class Session:
         return self._root or self
 
     @property
+    def path(self) -> str:
+        """Where this session is inside its root. Empty for the root itself."""
+        return self._prefix
+
+    @property
     def messages(self) -> Sequence[Message]:
         """The current branch, oldest first."""
         return list(self.history.branch)
@@ -92,7 +98,7 @@ class Session:
     def add(self, messages: Iterable[Message]) -> list[Message]:
         """Append messages, skipping ids that are already there. Returns those that were new."""
         new = self.history.add(messages)
-        if new and not self._owner:
+        if new and not self.is_view:
             self._records.grown[self._prefix] = self.history
         return new
 
@@ -171,24 +177,29 @@ class Session:
         prefix, children = f"{self._prefix}+/{name}/", self.root._children
         if prefix not in children:
             children[prefix] = self._spawn(prefix)
-        children[prefix].reported_in = self.reported_in or reported_in
+        children[prefix]._reported_in = reported_in
         return children[prefix]
 
     def view(self) -> "Session":
         """A child for an agent that is this session's model: it stores values, and leaves the messages to us."""
         view = self._spawn(f"{self._prefix}+/model/")
-        view._owner, view.reported_in = self, self.reported_in
+        view.is_view = True
         return view
 
     def _spawn(self, prefix: str) -> "Session":
         child = Session.__new__(Session)
-        child._attach(self._records, prefix, self.root)
+        child._attach(self._records, prefix, self)
         return child
+
+    def reports_of(self, message_id: str) -> dict[str, str]:
+        """For this session and each one above it, by `path`: the id of the message that tells it of this one."""
+        above = self._parent.reports_of(self._reported_in or message_id) if self._parent else {}
+        return {self._prefix: message_id, **above}
 
     def accepts_call_id(self, call_id: str) -> bool:
         """Whether a provider's id for a new call is unique in the thread. Children never rely on that."""
-        if self._owner:
-            return self._owner.accepts_call_id(call_id) and not self.history.has_call(call_id)
+        if self.is_view and self._parent:
+            return self._parent.accepts_call_id(call_id) and not self.history.has_call(call_id)
         return self._root is None and not self.history.has_call(call_id)
 
     def branch_from(self, position: int) -> None:
