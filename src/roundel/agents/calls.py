@@ -77,6 +77,10 @@ class Calls:
         """The calls left to the caller."""
         return [each.call for each in self.open.values() if each.status == "caller"]
 
+    def record(self, message: Message) -> None:
+        """Add one of the run's messages to the session."""
+        self.produced += self._session.add([message])
+
     def model_waits_for(self, approvals: Sequence[Approval]) -> None:
         if approvals or self.model_approvals:
             self.model_approvals = approvals
@@ -213,8 +217,7 @@ class Calls:
             if result.is_error:  # this result does not report the approved calls inside, so the ledger must
                 key = new_id()
         message = Message("tool", [result], key)
-        self._session.add([message])
-        self.produced.append(message)
+        self.record(message)
         if self.open.pop(result.call_id, None):
             self._store()
         self._emit(MessageDone(message))

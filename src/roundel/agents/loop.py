@@ -50,7 +50,7 @@ class Loop:
         # The client gets declarations only: one that is itself an agent must hand our calls back to us.
         self._options = options.replace(tools=[t if type(t) is ToolSpec else t.spec for t in tools.values()])  # type: ignore[union-attr]
         self._calls = Calls(session, tools, request, emit)
-        self._announcer = Announcer(emit, self._record)
+        self._announcer = Announcer(emit, self._calls.record)
 
     async def run(self, max_model_calls: int | None) -> Response[Any]:
         session, calls = self._session, self._calls
@@ -109,9 +109,6 @@ class Loop:
         if reply.conversation_id and (branch := self._session.history.branch):
             self._session.put("conversation", _Conversation(reply.conversation_id, self._holder(), branch[-1].id))
         return reply
-
-    def _record(self, message: Message) -> None:
-        self._calls.produced += self._session.add([message])
 
     def _holder(self) -> list[str | None]:
         return [self._info.provider, self._info.address]

@@ -54,28 +54,30 @@ class Writer:
 
     def __init__(self, store: SessionStore, lease: Lease, records: Records, title: Callable[[], str]) -> None:
         self._store, self._lease, self._records, self._title = store, lease, records, title
-        self._last: asyncio.Task[None] | None = None
+        self._last: asyncio.Task[Exception | None] | None = None
         self._queued = False  # whether `_last` has yet to collect its changes
         self._sync = False
 
-    def start(self, *, sync: bool) -> "asyncio.Task[None]":
-        """Begin a save, or join one that has not collected its changes yet."""
+    def start(self, *, sync: bool) -> "asyncio.Task[Exception | None]":
+        """Begin a save, or join one that has not collected its changes yet. Its result is its error, if it fails.
+
+        A failure that nobody awaits loses nothing: its changes go out, or fail again, with the next save.
+        """
         self._sync |= sync
         if self._last is None or not self._queued:
             self._queued = True
             self._last = asyncio.create_task(self._write_after(self._last))
-            # A failed save that nobody awaits is not lost: its changes go out, or fail again, with the next.
-            self._last.add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._last
 
     async def finish(self) -> None:
         """Sync everything and release the lease."""
         self._sync = True
-        await self._write_after(self._last, release=True)
+        if error := await self._write_after(self._last, release=True):
+            raise error
 
-    async def _write_after(self, earlier: "asyncio.Task[None] | None", *, release: bool = False) -> None:
-        if earlier and not earlier.done():
-            await asyncio.wait([earlier])
+    async def _write_after(self, earlier: "asyncio.Task[object] | None", *, release: bool = False) -> Exception | None:
+        if earlier:
+            await earlier
         records, sync = self._records, self._sync
         self._queued = self._sync = False
         records.seal()
@@ -83,6 +85,7 @@ class Writer:
         if changes or release:
             try:
                 await self._store.save(self._lease, changes, title=self._title(), sync=sync, release=release)
-            except BaseException:
+            except Exception as error:
                 records.changed = changes | records.changed
-                raise
+                return error
+        return None

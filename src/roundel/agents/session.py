@@ -218,8 +218,8 @@ class Session:
 
     async def save(self, *, sync: bool = True) -> None:
         """In a hosted run, write what is new to the store, and with `sync` to its disk. Otherwise does nothing."""
-        if writer := self.root._writer:
-            await asyncio.shield(writer.start(sync=sync))
+        if (writer := self.root._writer) and (error := await asyncio.shield(writer.start(sync=sync))):
+            raise error
 
     def save_soon(self) -> None:
         """Begin a `save` without waiting for it."""

@@ -69,7 +69,7 @@ class ToolResult(Struct, frozen=True, omit_defaults=True, tag="result"):
 Part: TypeAlias = Text | Media | Reasoning | ToolCall | ToolResult
 
 
-class Message(Struct, frozen=True, omit_defaults=True):
+class Message(Struct, frozen=True, omit_defaults=True, gc=False):
     """One message. `content` is a string or a list of parts; `parts` and `text` read either.
 
     `cut_short` says why an assistant's message is not a whole answer.

@@ -103,21 +103,24 @@ class FeedResponse:
         self._headers = _HEADERS + [(name.encode(), value.encode()) for name, value in (headers or {}).items()]
         self._writes = 0
         self._quiet = 0.0  # seconds since a write last completed
-        self._sending = False
+        self._sending = self._left = False
         self._timer: asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[object] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = asyncio.create_task(self._write(send))
-        self._watch(writer, 0)
-        listener = asyncio.create_task(_until_disconnect(receive, writer))
+        self._task = task = asyncio.current_task()
+        assert task
+        self._watch(0)
+        listener = asyncio.create_task(self._listen(receive))
         try:
-            await writer
+            await self._write(send)
         except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if not self._left or task.uncancel():
                 raise
         except OSError:  # how some servers report that the client has gone
             pass
         finally:
+            self._task = None
             listener.cancel()
             if self._timer:
                 self._timer.cancel()
@@ -128,37 +131,43 @@ class FeedResponse:
         feed = self._feed
         await send({"type": "http.response.start", "status": 200, "headers": self._headers})
         while feed.has(self._after):
-            frames, closed = feed.read(self._after), feed.closed
+            frames = feed.read(self._after)
+            if feed.closed:
+                self._sending = True
+                return await send({"type": "http.response.body", "body": b"".join(frames)})
             changed = feed.changed()  # from before the write, during which more may come
-            if frames or closed or self._quiet >= self._heartbeat:
+            if frames or self._quiet >= self._heartbeat:
                 self._after += len(frames)
-                body = b"".join(frames) if frames or closed else HEARTBEAT
                 self._sending, self._quiet = True, 0
-                await send({"type": "http.response.body", "body": body, "more_body": not closed})
-                if closed:
-                    return
+                await send({"type": "http.response.body", "body": b"".join(frames) or HEARTBEAT, "more_body": True})
                 self._sending = False
                 self._writes += 1
             await changed
+        return None
 
-    def _watch(self, writer: "asyncio.Task[None]", writes: int) -> None:
+    async def _listen(self, receive: Receive) -> None:
+        await disconnected(receive)
+        if not self._feed.closed:  # servers also report a finished response this way
+            self._leave()
+
+    def _leave(self) -> None:
+        if self._task and not self._left:
+            self._left = True
+            self._task.cancel()
+
+    def _watch(self, writes: int) -> None:
         """One timer serves the whole stream: a time-out on each wait would cost more than the token."""
         interval = min(self._heartbeat, self._stall) / 2
         if self._timer:
             self._quiet = self._quiet + interval if writes == self._writes else interval
         if self._sending and self._quiet >= self._stall:
-            writer.cancel()
+            self._leave()
         elif self._quiet >= self._heartbeat:
             self._feed.wake()
-        self._timer = asyncio.get_running_loop().call_later(interval, self._watch, writer, self._writes)
+        self._timer = asyncio.get_running_loop().call_later(interval, self._watch, self._writes)
 
 
 async def disconnected(receive: Receive) -> None:
     """Returns when the client has gone. The body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-async def _until_disconnect(receive: Receive, task: "asyncio.Task[None]") -> None:
-    await disconnected(receive)
-    task.cancel()

@@ -99,9 +99,7 @@ class Endpoint:
         request = Request(scope, _limited(receive, self._gate.limits.body_bytes))
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[asgi.ASGIApp] = loop.create_future()
-        task = loop.create_task(self._handle(request, answer))
-        self._gate.visits.add(task)
-        task.add_done_callback(self._gate.visits.discard)
+        self._gate.visits.add(loop.create_task(self._handle(request, answer)))
         await (await answer)(scope, receive, send)
 
     async def _handle(self, request: Request, answer: "asyncio.Future[asgi.ASGIApp]") -> None:
@@ -119,6 +117,7 @@ class Endpoint:
                 if scope:
                     await scope.aclose()
             finally:  # after the scope, so that a client that has its whole answer can rely on the clean-up
+                self._gate.visits.discard(asyncio.current_task())  # type: ignore[arg-type]
                 if visit and visit.feed:
                     visit.feed.close()
                 if not answer.done():

@@ -1,6 +1,7 @@
 """Works out what is new in a client's transcript. The server owns history, and believes little of the client's."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from roundel.agents.calls import callers_calls
 from roundel.agents.session import Session
@@ -39,5 +40,7 @@ def reconcile(session: Session, given: Sequence[InputMessage], *, resuming: bool
 
 
 def _first_of_each(messages: list[InputMessage]) -> list[InputMessage]:
+    if len(set(map(attrgetter("id"), messages))) == len(messages):
+        return messages
     first = {message.id: message for message in reversed(messages)}
-    return messages if len(first) == len(messages) else [m for m in messages if first[m.id] is m]
+    return [message for message in messages if first[message.id] is message]
