@@ -8,11 +8,10 @@ from msgspec import structs
 
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import ChatAgent
-from roundel.agents.loop import AGENT_PROVIDER
 from roundel.agents.session import Session
 from roundel.agents.turn import take_turn
 from roundel.chat.ambient import current_run
-from roundel.chat.client import ChatClient, ClientInfo
+from roundel.chat.client import AGENT_PROVIDER, ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
 from roundel.chat.responder import respond_announced

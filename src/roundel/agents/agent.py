@@ -67,7 +67,7 @@ class Agent(Responder):
         """A new agent that runs this one inside the middleware, the first outermost."""
         agent = self
         for each in reversed(middleware):
-            agent = _LayeredAgent(agent, each)
+            agent = LayeredAgent(agent, each)
         return agent
 
     def as_tool(
@@ -94,13 +94,15 @@ class DelegatingAgent(Agent):
         return super().get_service(service_type, key) or self.inner.get_service(service_type, key)
 
 
-class _LayeredAgent(DelegatingAgent):
+class LayeredAgent(DelegatingAgent):
+    """What `use` returns."""
+
     def __init__(self, inner: Agent, middleware: Handler) -> None:
         super().__init__(inner)
-        self._layer = Layer(middleware, inner)
+        self.layer = Layer(middleware, inner)
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        return await self._layer.respond(request, emit)
+        return await self.layer.respond(request, emit)
 
     def get_service(self, service_type: type[T], key: object = None) -> T | None:
-        return self._layer.get_service(service_type, key) or super().get_service(service_type, key)
+        return self.layer.get_service(service_type, key) or super().get_service(service_type, key)

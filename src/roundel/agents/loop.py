@@ -12,7 +12,7 @@ from roundel.agents.calls import Calls
 from roundel.agents.session import Session
 from roundel.chat.ambient import current_run
 from roundel.chat.announcer import Announcer, checked
-from roundel.chat.client import ChatClient
+from roundel.chat.client import AGENT_PROVIDER, ChatClient, for_this_run
 from roundel.chat.exchange import FinishReason, Request, Response
 from roundel.chat.messages import Message, ToolCall
 from roundel.chat.options import ChatOptions, ToolSpec
@@ -22,8 +22,6 @@ from roundel.errors import LimitError
 from roundel.tools.tool import Tool
 
 DEFAULT_MODEL_CALLS = 40
-AGENT_PROVIDER = "roundel.agent"
-"""The provider that an agent reports when it serves as a chat client."""
 
 
 class _Conversation(Struct):
@@ -46,7 +44,7 @@ class Loop:
         session: Session,
         emit: Emit,
     ) -> None:
-        self._client, self._info, self._request, self._session = client, client.info, request, session
+        self._client, self._info, self._request, self._session = for_this_run(client), client.info, request, session
         # The client gets declarations only: one that is itself an agent must hand our calls back to us.
         self._options = options.replace(tools=[t if type(t) is ToolSpec else t.spec for t in tools.values()])  # type: ignore[union-attr]
         self._calls = Calls(session, tools, request, emit)

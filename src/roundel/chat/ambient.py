@@ -1,5 +1,6 @@
 """The hosted run that the current code serves, for tools and middleware that must know their caller."""
 
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -7,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from roundel.agents.session import Session
     from roundel.agents.store import SessionKey
+    from roundel.chat.responder import Handler
     from roundel.hosting.auth import Caller
     from roundel.hosting.services import Scope
 
 
 @dataclass(slots=True)
 class HostedRun:
-    """Who a run is for. `context` and `props` come from the client, so they prove nothing.
+    """Who a run is for. `context`, `props` and `headers` come from the client, so they prove nothing.
 
     A stateless run has no `session`, and the thread in its `key` is empty.
     """
@@ -26,9 +28,12 @@ class HostedRun:
     model_calls_left: int
     context: list[dict[str, str]] = field(default_factory=list)
     props: Any = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 hosted_run: ContextVar[HostedRun | None] = ContextVar("roundel.hosted_run", default=None)
+model_middleware: "ContextVar[tuple[Handler, ...]]" = ContextVar("roundel.model_middleware", default=())
+"""What an agent's middleware has put around each model call of the current run, outermost first."""
 
 
 def current_run() -> HostedRun | None:

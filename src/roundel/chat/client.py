@@ -6,23 +6,30 @@ from typing import Any, Self, TypeVar
 from msgspec import Struct
 
 from roundel._util import run_blocking
+from roundel.chat.ambient import model_middleware
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Messages
 from roundel.chat.options import ChatOptions
-from roundel.chat.responder import Handler, Layer, Responder, make_request
+from roundel.chat.responder import Handler, Layer, Responder, make_request, respond_announced
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
 
 T = TypeVar("T")
+AGENT_PROVIDER = "roundel.agent"
+"""The provider that an agent reports when it serves as a chat client."""
 
 
 class ClientInfo(Struct, frozen=True):
-    """Which model a client talks to. A conversation id is sent only to the `provider` and `address` that issued it."""
+    """Which model a client talks to. A conversation id is sent only to the `provider` and `address` that issued it.
+
+    `variant` is a digest of the other settings that shape its answers, for caches.
+    """
 
     provider: str
     model: str | None = None
     address: str | None = None
+    variant: str | None = None
 
 
 class ChatClient(Responder):
@@ -66,8 +73,11 @@ class ChatClient(Responder):
         """A new client that runs this one inside the middleware, the first outermost."""
         client = self
         for each in reversed(middleware):
-            client = _LayeredClient(client, each)
+            client = LayeredClient(client, each)
         return client
+
+    async def _send(self, request: Request, emit: Emit) -> Response[Any]:
+        return await respond_announced(for_this_run(self), request, emit)
 
     async def aclose(self) -> None:
         """Release connections or a loaded model."""
@@ -77,6 +87,12 @@ class ChatClient(Responder):
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+
+def for_this_run(client: ChatClient) -> ChatClient:
+    """The client inside the current run's model middleware. An agent that serves as one applies it to its own model."""
+    middleware = model_middleware.get()
+    return client.use(*middleware) if middleware and client.info.provider != AGENT_PROVIDER else client
 
 
 class DelegatingChatClient(ChatClient):
@@ -99,13 +115,15 @@ class DelegatingChatClient(ChatClient):
         await self.inner.aclose()
 
 
-class _LayeredClient(DelegatingChatClient):
+class LayeredClient(DelegatingChatClient):
+    """What `use` returns."""
+
     def __init__(self, inner: ChatClient, middleware: Handler) -> None:
         super().__init__(inner)
-        self._layer = Layer(middleware, inner)
+        self.layer = Layer(middleware, inner)
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        return await self._layer.respond(request, emit)
+        return await self.layer.respond(request, emit)
 
     def get_service(self, service_type: type[T], key: object = None) -> T | None:
-        return self._layer.get_service(service_type, key) or super().get_service(service_type, key)
+        return self.layer.get_service(service_type, key) or super().get_service(service_type, key)

@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from roundel._util import resolved
 from roundel.agents.agent import Agent
 from roundel.agents.store import SessionKey, SessionStore
+from roundel.chat.ambient import HostedRun
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.agents import Choice, Directory, Mapping, forbidden
 from roundel.hosting.auth import Auth, Caller
@@ -167,7 +168,11 @@ class Visit:
 
     def open_run(self, store: SessionStore | None, thread: str, run_id: str) -> AbstractAsyncContextManager[Run]:
         """Admit a run on one of the caller's threads, or with no store a stateless one."""
-        return self.gate.runner.open(self.key(thread), run_id, self.ctx.caller, self.ctx.services, store)
+        ctx, model_calls = self.ctx, self.gate.limits.model_calls
+        hosted = HostedRun(
+            self.key(thread), run_id, ctx.caller, ctx.services, None, model_calls, headers=ctx.request.headers
+        )
+        return self.gate.runner.open(hosted, store)
 
     async def read_json(self, decoder: "json.Decoder[T]") -> T:
         """The body, within the limits. It needs a JSON content type, which a foreign page cannot send unasked."""

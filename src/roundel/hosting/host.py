@@ -167,6 +167,36 @@ class Host:
         mapping = self._map("AG-UI", path, agent, select, authorize)
         self.add_routes(agui.routes(self.gate, mapping, self._recent, detach=detach))
 
+    def map_openai(
+        self,
+        path: str,
+        agent: Target | None = None,
+        *,
+        select: Select | None = None,
+        authorize: Authorize | None = None,
+        **options: Any,
+    ) -> None:
+        """Serve agents as OpenAI models, in the forms of `map_agui`. With none given, `model` names the agent."""
+        from roundel.hosting.endpoints import openai
+
+        self.add_routes(openai.routes(self.gate, self._map("OpenAI", path, agent, select, authorize), **options))
+
+    def map_a2a(
+        self,
+        path: str,
+        agent: Target | None = None,
+        *,
+        select: Select | None = None,
+        authorize: Authorize | None = None,
+        **options: Any,
+    ) -> None:
+        """Serve an agent over A2A, in the forms of `map_agui`. Needs the `a2a` extra."""
+        from roundel.hosting.endpoints import a2a
+
+        if agent is None and select is None:
+            raise UsageError("map_a2a needs an agent or select=.")
+        self.add_routes(a2a.routes(self.gate, self._map("A2A", path, agent, select, authorize), **options))
+
     def add_routes(self, routes: Iterable[BaseRoute]) -> None:
         """Add Starlette routes as they are. The host's auth does not cover them."""
         self._router.routes.extend(routes)

@@ -11,17 +11,15 @@ from roundel._util import new_id
 from roundel.agents.agent import Agent
 from roundel.agents.history import Ending
 from roundel.agents.session import Session
-from roundel.agents.store import Lease, SessionKey, SessionStore
+from roundel.agents.store import Lease, SessionStore
 from roundel.agents.turn import take_turn
 from roundel.chat.ambient import HostedRun, hosted_run
 from roundel.chat.exchange import Request, Response, usage_by_model
 from roundel.chat.updates import Emit
 from roundel.errors import EmptyReplyError, LeaseLostError, LimitError, RequestError, SessionBusyError, StoreError
-from roundel.hosting.auth import Caller
 from roundel.hosting.failures import report
 from roundel.hosting.feed import Feed
 from roundel.hosting.limits import Limits
-from roundel.hosting.services import Scope
 
 log = logging.getLogger("roundel.hosting")
 
@@ -136,16 +134,14 @@ class Runner:
         self._chores: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def open(
-        self, key: SessionKey, run_id: str, caller: Caller, scope: Scope, store: SessionStore | None
-    ) -> AsyncIterator[Run]:
+    async def open(self, hosted: HostedRun, store: SessionStore | None) -> AsyncIterator[Run]:
         """Admit a run and take its thread's lease. Leaving without `execute` releases it with nothing written."""
-        who = (caller.tenant, caller.user)
+        who = (hosted.caller.tenant, hosted.caller.user)
         if not self.accepting:
             raise RequestError(503, "shutting_down", "The server is shutting down.")
         if self._per_caller[who] >= self.limits.runs_per_caller or len(self.live) >= self.limits.runs_per_process:
             raise RequestError(429, "too_many_runs", "Too many runs are open. Try again when some have ended.")
-        run = Run(self, HostedRun(key, run_id, caller, scope, None, self.limits.model_calls), store)
+        run = Run(self, hosted, store)
         self.live[run.lease.token] = run
         self._per_caller[who] += 1
         try:
