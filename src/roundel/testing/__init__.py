@@ -1,5 +1,6 @@
 """Helpers for testing programs that use Roundel."""
 
 from roundel.testing.scripted import ScriptedClient, call
+from roundel.testing.store_contract import StoreContract
 
-__all__ = ["ScriptedClient", "call"]
+__all__ = ["ScriptedClient", "StoreContract", "call"]

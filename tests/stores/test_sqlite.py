@@ -1,0 +1,138 @@
+import asyncio
+import os
+import sqlite3
+import stat
+import sys
+from contextlib import closing
+
+import pytest
+
+from roundel import SessionKey, SessionStore
+from roundel.agents.store import Lease
+from roundel.errors import StoreError, UsageError
+from roundel.stores import MemoryStore, SqliteStore, store_from_url
+from roundel.testing import StoreContract
+
+KEY = SessionKey("acme", "support", "t")
+
+
+class TestMemoryStore(StoreContract):
+    @pytest.fixture
+    def store(self):
+        return MemoryStore()
+
+
+class TestSqliteStore(StoreContract):
+    @pytest.fixture
+    def store(self, tmp_path):
+        return SqliteStore(tmp_path / "desk.db")
+
+
+async def write(store, data=b"1"):
+    lease = Lease(KEY, "run", "token")
+    await store.acquire(lease, 60)
+    await store.save(lease, {"a": data}, title=data.decode(), release=True)
+
+
+def test_a_store_must_implement_deletion():
+    assert "delete_session" in SessionStore.__abstractmethods__
+
+
+async def test_the_file_and_its_side_files_are_for_the_owner_only(tmp_path):
+    store, umask = SqliteStore(tmp_path / "new" / "desk.db"), os.umask(0)
+    try:
+        await write(store)
+        modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "new").iterdir()}
+    finally:
+        os.umask(umask)
+        await store.aclose()
+    assert modes == {"desk.db": 0o600, "desk.db-wal": 0o600, "desk.db-shm": 0o600}
+
+
+async def test_records_outlive_the_store_that_wrote_them(tmp_path):
+    first, second = SqliteStore(tmp_path / "desk.db"), SqliteStore(tmp_path / "desk.db")
+    await write(first)
+    await first.aclose()
+    assert (await second.get_session(KEY)).records == {"a": b"1"}
+    await second.aclose()
+
+
+async def test_deleted_text_is_gone_from_the_disk(tmp_path):
+    store = SqliteStore(tmp_path / "desk.db")
+    await write(store, b"a private remark")
+    await store.delete_session(KEY)
+    await store.aclose()
+    assert b"private remark" not in b"".join(file.read_bytes() for file in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("journal", ["WAL", "DELETE"])
+async def test_a_newer_schema_is_refused_untouched(tmp_path, journal):
+    store = SqliteStore(tmp_path / "desk.db")
+    await write(store)
+    await store.aclose()
+    with closing(sqlite3.connect(store.path)) as connection:
+        connection.executescript(f"PRAGMA journal_mode = {journal}; UPDATE roundel_schema SET version = version + 1")
+    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    for attempt in (store.open, lambda: store.delete_session(KEY)):
+        with pytest.raises(StoreError, match="Upgrade Roundel"):
+            await attempt()
+    await store.aclose()
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+async def test_a_file_that_is_no_database_is_refused_untouched(tmp_path):
+    (path := tmp_path / "notes.txt").write_text("my notes " * 100)
+    store = SqliteStore(path)
+    with pytest.raises(StoreError, match=r"notes\.txt"):
+        await store.open()
+    await store.aclose()
+    assert path.read_text() == "my notes " * 100
+
+
+WORKER = """
+import asyncio, sys
+from roundel import SessionKey
+from roundel.agents.store import Lease
+from roundel.errors import SessionBusyError
+from roundel.stores import SqliteStore
+
+async def race(path):
+    store = SqliteStore(path)
+    await store.open()
+    try:
+        await store.acquire(Lease(SessionKey("i", "a", "t"), "run", sys.argv[1]), 600)
+        return "won"
+    except SessionBusyError:
+        return "busy"
+    finally:
+        await store.aclose()
+
+print("ready", flush=True)
+for path in sys.stdin:
+    print(asyncio.run(race(path.strip())), flush=True)
+"""
+
+
+async def test_processes_that_start_together_share_one_file_and_one_lease(tmp_path):
+    pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
+    workers = [await asyncio.create_subprocess_exec(sys.executable, "-c", WORKER, str(n), **pipes) for n in range(4)]
+    try:
+        assert [await worker.stdout.readline() for worker in workers] == [b"ready\n"] * 4
+        for attempt in range(10):
+            for worker in workers:
+                worker.stdin.write(f"{tmp_path}/{attempt}.db\n".encode())
+            assert sorted([await worker.stdout.readline() for worker in workers]) == [b"busy\n"] * 3 + [b"won\n"]
+    finally:
+        for worker in workers:
+            worker.stdin.close()
+            await worker.wait()
+
+
+def test_urls_follow_sqlalchemys_spelling(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert store_from_url("sqlite:///desk.db").path == str(tmp_path / "desk.db")
+    assert store_from_url(f"sqlite:///{tmp_path}/a/desk.db").path == str(tmp_path / "a" / "desk.db")
+    assert isinstance(store_from_url("sqlite:///:memory:"), MemoryStore)
+    for url in ("desk.db", "sqlite://desk.db", "sqlite:///"):
+        with pytest.raises(UsageError, match=r"sqlite:///relative\.db"):
+            store_from_url(url)
