@@ -2,8 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from types import FrameType
+from typing import Any
 
 from roundel.agents.agent import Agent
 from roundel.agents.store import SessionStore
@@ -32,11 +36,16 @@ async def running(gate: Gate, *, owns_store: bool, retention: float | None, drai
         if retention is not None:
             chores.append(asyncio.create_task(_expire([gate.store, *stores], retention)))
         gate.singletons, gate.runner.accepting = singletons, True
+        stopping = asyncio.Event()
+        draining = asyncio.create_task(_drain(gate, stopping, drain))
         try:
-            yield
+            with _on_stop_signal(stopping.set):
+                yield
         finally:
             try:
-                await _drain(gate, drain)
+                stopping.set()
+                await draining
+                await _finish_requests(gate)
             finally:
                 gate.singletons = None
                 for chore in chores:
@@ -59,12 +68,38 @@ async def _build_singletons(gate: Gate, singletons: Scope) -> list[SessionStore]
     return stores
 
 
-async def _drain(gate: Gate, seconds: float) -> None:
+@contextmanager
+def _on_stop_signal(callback: Callable[[], None]) -> Iterator[None]:
+    """Joins the server's own handlers. uvicorn ends the lifespan only after the last stream, too late to drain them."""
+    loop = asyncio.get_running_loop()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        loop.call_soon_threadsafe(callback)
+        theirs[number](number, frame)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
+    # Only a handler that a server installed means "shut down": a test runner's or a notebook's does not.
+    theirs: dict[int, Any] = {n: h for n, h in handlers.items() if getattr(h, "__name__", "") == "handle_exit"}
+    for number in theirs:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in theirs.items():
+            signal.signal(number, handler)
+
+
+async def _drain(gate: Gate, stopping: asyncio.Event, seconds: float) -> None:
+    await stopping.wait()
     gate.runner.accepting = False
     if gate.visits:
         await asyncio.wait(gate.visits, timeout=seconds)
     for run in list(gate.runner.live.values()):
         run.cancel()
+
+
+async def _finish_requests(gate: Gate) -> None:
     if gate.visits:
         await asyncio.wait(gate.visits, timeout=_LAST_WAIT)
     for visit in gate.visits:

@@ -13,6 +13,7 @@ from roundel.hosting.gate import Visit
 from roundel.hosting.limits import Limits, invalid
 from roundel.hosting.runs import Run
 from roundel.tools.tool import VALID_NAME
+from roundel.wire.agui_events import EventWriter
 from roundel.wire.agui_messages import InputMessage, RunInput, read_answer, read_part
 
 _decoder = json.Decoder(RunInput)
@@ -35,14 +36,14 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
         if past and not (given.resume and (past.ending is None or past.ending.status != "finished")):
             await visit.gate.runner.release(run)
             visit.stream(feed)
-            writer.known = {message.id for message in given.messages}
+            _mind_what_the_client_has(writer, session, given)
             return replay(writer, session, past)
         opening: list[Update] = []
         request = await _request(visit, run, given, opening)
         for update in opening:
             writer.emit(update)
         if given.resume:  # a repeated resume is answered from the store
-            writer.known = {message.id for message in given.messages}
+            _mind_what_the_client_has(writer, session, given)
         del given, opening  # a long transcript need not live as long as its stream
         run.feed = feed
         visit.stream(feed, on_leave=None if detach else run.cancel)
@@ -51,6 +52,18 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
         if detach:
             recent.keep(run.lease.token, feed)
     return None
+
+
+def _mind_what_the_client_has(writer: EventWriter, session: Session, given: RunInput) -> None:
+    """Stored messages are about to be sent again. Skip those that the client has, and mend any that it has half of."""
+    theirs = {message.id: message.content or "" for message in given.messages}
+    ours = session.history.branch
+    writer.known = theirs.keys()
+    stored = set(session.history.on_branch)
+    has_input = any(m.role == "user" and m.id not in stored for m in given.messages)  # a snapshot would delete it
+    if not has_input and any(m.role == "assistant" and theirs.get(m.id, m.text) != m.text for m in ours):
+        writer.snapshot(ours)
+        writer.known = stored
 
 
 def _validate(given: RunInput, limits: Limits) -> None:
@@ -83,10 +96,12 @@ async def _request(visit: Visit, run: Run, given: RunInput, opening: list[Update
     asked = {approval.id: approval for approval in session.approvals}
     entries = {entry.interrupt_id: entry for entry in reversed(given.resume or ())}
     answers = [answer for id, entry in entries.items() if (answer := read_answer(entry, asked.get(id)))]
-    if any(id not in asked and session.get(f"resumed/{id}") is None for id in entries):
+    repeated = {id for id in entries if session.get(f"resumed/{id}") is not None and id not in asked}
+    if entries.keys() - asked.keys() - repeated:
         notices.append(Notice("unknown_interrupt", "An answer was ignored: its interrupt is not open."))
     opening += notices
-    opening += _adopt_state(session, given.state)
+    # A repeated request's state is from before the approved call, whose changes it must not undo.
+    opening += _adopt_state(session, None if repeated else given.state)
 
     run.hosted.context = [{"description": each.description, "value": each.value} for each in given.context or ()]
     run.hosted.props = given.forwarded_props
