@@ -1,6 +1,6 @@
 """Which agent a request is for, and the name that its conversations are kept under."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -92,7 +92,13 @@ class Directory:
             self._unnamed.setdefault(id(target), mapping.path or "/")
         self.mappings.append(mapping)
 
-    def check(self) -> None:
+    def check(self, with_stores: Iterable[str]) -> None:
+        instances = [each.target for each in self.mappings if isinstance(each.target, Agent)]
+        names = [*self.agents, *(each.name or self._unnamed[id(each)] for each in instances)]
+        # A selector may return agents of any name.
+        for name in () if any(each.select for each in self.mappings) else with_stores:
+            if name not in names:
+                raise UsageError(f"The session store of '{name}' belongs to no agent (agents: {', '.join(names)}).")
         for mapping in self.mappings:
             if isinstance(target := mapping.target, str | HostedAgent):
                 name = target if isinstance(target, str) else target.name

@@ -62,6 +62,8 @@ class Host:
     ) -> None:
         if not callable(auth) or isinstance(auth, type):
             raise UsageError("A host needs auth: ApiKeys({...}), Jwt(...), SingleUser() or an async function.")
+        if not isinstance(store, str | SessionStore):
+            raise UsageError(f'store is a SessionStore or a URL such as "sqlite:///desk.db", not {store!r}.')
         self._retention = retention.total_seconds() if isinstance(retention, timedelta) else retention
         if self._retention is not None and self._retention <= 0:
             raise UsageError("retention must be longer than zero. Leave it out to keep threads for ever.")
@@ -90,7 +92,7 @@ class Host:
 
     def check(self) -> None:
         """Raise on a mapped name that is not registered, a missing dependency, a cycle or a captive dependency."""
-        self.gate.directory.check()
+        self.gate.directory.check(self._agents_with_stores())
         self.gate.services.check()
 
     @overload
@@ -208,8 +210,7 @@ class Host:
         """
         gate = self.gate
         async with self._scope_of(caller) as (scope, isolation):
-            names = [name for kind, name in gate.services.registrations if kind is SessionStore and name]
-            stores = [self.store, *[await gate.store_of(scope, name) for name in names]]
+            stores = [self.store, *[await gate.store_of(scope, name) for name in self._agents_with_stores()]]
             count = sum([await store.delete_all(isolation) for store in stores])
         await gate.runner.check([run for run in gate.runner.live.values() if run.lease.key.isolation == isolation])
         return count
@@ -227,6 +228,9 @@ class Host:
             yield scope, await self.gate.isolation_key(scope, caller)
         finally:
             await scope.aclose()
+
+    def _agents_with_stores(self) -> list[str]:
+        return [name for kind, name in self.gate.services.registrations if kind is SessionStore and name]
 
     def _map(
         self, protocol: str, path: str, agent: Target | None, select: Select | None, authorize: Authorize | None

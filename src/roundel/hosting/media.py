@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 
 from roundel._util import new_id
 from roundel.agents.store import Lease, SessionKey, SessionStore
 from roundel.chat.messages import Media, Text
 from roundel.chat.updates import Notice
+from roundel.errors import SessionBusyError
 
 _FILES = "/roundel/files"
 # Stricter than any URL parser, so that the model's server cannot read another host out of it than we do.
@@ -26,10 +28,9 @@ class MediaPolicy:
         self._hosts, self._store = {host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts)}, store
 
     async def issue(self, isolation: str, file_id: str) -> None:
-        """Record a handle in the store, where it is erased and expired like a conversation."""
-        key = SessionKey(isolation, _FILES, file_id)
-        if await self._store.get_session(key) is None:
-            lease = Lease(key, "issue", new_id())
+        """Record a handle in the store, where it is erased and expired like a conversation: for good."""
+        lease = Lease(SessionKey(isolation, _FILES, file_id), "issue", new_id())
+        with suppress(SessionBusyError):  # it is being issued right now
             await self._store.acquire(lease, 5)
             await self._store.save(lease, {"issued": b"true"}, release=True)
 

@@ -5,7 +5,7 @@ import inspect
 import logging
 import typing
 from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from roundel.errors import UsageError
@@ -27,6 +27,7 @@ class Registration:
             raise UsageError(f'lifetime is "singleton", "scoped" or "transient", not {lifetime!r}.')
         self.factory, self.lifetime, self.name, self.kind = factory, lifetime, name, kind
         self.needs: dict[str, Key] = {}
+        self.yields = _yields(factory)
 
     def __str__(self) -> str:
         return f"{self.kind} '{self.name}'"
@@ -50,9 +51,12 @@ def provided_type(factory: Callable[..., Any]) -> object:
     returned = signature(factory).return_annotation
     if returned in (inspect.Signature.empty, None):
         raise UsageError(f"Service {type_name(factory)} needs a return annotation: that is the type it provides.")
+    return typing.get_args(returned)[0] if _yields(factory) and typing.get_args(returned) else returned
+
+
+def _yields(factory: Callable[..., Any]) -> bool:
     plain = inspect.unwrap(factory)
-    yields = inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain)
-    return typing.get_args(returned)[0] if yields and typing.get_args(returned) else returned
+    return inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain)
 
 
 def type_name(kind: object) -> str:
@@ -97,7 +101,10 @@ class Services:
     def _needs(self, registration: Registration) -> dict[str, Key]:
         needs: dict[str, Key] = {}
         for name, parameter in signature(registration.factory).parameters.items():
-            key = (parameter.annotation, None)
+            key: Key = (parameter.annotation, None)
+            options = [kind for kind in typing.get_args(key[0]) if kind is not type(None)]
+            if key not in self.registrations and len(options) == 1 and key[0] == typing.Optional[options[0]]:  # noqa: UP045
+                key = (options[0], None)
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
             if parameter.default is not parameter.empty and key not in self.registrations and key not in self.given:
@@ -188,6 +195,8 @@ class Scope:
         made = registration.factory(**{name: await self.resolve(key) for name, key in registration.needs.items()})
         if inspect.iscoroutine(made):
             return await made
+        if registration.yields and not (inspect.isasyncgen(made) or inspect.isgenerator(made)):
+            made = _entered(made)  # the factory is decorated as a context manager
         if inspect.isasyncgen(made):
             value = await anext(made)
         elif inspect.isgenerator(made):
@@ -217,6 +226,12 @@ class Scope:
         self._built.clear()
         if cancelled:
             raise cancelled
+
+
+async def _entered(manager: Any) -> AsyncGenerator[Any, None]:
+    async with AsyncExitStack() as stack:
+        is_async = isinstance(manager, AbstractAsyncContextManager)
+        yield await stack.enter_async_context(manager) if is_async else stack.enter_context(manager)
 
 
 async def _finish(factory: AsyncGenerator[Any, None] | Generator[Any, None, None]) -> None:

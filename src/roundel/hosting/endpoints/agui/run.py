@@ -69,6 +69,8 @@ def _mind_what_the_client_has(writer: EventWriter, session: Session, given: RunI
 def _validate(given: RunInput, limits: Limits) -> None:
     limits.check_id("threadId", given.thread_id)
     limits.check_id("runId", given.run_id)
+    if given.parent_run_id:
+        limits.check_id("parentRunId", given.parent_run_id)
     limits.check_counts(messages=len(given.messages), tools=len(given.tools or ()))
     for index, message in enumerate(given.messages):
         if not (0 < len(message.id) <= limits.id_length and message.id.isprintable()):
