@@ -58,6 +58,17 @@ class ProviderConnectionError(ProviderError):
     """The model's server could not be reached, went silent, or stopped before its reply ended."""
 
 
+class RemoteAgentError(ProviderError):
+    """A remote agent failed, could not be reached, or stopped before its run ended. `remote_code` is its own code."""
+
+    code = "remote_agent_error"
+    public = "A remote agent could not answer."
+
+    def __init__(self, message: str, *, upstream_status: int | None = None, remote_code: str | None = None) -> None:
+        super().__init__(message, upstream_status=upstream_status)
+        self.remote_code = remote_code
+
+
 class ContextOverflowError(ProviderError):
     """The conversation does not fit the model's context."""
 
