@@ -1,0 +1,186 @@
+"""Any AG-UI endpoint as an agent."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from roundel.agents.loop import Loop
+from roundel.agents.session import Session
+from roundel.chat.builder import ReplyBuilder
+from roundel.chat.client import ChatClient, ClientInfo
+from roundel.chat.exchange import FinishReason, Request, Response
+from roundel.chat.messages import Message, ToolCall
+from roundel.chat.options import ChatOptions
+from roundel.chat.pairing import unanswered
+from roundel.chat.updates import Emit, discard
+from roundel.errors import ProviderError, RemoteAgentError
+from roundel.providers.http import Endpoint
+from roundel.remote.base import Headers, Question, Questions, RemoteAgent, format_request, wanted_format
+from roundel.tools.tool import as_tool, resolve_tools
+from roundel.wire.agui_input import read_interrupt, write_answer, write_transcript
+from roundel.wire.agui_messages import PROTOCOL_VERSION, Json
+from roundel.wire.agui_reader import RunReader
+from roundel.wire.sse import Event
+
+_HEADERS = {"content-type": "application/json", "accept": "text/event-stream"}
+
+
+class _Thread(Struct):
+    """The remote's thread for the conversation that begins with the message `first`."""
+
+    id: str
+    first: str | None = None
+
+
+class AGUIAgent(RemoteAgent):
+    """Runs the agent at an AG-UI endpoint. Its interrupts come back as approvals, and `tools` run here.
+
+    Each session has a remote thread of its own. A run is never retried, since the remote may have acted, and
+    cancelling it closes the connection. A run may call the remote `max_requests` times: once, and again after each
+    round of local tools.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        headers: Headers | None = None,
+        tools: Iterable[Any] = (),
+        name: str | None = None,
+        description: str | None = None,
+        connect_timeout: float = 10,
+        idle_timeout: float = 300,
+        max_requests: int | None = None,
+    ) -> None:
+        super().__init__(url, headers, name, description)
+        self.tools, self.max_requests = tuple(map(as_tool, tools)), max_requests
+        self._endpoint = Endpoint(url, connect_timeout=connect_timeout, idle_timeout=idle_timeout, max_retries=0)
+
+    def thread_id(self, session: Session) -> str | None:
+        """The remote thread that this session talks to, once it has run."""
+        thread = session.get(f"{self._key}/thread", _Thread)
+        return thread.id if thread else None
+
+    def join(self, thread_id: str) -> Session:
+        """A new session that continues a thread whose history the remote keeps."""
+        session = Session()
+        session.put(f"{self._key}/thread", _Thread(thread_id))
+        return session
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        # To the tool loop the remote is a model, so local tools are checked, approved and claimed as anywhere else.
+        tools = await resolve_tools((*self.tools, *request.options.tools))
+        options = ChatOptions(response_format=request.options.response_format)
+        session = request.session or Session()
+        session.in_tool_loop = True
+        try:
+            return await Loop(_Remote(self, session), options, tools, request, session, emit).run(self.max_requests)
+        finally:
+            session.in_tool_loop = False
+
+    async def aclose(self) -> None:
+        """Release connections."""
+        await self._endpoint.aclose()
+
+
+class _Remote(ChatClient):
+    """The endpoint, for one session. Each call is one AG-UI run."""
+
+    def __init__(self, agent: AGUIAgent, session: Session) -> None:
+        self._agent, self._session, self._key = agent, session, agent._key
+
+    @property
+    def info(self) -> ClientInfo:
+        return ClientInfo(self._key)
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        agent, session = self._agent, self._session
+        questions = Questions(session, self._key, request.resume)
+        if waiting := questions.unanswered:
+            return Response((), "approval", approvals=waiting)
+        earlier = {call.opaque["id"]: call.id for call in _calls(request.messages) if call.provider == self._key}
+        reader = RunReader(session, emit, self._key, earlier)
+        body, headers = self._body(request, questions), _HEADERS | await agent._given_headers()
+        try:
+            await agent._endpoint.stream(body, headers, ReplyBuilder(request, discard), lambda: _Stream(reader))
+        except ProviderError as error:
+            raise agent._failure(error, error.upstream_status, getattr(error, "remote_code", None)) from error
+        finally:
+            for message in reader.messages:
+                session.put(f"{self._key}/origins/{message.id}", reader.origins.get(message.id))
+        return self._response(request, reader, questions)
+
+    def _body(self, request: Request, questions: Questions) -> Json:
+        session, key = self._session, self._key
+        # Background is for this run alone. Sent as messages, it would become part of the remote's thread.
+        stored = session.history.on_branch
+        messages = [m for m in request.messages if m.role != "user" or m.id in stored]
+        notes = [m.text for m in request.messages if m.role == "user" and m.id not in stored]
+        body: Json = {
+            "protocolVersion": PROTOCOL_VERSION,
+            "threadId": self._thread(messages[0].id if messages else None),
+            "runId": str(uuid.uuid4()),
+            "messages": write_transcript(messages, key, lambda id: session.get(f"{key}/origins/{id}")),
+            "state": session.state,
+            "tools": [
+                {"name": t.name, "description": t.description, "parameters": t.schema} for t in request.options.tools
+            ],
+            "context": [{"description": "Background", "value": note} for note in notes],
+            "forwardedProps": {},
+        }
+        if wanted := wanted_format(request.options):
+            body["forwardedProps"]["responseFormat"] = wanted
+            body["context"].append({"description": "The form of the answer", "value": format_request(wanted)})
+        if questions.asked:
+            body["resume"] = [write_answer(q.remote_id, q.approval, q.answer) for q in questions.asked if q.answer]
+        return body
+
+    def _thread(self, first: str | None) -> str:
+        """A branch stays on its thread, as AG-UI clients do. One that shares no message with it needs a new thread:
+        a remote that keeps history would take it for a continuation.
+        """
+        name = f"{self._key}/thread"
+        thread = self._session.get(name, _Thread)
+        id = thread.id if thread and thread.first in (None, first) else str(uuid.uuid4())
+        self._session.put(name, _Thread(id, first))
+        return id
+
+    def _response(self, request: Request, reader: RunReader, questions: Questions) -> Response[Any]:
+        outcome = reader.outcome
+        assert outcome
+        known = _calls([*request.messages, *reader.subagent_messages, *reader.messages])
+        by_remote_id = {call.opaque["id"]: call for call in known if call.provider == self._key}
+        interrupts = outcome.interrupts or []
+        questions.replace([Question(each.id, read_interrupt(each, by_remote_id)) for each in interrupts])
+        offered, gated = {tool.name for tool in request.options.tools}, {each.tool_call_id for each in interrupts}
+        named = set(outcome.pending_tool_call_ids or ())
+        # Some remotes never send the results of their own tools, so a call with no result need not be ours.
+        pending = [
+            call
+            for call in unanswered(reader.messages)
+            if call.opaque["id"] not in gated and (call.name in offered or call.opaque["id"] in named)
+        ]
+        cut_short = reader.messages[-1].cut_short if reader.messages else None
+        reason: FinishReason = cut_short if cut_short == "length" or cut_short == "refusal" else "stop"
+        return Response(reader.messages, reason, reader.usages, questions.unanswered, pending)
+
+
+class _Stream:
+    """Adapts a `RunReader` to `Endpoint.stream`."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self._reader = reader
+
+    def read(self, events: Sequence[Event]) -> None:
+        self._reader.read(events)
+
+    def finish(self) -> Response[Any]:
+        if self._reader.outcome is None:
+            raise RemoteAgentError("Its stream ended before its run did.")
+        return Response()
+
+
+def _calls(messages: Iterable[Message]) -> list[ToolCall]:
+    return [call for message in messages for call in message.tool_calls]

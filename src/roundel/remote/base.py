@@ -1,0 +1,82 @@
+"""What the remote agents share: an address, credentials, and questions that wait for answers."""
+
+import hashlib
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+from urllib.parse import urlsplit
+
+from msgspec import Struct, json
+
+from roundel._util import resolved
+from roundel.agents.agent import Agent
+from roundel.agents.session import Session
+from roundel.chat.approvals import Answer, Approval
+from roundel.chat.options import ChatOptions
+from roundel.chat.output import output_format
+from roundel.errors import RemoteAgentError, UsageError
+
+Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
+"""Request headers, or a function that gives them for each run, where it can read `current_run()`."""
+
+
+class RemoteAgent(Agent):
+    """An agent behind a URL. What it knows of the remote's side of a conversation is in that `Session` alone."""
+
+    def __init__(self, url: str, headers: Headers | None, name: str | None, description: str | None) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise UsageError("A remote agent's URL must begin with http:// or https:// and name a host.")
+        super().__init__(name, description)
+        self.url, self._headers = url, headers or {}
+        # A URL may hold a key, so it is neither stored nor shown whole.
+        self._address = f"{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._key = f"remote-{hashlib.blake2s(url.encode(), digest_size=8).hexdigest()}"
+
+    async def _given_headers(self) -> dict[str, str]:
+        headers = await resolved(self._headers()) if callable(self._headers) else self._headers
+        return {name.lower(): value for name, value in headers.items()}
+
+    def _failure(self, cause: object, status: int | None = None, code: str | None = None) -> RemoteAgentError:
+        return RemoteAgentError(
+            f"The agent at {self._address} failed. {str(cause)[:2000]}", upstream_status=status, remote_code=code
+        )
+
+
+class Question(Struct):
+    """Something that the remote asked. Its id may come again for another question, so `approval` has a new one."""
+
+    remote_id: str
+    approval: Approval
+    answer: Answer | None = None
+
+
+class Questions:
+    """What the remote waits for. It needs all its answers at once, so early ones are kept until the last comes."""
+
+    def __init__(self, session: Session, key: str, resume: Sequence[Answer]) -> None:
+        self._session, self._name = session, f"work/{key}"
+        self.asked = session.get(self._name, list[Question]) or []
+        answers = {answer.id: answer for answer in reversed(resume)}
+        for question in self.asked:
+            approval = question.approval
+            question.answer = approval.refuse() if approval.expired else answers.get(approval.id, question.answer)
+        self.replace(self.asked)
+
+    @property
+    def unanswered(self) -> list[Approval]:
+        return [question.approval for question in self.asked if question.answer is None]
+
+    def replace(self, asked: list[Question]) -> None:
+        self.asked = asked
+        self._session.put(self._name, asked or None)
+
+
+def wanted_format(options: ChatOptions) -> dict[str, Any] | None:
+    """`response_format` as JSON. Neither protocol has a field for it."""
+    wanted = output_format(options.response_format)
+    return {"name": wanted.name, "schema": wanted.schema or {"type": "object"}} if wanted else None
+
+
+def format_request(wanted: dict[str, Any]) -> str:
+    """Asks for a format in words, for a remote that only has a model to read them."""
+    return f"Answer with only JSON that fits this schema: {json.encode(wanted['schema']).decode()}"
