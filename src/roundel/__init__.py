@@ -1,5 +1,8 @@
 """Roundel: build AI agents, and serve them to many users."""
 
+from typing import TYPE_CHECKING
+
+from roundel._util import lazy_exports
 from roundel.agents.adapter import as_chat_client
 from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.agents.chat_agent import ChatAgent, as_agent
@@ -20,6 +23,13 @@ from roundel.errors import RoundelError, ToolError
 from roundel.tools.context import ToolContext
 from roundel.tools.tool import Tool, ToolSource, tool
 
+if TYPE_CHECKING:
+    from roundel.agents.codeact import CodeAct
+    from roundel.hosting.in_process import as_openai, as_openai_sync
+
+__getattr__ = lazy_exports(
+    __name__, {"CodeAct": "agents.codeact", "as_openai": "hosting.in_process", "as_openai_sync": "hosting.in_process"}
+)
 __version__ = "0.1.0"
 
 __all__ = [
@@ -30,6 +40,7 @@ __all__ = [
     "ChatClient",
     "ChatOptions",
     "ClientInfo",
+    "CodeAct",
     "DelegatingAgent",
     "DelegatingChatClient",
     "Emit",
@@ -60,6 +71,8 @@ __all__ = [
     "Usage",
     "as_agent",
     "as_chat_client",
+    "as_openai",
+    "as_openai_sync",
     "current_run",
     "tool",
 ]

@@ -137,7 +137,8 @@ class Loop:
     def _may_force_a_tool(self, messages: Sequence[Message]) -> bool:
         """Forcing a tool again after its result would never let the model answer."""
         if self._calls.produced:
-            return False
+            asked = self._request.options  # a caller that requires a call is not served by the agent's own
+            return asked.tool_choice == "required" and any(type(tool) is ToolSpec for tool in asked.tools)
         return bool(self._request.options.tool_choice) or not messages or messages[-1].role != "tool"
 
     def _with_unique_call_ids(self, message: Message) -> Message:

@@ -1,7 +1,7 @@
 """One conversation: its messages, its shared state, and whatever its agent must remember."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from msgspec import DecodeError, Raw, Struct, json
@@ -162,7 +162,7 @@ class Session:
         start = f"{self._prefix}+/{prefix}"
         self._forget(lambda name: name.startswith(start))
 
-    def _forget(self, matches: Any) -> None:
+    def _forget(self, matches: Callable[[str], bool]) -> None:
         self._records.drop(matches)
         children = self.root._children
         for prefix in [prefix for prefix in children if matches(prefix)]:
@@ -216,6 +216,21 @@ class Session:
             results = results_by_call(history.nodes)
             self.add(results[call.id] for call in calls if call.id in results)
 
+    def copy_from(self, other: "Session", position: int) -> None:
+        """Begin as a copy of another conversation up to `position`, with its state and values but no open work."""
+        other._records.seal()
+        for name, value in other._records.data.items():
+            if not _is_log_or_work(name):
+                self._records.put(name, value)
+        self.add(other.history.nodes[each] for each in other.history.path_to(position))
+
+    def erase_after(self, position: int) -> None:
+        """Keep only the branch that ends at `position`. Other messages and all open work are erased for good."""
+        kept = [self.history.nodes[each] for each in self.history.path_to(position)]
+        self._forget(_is_log_or_work)
+        self.history = History([])
+        self.add(kept)
+
     async def save(self, *, sync: bool = True) -> None:
         """In a hosted run, write what is new to the store, and with `sync` to its disk. Otherwise does nothing."""
         if (writer := self.root._writer) and (error := await asyncio.shield(writer.start(sync=sync))):
@@ -244,3 +259,7 @@ class Session:
     def _title(self) -> str:
         first = next((message.text for message in self.history.branch if message.role == "user"), "")
         return " ".join(first[: _TITLE_LENGTH * 4].replace("\0", " ").split())[:_TITLE_LENGTH]
+
+
+def _is_log_or_work(name: str) -> bool:
+    return name.startswith("log/") or "+/work/" in name

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from roundel.errors import UsageError
+
 Changes: TypeAlias = Mapping[str, bytes | None]
 """Records to write, by name. None removes one."""
 LeaseStatus: TypeAlias = Literal["held", "cancelling", "lost"]
@@ -93,6 +95,10 @@ class SessionStore(ABC):
         self, isolation: str, agent: str, *, cursor: str | None = None, limit: int = 50
     ) -> SessionPage:
         """The saved conversations, last written first. A cursor that is not this store's raises `UsageError`."""
+
+    async def list_owners(self) -> list[tuple[str, str]]:
+        """Each isolation key and agent that has a saved conversation, sorted. Only `roundel threads` needs it."""
+        raise UsageError(f"{type(self).__name__} cannot list who has conversations. Give it a list_owners method.")
 
     @abstractmethod
     async def delete_session(self, key: SessionKey) -> None:

@@ -67,7 +67,8 @@ class Host:
         self._retention = retention.total_seconds() if isinstance(retention, timedelta) else retention
         if self._retention is not None and self._retention <= 0:
             raise UsageError("retention must be longer than zero. Leave it out to keep threads for ever.")
-        self._owns_store, self._drain, self._detach = isinstance(store, str), drain_seconds, _detaches(on_disconnect)
+        self._owns_store, self._drain, self._on_disconnect = isinstance(store, str), drain_seconds, on_disconnect
+        _detaches(on_disconnect)
         self.store = store_from_url(store) if isinstance(store, str) else store
         limits = limits or Limits()
         services = Services([Caller, Request, RequestContext, Scope])
@@ -165,7 +166,7 @@ class Host:
         """
         if agent is None and select is None:
             raise UsageError("map_agui needs an agent or select=.")
-        detach = self._detach if on_disconnect is None else _detaches(on_disconnect)
+        detach = _detaches(on_disconnect or self._on_disconnect)
         mapping = self._map("AG-UI", path, agent, select, authorize)
         self.add_routes(agui.routes(self.gate, mapping, self._recent, detach=detach))
 
@@ -176,12 +177,13 @@ class Host:
         *,
         select: Select | None = None,
         authorize: Authorize | None = None,
-        **options: Any,
+        on_disconnect: OnDisconnect | None = None,
     ) -> None:
         """Serve agents as OpenAI models, in the forms of `map_agui`. With none given, `model` names the agent."""
         from roundel.hosting.endpoints import openai
 
-        self.add_routes(openai.routes(self.gate, self._map("OpenAI", path, agent, select, authorize), **options))
+        mapping = self._map("OpenAI", path, agent, select, authorize)
+        self.add_routes(openai.routes(self.gate, mapping, detach=_detaches(on_disconnect or self._on_disconnect)))
 
     def map_a2a(
         self,

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Literal
 
@@ -64,8 +64,13 @@ class Run:
             if self.store and not self.released and why != "lost":
                 self._runner.announce_cancel(self.store, self.lease)
 
-    async def execute(self, agent: Agent, request: Request, emit: Emit) -> Ending:
-        """Run the agent, save, and release the lease. A failure is logged and comes back as the ending."""
+    async def execute(
+        self, agent: Agent, request: Request, emit: Emit, conclude: Callable[[Ending], Ending] | None = None
+    ) -> Ending:
+        """Run the agent, save, and release the lease. A failure is logged and comes back as the ending.
+
+        `conclude` sees the ending before the last save. It may add to the session, and change the ending.
+        """
         session = self.hosted.session
         if session and self.store:
             session.begin_run(self.store, self.lease, len(request.messages))
@@ -73,6 +78,8 @@ class Run:
             ending = await self._work(agent, request.replace(session=session), emit)
         except Exception as error:
             ending = failed(error)
+        if conclude:
+            ending = conclude(ending)
         if session:
             try:
                 await session.end_run(ending)

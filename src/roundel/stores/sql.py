@@ -83,6 +83,9 @@ class SqlStore(SessionStore):
     ) -> SessionPage:
         return await self.transact(partial(_list, isolation, agent, _read_cursor(cursor), limit), "read")
 
+    async def list_owners(self) -> list[tuple[str, str]]:
+        return await self.transact(_owners, "read")
+
     async def delete_session(self, key: SessionKey) -> None:
         await self.transact(partial(_delete, f"{_KEY} AND {_EXISTS}", key), "sync")
 
@@ -209,6 +212,11 @@ def _list(isolation: str, agent: str, after: Sequence[Any], limit: int) -> Steps
         return SessionPage(sessions)
     cursor = base64.urlsafe_b64encode(json.encode((sessions[-1].updated_at, sessions[-1].thread)))
     return SessionPage(sessions, cursor.decode().rstrip("="))
+
+
+def _owners() -> Steps[list[tuple[str, str]]]:
+    rows = yield "SELECT DISTINCT isolation, agent FROM roundel_threads WHERE updated IS NOT NULL", ()
+    return sorted((isolation, agent) for isolation, agent in rows)
 
 
 def _read_cursor(cursor: str | None) -> Sequence[Any]:

@@ -5,8 +5,9 @@ from operator import attrgetter
 
 from roundel.agents.calls import callers_calls
 from roundel.agents.session import Session
+from roundel.chat.messages import Text
 from roundel.hosting.limits import invalid
-from roundel.wire.agui_messages import InputMessage
+from roundel.wire.agui_messages import InputMessage, read_part
 
 
 def reconcile(session: Session, given: Sequence[InputMessage], *, resuming: bool) -> list[InputMessage]:
@@ -21,6 +22,8 @@ def reconcile(session: Session, given: Sequence[InputMessage], *, resuming: bool
     if spoken and (last := spoken[-1]).role == "user" and last.id in places:
         if history.nodes[places[last.id]].role != "user":
             raise invalid(f"messages: the id {last.id!r} already belongs to a message that is not the user's.")
+        if not resuming and _retries_unfinished_turn(session, last):
+            return []
         if not resuming:  # regenerate and edit are the same: the message again, on a branch of its own
             session.branch_from(history.parent(places[last.id]))
             return [last]
@@ -37,6 +40,16 @@ def reconcile(session: Session, given: Sequence[InputMessage], *, resuming: bool
             pending.remove(message.tool_call_id)
             results.append(message)
     return _first_of_each(results + asked)
+
+
+def _retries_unfinished_turn(session: Session, given: InputMessage) -> bool:
+    """An agent with checkpoints marks its open turn. The same message again then means "go on", not "start again"."""
+    if not session.get("work/unfinished"):
+        return False
+    stored = next((m for m in reversed(session.history.branch) if m.role == "user"), None)
+    content = given.content
+    parts = [read_part(part) for part in content] if isinstance(content, list) else [Text(str(content or ""))]
+    return stored is not None and stored.id == given.id and list(stored.parts) == parts
 
 
 def _first_of_each(messages: list[InputMessage]) -> list[InputMessage]:
