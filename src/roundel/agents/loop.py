@@ -16,7 +16,7 @@ from roundel.chat.client import AGENT_PROVIDER, ChatClient, for_this_run
 from roundel.chat.exchange import FinishReason, Request, Response
 from roundel.chat.messages import Message, ToolCall
 from roundel.chat.options import ChatOptions, ToolSpec
-from roundel.chat.pairing import paired
+from roundel.chat.pairing import paired, with_background
 from roundel.chat.updates import Emit
 from roundel.errors import LimitError
 from roundel.tools.tool import Tool
@@ -124,8 +124,7 @@ class Loop:
             if sent is not None:
                 messages, options = messages[sent + 1 :], options.replace(conversation_id=held.id)
         if background := [*request.background, *ledger.reminder(session)]:
-            place = next((i for i in reversed(range(len(messages))) if messages[i].role == "user"), len(messages))
-            messages[place:place] = background
+            messages = with_background(messages, background)
         if options.tool_choice not in (None, "auto", "none") and not self._may_force_a_tool(messages):
             options = options.replace(tool_choice=None)
         return Request(messages, options, resume=request.resume if paused else (), hooks=request.hooks, parent=session)

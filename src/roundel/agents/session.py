@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec import DecodeError, Raw, Struct, json
 
-from roundel.agents.history import Ending, RunMark
+from roundel.agents.history import Ending, History, RunMark
 from roundel.agents.records import FORMAT, Records, Writer
 from roundel.agents.store import Lease, SessionStore
 from roundel.chat.approvals import Approval

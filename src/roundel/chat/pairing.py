@@ -41,3 +41,9 @@ def paired(messages: Sequence[Message]) -> list[Message]:
                 waiting[call.id] = len(ordered)
                 ordered.append(Message("tool", [ToolResult(call.id, NO_RESULT, True)], f"{call.id}-missing"))
     return ordered
+
+
+def with_background(messages: Sequence[Message], background: Sequence[Message]) -> list[Message]:
+    """The messages, with what is shown for this run alone put before the last user message."""
+    place = next((i for i in reversed(range(len(messages))) if messages[i].role == "user"), len(messages))
+    return [*messages[:place], *background, *messages[place:]]

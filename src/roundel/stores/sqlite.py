@@ -4,20 +4,18 @@ import asyncio
 import os
 import sqlite3
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
+from roundel._sqlite import connect_private, use_wal
 from roundel.errors import RoundelError, StoreError
 from roundel.stores.sql import Mode, SqlStore, Steps, check_version, prepare_schema
 
 T = TypeVar("T")
-_BUSY_SECONDS = 5.0
 
 
 class _Job(NamedTuple):
@@ -113,16 +111,11 @@ class Database:
         return outcomes
 
     def _connect(self) -> sqlite3.Connection:
-        if self._path != ":memory:":
-            Path(self._path).parent.mkdir(parents=True, exist_ok=True)
-            # Exclusive, because closing a file that SQLite has open would drop this process's locks on it.
-            with suppress(FileExistsError):
-                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
-        connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = connect_private(self._path)
         try:
             if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'roundel_schema'").fetchall():
                 check_version(connection.execute("SELECT version FROM roundel_schema").fetchall()[0][0])
-            _use_wal(connection)
+            use_wal(connection)
             connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
             schema = [lambda: prepare_schema(serial="INTEGER", blob="BLOB")]
             if error := self._transaction(connection, list(schema), "sync")[0][1]:
@@ -132,20 +125,6 @@ class Database:
             raise
         self._connection = connection
         return connection
-
-
-def _use_wal(connection: sqlite3.Connection) -> None:
-    """Changing the journal mode ignores the busy time-out, and workers that start together all try it."""
-    deadline = time.monotonic() + _BUSY_SECONDS
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL").fetchall()
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-        else:
-            return
 
 
 @lru_cache(maxsize=512)
