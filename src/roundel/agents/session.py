@@ -162,6 +162,11 @@ class Session:
         start = f"{self._prefix}+/{prefix}"
         self._forget(lambda name: name.startswith(start))
 
+    def drop_work(self) -> None:
+        """Forget the turn in progress, here and in every child. Its approvals can no longer be answered."""
+        own = f"{self._prefix}+/"
+        self._forget(lambda name: name.startswith(own) and "+/work/" in name[len(self._prefix) :])
+
     def _forget(self, matches: Callable[[str], bool]) -> None:
         self._records.drop(matches)
         children = self.root._children
@@ -209,8 +214,7 @@ class Session:
             return
         pause = self.get("work/pause", _Pause)
         if not pause or pause.at not in history.path_to(position):
-            own = f"{self._prefix}+/"
-            self._forget(lambda name: name.startswith(own) and "+/work/" in name[len(self._prefix) :])
+            self.drop_work()
         history.checkout(position)
         if calls := unanswered(history.branch):  # their results may have arrived after a later user message
             results = results_by_call(history.nodes)

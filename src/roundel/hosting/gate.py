@@ -202,6 +202,11 @@ class Visit:
         elif on_leave:
             on_leave()
 
+    def answer(self, response: asgi.ASGIApp) -> None:
+        """Answer now, while the handler goes on."""
+        if not self._answer.done():
+            self._answer.set_result(response)
+
     def cancel_on_disconnect(self, run: Run) -> "asyncio.Task[None]":
         """For a run that answers only at its end. Cancel the returned task when it has."""
 

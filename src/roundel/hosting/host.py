@@ -192,14 +192,24 @@ class Host:
         *,
         select: Select | None = None,
         authorize: Authorize | None = None,
-        **options: Any,
+        on_disconnect: OnDisconnect | None = None,
+        public_url: str | None = None,
+        card: dict[str, Any] | None = None,
     ) -> None:
-        """Serve an agent over A2A, in the forms of `map_agui`. Needs the `a2a` extra."""
+        """Serve an agent over A2A, in the forms of `map_agui`. Needs the `a2a` extra.
+
+        `public_url` is the address that the agent card gives, if it is not the one that requests arrive at.
+        `card` sets fields of the card, by their JSON names, such as `version` and `skills`.
+        """
         from roundel.hosting.endpoints import a2a
 
         if agent is None and select is None:
             raise UsageError("map_a2a needs an agent or select=.")
-        self.add_routes(a2a.routes(self.gate, self._map("A2A", path, agent, select, authorize), **options))
+        mapping, detach = (
+            self._map("A2A", path, agent, select, authorize),
+            _detaches(on_disconnect or self._on_disconnect),
+        )
+        self.add_routes(a2a.routes(self.gate, mapping, detach=detach, public_url=public_url, card=card))
 
     def add_routes(self, routes: Iterable[BaseRoute]) -> None:
         """Add Starlette routes as they are. The host's auth does not cover them."""
