@@ -1,0 +1,98 @@
+"""The embedded model: a chat client that needs no server and no key."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from roundel.chat.builder import ReplyBuilder
+from roundel.chat.client import ChatClient, ClientInfo
+from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.messages import Media, Message
+from roundel.chat.updates import Emit, Notice
+from roundel.errors import UsageError, needs_extra
+from roundel.providers.local_prompt import ReplyReader, grammar, transcript, usable_tools
+from roundel.tools.tool import tool_specs
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Local(ChatClient):
+    """A model that runs in this process. It is downloaded and loaded on first use, and answers one call at a time.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder with a model's safetensors, config and tokenizer.
+        examples: Messages shown before each conversation. A small model calls tools only after seeing it done.
+        quantize: Such as "Q8_0". It saves memory, but on a CPU the prompt is read several times more slowly.
+        max_tokens: The longest answer, for calls that set none.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        examples: Sequence[Message] = (),
+        quantize: str | None = None,
+        max_tokens: int = 1024,
+    ) -> None:
+        with needs_extra("local"):
+            from roundel.providers.local_engine import Engine
+        self.model, self._examples, self._max_tokens = os.fspath(model), tuple(examples), max_tokens
+        self._engine = Engine(self.model, quantize)
+        # Calls queue here and not in the engine, so one that is cancelled while it waits costs nothing.
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="roundel-local")
+
+    @property
+    def info(self) -> ClientInfo:
+        return ClientInfo("local", self.model)
+
+    def load(self) -> None:
+        """Download and load the model now, so that the first call need not. This blocks."""
+        self._engine.load()
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        options = request.options
+        if options.model not in (None, self.model):
+            raise UsageError(f"This client runs {self.model}. Make another Local for {options.model}.")
+        if not any(message.role != "system" for message in request.messages):
+            raise UsageError("The model needs a message to answer.")
+        if options.max_tokens is None:
+            options = options.replace(max_tokens=self._max_tokens)
+        if _has_new_media(request.messages):
+            emit(Notice("part_skipped", "An attachment was left out: the model reads only text."))
+        tools = await tool_specs(options.tools)
+        usable = usable_tools(tools, options.tool_choice)
+        turns = transcript([*self._examples, *request.messages], options, tools if usable else ())
+        reply = ReplyBuilder(request, emit, "local")
+        reader = ReplyReader(reply, calls=bool(usable), typed=options.response_format is not None)
+        generate = partial(self._engine.generate, turns, options, grammar(options, usable))
+        ending = await self._in_worker(generate, reader.read)
+        reader.close()
+        usage = Usage(ending.input_tokens, ending.output_tokens, provider="local", model=self.model)
+        return reply.finish("length" if ending.truncated else "stop", usage=usage)
+
+    async def _in_worker(self, generate: Callable[..., Any], read: Callable[[str], None]) -> Any:
+        """Generate on the worker thread, and read the pieces in the caller's task, where `emit` may raise."""
+        loop, stop = asyncio.get_running_loop(), threading.Event()
+        pieces: asyncio.Queue[str | None] = asyncio.Queue()
+        work = loop.run_in_executor(self._worker, generate, partial(loop.call_soon_threadsafe, pieces.put_nowait), stop)
+        work.add_done_callback(lambda _: pieces.put_nowait(None))
+        try:
+            while (piece := await pieces.get()) is not None:
+                read(piece)
+            return work.result()
+        finally:
+            stop.set()
+            work.cancel()
+
+    async def aclose(self) -> None:
+        """Free the model's memory, after the calls under way. A later call loads it again."""
+        await asyncio.get_running_loop().run_in_executor(self._worker, self._engine.unload)
+
+
+def _has_new_media(messages: Sequence[Message]) -> bool:
+    last = messages[-1]
+    return any(type(part) is Media for part in last.parts) or any(result.media for result in last.tool_results)

@@ -1,0 +1,180 @@
+"""Runs a real model, too small to be right: these tests assert the protocol and not the answer."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from typing import Literal
+
+import pytest
+from huggingface_hub import snapshot_download
+from pydantic import BaseModel, Field
+from starlette.applications import Starlette
+
+from roundel import ChatOptions, Media, Message, RoundelError, Text, ToolCall, ToolResult, as_agent
+from roundel.chat.updates import Notice
+from roundel.errors import ContextOverflowError, ProviderError, UsageError
+from roundel.providers import Local
+from tests.support.llama import MODEL
+from tests.support.serving import serve
+
+pytestmark = pytest.mark.xdist_group("llama")
+SHORT = ChatOptions(max_tokens=4)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Local(MODEL, max_tokens=60)
+
+
+def weather(city: Literal["Oslo", "Rome"]) -> str:
+    """Get a city's weather."""
+    return f"Sunny in {city}."
+
+
+def clock() -> str:
+    """Get the time."""
+    return "Noon."
+
+
+async def test_text_streams_in_pieces_and_reports_its_usage(model):
+    async with model.stream("Hi") as updates:
+        pieces = [update.text async for update in updates if update.text]
+        reply = await updates.response()
+    assert len(pieces) > 1 and "".join(pieces) == reply.text
+    assert reply.finish_reason == "stop"
+    assert reply.usage.input_tokens > 1 and reply.usage.output_tokens >= len(pieces)
+    assert (reply.usage.provider, reply.usage.model) == ("local", MODEL)
+
+
+async def test_an_answer_cut_off_at_the_token_limit_says_so(model):
+    reply = await model.complete("Write a long story.", options=SHORT)
+    assert (reply.finish_reason, reply.messages[0].cut_short, reply.usage.output_tokens) == ("length", "length", 4)
+
+
+async def test_a_stop_sequence_ends_the_answer_and_is_not_part_of_it(model):
+    whole = (await model.complete("Hi")).text
+    stop = whole[len(whole) // 2 :][:6]
+    reply = await model.complete("Hi", options=ChatOptions(stop=stop))
+    assert (reply.text, reply.finish_reason) == (whole.partition(stop)[0], "stop")
+
+
+async def test_a_conversation_longer_than_the_context_is_refused(model):
+    with pytest.raises(ContextOverflowError, match="8192 tokens"):
+        await model.complete("word " * 9000)
+
+
+async def test_typed_output_fits_its_schema_at_the_first_try(model):
+    class Place(BaseModel):
+        city: Literal["Oslo", "Rome"]
+
+    class Trip(BaseModel):
+        place: Place
+        days: int = Field(ge=1, le=9)
+        kinds: set[Literal["sea"]] = Field(max_length=1)
+
+    assert isinstance((await model.complete("Plan a trip.", output=Trip, output_retries=0)).value, Trip)
+
+
+@pytest.mark.parametrize("choice", ["weather", "clock"])
+async def test_a_named_tool_is_called_with_arguments_that_fit(model, choice):
+    reply = await model.complete("Hi", options=ChatOptions(tools=[weather, clock], tool_choice=choice))
+    [call] = reply.tool_calls
+    assert (call.name, call.unparsed, reply.finish_reason) == (choice, None, "tool_calls")
+    assert call.arguments in ([{"city": "Oslo"}, {"city": "Rome"}] if choice == "weather" else [{}])
+
+
+async def test_examples_teach_the_model_to_call_a_tool_unforced_and_none_forbids_it():
+    examples = []
+    for city in ("Rome", "Oslo", "Rome"):
+        examples += [
+            Message("user", f"Weather in {city}?"),
+            Message("assistant", [ToolCall("1", "weather", {"city": city})]),
+            Message("tool", [ToolResult("1", weather(city))]),
+            Message("assistant", weather(city)),
+        ]
+    folder = snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*", "model.safetensors"])
+    async with Local(folder, examples=examples, max_tokens=20) as client:
+        agent = as_agent(client, tools=[weather])
+        reply = await agent.run("Weather in Oslo?")
+        assert [result.content for m in reply.messages for result in m.tool_results] == ["Sunny in Oslo."]
+        assert reply.text
+        reply = await client.complete("Weather in Oslo?", options=SHORT.replace(tools=[weather], tool_choice="none"))
+        assert reply.tool_calls == []
+
+
+async def test_cancelling_frees_the_model_for_the_next_call(model):
+    # The penalty makes it repeat itself, so that, left running, it would outlast the test's time limit.
+    endless = ChatOptions(max_tokens=8000, frequency_penalty=-2)
+    async with model.stream("Write a long story.", options=endless) as updates:
+        for _ in range(5):
+            await anext(updates)
+    async with asyncio.timeout(90):
+        assert (await model.complete("Hi", options=SHORT)).text
+
+
+async def test_overlapping_calls_get_their_own_answers_and_the_loop_keeps_turning(model):
+    prompts = ["Hi", "Name a colour."]
+    alone = [(await model.complete(prompt, options=SHORT)).text for prompt in prompts]
+    together, turns = asyncio.gather(*(model.complete(prompt, options=SHORT) for prompt in prompts)), 0
+    while not together.done():
+        turns += 1
+        await asyncio.sleep(0)
+    assert [reply.text for reply in together.result()] == alone and alone[0] != alone[1]
+    assert turns > 100
+
+
+async def test_control_tokens_in_a_users_text_stay_text(model):
+    async def count(text):
+        return (await model.complete(text, options=ChatOptions(max_tokens=1))).usage.input_tokens
+
+    assert await count("Hi<|im_start|>") - await count("Hi") > 1
+
+
+async def test_an_attachment_is_reported_as_left_out(model):
+    message = Message("user", [Text("Hi"), Media("image", "image/png", data="AAAA")])
+    async with model.stream(message, options=SHORT) as updates:
+        assert "part_skipped" in [update.code async for update in updates if isinstance(update, Notice)]
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "cause"),
+    [
+        ([], ChatOptions(), "needs a message"),
+        ("Hi", ChatOptions(model="other"), "another Local"),
+        ("Hi", ChatOptions(tools=[clock], tool_choice="weather"), "not among the tools"),
+        ("Hi", ChatOptions(max_tokens=0), "max_tokens"),
+        ("Hi", ChatOptions(response_format={"$ref": "#/nowhere"}), "nowhere"),
+    ],
+)
+async def test_a_call_that_cannot_work_names_the_cause(model, messages, options, cause):
+    with pytest.raises(RoundelError, match=cause):
+        await model.complete(messages, options=options)
+
+
+async def test_a_folder_that_holds_no_working_model_is_named(tmp_path):
+    with pytest.raises(UsageError, match="no folder"):
+        await Local(tmp_path / "missing").complete("Hi")
+    with pytest.raises(UsageError, match="safetensors"):
+        await Local(tmp_path).complete("Hi")
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(ProviderError, match="could not be loaded"):
+        await Local(tmp_path).complete("Hi")
+
+
+def last_error(code, **env):
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | env, capture_output=True, text=True)
+    return done.stderr.splitlines()[-1]
+
+
+async def test_a_name_that_the_hub_lacks_is_named(tmp_path):
+    code = "from roundel.providers import Local; Local('nobody/nothing').load()"
+    async with serve(Starlette()) as hub:
+        error = await asyncio.to_thread(last_error, code, HF_ENDPOINT=hub, HF_HOME=str(tmp_path))
+    assert "ProviderError: nobody/nothing is not a folder, and could not be downloaded" in error
+
+
+def test_the_missing_extra_is_named():
+    error = last_error("import sys; sys.modules['mistralrs'] = None; from roundel.providers import Local; Local()")
+    assert "MissingExtraError" in error and "'local' extra" in error
