@@ -10,7 +10,7 @@ from roundel.chat.messages import Media, Text
 from roundel.chat.updates import Notice
 from roundel.errors import SessionBusyError
 
-_FILES = "/roundel/files"
+ISSUED_FILES = "/roundel/files"
 # Stricter than any URL parser, so that the model's server cannot read another host out of it than we do.
 _URL = re.compile(r"https?://([a-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?([/?#][^\s\\]*)?", re.IGNORECASE | re.ASCII)
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w.+-]+=[\w.+-]+)*", re.ASCII)
@@ -29,7 +29,7 @@ class MediaPolicy:
 
     async def issue(self, isolation: str, file_id: str) -> None:
         """Record a handle in the store, where it is erased and expired like a conversation: for good."""
-        lease = Lease(SessionKey(isolation, _FILES, file_id), "issue", new_id())
+        lease = Lease(SessionKey(isolation, ISSUED_FILES, file_id), "issue", new_id())
         with suppress(SessionBusyError):  # it is being issued right now
             await self._store.acquire(lease, 5)
             await self._store.save(lease, {"issued": b"true"}, release=True)
@@ -57,6 +57,6 @@ class MediaPolicy:
             url = _URL.fullmatch(media.url)
             return None if url and f"{url[1]}{url[2] or ''}".lower() in self._hosts else "its URL's host is not allowed"
         if (file_id := media.file_id) is not None:
-            issued = file_id.isprintable() and await self._store.get_session(SessionKey(isolation, _FILES, file_id))
+            issued = file_id.isprintable() and await self._store.get_session(SessionKey(isolation, ISSUED_FILES, file_id))
             return None if issued else "its file was not issued to you"
         return None if media.data and _MEDIA_TYPE.fullmatch(media.media_type or "") else "it has no data or media type"
