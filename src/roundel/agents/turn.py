@@ -9,7 +9,9 @@ from msgspec import Struct
 from roundel.agents.calls import callers_calls
 from roundel.agents.session import Session
 from roundel.chat.announcer import Announcer
+from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
+from roundel.chat.messages import Message
 from roundel.chat.responder import Responder, respond_announced
 from roundel.chat.updates import Emit
 from roundel.errors import UsageError
@@ -78,14 +80,20 @@ def _repeated(session: Session, request: Request, emit: Emit) -> Response[Any] |
     """The saved reply, if the request only repeats answers whose run came to its end."""
     if not request.resume or request.messages:
         return None
-    history, places = session.history, set[int]()
-    for answer in request.resume:
-        resumed = session.get(f"resumed/{answer.id}", _Resumed)
-        if resumed is None or resumed.until is None:
-            return None
-        places.update(range(resumed.since, resumed.until))
-    on_branch = sorted(places.intersection(history.on_branch.values()))
-    messages = [history.nodes[place] for place in on_branch if history.nodes[place].role != "user"]
+    stretches = [session.get(f"resumed/{answer.id}", _Resumed) for answer in request.resume]
+    if not all(stretch and stretch.until is not None for stretch in stretches):
+        return None
+    messages = led_to(session, request.resume)
     Announcer(emit).announce(messages)
     approvals, pending = session.approvals, callers_calls(session)
     return Response(messages, "approval" if approvals else "tool_calls" if pending else "stop", (), approvals, pending)
+
+
+def led_to(session: Session, answers: Sequence[Answer]) -> list[Message]:
+    """What earlier runs with these answers have added to the current branch."""
+    history, places = session.history, set[int]()
+    for answer in answers:
+        if resumed := session.get(f"resumed/{answer.id}", _Resumed):
+            places.update(range(resumed.since, len(history.nodes) if resumed.until is None else resumed.until))
+    messages = (history.nodes[place] for place in sorted(places.intersection(history.on_branch.values())))
+    return [message for message in messages if message.role != "user"]

@@ -57,6 +57,8 @@ class MediaPolicy:
             url = _URL.fullmatch(media.url)
             return None if url and f"{url[1]}{url[2] or ''}".lower() in self._hosts else "its URL's host is not allowed"
         if (file_id := media.file_id) is not None:
-            issued = file_id.isprintable() and await self._store.get_session(SessionKey(isolation, ISSUED_FILES, file_id))
+            issued = file_id.isprintable() and await self._store.get_session(
+                SessionKey(isolation, ISSUED_FILES, file_id)
+            )
             return None if issued else "its file was not issued to you"
         return None if media.data and _MEDIA_TYPE.fullmatch(media.media_type or "") else "it has no data or media type"

@@ -1,7 +1,7 @@
 """Writes a run's updates as AG-UI events, and closes whatever it opens."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from msgspec import json
@@ -58,7 +58,7 @@ class EventWriter:
         self._text: list[str] = []
         self._state = _UNSENT
         self._ended = False
-        self.known: Container[str] = ()
+        self.known: Collection[str] = ()
 
     def start(self, parent_run_id: str | None = None) -> None:
         parent = {"parentRunId": parent_run_id} if parent_run_id else {}

@@ -3,6 +3,8 @@
 from msgspec import json
 
 from roundel.agents.session import Session
+from roundel.agents.turn import led_to
+from roundel.chat.announcer import Announcer
 from roundel.chat.exchange import Request
 from roundel.chat.messages import Media, Message, Text, ToolResult, labelled_data
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
@@ -44,6 +46,9 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
             writer.emit(update)
         if given.resume:  # a repeated resume is answered from the store
             _mind_what_the_client_has(writer, session, given)
+            earlier = led_to(session, request.resume)
+            Announcer(writer.emit).announce(earlier)
+            writer.known = {*writer.known, *(message.id for message in earlier)}
         del given, opening  # a long transcript need not live as long as its stream
         run.feed = feed
         visit.stream(feed, on_leave=None if detach else run.cancel)
