@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar, Unpack
 
-from roundel._util import run_blocking
+from msgspec import structs
+
+from roundel._util import new_id, run_blocking
 from roundel.agents.session import Session
 from roundel.agents.subagent import AgentTool
 from roundel.agents.turn import take_turn
@@ -77,6 +79,14 @@ class Agent(Responder):
         return AgentTool(self, name, description, **settings)
 
     async def _send(self, request: Request, emit: Emit) -> Response[Any]:
+        if (session := request.session) and request.messages and not request.resume:
+            *earlier, last = request.messages
+            # A session skips ids that it has, but the caller means this one as a new turn.
+            if (
+                last.role == "user"
+                and session.history.on_branch.get(last.id, session.history.head) != session.history.head
+            ):
+                request = request.replace(messages=[*earlier, structs.replace(last, id=new_id())])
         return await take_turn(self, request, emit)
 
 

@@ -10,7 +10,7 @@ from roundel.agents.history import Ending, History, RunMark
 from roundel.agents.records import FORMAT, Records, Writer
 from roundel.agents.store import Lease, SessionStore
 from roundel.chat.approvals import Approval
-from roundel.chat.messages import Message
+from roundel.chat.messages import Message, Messages, to_messages
 from roundel.chat.pairing import results_by_call, unanswered
 from roundel.errors import UsageError
 
@@ -36,9 +36,10 @@ class Session:
     belong to the turn in progress, and are dropped when the conversation moves to another branch.
     """
 
-    def __init__(self, messages: Iterable[Message] = ()) -> None:
+    def __init__(self, messages: Messages = None) -> None:
         self._attach(Records({}), "", None)
-        self.add(messages)
+        if messages is not None:
+            self.add(to_messages(messages))
 
     def _attach(self, records: Records, prefix: str, parent: "Session | None") -> None:
         self._records, self._prefix, self._parent = records, prefix, parent

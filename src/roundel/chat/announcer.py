@@ -40,10 +40,10 @@ class Announcer:
         elif type(update) is CallStarted or type(update) is ReasoningDelta:
             self._open.setdefault(update.message_id, [])
         elif type(update) is MessageDone:
-            return self.announce([update.message])
+            return self.announce([update.message], update.conversation_id)
         return self._emit(update)
 
-    def announce(self, messages: Iterable[Message]) -> None:
+    def announce(self, messages: Iterable[Message], conversation_id: str | None = None) -> None:
         """Emit whatever has not been said about these messages."""
         for message in messages:
             if message.id not in self._done:
@@ -52,7 +52,7 @@ class Announcer:
                     spell_out(message, self._emit)
                 if self._on_done:
                     self._on_done(message)
-                self._emit(MessageDone(message))
+                self._emit(MessageDone(message, conversation_id=conversation_id))
 
     def knows(self, message: Message) -> bool:
         """Whether any of this message has been emitted."""
@@ -67,8 +67,6 @@ class Announcer:
 def checked(response: object, source: object) -> Response[Any]:
     """Catches the commonest mistake in a custom `respond`."""
     if not isinstance(response, Response):
-        raise UsageError(
-            f"{type(source).__name__}.respond returned {type(response).__name__}. "
-            "Return a Response, such as Response.of(text)."
-        )
+        name = getattr(source, "__name__", None) or f"{type(source).__name__}.respond"
+        raise UsageError(f"{name} returned {type(response).__name__}. Return a Response, such as Response.of(text).")
     return response

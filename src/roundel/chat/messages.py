@@ -114,6 +114,13 @@ def to_messages(given: Messages) -> list[Message]:
     for message in messages:
         if not isinstance(message, Message):
             raise UsageError(f"Expected a str or a Message, not {type(message).__name__}.")
+        if message.role not in ("system", "user", "assistant", "tool"):
+            raise UsageError(f'A message\'s role is "system", "user", "assistant" or "tool", not {message.role!r}.')
+        content = message.content
+        if not isinstance(content, str) and not (
+            isinstance(content, list | tuple) and all(isinstance(part, Part) for part in content)
+        ):
+            raise UsageError("A message's content is a str, or a list of parts such as Text(...) and Media(...).")
     return messages
 
 

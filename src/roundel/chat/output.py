@@ -1,7 +1,7 @@
 """Typed output: asks for a schema, validates the answer, and asks again if it does not fit."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +70,10 @@ async def respond_typed(
     """Send the request until its answer parses as `kind`. A paused run comes back with no value."""
     from pydantic import ValidationError
 
+    if not isinstance(kind, Hashable):
+        raise UsageError(
+            f"{kind!r} cannot be an output type. Pass a class; a JSON Schema goes in ChatOptions(response_format=...)."
+        )
     output = _output(kind)
     request = request.replace(options=request.options.replace(response_format=kind))
     usages: list[Usage] = []

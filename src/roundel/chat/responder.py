@@ -85,8 +85,8 @@ class Layer:
         self._handler = middleware.bind(target) if isinstance(middleware, Middleware) else middleware
         self._next = target.respond
 
-    def respond(self, request: Request, emit: Emit) -> Awaitable[Response[Any]]:
-        return self._handler(request, emit, self._next)
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        return checked(await self._handler(request, emit, self._next), self.middleware)
 
     def get_service(self, service_type: type[T], key: object) -> T | None:
         return self.middleware if key is None and isinstance(self.middleware, service_type) else None

@@ -32,20 +32,23 @@ class _Definition(NamedTuple):
 
 
 _MAX_DEFINITIONS = 4096
-_definitions: dict[tuple[int, bool], _Definition] = {}
+_definitions: dict[tuple[int, bool, object], _Definition] = {}
 
 
 def signature_of(function: Callable[..., Any]) -> Signature:
     """Closures made by one `def` share a signature, unless their types, defaults or docstrings differ."""
-    plain = inspect.unwrap(getattr(function, "__func__", function))
-    if type(plain) is not types.FunctionType or hasattr(function, "__signature__"):
+    source, bound = function, None
+    if isinstance(function, functools.partial):
+        source, bound = function.func, (len(function.args), *function.keywords)
+    plain = inspect.unwrap(getattr(source, "__func__", source))
+    if type(plain) is not types.FunctionType or hasattr(source, "__signature__"):
         return _read(function)
     try:
         defaults = (plain.__defaults__, plain.__kwdefaults__)
-        fingerprint = (id(plain.__globals__), function.__doc__, _fingerprint((plain.__annotations__, defaults)))
+        fingerprint = (id(plain.__globals__), source.__doc__, _fingerprint((plain.__annotations__, defaults)))
     except _CapturedError:
         return _read(function)
-    key = (id(plain.__code__), inspect.ismethod(function))
+    key = (id(plain.__code__), inspect.ismethod(source), bound)
     known = _definitions.get(key)
     if known and known.signature and known.fingerprint == fingerprint:
         return known.signature
@@ -127,4 +130,5 @@ def _field(parameter: inspect.Parameter, description: str | None) -> Any:
         kind = Annotated[kind, Field(description=description)]
     if parameter.default is parameter.empty:
         return kind
-    return Annotated[kind, parameter.default if isinstance(parameter.default, FieldInfo) else Field(parameter.default)]
+    field = parameter.default if isinstance(parameter.default, FieldInfo) else Field(parameter.default)
+    return Annotated[kind, field, []]  # unhashable, which keeps a captured default out of typing's own cache

@@ -90,8 +90,13 @@ class Tool(ABC):
         call_next: Callable[[], Awaitable[Any]] = functools.partial(self.invoke, arguments, ctx)
         for hook in reversed(ctx.hooks):
             call_next = functools.partial(hook, ctx, call_next)
-        async with asyncio.timeout(self.timeout):
-            return await call_next()
+        try:
+            async with asyncio.timeout(self.timeout):
+                return await call_next()
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("Something that the tool awaited was cancelled.") from error
 
 
 class ToolSettings(TypedDict, total=False):
@@ -151,10 +156,17 @@ class FunctionTool(Tool):
             arguments = {**arguments, self._signature.context: ctx}
         if self._is_async:
             return await self.function(**arguments)
-        call = functools.partial(self.function, **arguments)
+        call = functools.partial(_call_in_thread, self.function, arguments)
         return await resolved(
             await asyncio.get_running_loop().run_in_executor(_threads, contextvars.copy_context().run, call)
         )
+
+
+def _call_in_thread(function: Callable[..., Any], arguments: Arguments) -> Any:
+    try:
+        return function(**arguments)
+    except StopIteration as error:  # a future cannot carry it, and would never finish
+        raise RuntimeError("The tool raised StopIteration.") from error
 
 
 @overload
