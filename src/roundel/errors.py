@@ -77,6 +77,10 @@ class ContextOverflowError(ProviderError):
     public = "The conversation is too long for the model."
 
 
+class ConversationExpiredError(ProviderError):
+    """The provider no longer holds the conversation that the request continued."""
+
+
 class EmptyReplyError(ProviderError):
     """The model answered with nothing."""
 

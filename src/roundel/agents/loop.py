@@ -18,7 +18,7 @@ from roundel.chat.messages import Message, ToolCall
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.pairing import paired, with_background
 from roundel.chat.updates import Emit
-from roundel.errors import LimitError
+from roundel.errors import ConversationExpiredError, LimitError
 from roundel.tools.tool import Tool
 
 DEFAULT_MODEL_CALLS = 40
@@ -99,6 +99,11 @@ class Loop:
         except asyncio.CancelledError:
             announcer.announce(announcer.unfinished())  # the user has seen this text, so it is kept, and marked
             raise
+        except ConversationExpiredError:
+            if self._session.get("conversation") is None:
+                raise
+            self._session.put("conversation", None)  # we have the whole history, and now send it
+            return await self._ask_model()
         if reply.pending is None and len(reply.messages) == 1 and not announcer.knows(reply.messages[0]):
             reply = reply.replace(messages=[self._with_unique_call_ids(reply.messages[0])])
         announcer.announce(reply.messages)
@@ -109,7 +114,7 @@ class Loop:
         return reply
 
     def _holder(self) -> list[str | None]:
-        return [self._info.provider, self._info.address]
+        return [self._info.provider, self._info.address, self._info.api]
 
     def _model_request(self) -> Request:
         session, options, request = self._session, self._options, self._request

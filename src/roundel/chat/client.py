@@ -23,13 +23,14 @@ AGENT_PROVIDER = "roundel.agent"
 class ClientInfo(Struct, frozen=True):
     """Which model a client talks to. A conversation id is sent only to the `provider` and `address` that issued it.
 
-    `variant` is a digest of the other settings that shape its answers, for caches.
+    `variant` is a digest of the other settings that shape its answers, for caches. `api` tells one server's APIs apart.
     """
 
     provider: str
     model: str | None = None
     address: str | None = None
     variant: str | None = None
+    api: str | None = None
 
 
 class ChatClient(Responder):
