@@ -1,41 +1,16 @@
 """AGUIAgent against a Roundel host."""
 
 import asyncio
-from contextlib import asynccontextmanager
 
 import pytest
 
-from roundel import Message, Reasoning, Session, ToolContext, as_agent, as_chat_client, current_run, tool
+from roundel import Message, Reasoning, Session, ToolContext, as_agent, as_chat_client, current_run
 from roundel.chat import updates as u
 from roundel.errors import RemoteAgentError
-from roundel.hosting import ApiKeys, Caller, Host
 from roundel.remote import AGUIAgent
 from roundel.testing import ScriptedClient, call
-from tests.support.serving import serve, until
-
-KEYS = ApiKeys({"ada-key": Caller(user="ada"), "bob-key": Caller(user="bob")})
-ADA = {"Authorization": "Bearer ada-key"}
-
-
-@asynccontextmanager
-async def hosted(agent):
-    host = Host(auth=KEYS, store="sqlite:///:memory:")
-    host.map_agui("/agent", agent)
-    async with serve(host) as url:
-        yield f"{url}/agent"
-
-
-def said(request):
-    return [m.text or [r.content for r in m.tool_results] or [c.name for c in m.tool_calls] for m in request.messages]
-
-
-def refund_tool(ran):
-    @tool(approval=True)
-    def refund(order: int) -> str:
-        ran.append(order)
-        return f"refunded {order}"
-
-    return refund
+from tests.remote.support import ADA, hosted, refund_tool, said
+from tests.support.serving import until
 
 
 async def test_a_session_is_one_remote_thread_and_no_other_session_shares_it():

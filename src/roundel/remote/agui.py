@@ -1,24 +1,22 @@
 """Any AG-UI endpoint as an agent."""
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
-from roundel.agents.loop import Loop
 from roundel.agents.session import Session
 from roundel.chat.builder import ReplyBuilder
-from roundel.chat.client import ChatClient, ClientInfo
 from roundel.chat.exchange import FinishReason, Request, Response
 from roundel.chat.messages import Message, ToolCall
-from roundel.chat.options import ChatOptions
+from roundel.chat.options import ToolSpec
 from roundel.chat.pairing import unanswered
 from roundel.chat.updates import Emit, discard
 from roundel.errors import ProviderError, RemoteAgentError
 from roundel.providers.http import Endpoint
 from roundel.remote.base import Headers, Question, Questions, RemoteAgent, format_request, wanted_format
-from roundel.tools.tool import as_tool, resolve_tools
+from roundel.tools.tool import Tool, as_tool, resolve_tools
 from roundel.wire.agui_input import read_interrupt, write_answer, write_transcript
 from roundel.wire.agui_messages import PROTOCOL_VERSION, Json
 from roundel.wire.agui_reader import RunReader
@@ -69,58 +67,34 @@ class AGUIAgent(RemoteAgent):
         session.put(f"{self._key}/thread", _Thread(thread_id))
         return session
 
-    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        # To the tool loop the remote is a model, so local tools are checked, approved and claimed as anywhere else.
-        tools = await resolve_tools((*self.tools, *request.options.tools))
-        options = ChatOptions(response_format=request.options.response_format)
-        session = request.session or Session()
-        session.in_tool_loop = True
-        try:
-            return await Loop(_Remote(self, session), options, tools, request, session, emit).run(self.max_requests)
-        finally:
-            session.in_tool_loop = False
-
     async def aclose(self) -> None:
         """Release connections."""
         await self._endpoint.aclose()
 
+    async def _tools(self, request: Request) -> Mapping[str, Tool | ToolSpec]:
+        return await resolve_tools((*self.tools, *request.options.tools))
 
-class _Remote(ChatClient):
-    """The endpoint, for one session. Each call is one AG-UI run."""
-
-    def __init__(self, agent: AGUIAgent, session: Session) -> None:
-        self._agent, self._session, self._key = agent, session, agent._key
-
-    @property
-    def info(self) -> ClientInfo:
-        return ClientInfo(self._key)
-
-    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        agent, session = self._agent, self._session
+    async def _call(self, session: Session, request: Request, notes: list[str], emit: Emit) -> Response[Any]:
         questions = Questions(session, self._key, request.resume)
         if waiting := questions.unanswered:
             return Response((), "approval", approvals=waiting)
         earlier = {call.opaque["id"]: call.id for call in _calls(request.messages) if call.provider == self._key}
         reader = RunReader(session, emit, self._key, earlier)
-        body, headers = self._body(request, questions), _HEADERS | await agent._given_headers()
+        body, headers = self._body(session, request, notes, questions), _HEADERS | await self._given_headers()
         try:
-            await agent._endpoint.stream(body, headers, ReplyBuilder(request, discard), lambda: _Stream(reader))
+            await self._endpoint.stream(body, headers, ReplyBuilder(request, discard), lambda: _Stream(reader))
         except ProviderError as error:
-            raise agent._failure(error, error.upstream_status, getattr(error, "remote_code", None)) from error
+            raise self._failure(error, error.upstream_status, getattr(error, "remote_code", None)) from error
         finally:
             for message in reader.messages:
                 session.put(f"{self._key}/origins/{message.id}", reader.origins.get(message.id))
         return self._response(request, reader, questions)
 
-    def _body(self, request: Request, questions: Questions) -> Json:
-        session, key = self._session, self._key
-        # Background is for this run alone. Sent as messages, it would become part of the remote's thread.
-        stored = session.history.on_branch
-        messages = [m for m in request.messages if m.role != "user" or m.id in stored]
-        notes = [m.text for m in request.messages if m.role == "user" and m.id not in stored]
+    def _body(self, session: Session, request: Request, notes: list[str], questions: Questions) -> Json:
+        messages, key = request.messages, self._key
         body: Json = {
             "protocolVersion": PROTOCOL_VERSION,
-            "threadId": self._thread(messages[0].id if messages else None),
+            "threadId": self._thread(session, messages[0].id if messages else None),
             "runId": str(uuid.uuid4()),
             "messages": write_transcript(messages, key, lambda id: session.get(f"{key}/origins/{id}")),
             "state": session.state,
@@ -137,14 +111,14 @@ class _Remote(ChatClient):
             body["resume"] = [write_answer(q.remote_id, q.approval, q.answer) for q in questions.asked if q.answer]
         return body
 
-    def _thread(self, first: str | None) -> str:
+    def _thread(self, session: Session, first: str | None) -> str:
         """A branch stays on its thread, as AG-UI clients do. One that shares no message with it needs a new thread:
         a remote that keeps history would take it for a continuation.
         """
         name = f"{self._key}/thread"
-        thread = self._session.get(name, _Thread)
+        thread = session.get(name, _Thread)
         id = thread.id if thread and thread.first in (None, first) else str(uuid.uuid4())
-        self._session.put(name, _Thread(id, first))
+        session.put(name, _Thread(id, first))
         return id
 
     def _response(self, request: Request, reader: RunReader, questions: Questions) -> Response[Any]:

@@ -1,6 +1,7 @@
 """What the remote agents share: an address, credentials, and questions that wait for answers."""
 
 import hashlib
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
@@ -9,18 +10,28 @@ from msgspec import Struct, json
 
 from roundel._util import resolved
 from roundel.agents.agent import Agent
+from roundel.agents.loop import Loop
 from roundel.agents.session import Session
 from roundel.chat.approvals import Answer, Approval
-from roundel.chat.options import ChatOptions
+from roundel.chat.client import ChatClient, ClientInfo
+from roundel.chat.exchange import Request, Response
+from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import output_format
+from roundel.chat.updates import Emit
 from roundel.errors import RemoteAgentError, UsageError
+from roundel.tools.tool import Tool
 
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 """Request headers, or a function that gives them for each run, where it can read `current_run()`."""
 
 
 class RemoteAgent(Agent):
-    """An agent behind a URL. What it knows of the remote's side of a conversation is in that `Session` alone."""
+    """An agent behind a URL. What it knows of the remote's side of a conversation is in that `Session` alone.
+
+    To the tool loop the remote is a model, so history, pauses and local tools work as they do anywhere else.
+    """
+
+    max_requests: int | None = None
 
     def __init__(self, url: str, headers: Headers | None, name: str | None, description: str | None) -> None:
         parts = urlsplit(url)
@@ -32,6 +43,23 @@ class RemoteAgent(Agent):
         self._address = f"{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._key = f"remote-{hashlib.blake2s(url.encode(), digest_size=8).hexdigest()}"
 
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        tools = await self._tools(request)
+        options = ChatOptions(response_format=request.options.response_format)
+        session = request.session or Session()
+        session.in_tool_loop = True
+        try:
+            return await Loop(_AsModel(self), options, tools, request, session, emit).run(self.max_requests)
+        finally:
+            session.in_tool_loop = False
+
+    async def _tools(self, request: Request) -> Mapping[str, Tool | ToolSpec]:
+        return {}
+
+    @abstractmethod
+    async def _call(self, session: Session, request: Request, notes: list[str], emit: Emit) -> Response[Any]:
+        """Ask the remote once. `request` has the whole branch, and `notes` are for this call alone."""
+
     async def _given_headers(self) -> dict[str, str]:
         headers = await resolved(self._headers()) if callable(self._headers) else self._headers
         return {name.lower(): value for name, value in headers.items()}
@@ -40,6 +68,24 @@ class RemoteAgent(Agent):
         return RemoteAgentError(
             f"The agent at {self._address} failed. {str(cause)[:2000]}", upstream_status=status, remote_code=code
         )
+
+
+class _AsModel(ChatClient):
+    def __init__(self, agent: RemoteAgent) -> None:
+        self._agent = agent
+
+    @property
+    def info(self) -> ClientInfo:
+        return ClientInfo("remote", self._agent.name, self._agent._address)
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        session = request.parent
+        assert session
+        # The loop puts a run's background among the messages. It must not become part of the remote's history.
+        stored = session.history.on_branch
+        messages = [m for m in request.messages if m.role != "user" or m.id in stored]
+        notes = [m.text for m in request.messages if m.role == "user" and m.id not in stored]
+        return await self._agent._call(session, request.replace(messages=messages), notes, emit)
 
 
 class Question(Struct):

@@ -138,6 +138,8 @@ class RunReader:
     def _close(self, speaker: _Speaker, *, everything: bool = False) -> None:
         while speaker.replies and (everything or not speaker.replies[0].open):
             reply = speaker.replies.pop(0)
+            if self._chunked.get("TEXT_MESSAGE_CHUNK") == reply.id:  # more text under its id is a new message
+                self._chunked.pop("TEXT_MESSAGE_CHUNK", None)
             for message in reply.builder.finish(reply.cut_short).messages:
                 self._done(speaker, message)
 
@@ -265,6 +267,8 @@ class RunReader:
     def _on_finished(self, event: _Event, speaker: _Speaker) -> None:
         if event.outcome and event.outcome.type == "cancelled":
             raise RemoteAgentError("Its run was cancelled.", remote_code="cancelled")
+        if event.outcome and event.outcome.type == "interrupt" and not event.outcome.interrupts:
+            raise RemoteAgentError("Its run paused, with no interrupt to answer.")
         if not self.origins:
             self._adopt_snapshot()
         self._close(self._agent, everything=True)
@@ -277,7 +281,7 @@ class RunReader:
     def _adopt_snapshot(self) -> None:
         """Some agents stream nothing, and give their answer only as the end of a snapshot."""
         last = self._snapshot[-1] if self._snapshot else {}
-        if last.get("role") == "assistant" and last.get("content"):
+        if last.get("role") == "assistant" and last.get("content") and not last.get("toolCalls"):
             self._reply(self._agent, _text(last["id"])).builder.text(_text(last["content"]))
 
 

@@ -1,0 +1,71 @@
+"""A2A 1.0 over JSON-RPC. A context is a thread, and a task is one turn in it."""
+
+from collections import abc
+from functools import partial
+from typing import Any
+
+from msgspec import json
+from starlette.responses import Response
+from starlette.routing import Route
+
+from roundel.errors import RequestError
+from roundel.hosting.agents import Mapping
+from roundel.hosting.endpoints.a2a import manage, send
+from roundel.hosting.endpoints.a2a.card import CARD_PATH, Card
+from roundel.hosting.endpoints.a2a.live import Broadcast
+from roundel.hosting.endpoints.a2a.rpc import Call, Envelope, protocol_error, refusal
+from roundel.hosting.failures import report
+from roundel.hosting.gate import Endpoint, Gate, Visit
+
+_decoder = json.Decoder(Envelope)
+_Method = abc.Callable[[Call], abc.Awaitable[Response | None]]
+
+
+def routes(
+    gate: Gate,
+    mapping: Mapping,
+    *,
+    detach: bool = False,
+    public_url: str | None = None,
+    card: abc.Mapping[str, Any] | None = None,
+) -> list[Route]:
+    """The JSON-RPC route and the agent card. With `detach`, tasks go on when their client leaves."""
+    live: dict[str, Broadcast] = {}  # by lease token
+    methods: dict[str, _Method] = {
+        "SendMessage": partial(send.send_message, live=live, detach=detach, streaming=False),
+        "SendStreamingMessage": partial(send.send_message, live=live, detach=detach, streaming=True),
+        "GetTask": manage.get_task,
+        "ListTasks": manage.list_tasks,
+        "CancelTask": manage.cancel_task,
+        "SubscribeToTask": partial(manage.subscribe, live=live),
+    }
+    return [
+        Route(mapping.path or "/", Endpoint(gate, mapping, partial(_serve, methods), refusal), methods=["POST"]),
+        Route(
+            f"{mapping.path}{CARD_PATH}", Endpoint(gate, mapping, Card(gate, public_url, card).serve), methods=["GET"]
+        ),
+    ]
+
+
+async def _serve(methods: dict[str, _Method], visit: Visit) -> Response | None:
+    await visit.choose()
+    given = await visit.read_json(_decoder)
+    if isinstance(given.id, str):  # it is repeated in every event
+        visit.gate.limits.check_id("id", given.id)
+    try:
+        version = visit.request.headers.get("a2a-version") or ("0.3" if "/" in given.method else "1.0")
+        if version.partition(".")[0] != "1":
+            raise protocol_error("version_not_supported", "This server speaks A2A 1.0.")
+        if given.method not in methods:
+            raise _not_served(given.method)
+        return await methods[given.method](Call(visit, given))
+    except Exception as error:
+        return refusal(report(error), given.id)
+
+
+def _not_served(method: str) -> RequestError:
+    if "PushNotificationConfig" in method:
+        return send.no_push_notifications()
+    if method == "GetExtendedAgentCard":
+        return protocol_error("unsupported_operation", "There is no extended agent card.")
+    return protocol_error("method_not_found", "There is no such method.")

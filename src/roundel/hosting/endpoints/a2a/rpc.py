@@ -1,0 +1,76 @@
+"""JSON-RPC's envelope, results and errors."""
+
+from typing import Literal, TypeVar
+
+from msgspec import DecodeError, Raw, Struct, json
+from starlette.responses import Response
+
+from roundel.errors import RequestError, needs_extra
+from roundel.hosting.failures import Failure
+from roundel.hosting.feed import Feed
+from roundel.hosting.gate import Visit
+from roundel.wire.a2a_events import TaskWriter
+from roundel.wire.agui_messages import Json
+
+with needs_extra("a2a"):
+    from a2a.utils import errors
+
+T = TypeVar("T")
+_SERVER_ERROR = -32000
+_CODES = {reason.lower(): errors.JSON_RPC_ERROR_CODE_MAP[kind] for kind, reason in errors.A2A_ERROR_REASONS.items()}
+
+
+class Envelope(Struct):
+    jsonrpc: Literal["2.0"]
+    id: str | int | None
+    method: str
+    params: Raw = Raw(b"{}")
+
+
+class Call:
+    """One JSON-RPC call by an authorized caller, whose agent has been chosen."""
+
+    def __init__(self, visit: Visit, given: Envelope) -> None:
+        self.visit, self._given = visit, given
+
+    def params(self, kind: type[T]) -> T:
+        try:
+            return json.decode(self._given.params, type=kind)
+        except (DecodeError, UnicodeDecodeError) as error:
+            raise invalid_params(f"params is not valid: {str(error)[-300:]}") from None
+
+    def result(self, result: Json) -> Response:
+        return _json({"jsonrpc": "2.0", "id": self._given.id, "result": result})
+
+    def writer(self, feed: Feed, task: Json) -> TaskWriter:
+        """A writer of this call's results into a feed, beginning with `task`."""
+        start = b'data: {"jsonrpc":"2.0","id":%b,"result":' % json.encode(self._given.id)
+        writer = TaskWriter(task, lambda result: feed.push(b"%b%b}\n\n" % (start, json.encode(result))), feed.wake)
+        feed.flush = writer.flush
+        return writer
+
+
+def protocol_error(reason: str, message: str) -> RequestError:
+    """One of A2A's own errors, by its reason in lower case. The request was understood, so its status is 200."""
+    return RequestError(200, reason, message)
+
+
+def invalid_params(message: str) -> RequestError:
+    return RequestError(400, "invalid_params", message)
+
+
+def refusal(failure: Failure, id: str | int | None = None) -> Response:
+    """A failure as a JSON-RPC error. It keeps the HTTP status that it has on every other endpoint."""
+    code = _CODES.get(failure.code, _SERVER_ERROR)
+    info = {
+        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
+        "reason": failure.code.upper(),
+        "domain": "roundel" if code == _SERVER_ERROR else "a2a-protocol.org",
+        "metadata": {"errorId": failure.id},
+    }
+    error = {"code": code, "message": failure.message, "data": [info]}
+    return _json({"jsonrpc": "2.0", "id": id, "error": error}, failure.status, failure.headers)
+
+
+def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.encode(body), status, {"cache-control": "no-store", **(headers or {})}, "application/json")

@@ -1,0 +1,173 @@
+"""Any A2A agent as an agent."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing, suppress
+from functools import cache
+from typing import Any, cast
+
+from msgspec import DecodeError
+
+from roundel._util import uninterrupted
+from roundel.agents.session import Session
+from roundel.chat.exchange import Request, Response
+from roundel.chat.updates import Emit
+from roundel.errors import RemoteAgentError, needs_extra
+from roundel.remote.a2a_exchange import Exchange, Link
+from roundel.remote.a2a_reader import BUSY, TaskReader
+from roundel.remote.base import Headers, RemoteAgent
+
+with needs_extra("a2a"):
+    import httpx
+    from a2a import types
+    from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
+    from a2a.utils.errors import A2A_ERROR_REASONS, A2AError
+    from google.protobuf.json_format import ParseError
+
+_BINDINGS = ["JSONRPC", "HTTP+JSON"]
+_CARD_SECONDS = 300
+_CANCEL_SECONDS = 5
+
+
+class A2AAgent(RemoteAgent):
+    """Runs the agent whose card is at `url` + "/.well-known/agent-card.json". Needs the `a2a` extra.
+
+    Each session has a remote context of its own. A task that needs input comes back as an approval, and cancelling
+    a run cancels its task. `headers` go only to the origin of `url` and to `trusted_origins`, whatever the card says.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        headers: Headers | None = None,
+        name: str | None = None,
+        description: str | None = None,
+        trusted_origins: Collection[str] = (),
+        connect_timeout: float = 10,
+        idle_timeout: float = 300,
+    ) -> None:
+        super().__init__(url.removesuffix("/.well-known/agent-card.json"), headers, name, description)
+        trusted = [trusted_origins] if isinstance(trusted_origins, str) else trusted_origins
+        self._origins = {_origin(each) for each in (url, *trusted)}
+        self._timeout, self._idle_timeout = httpx.Timeout(idle_timeout, connect=connect_timeout), idle_timeout
+        self._card: tuple[float, types.AgentCard] | None = None
+
+    def context_id(self, session: Session) -> str | None:
+        """The remote context that this session talks to, once it has run."""
+        link = session.get(f"{self._key}/link", Link)
+        return link.context or None if link else None
+
+    async def card(self) -> types.AgentCard:
+        """Fetch the agent's card."""
+        async with await self._http() as http:
+            try:
+                return await A2ACardResolver(http, self.url).get_agent_card()
+            except A2AError as error:
+                raise self._translated(error) from error
+
+    async def _call(self, session: Session, request: Request, notes: list[str], emit: Emit) -> Response[Any]:
+        exchange = Exchange(session, self._key, request)
+        if waiting := exchange.questions.unanswered:
+            return Response((), "approval", approvals=waiting)
+        reader = TaskReader(emit, exchange.paused.artifacts if exchange.paused else {})
+        async with await self._http() as http:
+            try:
+                client = await self._client(http, resuming=exchange.paused is not None)
+                if refused := exchange.refused_task():
+                    await _cancel(client, refused)
+                    if not exchange.unseen:
+                        return Response()
+                await self._follow(client, exchange.request(notes), reader)
+                return exchange.response(reader)
+            except (A2AError, RemoteAgentError, ParseError, DecodeError, httpx.HTTPError) as error:
+                raise self._translated(error) from error
+            finally:
+                exchange.note_progress(reader)
+
+    async def _follow(self, client: Client, request: types.SendMessageRequest, reader: TaskReader) -> None:
+        """Send the message, and read its task until that ends or pauses."""
+        try:
+            async with aclosing(cast(AsyncGenerator[Any, None], client.send_message(request))) as events:
+                async for event in events:
+                    if reader.read(event):
+                        break
+            await self._poll(client, reader)
+        except asyncio.CancelledError:
+            if task_id := reader.task_id or request.message.task_id:
+                await uninterrupted(asyncio.create_task(_cancel(client, task_id)))
+            raise
+
+    async def _poll(self, client: Client, reader: TaskReader) -> None:
+        """A task outlives its stream, and an agent that does not stream has none."""
+        pause, seen, changed = 0.025, None, time.monotonic()
+        while reader.status.state in BUSY:
+            if not reader.task_id:
+                raise RemoteAgentError("Its answer ended with neither a task nor a message.")
+            if time.monotonic() - changed > self._idle_timeout:
+                raise RemoteAgentError(f"Its task has not changed for {self._idle_timeout:g} s.")
+            await asyncio.sleep(pause := min(pause * 2, 2))
+            task = await client.get_task(types.GetTaskRequest(id=reader.task_id, history_length=0))
+            if task != seen:
+                seen, changed = task, time.monotonic()
+                reader.read_task(task)
+
+    async def _http(self) -> httpx.AsyncClient:
+        """A client for one run, so that no cookie or header passes from one caller to the next."""
+        return httpx.AsyncClient(headers=await self._given_headers(), timeout=self._timeout, verify=_ssl_context())
+
+    async def _client(self, http: httpx.AsyncClient, *, resuming: bool) -> Client:
+        if self._card and self._card[0] > time.monotonic():
+            card = self._card[1]
+        else:
+            card = self._trusted(await A2ACardResolver(http, self.url).get_agent_card())
+            if not callable(self._headers):  # another caller's credentials may get another card
+                self._card = (time.monotonic() + _CARD_SECONDS, card)
+        # Without a stream, only an early answer gives the task's id in time to cancel it. A resumed task's is
+        # known, and an early answer could show it still paused.
+        polling = not card.capabilities.streaming and not resuming
+        config = ClientConfig(httpx_client=http, supported_protocol_bindings=_BINDINGS, polling=polling)
+        try:
+            return ClientFactory(config).create(card)
+        except ValueError as error:
+            raise RemoteAgentError("Its card offers neither JSON-RPC nor HTTP+JSON in a known version.") from error
+
+    def _trusted(self, card: types.AgentCard) -> types.AgentCard:
+        offered = [each for each in card.supported_interfaces if each.protocol_binding in _BINDINGS]
+        trusted = [each for each in offered if _origin(each.url) in self._origins]
+        if offered and not trusted:
+            raise RemoteAgentError(
+                f"Its card sends requests to {_origin(offered[0].url)}, which would get your headers and messages. "
+                "If that is right, name it in trusted_origins."
+            )
+        return types.AgentCard(capabilities=card.capabilities, supported_interfaces=trusted)
+
+    def _translated(self, error: Exception) -> RemoteAgentError:
+        if isinstance(cause := error.__cause__, httpx.HTTPStatusError):  # whose own text has the whole URL
+            response = cause.response
+            return self._failure(f"It answered {response.status_code}: {response.text}", response.status_code)
+        code = getattr(error, "remote_code", None) or A2A_ERROR_REASONS.get(cast(Any, type(error)), "").lower()
+        return self._failure(error, code=code or None)
+
+
+async def _cancel(client: Client, task_id: str) -> None:
+    """Best effort: the task may have ended, or the remote may be gone."""
+    with suppress(A2AError, ParseError, TimeoutError):
+        async with asyncio.timeout(_CANCEL_SECONDS):
+            await client.cancel_task(types.CancelTaskRequest(id=task_id))
+
+
+def _origin(url: str) -> str:
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL:
+        return url
+    return f"{parsed.scheme}://{parsed.netloc.decode()}"
+
+
+@cache
+def _ssl_context() -> ssl.SSLContext:
+    """Loading the CA bundle costs more than a whole run."""
+    return httpx.create_ssl_context()

@@ -1,0 +1,149 @@
+"""What a session's next message to an A2A agent says, and what the session keeps of the outcome."""
+
+import hashlib
+import uuid
+from collections.abc import Sequence
+from typing import Any, cast
+
+from msgspec import Struct, field, json, to_builtins
+
+from roundel.agents.session import Session
+from roundel.chat.approvals import Approval
+from roundel.chat.exchange import FinishReason, Request, Response
+from roundel.chat.messages import Media, Message, labelled_data
+from roundel.errors import RemoteAgentError, UsageError, needs_extra
+from roundel.remote.a2a_reader import BUSY, PAUSED, State, TaskReader, wire_parts
+from roundel.remote.base import Question, Questions, format_request, wanted_format
+from roundel.wire import a2a_messages as wire
+from roundel.wire.agui_messages import Json
+
+with needs_extra("a2a"):
+    from a2a import types
+    from google.protobuf.json_format import MessageToDict, ParseDict
+
+_IN_WORDS = ""  # the remote id of a question that a task asked only in words
+
+
+class Link(Struct):
+    """The remote context that has heard this conversation up to the message `last`."""
+
+    secret: str = field(default_factory=lambda: uuid.uuid4().hex)
+    context: str = ""
+    last: str | None = None
+
+
+class _Paused(Struct):
+    """The task that waits. Once it has taken the message `sent`, only a retry of that message belongs to it."""
+
+    id: str
+    artifacts: dict[str, str]
+    sent: Json | None = None
+
+
+class Exchange:
+    """One message to the remote, and its task up to the end or the next pause."""
+
+    def __init__(self, session: Session, key: str, request: Request) -> None:
+        self._session, self._key, self._request = session, key, request
+        self._body: Json | None = None
+        self.questions = Questions(session, key, request.resume)
+        self.paused = session.get(f"work/{key}/task", _Paused)
+        self._link = session.get(f"{key}/link", Link) or Link()
+        messages = [message for message in request.messages if message.cut_short != "cancelled"]
+        heard = next((i + 1 for i, message in enumerate(messages) if message.id == self._link.last), 0)
+        self.unseen: Sequence[Message] = messages[heard:]
+        if self.paused and self.paused.sent and self.unseen:
+            self._forget_pause()
+        # A context cannot go back, so after a branch a new one is told the conversation so far.
+        if not self.paused and self._link.last and not (heard and self.unseen):
+            self._link, self.unseen = Link(), messages
+        for question in self.questions.asked:
+            if question.remote_id == _IN_WORDS and self.unseen and not question.answer:
+                question.answer = question.approval.answer(None)  # the next message is the answer
+
+    def refused_task(self) -> str | None:
+        """A task has no way to hear "no" to a question in words, so it is given up. Returns its id."""
+        refused = any(q.remote_id == _IN_WORDS and q.answer and not q.answer.approved for q in self.questions.asked)
+        task_id = self.paused.id if self.paused and refused else None
+        if task_id:
+            self._forget_pause()
+        return task_id
+
+    def request(self, notes: list[str]) -> types.SendMessageRequest:
+        self._body = (self.paused and self.paused.sent) or self._new_body(notes)
+        return ParseDict(self._body, types.SendMessageRequest())
+
+    def _new_body(self, notes: list[str]) -> Json:
+        link, wanted = self._link, wanted_format(self._request.options)
+        parts = [part for question in self.questions.asked for part in _answer_parts(question)]
+        # Beside answers, anything else would be read as a new message.
+        if self.unseen:
+            parts += [{"text": note} for note in notes] + _message_parts(self.unseen)
+            parts += [{"text": format_request(wanted)}] if wanted else []
+        if not parts:
+            raise UsageError("An A2A agent needs a message with some text or an attachment.")
+        self._session.put(f"{self._key}/link", link)
+        task_id = self.paused.id if self.paused else ""
+        # The same id for a retry lets the remote see that it has the message already.
+        identity = json.encode([link.secret, task_id, parts, [each.id for each in self.unseen]])
+        message_id = hashlib.blake2s(identity, digest_size=16).hexdigest()
+        ids = {"messageId": message_id, "contextId": link.context, "taskId": task_id}
+        body: Json = {"message": {**ids, "role": "ROLE_USER", "parts": parts}}
+        if wanted:
+            body["metadata"] = {"responseFormat": wanted}
+        return body
+
+    def response(self, reader: TaskReader) -> Response[Any]:
+        state = reader.status.state
+        if state not in (*PAUSED, State.TASK_STATE_COMPLETED):
+            name = State.Name(state).removeprefix("TASK_STATE_").lower()
+            raise RemoteAgentError(f"Its task ended as {name}. {reader.status_text}".strip(), remote_code=name)
+        reader.finish()
+        self._forget_pause()
+        if state in PAUSED:
+            asked = wire.read_approvals(wire_parts(reader.status.message.parts))
+            asked = asked or {_IN_WORDS: Approval(message=reader.status_text or None, schema={"type": "string"})}
+            self.questions.replace([Question(id, approval) for id, approval in asked.items()])
+            self._session.put(f"work/{self._key}/task", _Paused(reader.task_id, reader.artifacts))
+        cut_short = reader.messages[-1].cut_short if reader.messages else None
+        return Response(reader.messages, cast(FinishReason, cut_short or "stop"), approvals=self.questions.unanswered)
+
+    def note_progress(self, reader: TaskReader) -> None:
+        """Once the remote has the message, it must not be sent again with the next, whatever happened after."""
+        if reader.task_id or reader.status.state not in BUSY:
+            link, said = self._link, [*self.unseen, *reader.messages]
+            link.context, link.last = reader.context_id or link.context, said[-1].id if said else link.last
+            self._session.put(f"{self._key}/link", link)
+            if self.paused:
+                self.paused.sent = self._body
+                self._session.put(f"work/{self._key}/task", self.paused)
+
+    def _forget_pause(self) -> None:
+        self.paused = None
+        self.questions.replace([])
+        self._session.put(f"work/{self._key}/task", None)
+
+
+def _answer_parts(question: Question) -> list[Json]:
+    assert question.answer
+    value = to_builtins(question.answer.value)
+    if question.remote_id != _IN_WORDS:
+        part = wire.write_answer(question.remote_id, question.answer)
+    elif value is None:
+        return []
+    else:
+        part = {"text": value} if isinstance(value, str) else {"data": value}
+    part = json.decode(json.encode(part))
+    if MessageToDict(ParseDict(part, types.Part())) != part:
+        raise UsageError("A2A carries numbers as floats, which would change this answer. Give it as a string.")
+    return [part]
+
+
+def _message_parts(messages: Sequence[Message]) -> list[Json]:
+    """The user's last messages as they are, after whatever came before them as a transcript."""
+    start = next((i + 1 for i in reversed(range(len(messages))) if messages[i].role != "user"), 0)
+    earlier = [{"role": message.role, "text": message.text} for message in messages[:start] if message.text]
+    parts = [part for message in messages[start:] for part in message.parts]
+    if any(type(part) is Media and part.file_id for part in parts):
+        raise UsageError("A provider's file handle means nothing to an A2A agent. Attach the data or a URL.")
+    return wire.write_parts([*(labelled_data("The conversation so far", earlier).parts if earlier else ()), *parts])

@@ -1,0 +1,133 @@
+"""Reads a remote task's events as updates and messages."""
+
+from collections.abc import Iterable
+
+from msgspec import convert
+
+from roundel._util import new_id
+from roundel.chat.messages import Media, Message, Text
+from roundel.chat.updates import Custom, Emit, MessageDone, Notice, TextDelta
+from roundel.errors import needs_extra
+from roundel.wire import a2a_messages as wire
+
+with needs_extra("a2a"):
+    from a2a import types
+    from google.protobuf.json_format import MessageToDict
+
+State = types.TaskState
+PAUSED = (State.TASK_STATE_INPUT_REQUIRED, State.TASK_STATE_AUTH_REQUIRED)
+BUSY = (State.TASK_STATE_UNSPECIFIED, State.TASK_STATE_SUBMITTED, State.TASK_STATE_WORKING)
+_BETWEEN_ARTIFACTS = "\n\n"
+
+
+def wire_parts(parts: Iterable[types.Part]) -> list[wire.Part]:
+    return [wire.Part(p.text) if p.HasField("text") else convert(MessageToDict(p), wire.Part) for p in parts]
+
+
+def _content(parts: Iterable[types.Part]) -> tuple[str, list[Media]]:
+    """A URL stays text: as an attachment, some model's server would go and fetch it."""
+    read = [wire.read_part(part) for part in wire_parts(parts)]
+    texts = [p.text if isinstance(p, Text) else f"\n{p.url}\n" if p.url else "" for p in read if p]
+    return "".join(texts), [part for part in read if isinstance(part, Media) and part.data]
+
+
+class TaskReader:
+    """Reads one exchange with a task. Its artifacts make one message, so that `text` is the whole answer.
+
+    `earlier` is the text of each artifact from before a pause, which a snapshot of the task repeats.
+    """
+
+    def __init__(self, emit: Emit, earlier: dict[str, str]) -> None:
+        self._emit, self._message_id = emit, new_id()
+        self._whole = {id: [text] for id, text in earlier.items()}
+        self._texts: dict[str, list[str]] = {}  # by artifact: what the current message has of it
+        self._media: dict[str, list[Media]] = {}
+        self._cut_short: str | None = None
+        self.messages: list[Message] = []
+        self.task_id = self.context_id = ""
+        self.status = types.TaskStatus()
+
+    @property
+    def artifacts(self) -> dict[str, str]:
+        return {id: "".join(pieces) for id, pieces in self._whole.items()}
+
+    @property
+    def status_text(self) -> str:
+        return _content(self.status.message.parts)[0]
+
+    def read(self, event: types.StreamResponse) -> bool:
+        """Take in one event, and say whether it ends the exchange."""
+        kind = event.WhichOneof("payload")
+        if kind == "artifact_update":
+            update = event.artifact_update
+            self.task_id, self.context_id = update.task_id, update.context_id
+            self._artifact(update.artifact, append=update.append)
+        elif kind == "status_update":
+            self.task_id, self.context_id = event.status_update.task_id, event.status_update.context_id
+            self.status = event.status_update.status
+            if self.status.state not in BUSY:
+                return True
+            self._report(self.status.message)
+        elif kind == "task":
+            self.read_task(event.task)
+            # A task that is being resumed may first be shown as it was, still paused.
+            return self.status.state not in BUSY + PAUSED
+        elif kind == "message":
+            self.context_id = event.message.context_id or self.context_id
+            self.status = types.TaskStatus(state=State.TASK_STATE_COMPLETED, message=event.message)
+            return True
+        return False
+
+    def read_task(self, task: types.Task) -> None:
+        self.task_id, self.context_id, self.status = task.id, task.context_id, task.status
+        for artifact in task.artifacts:
+            self._artifact(artifact, append=False)
+
+    def finish(self) -> None:
+        """A status message is the answer of a task that made no artifact, and otherwise only a remark."""
+        if self.status.state == State.TASK_STATE_COMPLETED:
+            if self._texts or self._media or self.messages:
+                self._report(self.status.message)
+            else:
+                self._artifact(types.Artifact(artifact_id=new_id(), parts=self.status.message.parts), append=False)
+        self._close_message()
+
+    def _artifact(self, artifact: types.Artifact, *, append: bool) -> None:
+        id, (text, media) = artifact.artifact_id, _content(artifact.parts)
+        if append:
+            self._whole.setdefault(id, []).append(text)
+        else:
+            is_new, before = id not in self._whole, "".join(self._whole.get(id, ()))
+            self._whole[id] = [text]
+            if text.startswith(before):
+                text = text[len(before) :]
+            else:  # what was streamed cannot be taken back, but the message has only the replacement
+                self._texts.pop(id, None)
+            if self._media.pop(id, None) is None and not (is_new or text):
+                return
+        if media:
+            self._media.setdefault(id, []).extend(media)
+        if text:
+            gap = _BETWEEN_ARTIFACTS if self._texts and id not in self._texts else ""
+            self._texts.setdefault(id, []).append(text)
+            self._emit(TextDelta(self._message_id, gap + text))
+        if artifact.HasField("metadata"):
+            marks = MessageToDict(artifact.metadata)
+            self._cut_short = marks["cutShort"] if marks.get("cutShort") in ("length", "refusal") else None
+            if marks.get("interim"):
+                self._close_message()
+
+    def _close_message(self) -> None:
+        text = _BETWEEN_ARTIFACTS.join(map("".join, self._texts.values()))
+        media = [each for found in self._media.values() for each in found]
+        if text or media:
+            content = [Text(text), *media] if media else text
+            message = Message("assistant", content, self._message_id, cut_short=self._cut_short)  # type: ignore[arg-type]
+            self.messages.append(message)
+            self._emit(MessageDone(message))
+        self._texts, self._media, self._message_id = {}, {}, new_id()
+
+    def _report(self, message: types.Message) -> None:
+        if text := _content(message.parts)[0]:
+            code = MessageToDict(message.metadata).get("notice")
+            self._emit(Notice(code, text) if isinstance(code, str) else Custom("a2a.status", text))
