@@ -40,6 +40,9 @@ class Feed:
         if self.size <= self._limit < self.size + len(frame):
             # Later, so that a reader who is keeping up gets even a burst that is larger than the limit.
             asyncio.get_running_loop().call_later(0.25, self._trim)
+        if self.size <= 4 * self._limit < self.size + len(frame):
+            loop = asyncio.get_running_loop()
+            loop.call_soon(loop.call_soon, self._trim)  # as soon as a waiting reader has had its turn
         self._frames.append(frame)
         self.size += len(frame)
         if self._waiters:

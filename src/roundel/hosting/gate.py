@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Raw, json
 from starlette import types as asgi
 from starlette.requests import ClientDisconnect, Request
 
@@ -218,15 +218,23 @@ class Visit:
 
 
 def _parse(body: bytes, decoder: "json.Decoder[T]", limits: Limits) -> T:
-    if len(body) > limits.nesting:
-        check_shape(body, nesting=limits.nesting, values=limits.json_values)
     try:
+        if len(body) >= _PARSE_IN_THREAD:
+            _check_syntax(body, limits)
+        check_shape(body, nesting=limits.nesting, values=limits.json_values)
         return decoder.decode(body)
     except (DecodeError, UnicodeDecodeError) as error:
         text = str(error)
         raise invalid(
             f"The body is not valid: {text if len(text) < 300 else f'{text[:150]} ... {text[-150:]}'}"
         ) from None
+
+
+def _check_syntax(body: bytes, limits: Limits) -> None:
+    """Refuses a large malformed body before any object is built. One that is too deep or dense shows it early."""
+    check_shape(body[: 4 * limits.json_values], nesting=limits.nesting, values=limits.json_values)
+    with suppress(RecursionError):  # the full check names the limit
+        json.decode(body, type=Raw)
 
 
 def _limited(receive: asgi.Receive, limit: int) -> asgi.Receive:
