@@ -78,7 +78,9 @@ class Local(ChatClient):
         """Generate on the worker thread, and read the pieces in the caller's task, where `emit` may raise."""
         loop, stop = asyncio.get_running_loop(), threading.Event()
         pieces: asyncio.Queue[str | None] = asyncio.Queue()
-        work = loop.run_in_executor(self._worker, generate, partial(loop.call_soon_threadsafe, pieces.put_nowait), stop)
+        work = loop.run_in_executor(
+            self._worker, generate, lambda piece: loop.call_soon_threadsafe(pieces.put_nowait, piece), stop
+        )
         work.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
             while (piece := await pieces.get()) is not None:

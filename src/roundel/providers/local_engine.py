@@ -54,7 +54,7 @@ class Engine:
                 folder = find_model(self._model)
                 try:
                     control = _control_tokens(folder)
-                    which: Any = mistralrs.Which.Plain(model_id=str(folder))  # type: ignore[operator]
+                    which: Any = mistralrs.Which.Plain(model_id=str(folder))
                     self._loaded = mistralrs.Runner(which, token_source="none", in_situ_quant=self._quantize), control
                 except (OSError, ValueError) as error:
                     raise ProviderError(f"The model {self._model} could not be loaded: {error}") from error

@@ -1,0 +1,33 @@
+"""Joins the commands."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from roundel import __version__
+from roundel.cli import chat, check, serve, threads
+from roundel.cli.demo import command as demo
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(demo.demo)
+app.command()(serve.serve)
+app.command()(chat.chat)
+app.command()(check.check)
+app.add_typer(threads.app, name="threads")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"roundel {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def roundel(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Build AI agents, and serve them to many tenants."""
+    logging.basicConfig(format="%(levelname)s: %(message)s")

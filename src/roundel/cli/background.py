@@ -1,0 +1,48 @@
+"""An event loop beside the main thread."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable
+from concurrent.futures import Future
+from typing import Self, TypeVar
+
+T = TypeVar("T")
+
+
+class Background:
+    """Keeps servers and connections alive while the main thread waits for the keyboard, as only it can do well."""
+
+    def __enter__(self) -> Self:
+        started: Future[asyncio.AbstractEventLoop] = Future()
+        self._closing = asyncio.Event()
+
+        async def idle() -> None:
+            started.set_result(asyncio.get_running_loop())
+            await self._closing.wait()
+
+        self._thread = threading.Thread(target=asyncio.run, args=[idle()], name="roundel-loop", daemon=True)
+        self._thread.start()
+        self._loop = started.result()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def run(self, work: Awaitable[T]) -> T:
+        """The work's result. Ctrl-C cancels the work, and is raised once it has cleaned up."""
+        done = threading.Event()
+        started: list[asyncio.Future[T]] = []
+
+        def start() -> None:
+            started.append(asyncio.ensure_future(work))
+            started[0].add_done_callback(lambda _: done.set())
+
+        try:  # Ctrl-C can come at any point, also before `start` has been scheduled
+            self._loop.call_soon_threadsafe(start)
+            done.wait()
+        except KeyboardInterrupt:
+            self._loop.call_soon_threadsafe(lambda: started[0].cancel() if started else done.set())
+            done.wait()
+            raise
+        return started[0].result()

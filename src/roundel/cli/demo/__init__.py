@@ -1,0 +1,1 @@
+"""The demo: a support desk, and the command that runs it."""

@@ -1,0 +1,53 @@
+"""`roundel demo`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from roundel import ChatClient, providers
+from roundel.cli import server
+from roundel.cli.background import Background
+from roundel.cli.demo.desk import CALLERS, create_desk
+from roundel.cli.demo.examples import EXAMPLES
+from roundel.cli.output import note
+from roundel.cli.terminal import converse_over_agui
+from roundel.errors import UsageError
+
+_KEYS = {caller.tenant or "": key for key, caller in CALLERS.items()}
+_BANNER = """\
+The support desk is at {url}. Ctrl-C stops it.
+Its tenants' keys are {keys}. Ask as {tenant}:
+
+curl -N {url} -H 'Authorization: Bearer {key}' -H 'Content-Type: application/json' -d '{body}'
+
+Or talk to it: roundel chat {url} --key {key}"""
+_BODY = '{"threadId":"t1","runId":"r1","messages":[{"id":"m1","role":"user","content":"Where is order 1001?"}]}'
+
+
+def demo(
+    chat: Annotated[bool, Option("--chat", help="Talk to the desk in the terminal.")] = False,
+    tenant: Annotated[str, Option(help=f"Who you are: {' or '.join(_KEYS)}.")] = "acme",
+    port: Annotated[int | None, Option(min=0, max=65535, show_default="8000, or any free one with --chat")] = None,
+    model: Annotated[str, Option(help="Such as openai:NAME, ollama:NAME or local:NAME.")] = "local",
+) -> None:
+    """Run a support desk for two tenants. It needs no key."""
+    if tenant not in _KEYS:
+        raise UsageError(f"There is no tenant {tenant!r}. Choose {' or '.join(_KEYS)}.")
+    listener = server.listen(port if port is not None else 0 if chat else 8000)
+    host, key, url = create_desk(_client(model)), _KEYS[tenant], f"{server.url_of(listener)}/support"
+    if not chat:
+        keys = " and ".join(_KEYS.values())
+        return server.run(host, listener, _BANNER.format(url=url, keys=keys, tenant=tenant, key=key, body=_BODY))
+    with Background() as background, server.running(host, listener, background):
+        note(f'Talking to {url} as {tenant}. Try "Where is order 1001?" or "Refund order 1001".')
+        converse_over_agui(url, {"authorization": f"Bearer {key}"}, background)
+
+
+def _client(model: str) -> ChatClient:
+    if model.partition(":")[0] != "local":
+        return providers.client_for(model)
+    client = providers.client_for(model, examples=EXAMPLES, max_tokens=200)
+    assert isinstance(client, providers.Local)
+    note(f"Loading {client.model} ...")
+    client.load()
+    return client

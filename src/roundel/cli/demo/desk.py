@@ -1,0 +1,67 @@
+"""A support desk for two shops. Each request gets an agent that was built for the caller's shop."""
+
+from dataclasses import dataclass
+
+from roundel import Agent, ChatClient, SessionStore, ToolError, as_agent, tool
+from roundel.hosting import ApiKeys, Caller, Host
+
+CALLERS = {"acme-key": Caller(user="ada", tenant="acme"), "globex-key": Caller(user="grace", tenant="globex")}
+
+
+@dataclass
+class Order:
+    item: str
+    dollars: int
+    status: str
+    refunded: bool = False
+
+
+@dataclass
+class Shop:
+    name: str
+    orders: dict[int, Order]
+
+    def find(self, number: int) -> Order:
+        if number not in self.orders:
+            raise ToolError(f"There is no order {number}.")
+        return self.orders[number]
+
+
+def open_shops() -> dict[str | None, Shop]:
+    """Stands in for your database. Both shops have an order 1001."""
+    acme = {1001: Order("rocket skates", 120, "on a truck to Phoenix"), 1002: Order("anvil", 80, "delivered")}
+    globex = {1001: Order("laser pointer", 45, "at the depot in Oslo"), 2002: Order("hammock", 60, "being packed")}
+    return {"acme": Shop("Acme", acme), "globex": Shop("Globex", globex)}
+
+
+def create_desk(client: ChatClient, store: SessionStore | str = "sqlite://") -> Host:
+    """The desk on any model, served over AG-UI at /support. By default, conversations are kept in memory."""
+    host, shops = Host(auth=ApiKeys(CALLERS), store=store), open_shops()
+
+    @host.service(lifetime="scoped")
+    def shop(caller: Caller) -> Shop:
+        return shops[caller.tenant]
+
+    @host.agent("support", lifetime="scoped", description="Looks up and refunds orders.")
+    def support(shop: Shop) -> Agent:
+        # The tools close over this caller's shop, so nothing that the model says can reach another's orders.
+        async def look_up_order(number: int) -> str:
+            """Get an order's status, item and price."""
+            order = shop.find(number)
+            status = "refunded" if order.refunded else order.status
+            return f"Order {number} ({order.item}, ${order.dollars}) is {status}."
+
+        @tool(approval=True)
+        async def refund_order(number: int) -> str:
+            """Give the customer their money back."""
+            order = shop.find(number)
+            if order.refunded:
+                raise ToolError(f"Order {number} was already refunded.")
+            order.refunded = True
+            return f"Refunded ${order.dollars} for order {number} ({order.item})."
+
+        instructions = f"You are the support assistant of the shop {shop.name}. Be brief. Never guess about an order."
+        return as_agent(client, instructions=instructions, tools=[look_up_order, refund_order])
+
+    host.map_agui("/support", support)
+    return host

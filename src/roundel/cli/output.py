@@ -1,0 +1,55 @@
+"""Writes to the terminal. Results go to stdout and all else to stderr, so that results can be piped."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+import typer
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str) -> str:
+    """Text from a user or a model, without the characters that would steer the terminal."""
+    return _CONTROL.sub("", text)
+
+
+def one_line(text: object) -> str:
+    return " ".join(plain(str(text)).split())
+
+
+def note(text: object) -> None:
+    """Say what is going on."""
+    typer.secho(one_line(text), err=True, dim=True)
+
+
+def complain(error: object) -> None:
+    """Say what went wrong, in one line."""
+    typer.secho(f"Error: {one_line(error)}", err=True, fg="red")
+
+
+def ask(prompt: str) -> str | None:
+    """The next line of input, or None at its end."""
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        try:
+            return input(prompt)
+        except EOFError:
+            print()
+            return None
+    typer.echo(prompt, err=True, nl=False)
+    line = sys.stdin.readline()
+    if not sys.stdin.isatty():  # nobody typed it, so nothing has shown it
+        typer.echo(one_line(line), err=True)
+    return line or None
+
+
+def is_yes(answer: str | None) -> bool:
+    return (answer or "").strip().lower() in ("y", "yes")
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns. No cell is cut or wrapped, so ids can be copied and lines can be searched."""
+    cells = [[plain(str(cell)).replace("\n", " ") for cell in row] for row in [heads, *rows]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        typer.secho("  ".join(map(str.ljust, row, widths)).rstrip(), bold=row is cells[0])

@@ -1,0 +1,53 @@
+"""Finds the object that `module:object` names."""
+
+import inspect
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from roundel.errors import UsageError
+from roundel.hosting import Host
+
+DEFAULT_STORE: str = inspect.signature(Host).parameters["store"].default
+
+
+def load(target: str, *kinds: type) -> Any:
+    """Import `module:object` or `file.py:object` from the current folder. It must be of one of the `kinds`."""
+    source, _, name = target.rpartition(":")
+    if not source or not name or "://" in target:
+        raise UsageError(f"{target!r} does not name an object. Write module:object, such as desk:host.")
+    module = _import(source)
+    wanted = " or ".join(kind.__name__ for kind in kinds)
+    found = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            others = [f"{source}:{key}" for key, value in vars(module).items() if isinstance(value, kinds)]
+            hint = f"Did you mean {' or '.join(others)}?" if others else f"It defines no {wanted}."
+            raise UsageError(f"{source} has nothing named {name!r}. {hint}")
+        found = getattr(found, part)
+    if not isinstance(found, kinds):
+        raise UsageError(f"{target} is of type {type(found).__name__}. This command takes: {wanted}.")
+    return found
+
+
+def _import(source: str) -> Any:
+    folder, module = Path(), source
+    if source.endswith(".py"):
+        if not (file := Path(source)).is_file():
+            raise UsageError(f"There is no file {source}.")
+        folder, module = file.parent, file.stem
+    if module.startswith("."):
+        raise UsageError(
+            f"{source!r} is not a module's name. Write it as you would after `import`, or name a .py file."
+        )
+    sys.path.insert(0, os.path.abspath(folder))
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if f"{module}.".startswith(f"{error.name}."):
+            raise UsageError(
+                f"There is no module {module!r} in {os.getcwd()} or among the installed packages."
+            ) from error
+        raise UsageError(f"{source} imports {error.name}, which is not installed.") from error

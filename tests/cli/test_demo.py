@@ -1,0 +1,70 @@
+import shlex
+import subprocess
+
+import pytest
+
+from roundel import Session
+from roundel.cli.demo.desk import create_desk
+from roundel.remote import AGUIAgent
+from roundel.testing import ScriptedClient, call
+from tests.support.programs import program
+from tests.support.serving import serve
+
+
+def obey(request):
+    """Calls the tool that the user names, and repeats its result."""
+    last = request.messages[-1]
+    if last.tool_results:
+        return last.tool_results[0].content
+    name, number = last.text.split()
+    return call(name, number=int(number))
+
+
+@pytest.fixture
+async def tenants():
+    async with serve(create_desk(ScriptedClient(otherwise=obey))) as url:
+        agents = [AGUIAgent(f"{url}/support", headers={"x-api-key": key}) for key in ("acme-key", "globex-key")]
+        yield agents
+        for agent in agents:
+            await agent.aclose()
+
+
+async def test_each_tenant_sees_only_its_own_orders(tenants):
+    acme, globex = tenants
+    assert "rocket skates" in (await acme.run("look_up_order 1001")).text
+    assert "laser pointer" in (await globex.run("look_up_order 1001")).text
+    assert "no order 2002" in (await acme.run("look_up_order 2002")).text
+
+
+async def test_a_refund_waits_for_approval_happens_once_and_stays_with_its_tenant(tenants):
+    acme, globex = tenants
+
+    async def refund(approved):
+        session = Session()
+        [asked] = (await acme.run("refund_order 1001", session=session)).approvals
+        return (await acme.run(session=session, resume=[asked.approve() if approved else asked.refuse()])).text
+
+    assert "refused" in await refund(False)
+    assert "Refunded $120" in await refund(True)
+    assert "already refunded" in await refund(True)
+    assert "is refunded" in (await acme.run("look_up_order 1001")).text
+    assert "Oslo" in (await globex.run("look_up_order 1001")).text
+
+
+@pytest.mark.xdist_group("llama")
+@pytest.mark.timeout(600)  # the first run downloads the model
+def test_the_default_model_chats_looks_up_the_tenants_order_and_asks_before_a_refund(cli):
+    done = cli.run("demo", "--chat", "--tenant", "globex", input="Hi\nWhere is order 1001?\nRefund it please\ny\n")
+    greeting, found, refunded = done.stdout.splitlines()
+    assert "1001" not in greeting and "Oslo" in found and "$45" in refunded
+    assert done.stderr.count("[look_up_order(") == 1
+    assert "Allow refund_order(number=1001)? [y/N] y" in done.stderr
+
+
+@pytest.mark.xdist_group("llama")
+def test_the_printed_curl_line_works_on_another_model(cli, llama_url):
+    cli.env |= {"OPENAI_BASE_URL": llama_url, "OPENAI_API_KEY": "unused"}
+    with cli.serving("demo", "--model", "openai:smollm2") as (process, _):
+        line = next(line for line in process.stdout if line.startswith("curl "))
+        events = subprocess.run([program("curl"), *shlex.split(line)[1:]], capture_output=True, text=True).stdout
+    assert '"RUN_FINISHED"' in events
