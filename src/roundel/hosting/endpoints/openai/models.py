@@ -1,0 +1,33 @@
+"""GET /models: the agents that the caller may use. None of them is built."""
+
+from starlette.responses import Response
+
+from roundel.errors import RequestError
+from roundel.hosting.endpoints.openai.common import choose, json_response, model_name
+from roundel.hosting.gate import Visit
+from roundel.wire.openai_server import Json
+
+
+async def list_models(visit: Visit) -> Response:
+    mapping, directory = visit.mapping, visit.gate.directory
+    if mapping.target is None and mapping.select is None:
+        names = [name for name in directory.agents if await directory.allows(name, visit.ctx)]
+    else:
+        try:
+            await choose(visit, None)
+            names = [model_name(visit)]
+        except RequestError as error:
+            if error.status not in (403, 404):
+                raise
+            names = []
+    return json_response({"object": "list", "data": [_model(name) for name in names]})
+
+
+async def read_model(visit: Visit) -> Response:
+    name = visit.request.path_params["roundel_model"]
+    await choose(visit, name)
+    return json_response(_model(name))
+
+
+def _model(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "roundel"}
