@@ -1,0 +1,52 @@
+"""Middleware for `use()`. Each kind wraps a client, an agent or an agent that serves as a client."""
+
+from typing import TYPE_CHECKING
+
+from roundel._util import lazy_exports
+
+if TYPE_CHECKING:
+    from roundel.middleware.budget import BudgetError, BudgetStore, MemoryBudgets, TokenBudget
+    from roundel.middleware.cache import Cache
+    from roundel.middleware.cache_stores import CacheStore, MemoryCache, SqliteCache
+    from roundel.middleware.compaction import Summarize, Window
+    from roundel.middleware.context import Context, ContextProviders, ToolHooks
+    from roundel.middleware.fallback import Fallback
+    from roundel.middleware.limits import ConcurrencyLimit, MemoryRates, RateLimit, RateLimitError, RateStore
+    from roundel.middleware.logs import Logging
+    from roundel.middleware.telemetry import Telemetry
+
+__all__ = [
+    "BudgetError",
+    "BudgetStore",
+    "Cache",
+    "CacheStore",
+    "ConcurrencyLimit",
+    "Context",
+    "ContextProviders",
+    "Fallback",
+    "Logging",
+    "MemoryBudgets",
+    "MemoryCache",
+    "MemoryRates",
+    "RateLimit",
+    "RateLimitError",
+    "RateStore",
+    "SqliteCache",
+    "Summarize",
+    "Telemetry",
+    "TokenBudget",
+    "ToolHooks",
+    "Window",
+]
+_MODULES = {
+    "budget": ("BudgetError", "BudgetStore", "MemoryBudgets", "TokenBudget"),
+    "cache": ("Cache",),
+    "cache_stores": ("CacheStore", "MemoryCache", "SqliteCache"),
+    "compaction": ("Summarize", "Window"),
+    "context": ("Context", "ContextProviders", "ToolHooks"),
+    "fallback": ("Fallback",),
+    "limits": ("ConcurrencyLimit", "MemoryRates", "RateLimit", "RateLimitError", "RateStore"),
+    "logs": ("Logging",),
+    "telemetry": ("Telemetry",),
+}
+__getattr__ = lazy_exports(__name__, {name: module for module, names in _MODULES.items() for name in names})

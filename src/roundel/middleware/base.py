@@ -1,0 +1,104 @@
+"""What the built-in middleware share: reaching an agent's model calls, and watching what a call has done."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeGuard
+
+from roundel.chat.ambient import model_middleware
+from roundel.chat.client import AGENT_PROVIDER, ChatClient
+from roundel.chat.exchange import Request, Response
+from roundel.chat.responder import Handler, Middleware, Respond, Responder
+from roundel.chat.updates import Emit, Notice, Update
+from roundel.errors import UsageError
+from roundel.tools.context import ToolContext
+
+
+def is_model(target: Responder) -> TypeGuard[ChatClient]:
+    """Whether the target is a model itself, and no agent in either form."""
+    return isinstance(target, ChatClient) and target.info.provider != AGENT_PROVIDER
+
+
+def require_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | float) or not value > 0:
+            raise UsageError(f"{name} must be a number above zero, not {value!r}.")
+
+
+class ModelMiddleware(Middleware):
+    """Acts on model calls. On a client it wraps the client, and on an agent each model call of the run.
+
+    `__call__` handles one model call. With `reaches_tools`, so are the calls made by the run's tools and subagents.
+    """
+
+    reaches_tools = True
+
+    def bind(self, target: Responder) -> Handler:
+        return self.bind_model(target) if is_model(target) else self.around_run
+
+    def bind_model(self, client: ChatClient) -> Handler:
+        """The handler for one model's calls."""
+        return self
+
+    def duplicates(self, other: object) -> bool:
+        """Whether `other` already does this one's work, so that only the inner of the two should act."""
+        return other is self
+
+    async def around_run(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        reach = Reach(self)
+        if not self.reaches_tools:
+            request = request.replace(hooks=(*request.hooks, reach.leave_for_tool))
+        outer = [each for each in model_middleware.get() if not (type(each) is Reach and self.duplicates(each.owner))]
+        with _model_calls_through((*outer, reach)):
+            return await call_next(request, emit)
+
+
+class Reach(Middleware):
+    """An agent's `ModelMiddleware`, as the model calls of one run meet it."""
+
+    def __init__(self, owner: ModelMiddleware) -> None:
+        self.owner = owner
+
+    def bind(self, target: Responder) -> Handler:
+        assert isinstance(target, ChatClient)
+        if self.owner.duplicates(target.get_service(type(self.owner))):
+            return self
+        handler = self.owner.bind_model(target)
+        return lambda request, emit, call_next: self(request, emit, lambda r, e: handler(r, e, call_next))
+
+    async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        # Other models that are asked from inside this call, such as a backup, meet only the layers further in.
+        chain = model_middleware.get()
+        with _model_calls_through(chain[chain.index(self) + 1 :] if self in chain else ()):
+            return await call_next(request, emit)
+
+    async def leave_for_tool(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
+        with _model_calls_through(tuple(each for each in model_middleware.get() if each is not self)):
+            return await call_next()
+
+
+@contextmanager
+def _model_calls_through(chain: tuple[Handler, ...]) -> Iterator[None]:
+    token = model_middleware.set(chain)
+    try:
+        yield
+    finally:
+        model_middleware.reset(token)
+
+
+class Effects:
+    """Notes what a call has done that cannot be taken back. Pass on its `request` and `emit`."""
+
+    __slots__ = ("_emit", "emitted", "request", "tool_ran")
+
+    def __init__(self, request: Request, emit: Emit) -> None:
+        self.request, self._emit = request.replace(hooks=(*request.hooks, self._note_tool)), emit
+        self.emitted = self.tool_ran = False
+
+    def emit(self, update: Update) -> None:
+        if type(update) is not Notice:
+            self.emitted = True
+        self._emit(update)
+
+    def _note_tool(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
+        self.tool_ran = True
+        return call_next()

@@ -1,0 +1,148 @@
+"""Answers a repeated request without asking the model."""
+
+import asyncio
+import logging
+import os
+from functools import lru_cache, partial
+from typing import Any
+
+from msgspec import Struct, json, structs
+
+from roundel._util import new_id
+from roundel.chat.announcer import Announcer, checked
+from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.messages import Message
+from roundel.chat.output import OutputFormat, respond_typed
+from roundel.chat.responder import Handler, Middleware, Respond, Responder
+from roundel.chat.updates import Emit, discard
+from roundel.errors import OutputError, UsageError
+from roundel.middleware.base import Effects, require_positive
+from roundel.middleware.cache_key import UncacheableError, cache_key
+from roundel.middleware.cache_stores import CacheStore, MemoryCache, SqliteCache
+
+log = logging.getLogger("roundel.middleware")
+
+
+class _Entry(Struct):
+    messages: list[Message]
+    provider: str | None
+    model: str | None
+
+
+class _Flight:
+    """A request that others are waiting for."""
+
+    def __init__(self) -> None:
+        self.landed = asyncio.Event()
+        self.entry: _Entry | None = None
+        self.cancelled = False
+
+
+class Cache(Middleware):
+    """Replays a whole answer for `ttl` seconds. A hit has fresh ids, streams like a miss, and reports no tokens.
+
+    `store` is a `CacheStore` or the path of a SQLite file; the default is bounded memory. What cannot be cached
+    safely passes through, and counts in `bypassed`. A store that fails is logged and counts as a miss.
+    """
+
+    cache_key = "cache"  # so that one Cache at two depths never waits for itself
+
+    def __init__(self, store: CacheStore | str | os.PathLike[str] | None = None, *, ttl: float = 3600) -> None:
+        require_positive(ttl=ttl)
+        if isinstance(store, str | os.PathLike):
+            store = SqliteCache(store)
+        self.store, self.ttl = MemoryCache() if store is None else store, ttl
+        self.hits = self.misses = self.bypassed = 0
+        self._flights: dict[tuple[asyncio.AbstractEventLoop, str], _Flight] = {}
+
+    def bind(self, target: Responder) -> Handler:
+        return partial(self._respond, target)
+
+    async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        raise UsageError("A Cache must know what it wraps. Pass it to use() instead of calling it.")
+
+    async def _respond(self, target: Responder, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        try:
+            key, offers_tools = await cache_key(target, request)
+        except UncacheableError as reason:
+            self.bypassed += 1
+            (_warn_once if reason.lasting else log.debug)(f"Not cached, because {reason}.")
+        else:
+            return await self._share(key, offers_tools, request, emit, call_next)
+        return await call_next(request, emit)
+
+    async def _share(
+        self, key: str, offers_tools: bool, request: Request, emit: Emit, call_next: Respond
+    ) -> Response[Any]:
+        """Let identical requests wait for the first. With tools on offer its answer may be of no use to them."""
+        place, mine = (asyncio.get_running_loop(), key), _Flight()
+        while not offers_tools and (first := self._flights.setdefault(place, mine)) is not mine:
+            await first.landed.wait()
+            if first.entry:
+                return self._replay(first.entry, emit)
+            if not first.cancelled:  # it failed: the rest try side by side, not each after the other's time-out
+                break
+        try:
+            mine.entry = await self._read(key)
+            if mine.entry:
+                return self._replay(mine.entry, emit)
+            self.misses += 1
+            effects = Effects(request, emit)
+            response = checked(await call_next(effects.request, emit), self)
+            if not effects.tool_ran and await _is_whole_answer(request, response):
+                mine.entry = _Entry(list(response.messages), response.usage.provider, response.usage.model)
+                await self._write(key, mine.entry)
+            return response
+        except asyncio.CancelledError:
+            mine.cancelled = True
+            raise
+        finally:
+            if self._flights.get(place) is mine:
+                del self._flights[place]
+            mine.landed.set()
+
+    async def _read(self, key: str) -> _Entry | None:
+        try:
+            data = await self.store.get(key)
+            return None if data is None else json.decode(data, type=_Entry)
+        except Exception as error:
+            log.warning("The cache could not be read: %s", error)
+            return None
+
+    async def _write(self, key: str, entry: _Entry) -> None:
+        try:
+            await self.store.put(key, json.encode(entry), self.ttl)
+        except Exception as error:
+            log.warning("The cache could not be written: %s", error)
+
+    def _replay(self, entry: _Entry, emit: Emit) -> Response[Any]:
+        self.hits += 1
+        messages = [structs.replace(message, id=new_id()) for message in entry.messages]
+        if emit is not discard:
+            Announcer(emit).announce(messages)
+        return Response(messages, usages=[Usage(provider=entry.provider, model=entry.model)])
+
+
+async def _is_whole_answer(request: Request, response: Response[Any]) -> bool:
+    if response.finish_reason != "stop" or response.approvals or response.conversation_id or not response.text:
+        return False
+    if response.pending or any(m.role != "assistant" or m.cut_short or m.tool_calls for m in response.messages):
+        return False
+    kind = request.options.response_format
+    if kind is None:
+        return True
+
+    async def answer(_: Request) -> Response[Any]:
+        return response
+
+    # An answer that does not parse is a failure too. Stored, it would make every retry fail in the same way.
+    try:
+        await respond_typed(answer, request, dict if isinstance(kind, dict | OutputFormat) else kind, retries=0)
+    except OutputError:
+        return False
+    return True
+
+
+@lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    log.warning(message)

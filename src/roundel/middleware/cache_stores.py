@@ -1,0 +1,111 @@
+"""Where a `Cache` keeps its answers."""
+
+import asyncio
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TypeVar
+
+from roundel._sqlite import connect_private, use_wal
+from roundel.errors import UsageError
+from roundel.middleware.base import require_positive
+
+T = TypeVar("T")
+
+
+class CacheStore(ABC):
+    """Bytes by key. It may forget any entry early, and must forget each once its time is up."""
+
+    @abstractmethod
+    async def get(self, key: str) -> bytes | None:
+        """The value, or None if there is none or it has expired."""
+
+    @abstractmethod
+    async def put(self, key: str, value: bytes, ttl: float) -> None:
+        """Keep a value for `ttl` seconds, in place of any earlier one."""
+
+
+class MemoryCache(CacheStore):
+    """This process's own cache. Past either bound, the entries used longest ago go."""
+
+    def __init__(self, *, max_entries: int = 10_000, max_bytes: int = 64 << 20) -> None:
+        require_positive(max_entries=max_entries, max_bytes=max_bytes)
+        self._max_entries, self._max_bytes, self._bytes = max_entries, max_bytes, 0
+        self._entries: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
+        self._lock = threading.Lock()  # `run_sync` in several threads means several event loops
+
+    async def get(self, key: str) -> bytes | None:
+        with self._lock:
+            entry = self._entries.get(key)
+            if entry is None or entry[1] <= time.monotonic():
+                self._remove(key)
+                return None
+            self._entries.move_to_end(key)
+            return entry[0]
+
+    async def put(self, key: str, value: bytes, ttl: float) -> None:
+        with self._lock:
+            self._remove(key)
+            if len(value) <= self._max_bytes:
+                self._entries[key] = (value, time.monotonic() + ttl)
+                self._bytes += len(value)
+            while len(self._entries) > self._max_entries or self._bytes > self._max_bytes:
+                self._remove(next(iter(self._entries)))
+
+    def _remove(self, key: str) -> None:
+        if entry := self._entries.pop(key, None):
+            self._bytes -= len(entry[0])
+
+
+class SqliteCache(CacheStore):
+    """A file, readable only by its owner, that outlives the process and that several can share.
+
+    It holds what the last `max_entries` writes stored.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, max_entries: int = 100_000) -> None:
+        require_positive(max_entries=max_entries)
+        if "://" in (path := os.fspath(path).removeprefix("sqlite:///")):
+            raise UsageError("A cache takes a file's path, a sqlite:/// URL or a CacheStore, and no other URL.")
+        self.path, self._max_entries = os.path.abspath(path), max_entries
+        self._connection: sqlite3.Connection | None = None
+        self._lock = threading.Lock()
+
+    async def get(self, key: str) -> bytes | None:
+        query = "SELECT value FROM roundel_cache WHERE key = ? AND expires > ?"
+        rows = await asyncio.to_thread(self._transact, lambda db: db.execute(query, (key, time.time())).fetchall())
+        return rows[0][0] if rows else None
+
+    async def put(self, key: str, value: bytes, ttl: float) -> None:
+        def write(db: sqlite3.Connection) -> None:
+            now = time.time()
+            newest = db.execute("REPLACE INTO roundel_cache VALUES (?, ?, ?)", (key, value, now + ttl)).lastrowid
+            db.execute("DELETE FROM roundel_cache WHERE expires <= ?", (now,))
+            db.execute("DELETE FROM roundel_cache WHERE rowid <= ? - ?", (newest, self._max_entries))
+
+        await asyncio.to_thread(self._transact, write)
+
+    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        with self._lock, self._connection or self._connect() as db:
+            return work(db)
+
+    def _connect(self) -> sqlite3.Connection:
+        db = connect_private(self.path)
+        try:
+            use_wal(db)
+            db.executescript(
+                "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;"
+                "CREATE TABLE IF NOT EXISTS roundel_cache (key TEXT PRIMARY KEY, value BLOB, expires REAL);"
+                "CREATE INDEX IF NOT EXISTS roundel_cache_expires ON roundel_cache (expires)"
+            )
+        except BaseException:
+            db.close()
+            raise
+        weakref.finalize(self, db.close)
+        self._connection = db
+        return db

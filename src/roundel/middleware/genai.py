@@ -1,0 +1,98 @@
+"""Requests and responses as attributes, by OpenTelemetry's GenAI conventions."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec import json
+
+from roundel.chat.client import ClientInfo
+from roundel.chat.exchange import Request, Response
+from roundel.chat.messages import Media, Message, Part, Reasoning, ToolCall, ToolResult
+from roundel.chat.options import ChatOptions
+
+Attributes = dict[str, Any]
+
+_PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai"}
+_SETTINGS = ("temperature", "top_p", "max_tokens", "seed", "frequency_penalty", "presence_penalty")
+_FINISH_REASONS = {"tool_calls": "tool_call", "refusal": "content_filter"}
+
+
+def present(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def of_model(info: ClientInfo, options: ChatOptions) -> Attributes:
+    """What names a model call. These go on its metrics too."""
+    host, port = _server(info.address) if info.address else (None, None)
+    return present(
+        {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": _PROVIDERS.get(info.provider, info.provider),
+            "gen_ai.request.model": options.model or info.model,
+            "server.address": host,
+            "server.port": port,
+        }
+    )
+
+
+@lru_cache(maxsize=256)
+def _server(address: str) -> tuple[str | None, int | None]:
+    try:
+        parts = urlsplit(address if "//" in address else f"//{address}")
+        return parts.hostname, parts.port or (80 if parts.scheme == "http" else 443)
+    except ValueError:  # a custom client's address can be any text
+        return address, None
+
+
+def of_request(request: Request, content: bool) -> Attributes:
+    options = request.options
+    attributes = {f"gen_ai.request.{name}": getattr(options, name) for name in _SETTINGS}
+    attributes["gen_ai.request.stop_sequences"] = tuple(options.stop) if options.stop else None
+    attributes["gen_ai.output.type"] = None if options.response_format is None else "json"
+    if content:
+        attributes["gen_ai.input.messages"] = _messages(request.messages)
+        if options.instructions:
+            attributes["gen_ai.system_instructions"] = _json([{"type": "text", "content": options.instructions}])
+    return present(attributes)
+
+
+def of_response(response: Response[Any], content: bool) -> Attributes:
+    attributes: Attributes = {
+        "gen_ai.response.finish_reasons": (response.finish_reason,),
+        "gen_ai.response.id": response.response_id,
+    }
+    if response.usages:
+        usage = response.usage
+        attributes |= {
+            "gen_ai.response.model": usage.model,
+            "gen_ai.usage.input_tokens": usage.input_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens or None,
+            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens or None,
+            "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens or None,
+        }
+    if content:
+        # Each output message stands for one candidate answer, and a response has one.
+        reason = _FINISH_REASONS.get(response.finish_reason, response.finish_reason)
+        attributes["gen_ai.output.messages"] = _messages(response.messages[-1:], finish_reason=reason)
+    return present(attributes)
+
+
+def _messages(messages: Sequence[Message], **more: str) -> str:
+    return _json([{"role": m.role, "parts": [*map(_part, m.parts)], **more} for m in messages])
+
+
+def _part(part: Part) -> Attributes:
+    if isinstance(part, ToolCall):
+        return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.arguments}
+    if isinstance(part, ToolResult):
+        return {"type": "tool_call_response", "id": part.call_id, "response": part.content}
+    if isinstance(part, Media):  # named only: its bytes would swamp a trace, and its URL may be signed
+        return present({"type": "media", "modality": part.kind, "mime_type": part.media_type})
+    return {"type": "reasoning" if isinstance(part, Reasoning) else "text", "content": part.text}
+
+
+def _json(value: object) -> str:
+    return json.encode(value).decode()

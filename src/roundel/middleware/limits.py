@@ -1,0 +1,165 @@
+"""Limits on how many calls run at once, and on how often they start."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Literal, TypeAlias
+
+from msgspec import json
+
+from roundel.chat.ambient import HostedRun, current_run
+from roundel.chat.exchange import Request, Response
+from roundel.chat.responder import Middleware, Respond
+from roundel.chat.updates import Emit
+from roundel.errors import LimitError, UsageError
+from roundel.middleware.base import require_positive
+
+Per: TypeAlias = Literal["all", "tenant", "caller"] | Callable[[HostedRun], str]
+"""Who shares one allowance. Outside a host there is no caller, and all calls share one."""
+
+_SHARERS: dict[str, Callable[[HostedRun], object]] = {
+    "all": lambda run: None,
+    # A caller with no tenant is one of their own.
+    "tenant": lambda run: [run.caller.tenant] if run.caller.tenant else [None, run.caller.user],
+    "caller": lambda run: [run.caller.tenant, run.caller.user],
+}
+
+
+class Allowance:
+    """Turns `per` into the key under which the current call is counted."""
+
+    def __init__(self, name: str, per: Per) -> None:
+        if not callable(per) and per not in _SHARERS:
+            raise UsageError(f'per is "all", "tenant", "caller" or a function of the hosted run, not {per!r}.')
+        self._name, self._sharer = name, per if callable(per) else _SHARERS[per]
+
+    def key(self) -> str:
+        run = current_run()
+        return json.encode([self._name, run and self._sharer(run)]).decode()
+
+
+class RateLimitError(LimitError):
+    """A call would have had to wait longer than its limit's `max_wait`."""
+
+    code = "rate_limited"
+    status = 429
+    public = "Too many requests. Try again shortly."
+
+
+class _Slots:
+    def __init__(self, limit: int) -> None:
+        self.free = asyncio.Semaphore(limit)
+        self.users = 0
+
+
+_held: ContextVar[tuple[_Slots, ...]] = ContextVar("roundel.slots", default=())
+
+
+class ConcurrencyLimit(Middleware):
+    """Lets `limit` calls or runs work at once in this process. The rest wait in order, for `max_wait` seconds at most.
+
+    A call made from inside one that holds a slot shares that slot: waiting for another could deadlock.
+    """
+
+    cache_key = ()
+
+    def __init__(self, limit: int, *, per: Per = "all", max_wait: float | None = None) -> None:
+        require_positive(limit=limit)
+        self.limit, self._allowance, self._max_wait = limit, Allowance("concurrency", per), max_wait
+        self._slots: dict[tuple[asyncio.AbstractEventLoop, str], _Slots] = {}
+
+    async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        place = (asyncio.get_running_loop(), self._allowance.key())
+        slots = self._slots.get(place) or self._slots.setdefault(place, _Slots(self.limit))
+        if slots in _held.get():
+            return await call_next(request, emit)
+        slots.users += 1
+        try:
+            await self._acquire(slots)
+            token = _held.set((*_held.get(), slots))
+            try:
+                return await call_next(request, emit)
+            finally:
+                slots.free.release()
+                _held.reset(token)
+        finally:
+            slots.users -= 1
+            if not slots.users:
+                del self._slots[place]
+
+    async def _acquire(self, slots: _Slots) -> None:
+        try:
+            async with asyncio.timeout(self._max_wait):
+                await slots.free.acquire()
+        except TimeoutError:
+            raise RateLimitError(f"All {self.limit} slots stayed busy for {self._max_wait} s.") from None
+
+
+class RateStore(ABC):
+    """When calls started. Share one between processes to give them one limit."""
+
+    @abstractmethod
+    async def reserve(self, key: str, limit: int, seconds: float, max_wait: float | None) -> float | None:
+        """Atomically book the earliest start that keeps every span of `seconds` to `limit` starts.
+
+        Returns how long to wait for it. If that is over `max_wait`, books nothing and returns None.
+        """
+
+
+class MemoryRates(RateStore):
+    """This process's own record of starts."""
+
+    def __init__(self) -> None:
+        self._starts: OrderedDict[str, deque[float]] = OrderedDict()  # as the times at which each stops counting
+
+    async def reserve(self, key: str, limit: int, seconds: float, max_wait: float | None) -> float | None:
+        now = time.monotonic()
+        while self._starts and next(iter(self._starts.values()))[-1] <= now:
+            self._starts.popitem(last=False)
+        ends = self._starts.get(key) or deque()
+        while ends and (ends[0] <= now or len(ends) > limit):
+            ends.popleft()
+        wait = ends[0] - now if len(ends) == limit else 0.0
+        if max_wait is not None and wait > max_wait:
+            return None
+        ends.append(now + wait + seconds)
+        self._starts[key] = ends
+        self._starts.move_to_end(key)
+        return wait
+
+
+class RateLimit(Middleware):
+    """Lets at most `limit` calls or runs start in any span of `seconds`. The rest wait in order.
+
+    One that would wait longer than `max_wait` is refused at once. Limits that share a `store` count together if
+    they have the same `name` and `seconds`.
+    """
+
+    cache_key = ()
+
+    def __init__(
+        self,
+        limit: int,
+        seconds: float = 60,
+        *,
+        per: Per = "all",
+        max_wait: float | None = 60,
+        store: RateStore | None = None,
+        name: str = "rate",
+    ) -> None:
+        require_positive(limit=limit, seconds=seconds)
+        if limit != int(limit):
+            raise UsageError("limit counts whole calls. For a slower rate, raise seconds.")
+        self.limit, self.seconds, self._max_wait = int(limit), seconds, max_wait
+        self._allowance, self._store = Allowance(f"{name}/{seconds:g}", per), store or MemoryRates()
+
+    async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        wait = await self._store.reserve(self._allowance.key(), self.limit, self.seconds, self._max_wait)
+        if wait is None:
+            raise RateLimitError(f"The limit of {self.limit} calls in {self.seconds:g} s was reached.")
+        if wait:
+            await asyncio.sleep(wait)
+        return await call_next(request, emit)

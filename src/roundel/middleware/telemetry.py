@@ -1,0 +1,152 @@
+"""OpenTelemetry spans and metrics for runs, model calls and tool calls."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from roundel.agents.agent import Agent
+from roundel.chat.ambient import current_run
+from roundel.chat.client import ClientInfo
+from roundel.chat.exchange import Request, Response
+from roundel.chat.responder import Respond
+from roundel.chat.updates import Emit, Update
+from roundel.errors import needs_extra
+from roundel.middleware import genai
+from roundel.middleware.genai import Attributes
+from roundel.middleware.observer import Observer
+from roundel.tools.context import Paused, ToolContext
+from roundel.tools.results import to_result
+
+with needs_extra("otel"):
+    from opentelemetry import context, metrics, propagate, trace
+    from opentelemetry.trace import Span, SpanKind, StatusCode
+
+# The bucket boundaries that the conventions advise.
+_SECONDS = [0.01 * 2**power for power in range(14)]
+_TOKENS = [4**power for power in range(14)]
+
+
+class _Instruments:
+    def __init__(self, meter: metrics.Meter) -> None:
+        def histogram(name: str, unit: str, description: str) -> metrics.Histogram:
+            buckets = _SECONDS if unit == "s" else _TOKENS
+            return meter.create_histogram(name, unit, description, explicit_bucket_boundaries_advisory=buckets)
+
+        self.duration = histogram("gen_ai.client.operation.duration", "s", "How long a run or a call took.")
+        self.first_chunk = histogram("gen_ai.client.operation.time_to_first_chunk", "s", "The wait for a model.")
+        self.tokens = histogram("gen_ai.client.token.usage", "{token}", "Tokens that a model call used.")
+
+
+# Made once: until an SDK is set up, the API keeps every meter and instrument that it is asked for.
+_GLOBAL = _Instruments(metrics.get_meter("roundel"))
+
+
+class Telemetry(Observer):
+    """Spans and metrics by the GenAI conventions. A hosted run joins the trace in its request's headers.
+
+    Messages, instructions, arguments, results and error texts are recorded only with `content=True`.
+    The providers default to OpenTelemetry's global ones.
+    """
+
+    def __init__(
+        self,
+        *,
+        tracer_provider: trace.TracerProvider | None = None,
+        meter_provider: metrics.MeterProvider | None = None,
+        content: bool = False,
+    ) -> None:
+        self._tracer, self._content = trace.get_tracer("roundel", tracer_provider=tracer_provider), content
+        self._metrics = _Instruments(meter_provider.get_meter("roundel")) if meter_provider else _GLOBAL
+
+    async def run(self, agent: Agent | None, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        name = agent.name if agent else None
+        labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.provider.name": "roundel", "gen_ai.agent.name": name}
+        with self._span(name, SpanKind.INTERNAL, genai.present(labels)) as span:
+            if agent and agent.description:
+                span.set_attribute("gen_ai.agent.description", agent.description)
+            return await self._exchange(span, request, emit, call_next)
+
+    async def model_call(self, info: ClientInfo, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        labels, began, first = genai.of_model(info, request.options), time.perf_counter(), 0.0
+
+        def timed(update: Update) -> None:
+            nonlocal first
+            if not first:
+                first = time.perf_counter()
+            emit(update)
+
+        with self._span(labels.get("gen_ai.request.model"), SpanKind.CLIENT, labels) as span:
+            response = await self._exchange(span, request, timed, call_next)
+            usage = response.usage
+            if usage.model:
+                labels["gen_ai.response.model"] = usage.model
+            if first:
+                span.set_attribute("gen_ai.response.time_to_first_chunk", first - began)
+                self._metrics.first_chunk.record(first - began, labels)
+            if usage.total_tokens:
+                self._metrics.tokens.record(usage.input_tokens, {**labels, "gen_ai.token.type": "input"})
+                self._metrics.tokens.record(usage.output_tokens, {**labels, "gen_ai.token.type": "output"})
+            return response
+
+    async def tool_call(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
+        call = ctx.call
+        labels = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.provider.name": "roundel",
+            "gen_ai.tool.name": call.name,
+        }
+        with self._span(call.name, SpanKind.INTERNAL, labels) as span:
+            span.set_attributes({"gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"})
+            if content := self._content and span.is_recording():
+                span.set_attribute("gen_ai.tool.call.arguments", call.arguments_json)
+            result = await call_next()
+            # Writing out an iterator would use it up, and leave the model nothing.
+            if content and not isinstance(result, Iterator):
+                span.set_attribute("gen_ai.tool.call.result", to_result(call, result).content)
+            return result
+
+    async def _exchange(self, span: Span, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        if not span.is_recording():
+            return await call_next(request, emit)
+        span.set_attributes(genai.of_request(request, self._content))
+        if (run := current_run()) and run.key.thread:
+            span.set_attribute("gen_ai.conversation.id", run.key.thread)
+        response = await call_next(request, emit)
+        span.set_attributes(genai.of_response(response, self._content))
+        return response
+
+    @contextmanager
+    def _span(self, subject: str | None, kind: SpanKind, labels: Attributes) -> Iterator[Span]:
+        """A span and its duration metric, which gets `labels` as they are at the end."""
+        name, began = f"{labels['gen_ai.operation.name']} {subject or ''}".rstrip(), time.perf_counter()
+        with self._tracer.start_as_current_span(
+            name, _incoming_trace(), kind, labels, record_exception=False, set_status_on_exception=False
+        ) as span:
+            try:
+                yield span
+            except Paused:
+                raise
+            except asyncio.CancelledError:
+                labels["error.type"] = "cancelled"
+                span.set_attribute("error.type", "cancelled")
+                raise
+            except Exception as error:
+                labels["error.type"] = type(error).__qualname__
+                span.set_attribute("error.type", labels["error.type"])
+                # An error's text can quote the prompt, or a secret.
+                span.set_status(StatusCode.ERROR, str(error) if self._content else None)
+                if self._content:
+                    span.record_exception(error)
+                raise
+            finally:
+                self._metrics.duration.record(time.perf_counter() - began, labels)
+
+
+def _incoming_trace() -> context.Context | None:
+    """The caller's trace, unless a span is open already. Their baggage is not taken on."""
+    run = current_run()
+    if run is None or trace.get_current_span().get_span_context().is_valid:
+        return None
+    return trace.set_span_in_context(trace.get_current_span(propagate.extract(run.headers)))

@@ -1,0 +1,52 @@
+"""Estimates tokens without a tokenizer. It errs on the high side for prose."""
+
+from collections.abc import Sequence
+
+from msgspec import json
+
+from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall
+from roundel.chat.options import ChatOptions
+from roundel.chat.output import output_format
+from roundel.tools.tool import tool_specs
+
+BYTES_PER_TOKEN = 3
+_PER_MESSAGE = 4
+_PER_MEDIA = 1500
+
+
+def text_tokens(text: str) -> int:
+    return -(-(len(text) if text.isascii() else len(text.encode(errors="replace"))) // BYTES_PER_TOKEN)
+
+
+def message_tokens(message: Message) -> int:
+    content = message.content
+    return _PER_MESSAGE + (text_tokens(content) if isinstance(content, str) else _parts_tokens(content))
+
+
+def _parts_tokens(parts: Sequence[Part]) -> int:
+    total = 0
+    for part in parts:
+        if isinstance(part, Text | Reasoning):
+            total += text_tokens(part.text)
+        elif isinstance(part, ToolCall):
+            total += _PER_MESSAGE + text_tokens(part.name + part.arguments_json)
+        elif isinstance(part, Media):  # providers scale an image down, but read all of a document
+            total += _PER_MEDIA if part.kind == "image" else max(_PER_MEDIA, len(part.data or "") // 100)
+        else:
+            total += text_tokens(part.content) + _parts_tokens(part.media)
+    return total
+
+
+async def options_tokens(options: ChatOptions) -> int:
+    """What the instructions, the tools and the output schema take up."""
+    schemas = [*await tool_specs(options.tools or ()), *filter(None, [output_format(options.response_format)])]
+    return text_tokens(options.instructions or "") + sum(len(json.encode(s)) for s in schemas) // BYTES_PER_TOKEN
+
+
+def clipped(text: str, tokens: int) -> str:
+    """The text, with its middle left out if it is longer than `tokens`."""
+    if text_tokens(text) <= tokens:
+        return text
+    gap = "\n[... left out to fit the context ...]\n"
+    data, half = text.encode(errors="replace"), max(1, (tokens * BYTES_PER_TOKEN - len(gap)) // 2)
+    return data[:half].decode(errors="ignore") + gap + data[-half:].decode(errors="ignore")
