@@ -12,6 +12,7 @@ class ToolSpec(Struct, frozen=True):
     name: str
     description: str = ""
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None  # asks a provider that can to hold the model to the schema
 
     @property
     def schema(self) -> dict[str, Any]:
