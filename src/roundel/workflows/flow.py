@@ -1,0 +1,241 @@
+"""What a workflow's function is given: its input, and the ways to take a step."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+from msgspec import json, structs
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
+
+from roundel._util import new_id, resolved
+from roundel.agents.agent import Agent
+from roundel.agents.direct import RefusedError, call_directly, named_arguments
+from roundel.agents.session import Session
+from roundel.agents.subagent import run_subagent
+from roundel.chat.approvals import Answer, Approval
+from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.messages import Message, Messages, Part, Text, to_messages
+from roundel.chat.options import NO_OPTIONS, ChatOptions
+from roundel.chat.output import describe_problems, respond_typed
+from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
+from roundel.errors import EmptyReplyError, UsageError
+from roundel.tools.context import Paused
+from roundel.tools.tool import FunctionTool, Tool
+from roundel.workflows.data import Codec, codec_for, digest, result_codec, underlying
+from roundel.workflows.errors import CheckpointError
+from roundel.workflows.journal import PREFIX, Checkpoints
+
+T = TypeVar("T")
+P = ParamSpec("P")
+_OUTPUT_RETRIES = 2
+
+
+class Flow:
+    """One call of a workflow's function. That function runs again from the top each time the workflow resumes.
+
+    `messages` is the conversation so far, and `input` the part of it that this call answers. `options` are the
+    current run's. Steps that can pause keep their work in children of `request.session`.
+    """
+
+    def __init__(
+        self,
+        messages: Sequence[Message],
+        input: Sequence[Message],
+        checkpoints: Checkpoints,
+        request: Request,
+        emit: Emit,
+        usages: list[Usage],
+    ) -> None:
+        self.messages, self.input, self.options = list(messages), list(input), request.options
+        self._checkpoints, self._request, self._emit, self._usages = checkpoints, request, emit, usages
+
+    @property
+    def text(self) -> str:
+        """The text of `input`."""
+        return "\n\n".join(message.text for message in self.input)
+
+    @overload
+    async def step(self, agent: Agent, messages: Messages, /, *, options: ChatOptions | None = None) -> str: ...
+    @overload
+    async def step(
+        self, agent: Agent, messages: Messages, /, *, output: type[T], options: ChatOptions | None = None
+    ) -> T: ...
+    @overload
+    async def step(self, tool: Tool, /, *args: Any, **kwargs: Any) -> Any: ...
+    @overload
+    async def step(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def step(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def step(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run an agent, a tool or a function, unless this step has finished before. Raises `StepError` if it fails.
+
+        An agent gives its text, or a value of the type `output`. A function's result is stored as JSON and read as
+        its return annotation, the first time too. A step cut off by a crash runs again, unless it is a gated tool.
+        """
+        if isinstance(target, Agent):
+            return await self._agent_step(target, *args, **kwargs)
+        if isinstance(target, Tool):
+            return await self._tool_step(target, args, kwargs)
+        if not callable(target):
+            raise UsageError(f"A step is an agent, a tool or a function, not {target!r}. Write step(f, x), not f(x).")
+        function = underlying(target)
+
+        async def call(key: str) -> Any:
+            if inspect.iscoroutinefunction(function):
+                return await target(*args, **kwargs)
+            return await resolved(await asyncio.to_thread(target, *args, **kwargs))
+
+        return await self._step(function.__name__, (args, kwargs), result_codec(function), call)
+
+    async def reply(self, agent: Agent, messages: Messages, *, options: ChatOptions | None = None) -> Message:
+        """An agent's step that gives a message: its text, its name, and its calls to tools that were only declared."""
+        given = to_messages(messages)
+
+        async def call(key: str) -> Message:
+            response = await self._send(agent, self._opening(key, given, options))
+            text, calls = response.text, response.tool_calls
+            content: str | list[Part] = [Text(text), *calls] if calls else text
+            cut_short = response.messages[-1].cut_short if response.messages else None
+            return Message("assistant", content, author=agent.name, cut_short=cut_short)
+
+        reply: Message = await self._step(agent.name or "agent", _said(given), codec_for(Message), call)
+        return reply
+
+    async def confirm(self, message: str, *, expires_in: float | None = None) -> bool:
+        """Pause for a person's yes or no. A question that expires is a no."""
+
+        async def call(key: str) -> bool:
+            return self._answer(key, message, None, expires_in).approved is True
+
+        return bool(await self._step("confirm", message, codec_for(bool), call))
+
+    async def ask(self, message: str, kind: type[T] = str, *, expires_in: float | None = None) -> T:  # type: ignore[assignment]
+        """Pause for a value from a person, and ask again while it is not a valid `kind`.
+
+        Raises `StepRefusedError` if they decline, or the question expires.
+        """
+
+        async def call(key: str) -> T:
+            adapter = TypeAdapter(kind)
+            schema = adapter.json_schema()
+            answer = self._answer(key, message, schema, expires_in)
+            if not answer.approved:
+                raise RefusedError(answer.reason or "The question was declined.")
+            try:
+                return adapter.validate_json(json.encode(answer.value, enc_hook=to_jsonable_python))
+            except ValidationError as error:
+                again = f"{message}\n\nThat answer is not valid: {describe_problems(error)}"
+                raise self._question(key, again, schema, expires_in) from None
+
+        value: T = await self._step("ask", message, codec_for(kind), call)  # type: ignore[arg-type]
+        return value
+
+    async def _step(self, name: str, inputs: object, codec: Codec, call: Callable[[str], Awaitable[Any]]) -> Any:
+        emit, fresh = self._emit, None
+
+        async def work(key: str) -> bytes:
+            nonlocal fresh
+            if emit is not discard:
+                emit(StepStarted(name))
+            try:
+                value = await call(key)
+            finally:
+                if emit is not discard:
+                    emit(StepFinished(name))
+            try:
+                fresh = codec.decode(data := codec.encode((value,)))
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"Its result must be plain data that fits its return annotation: {error}") from error
+            return data
+
+        data = await self._checkpoints.step(name, digest(name, inputs), work)
+        try:
+            return (fresh or codec.decode(data))[0]
+        except ValueError as error:
+            raise CheckpointError(f"the saved result of step '{name}' is not of the type it returns now") from error
+
+    def _workspace(self, key: str) -> Session:
+        assert self._request.session
+        return self._request.session.child(f"{PREFIX}steps/{key}")
+
+    async def _agent_step(
+        self, agent: Agent, messages: Messages, *, output: Any = None, options: ChatOptions | None = None
+    ) -> Any:
+        if output is None:
+            return (await self.reply(agent, messages, options=options)).text
+        given = to_messages(messages)
+
+        async def call(key: str) -> Any:
+            request = self._opening(key, given, options)
+            return (await respond_typed(lambda each: self._send(agent, each), request, output, _OUTPUT_RETRIES)).value
+
+        return await self._step(agent.name or "agent", _said(given), codec_for(output), call)
+
+    def _opening(self, key: str, messages: Sequence[Message], options: ChatOptions | None) -> Request:
+        """The first request of an agent's step, in a session of that step's own."""
+        session = self._workspace(key)
+        session.put("id", id := session.get("id", str) or new_id())
+        # The function makes its messages anew in each run. With ids that last, the session takes them only once.
+        lasting = [structs.replace(message, id=f"{id}-{place}") for place, message in enumerate(messages)]
+        outer = self._request
+        return Request(lasting, options or NO_OPTIONS, session, background=outer.background, hooks=outer.hooks)
+
+    async def _send(self, agent: Agent, request: Request) -> Response[Any]:
+        """Start an agent, or take it on from where it stopped."""
+        session = request.session
+        assert session
+        waiting = {approval.id: approval.expired for approval in session.approvals}
+        answers = [answer for answer in self._request.resume if answer.id in waiting]
+        if waiting and not answers and not any(waiting.values()):
+            raise Paused(session.approvals)
+        if waiting:
+            request = request.replace(messages=[], resume=answers)
+        response = await run_subagent(agent, request, self._emit, id=f"sub-{session.get('id', str)}")
+        self._usages += response.usages
+        if response.approvals:
+            raise Paused(response.approvals)
+        if response.finish_reason == "empty":
+            raise EmptyReplyError(f"Agent '{agent.name}' gave an empty reply.")
+        # After a crash, the agent may have answered already.
+        return response if response.messages else response.replace(messages=session.history.branch[-1:])
+
+    async def _tool_step(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = to_jsonable_python(named_arguments(tool, args, kwargs), fallback=_not_data)
+        codec = result_codec(underlying(tool.function)) if isinstance(tool, FunctionTool) else codec_for(Any)
+
+        async def call(key: str) -> Any:
+            session = self._workspace(key)
+            value = await call_directly(tool, arguments, session, self._request, self._emit, self._usages, retry=True)
+            return codec.decode(json.encode([value]))[0]
+
+        return await self._step(tool.name, arguments, codec, call)
+
+    def _answer(self, key: str, message: str, schema: dict[str, Any] | None, expires_in: float | None) -> Answer:
+        """The answer to this step's question. Raises `Paused` until there is one."""
+        asked = self._workspace(key).get("question", Approval)
+        if asked is None:
+            raise self._question(key, message, schema, expires_in)
+        if asked.expired:
+            return asked.refuse("The question expired.")
+        for answer in self._request.resume:
+            if answer.id == asked.id:
+                return answer
+        raise Paused([asked])
+
+    def _question(self, key: str, message: str, schema: dict[str, Any] | None, expires_in: float | None) -> Paused:
+        expires_at = None if expires_in is None else time.time() + expires_in
+        question = Approval(message=message, schema=schema, expires_at=expires_at)
+        self._workspace(key).put("question", question)
+        return Paused([question])
+
+
+def _said(messages: Sequence[Message]) -> object:
+    """Messages without their ids, which are random."""
+    return [(message.role, message.parts) for message in messages]
+
+
+def _not_data(value: object) -> None:
+    raise UsageError(f"A tool's arguments must be plain data, not {type(value).__name__}.")

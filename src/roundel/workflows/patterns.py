@@ -1,0 +1,167 @@
+"""Four ways for agents to work together. Each is an ordinary workflow, and short enough to copy and change."""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from pydantic import create_model
+
+from roundel.agents.agent import Agent
+from roundel.chat.messages import Message, labelled_data
+from roundel.chat.options import ChatOptions, ToolSpec
+from roundel.errors import LimitError, UsageError
+from roundel.workflows.flow import Flow
+from roundel.workflows.workflow import Workflow
+
+
+def sequential(agents: Iterable[Agent], *, name: str = "sequential", description: str | None = None) -> Workflow:
+    """Each agent sees the conversation and what those before it said. The last one's reply is the answer."""
+    *earlier, last = _members(agents).values()
+
+    async def run(flow: Flow) -> Message:
+        messages = list(flow.messages)
+        for agent in earlier:
+            messages.append(_heard(await flow.reply(agent, messages)))
+        return await flow.reply(last, messages, options=_answering(flow))
+
+    return Workflow(run, name=name, description=description)
+
+
+def concurrent(
+    agents: Iterable[Agent],
+    aggregator: Agent | Callable[[dict[str, str]], Any] | None = None,
+    *,
+    name: str = "concurrent",
+    description: str | None = None,
+) -> Workflow:
+    """All agents answer at once, and the aggregator makes one answer of theirs.
+
+    It is an agent, or a function of their texts by name. Without one, each text is put under its agent's name.
+    """
+    members = _members(agents)
+
+    async def run(flow: Flow) -> Any:
+        replies = await asyncio.gather(*(flow.reply(agent, flow.messages) for agent in members.values()))
+        if isinstance(aggregator, Agent):
+            return await flow.reply(aggregator, [*flow.messages, *map(_heard, replies)], options=_answering(flow))
+        texts = {member: reply.text for member, reply in zip(members, replies, strict=True)}
+        if aggregator:
+            return await flow.step(aggregator, texts)
+        return "\n\n".join(f"{member}:\n{text}" for member, text in texts.items())
+
+    return Workflow(run, name=name, description=description)
+
+
+def handoff(
+    agents: Iterable[Agent],
+    *,
+    routes: Mapping[str, Iterable[str]] | None = None,
+    max_handoffs: int = 8,
+    name: str = "handoff",
+    description: str | None = None,
+) -> Workflow:
+    """One agent answers, or passes the conversation to another by calling its `transfer_to_...` tool.
+
+    The first agent begins, and whoever answered a turn gets the next. `routes` says, by name, to whom each may pass;
+    by default to any other. A turn with more than `max_handoffs` raises `LimitError`.
+    """
+    members = _members(agents)
+    targets = {
+        member: list(routes.get(member, ())) if routes is not None else [other for other in members if other != member]
+        for member in members
+    }
+    if unknown := set(routes or ()).union(*targets.values()) - members.keys():
+        raise UsageError(f"routes names {sorted(unknown)}, but the agents are {list(members)}.")
+    tools = {member: _transfer_tool(member, agent) for member, agent in members.items()}
+    if len({tool.name for tool in tools.values()}) < len(tools):
+        raise UsageError(f"The names {list(members)} must differ in their first 52 ASCII letters and digits.")
+
+    async def run(flow: Flow) -> Message:
+        messages = list(flow.messages)
+        active = next((m.author for m in reversed(messages) if m.author and m.author in members), next(iter(members)))
+        for _ in range(max_handoffs + 1):
+            offered = {tools[target].name: target for target in targets[active]}
+            options = _answering(flow).replace(tools=[tools[target] for target in targets[active]])
+            reply = await flow.reply(members[active], messages, options=options)
+            call = next((call for call in reply.tool_calls if call.name in offered), None)
+            if call is None:
+                return reply
+            note = {"from": active, "to": offered[call.name], "said": reply.text, "note": call.arguments.get("note")}
+            messages.append(labelled_data("The conversation was handed over", note))
+            active = offered[call.name]
+        raise LimitError(f"The agents handed the turn on more than {max_handoffs} times. Raise max_handoffs.")
+
+    return Workflow(run, name=name, description=description)
+
+
+def group_chat(
+    agents: Iterable[Agent],
+    *,
+    max_rounds: int,
+    manager: Agent | None = None,
+    until: Callable[[Sequence[Message]], bool] | None = None,
+    name: str = "group_chat",
+    description: str | None = None,
+) -> Workflow:
+    """Agents speak one at a time, each hearing the others, and the last reply is the answer. A round is one reply.
+
+    They take turns, unless a `manager` picks each speaker and says when to stop. The chat also ends after
+    `max_rounds`, or once `until` is true of the replies so far.
+    """
+    members = _members(agents)
+    if max_rounds < 1:
+        raise UsageError("max_rounds must be at least 1.")
+    roles = {member: agent.description for member, agent in members.items()}
+    request = labelled_data("The members of this discussion", roles)
+    choose = ChatOptions(instructions="Name the member who should speak next. Set finished once the user is answered.")
+    one_of_them: Any = Literal[tuple(members)]
+    choice: Any = create_model("Choice", speaker=(one_of_them, ...), finished=(bool, ...))
+
+    async def run(flow: Flow) -> Message:
+        replies: list[Message] = []
+        while len(replies) < max_rounds and not (until and replies and until(replies)):
+            speaker = list(members)[len(replies) % len(members)]
+            if manager:
+                messages = [*flow.messages, *map(_heard, replies), request]
+                chosen = await flow.step(manager, messages, output=choice, options=choose)
+                if chosen.finished and replies:
+                    break
+                speaker = chosen.speaker
+            messages = [*flow.messages, *(each if each.author == speaker else _heard(each) for each in replies)]
+            if replies and replies[-1].author == speaker:
+                messages.append(Message("user", "Go on."))
+            # Any reply may turn out to be the last, so each must have the form that the caller asked for.
+            replies.append(await flow.reply(members[speaker], messages, options=_answering(flow)))
+        return replies[-1]
+
+    return Workflow(run, name=name, description=description)
+
+
+def _members(agents: Iterable[Agent]) -> dict[str, Agent]:
+    members: dict[str, Agent] = {}
+    for agent in agents:
+        if not isinstance(agent, Agent) or not agent.name or agent.name in members:
+            raise UsageError(f"Each member must be an agent with a name of its own, and {agent!r} is not.")
+        members[agent.name] = agent
+    if not members:
+        raise UsageError("Give at least one agent.")
+    return members
+
+
+def _heard(reply: Message) -> Message:
+    """Another member's reply. As an assistant message, a model would take it for its own, and have nothing to add."""
+    return labelled_data(f"What the agent '{reply.author}' said", reply.text)
+
+
+def _answering(flow: Flow) -> ChatOptions:
+    return ChatOptions(response_format=flow.options.response_format)
+
+
+def _transfer_tool(member: str, agent: Agent) -> ToolSpec:
+    note = {"type": "string", "description": "What they need to know. They do not see your tools' results."}
+    return ToolSpec(
+        f"transfer_to_{re.sub(r'[^A-Za-z0-9_-]', '_', member)}"[:64],
+        f"Pass the conversation to {member}. {agent.description or ''}".strip(),
+        {"type": "object", "properties": {"note": note}},
+    )

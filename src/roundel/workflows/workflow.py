@@ -1,0 +1,216 @@
+"""A workflow as an agent: decides which input a run works on, and turns the function's result into its answer."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Sequence
+from itertools import takewhile
+from typing import Any, TypeAlias, overload
+
+from msgspec import Struct, json, structs, to_builtins
+from pydantic_core import to_jsonable_python
+
+from roundel._util import new_id
+from roundel.agents.agent import Agent
+from roundel.agents.session import Session
+from roundel.chat.approvals import Answer
+from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.messages import Media, Message, Text
+from roundel.chat.output import OutputFormat, respond_typed
+from roundel.chat.updates import Emit, MessageDone
+from roundel.errors import OutputError, ProviderError, UsageError
+from roundel.tools.context import Paused
+from roundel.workflows.data import underlying
+from roundel.workflows.errors import StepError
+from roundel.workflows.flow import Flow
+from roundel.workflows.journal import PREFIX, Journal
+
+Body: TypeAlias = Callable[[Flow], Coroutine[Any, Any, Any]]
+
+_CALL = "work/flow-call"
+_UNFINISHED = "work/unfinished"  # tells a host that the same message again means "go on", not "regenerate"
+
+
+class _Call(Struct, omit_defaults=True):
+    """The latest call of the function. It saw the conversation up to the id `last`, and answers the ids `input`.
+
+    A session that is another agent's model stores no messages, so there they are kept here: `seen` and `reply`.
+    """
+
+    last: str | None
+    input: list[str]
+    answers: dict[str, Answer] = {}
+    finished: bool = False
+    seen: list[Message] | None = None
+    reply: list[Message] = []
+
+
+class Workflow(Agent):
+    """An agent that calls an async function once for each turn, and checkpoints its steps in the session.
+
+    What the function returns is the answer: text, a `Message`, None for no answer, or data, which becomes JSON.
+    """
+
+    def __init__(self, function: Body, *, name: str | None = None, description: str | None = None) -> None:
+        named = underlying(function)
+        if not inspect.iscoroutinefunction(named):
+            raise UsageError(f"A workflow is an `async def` that takes a Flow, and {function!r} is not.")
+        super().__init__(name or named.__name__, description or inspect.getdoc(named))
+        self.function = function
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        session = request.session or Session()
+        request = request.replace(session=session)
+        produced: list[Message] = []
+        usages: list[Usage] = []
+        call = _choose_call(session, request)
+        if call.finished:
+            return Response(call.reply)
+        while True:
+            try:
+                answer = await self._continue(call, session, request, emit, usages)
+            except Paused as paused:
+                call.answers = {}
+                session.put(_CALL, call)
+                return Response(produced, "approval", usages, paused.approvals)
+            except Exception:
+                session.approvals = []  # or a failure that lasts would keep every later message waiting
+                raise
+            waiting = _later_input(session, call)
+            _finish(session, call, answer)
+            produced += answer
+            for message in answer:
+                emit(MessageDone(message))
+            if not waiting:
+                cut_short = answer[0].cut_short if answer else None
+                return Response(produced, cut_short if cut_short in ("length", "refusal") else "stop", usages)
+            call = _begin(session, waiting)
+
+    async def _continue(
+        self, call: _Call, session: Session, request: Request, emit: Emit, usages: list[Usage]
+    ) -> list[Message]:
+        # The answers are stored before their questions close: a crash may come before the steps get to them.
+        open = {approval.id for approval in session.approvals}
+        call.answers |= {each.id: _storable(each) for each in reversed(request.resume) if each.id in open}
+        session.approvals = [approval for approval in session.approvals if approval.id not in call.answers]
+        session.put(_CALL, call)
+        session.save_soon()
+        journal, seen = Journal(session), _seen(session, call)
+        request = request.replace(resume=list(call.answers.values()))
+        flow = Flow(seen, _input(session, call), journal, request, emit, usages)
+        try:
+            value = await journal.run(self.function(flow))
+        except StepError as error:
+            if isinstance(error.__cause__, ProviderError | OutputError):
+                error.__cause__.add_note(f"In step '{error.step}' of workflow '{self.name}'.")
+                raise error.__cause__ from error.__cause__.__cause__  # a host reports its code
+            raise
+        return await as_answer(value, request.options.response_format)
+
+
+@overload
+def workflow(function: Body, /, *, name: str | None = None, description: str | None = None) -> Workflow: ...
+@overload
+def workflow(*, name: str | None = None, description: str | None = None) -> Callable[[Body], Workflow]: ...
+def workflow(function: Body | None = None, /, **settings: Any) -> Any:
+    """Make an agent of `async def f(flow: Flow)`. Its name and description default to the function's."""
+    return functools.partial(Workflow, **settings) if function is None else Workflow(function, **settings)
+
+
+def _choose_call(session: Session, request: Request) -> _Call:
+    """The call that this run continues or begins. It is a finished one if there is nothing to do."""
+    new = session.add(request.messages)
+    branch, call = session.history.branch, session.get(_CALL, _Call)
+    # A caller that holds the history itself may have moved to another branch of it.
+    if call and (call.last is None or call.last in session.history.on_branch):
+        later = _later_input(session, call)
+        if not later or (not call.finished and (session.approvals or request.resume or not new)):
+            return call
+        new = [message for message in new if message in later] or later
+    elif branch and branch[-1].role != "user" and not new:
+        return _Call(None, [], finished=True)
+    asked = list(takewhile(lambda message: message.role == "user", reversed(new or branch)))
+    return _begin(session, asked[::-1])
+
+
+def _begin(session: Session, input: Sequence[Message]) -> _Call:
+    branch = session.history.branch
+    session.drop(PREFIX)
+    session.put(_UNFINISHED, True)
+    seen = list(branch) if session.is_view else None
+    return _Call(branch[-1].id if branch else None, [message.id for message in input], seen=seen)
+
+
+def _finish(session: Session, call: _Call, answer: list[Message]) -> None:
+    last = session.history.branch[-1].id if session.history.branch else None
+    session.add(answer)
+    session.drop(PREFIX)
+    session.put(_UNFINISHED, None)
+    session.put(_CALL, _Call(last, [], finished=True, reply=answer if session.is_view else []))
+    session.approvals = []
+
+
+def _end_of(session: Session, call: _Call) -> int:
+    """How many of the branch's messages the call saw."""
+    branch = session.history.branch
+    return next((place + 1 for place in reversed(range(len(branch))) if branch[place].id == call.last), 0)
+
+
+def _seen(session: Session, call: _Call) -> list[Message]:
+    return session.history.branch[: _end_of(session, call)] if call.seen is None else call.seen
+
+
+def _input(session: Session, call: _Call) -> list[Message]:
+    ids = set(call.input)
+    return [message for message in _seen(session, call) if message.id in ids]
+
+
+def _later_input(session: Session, call: _Call) -> list[Message]:
+    """What the user has said since the call began, except its own input again, which is how clients retry."""
+    later = [message for message in session.history.branch[_end_of(session, call) :] if message.role == "user"]
+    repeats = [tuple(message.parts) for message in _input(session, call)] if later else []
+    return [message for message in later if tuple(message.parts) not in repeats]
+
+
+def _storable(answer: Answer) -> Answer:
+    return structs.replace(answer, value=_plain(answer.value, "An answer"))
+
+
+def _plain(value: Any, what: str) -> Any:
+    try:
+        return to_jsonable_python(value, fallback=to_builtins, inf_nan_mode="strings", bytes_mode="base64")
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{what} must be text or plain data: {error}") from error
+
+
+async def as_answer(value: Any, response_format: Any) -> list[Message]:
+    """A function's result as a message. If the caller asked for a type, raises `OutputError` unless it is one.
+
+    That error is ours to raise. Left to the caller, it would be sent back as a new message, and every step repeated.
+    """
+    if value is None:
+        return []
+    if isinstance(value, Message):
+        parts = [part for part in value.parts if type(part) in (Text, Media)]
+        message, plain = structs.replace(value, role="assistant", content=parts, id=new_id()), value.text
+    else:
+        plain = _plain(value, "A workflow's result")
+        message = Message("assistant", value if isinstance(value, str) else json.encode(plain).decode())
+    if response_format is None or isinstance(response_format, dict | OutputFormat):
+        return [message]
+    try:
+        await _check(message, response_format)
+    except OutputError as error:
+        # A type that is not an object travels inside one.
+        message = structs.replace(message, content=json.encode({"value": plain}).decode())
+        try:
+            await _check(message, response_format)
+        except OutputError:
+            raise error from None
+    return [message]
+
+
+async def _check(message: Message, kind: Any) -> None:
+    async def answer(request: Request) -> Response[Any]:
+        return Response([message])
+
+    await respond_typed(answer, Request([]), kind, 0)
