@@ -198,6 +198,16 @@ async def test_typed_output_leaves_out_what_a_host_said_before_a_tool_call():
         assert (await A2AAgent(url, headers=ADA).run("Seat?", output=Seat)).value == Seat(4)
 
 
+async def test_a_context_and_its_approvals_hold_under_an_outer_agent():
+    ran, model = [], ScriptedClient("Hello.", call("refund", order=3), "Done.")
+    async with hosted(as_agent(model, tools=[refund_tool(ran)]), "a2a") as url:
+        outer, session = as_agent(as_chat_client(A2AAgent(url, headers=ADA), allow_non_chat_agents=True)), Session()
+        await outer.run("Hi", session=session)
+        [approval] = (await outer.run("Refund", session=session)).approvals
+        assert (await outer.run(session=session, resume=[approval.approve()])).text == "Done."
+    assert (said(model.requests[1]), ran) == (["Hi", "Hello.", "Refund"], [3])
+
+
 async def test_two_sessions_that_send_the_very_same_message_get_two_contexts():
     async with hosted(as_agent(ScriptedClient("One.", "Two.")), "a2a") as url:
         agent, hello = A2AAgent(url, headers=ADA), Message("user", "Hello")

@@ -80,7 +80,9 @@ class A2AAgent(RemoteAgent):
                     await _cancel(client, refused)
                     if not exchange.unseen:
                         return Response()
-                await self._follow(client, exchange.request(notes), reader)
+                message = exchange.request(notes)
+                await session.save(sync=False)  # so that a retry after a crash has the same message id
+                await self._follow(client, message, reader)
                 return exchange.response(reader)
             except (A2AError, RemoteAgentError, ParseError, DecodeError, httpx.HTTPError) as error:
                 raise self._translated(error) from error

@@ -81,10 +81,12 @@ class AGUIAgent(RemoteAgent):
         earlier = {call.opaque["id"]: call.id for call in _calls(request.messages) if call.provider == self._key}
         reader = RunReader(session, emit, self._key, earlier)
         body, headers = self._body(session, request, notes, questions), _HEADERS | await self._given_headers()
+        await session.save(sync=False)  # so that a crash cannot orphan the remote thread
         try:
             await self._endpoint.stream(body, headers, ReplyBuilder(request, discard), lambda: _Stream(reader))
         except ProviderError as error:
-            raise self._failure(error, error.upstream_status, getattr(error, "remote_code", None)) from error
+            cause = str(error).replace("The model's server", "Its server", 1)
+            raise self._failure(cause, error.upstream_status, getattr(error, "remote_code", None)) from error
         finally:
             for message in reader.messages:
                 session.put(f"{self._key}/origins/{message.id}", reader.origins.get(message.id))

@@ -19,6 +19,7 @@ from roundel.chat.approvals import Approval
 from roundel.errors import UsageError
 from roundel.hosting import Caller, Host, Limits
 from roundel.testing import ScriptedClient, call
+from roundel.workflows import Flow, workflow
 from tests.remote.support import ADA, KEYS, hosted, refund_tool, said
 from tests.support.programs import ROOT
 from tests.support.serving import serve, until
@@ -207,6 +208,18 @@ async def test_cancelling_a_paused_task_voids_its_approval_and_the_conversation_
             await client.cancel_task(t.CancelTaskRequest(id=after.id))
     assert (ran, texts(after)) == ([], ["Fine."])
     assert "not run" in said(model.requests[1])[2][0]
+
+
+async def test_cancelling_a_paused_workflow_lets_the_next_task_start_afresh():
+    @workflow
+    async def order(flow: Flow) -> str:
+        return f"{flow.text}: {await flow.confirm('Sure?')}"
+
+    async with hosted(order, "a2a") as url, connect(url) as client:
+        first = await send(client, "one")
+        await client.cancel_task(t.CancelTaskRequest(id=first.id))
+        second = await send(client, "two", context_id=first.context_id)
+        assert texts(await send(client, yes(second), task_id=second.id)) == ["two: True"]
 
 
 async def test_a_repeated_message_is_answered_from_the_store():
@@ -406,6 +419,8 @@ async def test_bad_requests_are_refused_with_their_cause_before_any_model_call()
             response = await http.post(url, json=body)
             error = response.json()["error"]
             assert (response.status_code, error["code"], cause in error["message"]) == (status, code, True), body
+        broken = await http.post(url, content="{", headers={"content-type": "application/json"})
+        assert (broken.status_code, broken.json()["error"]["code"]) == (400, -32700)
         assert (await http.post(url, content="{}", headers=ADA)).status_code == 415
         assert (await http.post(url, json=rpc("ListTasks"))).json()["result"]["totalSize"] == 0
     assert model.requests == []

@@ -4,7 +4,6 @@ from collections import abc
 from functools import partial
 from typing import Any
 
-from msgspec import json
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -13,11 +12,10 @@ from roundel.hosting.agents import Mapping
 from roundel.hosting.endpoints.a2a import manage, send
 from roundel.hosting.endpoints.a2a.card import CARD_PATH, Card
 from roundel.hosting.endpoints.a2a.live import Broadcast
-from roundel.hosting.endpoints.a2a.rpc import Call, Envelope, protocol_error, refusal
+from roundel.hosting.endpoints.a2a.rpc import Call, protocol_error, read_envelope, refusal
 from roundel.hosting.failures import report
 from roundel.hosting.gate import Endpoint, Gate, Visit
 
-_decoder = json.Decoder(Envelope)
 _Method = abc.Callable[[Call], abc.Awaitable[Response | None]]
 
 
@@ -49,9 +47,7 @@ def routes(
 
 async def _serve(methods: dict[str, _Method], visit: Visit) -> Response | None:
     await visit.choose()
-    given = await visit.read_json(_decoder)
-    if isinstance(given.id, str):  # it is repeated in every event
-        visit.gate.limits.check_id("id", given.id)
+    given = await read_envelope(visit)
     try:
         version = visit.request.headers.get("a2a-version") or ("0.3" if "/" in given.method else "1.0")
         if version.partition(".")[0] != "1":

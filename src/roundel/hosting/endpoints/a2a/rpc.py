@@ -18,6 +18,7 @@ with needs_extra("a2a"):
 T = TypeVar("T")
 _SERVER_ERROR = -32000
 _CODES = {reason.lower(): errors.JSON_RPC_ERROR_CODE_MAP[kind] for kind, reason in errors.A2A_ERROR_REASONS.items()}
+_CODES["parse_error"] = errors.JSON_RPC_ERROR_CODE_MAP[errors.JSONParseError]
 
 
 class Envelope(Struct):
@@ -25,6 +26,21 @@ class Envelope(Struct):
     id: str | int | None
     method: str
     params: Raw = Raw(b"{}")
+
+
+_decoder = json.Decoder(Envelope)
+
+
+async def read_envelope(visit: Visit) -> Envelope:
+    try:
+        given = await visit.read_json(_decoder)
+    except RequestError as error:
+        if type(error.__context__) is DecodeError:  # JSON-RPC tells broken JSON from JSON of the wrong shape
+            raise RequestError(error.status, "parse_error", error.public) from None
+        raise
+    if isinstance(given.id, str):  # it is repeated in every event
+        visit.gate.limits.check_id("id", given.id)
+    return given
 
 
 class Call:
