@@ -112,7 +112,10 @@ def new_host(**options):
 @asynccontextmanager
 async def connect(app, path="/agui"):
     """Serve an app, and yield ada's client of it."""
-    async with serve(app) as url, httpx.AsyncClient(timeout=60, limits=httpx.Limits(max_connections=None)) as http:
+    async with (
+        serve(app) as url,
+        httpx.AsyncClient(timeout=60, verify=False, trust_env=False, limits=httpx.Limits(max_connections=None)) as http,
+    ):
         yield Client(http, url + path)
 
 
