@@ -153,7 +153,7 @@ class Customer:
                 for interrupt in ending.get("outcome", {}).get("interrupts", ()):
                     yes = {"interruptId": interrupt["id"], "status": "resolved", "payload": {"approved": True}}
                     clicks = range(self.load.chance.choice((1, 2)))
-                    await asyncio.gather(*[self._finish({"messages": [], "resume": [yes]}) for _ in clicks])
+                    await asyncio.gather(*[self._finish({"messages": [message], "resume": [yes]}) for _ in clicks])
         except Stuck:
             self.stuck = True
 

@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import httpx
 import pytest
 
-from benchmarks.faults import FAULTS
+from benchmarks.faults import FAULTS, Customer, audit
 from tests.hosting.endpoints.agui.desk import contents, finish, idle, read_until, rejoined, results
 from tests.support.agui import Client, approve, user
 from tests.support.programs import ROOT, free_port, listening
@@ -76,3 +77,19 @@ def test_fault_script_finds_nothing_in_a_short_run():
 def test_fault_script_reports_a_store_that_forgets():
     status, counts = faults("--kills", "2", "--store", "sqlite:///:memory:")
     assert (status, counts["lost_turns"] > 0) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("texts", "payments", "interrupts", "fault"),
+    [
+        (["Paid acme-t"], 2, [], "double_refunds"),
+        ([], 1, [], "lost_turns"),
+        (["Paid acme-t"], 0, [], "lost_turns"),
+        (["Paid acme-t"], 1, [{"id": "open"}], "stuck_threads"),
+        (["Paid acme-t", "Done, for globex."], 1, [], "cross_tenant_reads"),
+    ],
+)
+def test_audit_names_each_kind_of_fault(texts, payments, interrupts, fault):
+    thread = {"messages": [{"id": text, "content": text} for text in texts], "interrupts": interrupts}
+    counts = audit(Customer(None, "acme", "t"), thread, Counter({"acme-t": payments}))
+    assert [name for name in FAULTS if counts[name]] == [fault]
