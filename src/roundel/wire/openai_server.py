@@ -198,6 +198,7 @@ class Function(Struct, kw_only=True):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class ToolEntry(Function):
@@ -216,7 +217,7 @@ def read_tools(tools: Sequence[ToolEntry] | None, choice: str | ToolEntry | None
         function = entry.function or entry
         if not VALID_NAME.fullmatch(function.name):
             raise ParameterError(f"tools[{index}]", "Its name must have 1 to 64 letters, digits, _ or -.")
-        specs.append(ToolSpec(function.name, function.description or "", function.parameters))
+        specs.append(ToolSpec(function.name, function.description or "", function.parameters, strict=function.strict))
     if isinstance(choice, ToolEntry):
         if choice.type != "function":
             raise unsupported("tool_choice", 'Use "auto", "none", "required" or one function.')

@@ -83,14 +83,16 @@ class ChatRequest(Struct):
         messages = [
             Message(m.role, m.content)  # type: ignore[arg-type]
             if type(m.content) is str and m.role in ("user", "assistant") and not m.tool_calls
-            else await _read_message(m, admit)
-            for m in self.messages
+            else await _read_message(m, index, admit)
+            for index, m in enumerate(self.messages)
         ]
         shared.check_results(messages, "messages")
         return messages
 
 
-async def _read_message(given: _Message, admit: Admit) -> Message:
+async def _read_message(given: _Message, index: int, admit: Admit) -> Message:
+    if given.content is None and given.role != "assistant":
+        raise shared.ParameterError(f"messages[{index}].content", "It is required.")
     parts = await shared.read_content(given.content or given.refusal, admit)
     if given.role == "tool":
         return shared.result_message(given.tool_call_id, parts)

@@ -107,9 +107,12 @@ class ResponsesRequest(Struct):
         messages: list[Message] = []
         calling: list[Part] | None = None  # calls that follow each other are parts of one message
         for index, item in enumerate(self.items):
-            if item.id in known or item.type in ("reasoning", "mcp_approval_request", "mcp_approval_response"):
+            if item.id in known:
                 continue
-            if item.type == "function_call":
+            if item.type == "message" and item.role in ("user", "assistant") and type(item.content) is str:
+                messages.append(Message(item.role, item.content))
+                calling = None
+            elif item.type == "function_call":
                 if not item.call_id or not item.name:
                     raise ParameterError(f"input[{index}]", "A function_call needs call_id and name.")
                 if calling is None:
@@ -117,12 +120,9 @@ class ResponsesRequest(Struct):
                     calling = [Text(said)] if said else []
                     messages.append(Message("assistant", calling))
                 calling.append(shared.read_call(item.call_id, item.name, item.arguments))
-                continue
-            calling = None
-            if item.type == "message" and item.role in ("user", "assistant") and type(item.content) is str:
-                messages.append(Message(item.role, item.content))
-            else:
+            elif item.type not in ("reasoning", "mcp_approval_request", "mcp_approval_response"):
                 messages.append(await _read_item(item, f"input[{index}]", admit))
+                calling = None
         return messages
 
 

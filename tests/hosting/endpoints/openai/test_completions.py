@@ -13,7 +13,7 @@ from tests.support.openai_endpoint import WEATHER, hosted, said
 from tests.support.serving import until
 
 HELLO = [{"role": "user", "content": "Hello"}]
-TOOLS = [{"type": "function", "function": WEATHER}]
+TOOLS = [{"type": "function", "function": WEATHER | {"strict": True}}]
 
 
 class Verdict(BaseModel):
@@ -69,6 +69,7 @@ async def test_the_callers_tools_come_back_as_calls_and_their_results_reach_the_
         results = [{"role": "tool", "tool_call_id": c.id, "content": c.function.arguments} for c in calls]
         done = await ask(client, stream, [*HELLO, choice.message, *results], tools=TOOLS)
     assert done.choices[0].message.content == "Ok"
+    assert [(spec.name, spec.strict) for spec in model.requests[0].options.tools][-1] == ("weather", True)
     assert said(model.requests[1])[2:] == [("tool", '{"city":"Oslo"}'), ("tool", '{"city":"Rome"}')]
 
 
@@ -201,6 +202,7 @@ async def test_what_cannot_be_honoured_or_read_is_refused_by_name():
         ("response_format", {"response_format": {"type": "grammar"}}),
         ("temperature", {"temperature": 3}),
         ("messages", {"messages": []}),
+        ("messages[0].content", {"messages": [{"role": "user"}]}),
         ("messages[0].role", {"messages": [{"role": "king", "content": "Hi"}]}),
         ("messages", {"messages": [*HELLO, {"role": "tool", "tool_call_id": "c", "content": "?"}]}),
         ("messages", {"messages": [*HELLO, called]}),

@@ -146,6 +146,18 @@ async def test_a_failure_whose_id_nobody_saw_does_not_keep_a_deleted_response_al
         assert await stored_bytes(store) == []
 
 
+async def test_a_detached_response_can_be_cancelled():
+    host = new_host(on_disconnect="continue")
+    host.map_openai("/v1", Desk([asyncio.Event()]).agent)
+    async with connect(host) as client:
+        async with await client.responses.create(model="desk", input="Hi", stream=True) as events:
+            id = (await anext(events)).response.id
+        assert (await client.responses.retrieve(id)).status == "in_progress"
+        await client.responses.cancel(id)
+        await until(lambda: not host.gate.runner.live)
+        assert (await client.responses.retrieve(id)).status == "cancelled"
+
+
 async def test_deleting_a_live_response_cancels_it_and_nothing_revives_it():
     store = MemoryStore()
     async with hosted(Desk(["Half ", asyncio.Event()]).agent, store=store) as client:

@@ -47,6 +47,8 @@ async def create_response(visit: Visit, *, detach: bool) -> Response | None:
             if not detach:
                 stack.enter_context(common.cancelled_on_disconnect(visit, run))
 
+        del body, given  # a long transcript need not be held twice for as long as its stream lasts
+
         def conclude(ending: Ending) -> Ending:
             ending = common.refuse_pause(run, ending)
             writer.conclude(ending, run.response)
