@@ -5,9 +5,20 @@ from typing import TYPE_CHECKING
 from roundel._util import lazy_exports
 
 if TYPE_CHECKING:
+    from roundel.providers.anthropic import Anthropic
     from roundel.providers.local import Local
     from roundel.providers.named import client_for
     from roundel.providers.openai_chat import OpenAIChat
+    from roundel.providers.openai_responses import OpenAIResponses
 
-__all__ = ["Local", "OpenAIChat", "client_for"]
-__getattr__ = lazy_exports(__name__, {"Local": "local", "OpenAIChat": "openai_chat", "client_for": "named"})
+__all__ = ["Anthropic", "Local", "OpenAIChat", "OpenAIResponses", "client_for"]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "Anthropic": "anthropic",
+        "Local": "local",
+        "OpenAIChat": "openai_chat",
+        "OpenAIResponses": "openai_responses",
+        "client_for": "named",
+    },
+)

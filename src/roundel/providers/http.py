@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import random
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import urlsplit
 
@@ -12,48 +14,80 @@ from msgspec import json
 
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.exchange import Response
-from roundel.errors import ProviderConnectionError, ProviderError, UsageError
+from roundel.errors import ContextOverflowError, ProviderConnectionError, ProviderError, UsageError
 from roundel.providers import pool
+from roundel.providers.address import parse_url
 from roundel.wire.failures import provider_error
-from roundel.wire.sse import Event, EventReader
+from roundel.wire.reader import Reader
+from roundel.wire.sse import MAX_EVENT_BYTES, Event, EventReader
 
 if TYPE_CHECKING:
     import aiohttp
 
 log = logging.getLogger("roundel.providers")
 _MAX_ERROR_BYTES = 64 << 10
+_MAX_MESSAGE = 2000
 _MAX_RETRY_AFTER = 60.0
+_WAIT_FOR_EOF = 0.5
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
+_MIN_SECRET = 5  # a shorter key is a placeholder, and masking it would garble ordinary words
 
 
 class StreamReader(Protocol):
-    """One API's reader of one response."""
+    """A reader of events that are not a model's reply. It is given all of them, up to the end of the body."""
 
     def read(self, events: Sequence[Event]) -> None: ...
     def finish(self) -> Response[Any]: ...
+
+
+class _ToTheEnd:
+    """Gives a `StreamReader` the interface of a `Reader`."""
+
+    ended = False
+
+    def __init__(self, inner: StreamReader) -> None:
+        self._inner, self._events = inner, EventReader()
+
+    def feed(self, chunk: bytes) -> None:
+        self._inner.read(self._events.feed(chunk))
+
+    def feed_whole(self, body: bytes) -> None:
+        raise provider_error(body)
+
+    def finish(self) -> Response[Any]:
+        self.feed(b"\n\n")
+        return self._inner.finish()
 
 
 class Endpoint:
     """One URL that streams replies. It honours the proxy variables, and never follows a redirect with a key."""
 
     def __init__(self, url: str, *, connect_timeout: float, idle_timeout: float, max_retries: int) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise UsageError("base_url must begin with http:// or https:// and name a host.")
-        self._url, self._scheme, self.host = url, parts.scheme, parts.netloc.rpartition("@")[2]
+        self._parts, self._url = parse_url(url), url
+        self.host = self._parts.netloc
         self._connect_timeout, self._idle_timeout, self._max_retries = connect_timeout, idle_timeout, max_retries
         self._settings: dict[str, Any] | None = None
 
     async def stream(
-        self, body: object, headers: Mapping[str, str], reply: ReplyBuilder, new_reader: Callable[[], StreamReader]
+        self,
+        body: object,
+        headers: Mapping[str, str],
+        reply: ReplyBuilder,
+        new_reader: Callable[[], Reader | StreamReader],
     ) -> Response[Any]:
         """Post `body`, and retry a passing failure for as long as nothing of the reply has been emitted."""
-        data, attempt = json.encode(body), 0
+        try:
+            data, attempt = json.encode(body), 0
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"The request cannot be sent as JSON: {error}") from error
         while True:
-            hints: dict[str, str] = {}
+            hints: dict[str, float] = {}
             try:
                 return await self._post(data, headers, new_reader(), hints)
             except ProviderError as error:
-                delay = _retry_delay(error, attempt, hints.get("retry-after"))
+                # Servers quote the key that they refuse, and aiohttp's own errors carry the request's headers.
+                error.args, error.__context__ = (self._masked(str(error), headers),), None
+                delay = _retry_delay(error, attempt, hints.get("wait", 0.0))
                 if reply.started or attempt >= self._max_retries or delay is None:
                     raise
                 log.info("Retrying %s in %.1f s: %s", self.host, delay, error)
@@ -61,25 +95,29 @@ class Endpoint:
             attempt += 1
 
     async def _post(
-        self, data: bytes, headers: Mapping[str, str], reader: StreamReader, hints: dict[str, str]
+        self, data: bytes, headers: Mapping[str, str], given: Reader | StreamReader, hints: dict[str, float]
     ) -> Response[Any]:
         import aiohttp
 
+        reader = given if isinstance(given, Reader) else _ToTheEnd(given)
         session = await pool.http_session(self)
         try:
             async with session.post(self._url, data=data, headers=headers, **self._request_settings()) as response:
-                if response.status != 200 or "json" in response.headers.get("content-type", ""):
-                    hints["retry-after"] = response.headers.get("retry-after", "")
-                    raise provider_error(
-                        await _read_some(response), None if response.status == 200 else response.status
-                    )
-                events, content = EventReader(), response.content
-                while chunk := await content.readany():
-                    reader.read(events.feed(chunk))
-                reader.read(events.feed(b"\n\n"))
+                content, kind = response.content, response.headers.get("content-type", "")
+                if response.status != 200:
+                    hints["wait"] = _asked_wait(response.headers)
+                    raise provider_error(await _read_some(content, _MAX_ERROR_BYTES), response.status)
+                if kind.startswith(("application/json", "text/html")):
+                    reader.feed_whole(await _read_some(content, MAX_EVENT_BYTES))
+                while not reader.ended and (chunk := await content.readany()):
+                    reader.feed(chunk)
+                if not content.is_eof():  # the connection can be used again only if its body has ended
+                    async with asyncio.timeout(_WAIT_FOR_EOF):
+                        await content.wait_eof()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
-            cause = str(error) or type(error).__name__
-            raise ProviderConnectionError(f"The connection to {self.host} failed: {cause}") from error
+            if not reader.ended:
+                cause = str(error) or type(error).__name__
+                raise ProviderConnectionError(f"The connection to {self.host} failed: {cause}") from None
         return reader.finish()
 
     def _request_settings(self) -> dict[str, Any]:
@@ -89,7 +127,10 @@ class Endpoint:
             import aiohttp
 
             # aiohttp's trust_env would look this up in a thread for every request, and add credentials from .netrc.
-            proxy = getproxies().get(self._scheme)
+            proxies = getproxies()
+            proxy = proxies.get(self._parts.scheme) or proxies.get("all")
+            if proxy and "://" not in proxy:
+                proxy = f"http://{proxy}"
             self._settings = {
                 "proxy": None if not proxy or proxy_bypass(self.host) else proxy,
                 "timeout": aiohttp.ClientTimeout(sock_connect=self._connect_timeout, sock_read=self._idle_timeout),
@@ -97,31 +138,42 @@ class Endpoint:
             }
         return self._settings
 
+    def _masked(self, message: str, headers: Mapping[str, str]) -> str:
+        secrets = [value.rpartition(" ")[2] for name, value in headers.items() if _SECRET_HEADER.search(name)]
+        secrets += [self._parts.query, urlsplit(self._request_settings()["proxy"] or "").password or ""]
+        for secret in secrets:
+            if len(secret) >= _MIN_SECRET:
+                message = message.replace(secret, "***")
+        return message[:_MAX_MESSAGE]
+
     async def aclose(self) -> None:
         await pool.release(self)
 
 
-async def _read_some(response: "aiohttp.ClientResponse") -> bytes:
-    body = b""
-    while len(body) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
+async def _read_some(content: "aiohttp.StreamReader", limit: int) -> bytes:
+    body = bytearray()
+    while len(body) < limit and (chunk := await content.readany()):
         body += chunk
-    return body
+    return bytes(body)
 
 
-def _retry_delay(error: ProviderError, attempt: int, retry_after: str | None) -> float | None:
+def _retry_delay(error: ProviderError, attempt: int, asked: float) -> float | None:
     """Seconds to wait, or None if trying again would not help soon."""
     status = error.upstream_status or 0
-    if not (isinstance(error, ProviderConnectionError) or status in (408, 429) or status >= 500):
+    passing = isinstance(error, ProviderConnectionError) or status in (408, 429) or status >= 500
+    if not passing or isinstance(error, ContextOverflowError) or asked > _MAX_RETRY_AFTER:
         return None
-    asked = _seconds(retry_after) if retry_after else 0.0
-    return None if asked > _MAX_RETRY_AFTER else asked + random.uniform(0.1, 0.5) * 2.0 ** min(attempt, 4)
+    return asked + random.uniform(0.1, 0.5) * 2.0 ** min(attempt, 4)
 
 
-def _seconds(retry_after: str) -> float:
-    from email.utils import mktime_tz, parsedate_tz
+def _asked_wait(headers: Mapping[str, str]) -> float:
+    """The seconds that the server asks for: OpenAI's milliseconds, or a standard count or date."""
+    from email.utils import parsedate_to_datetime
 
-    try:
-        return max(0.0, float(retry_after))
-    except ValueError:
-        date = parsedate_tz(retry_after)
-        return max(0.0, mktime_tz(date) - time.time()) if date else 0.0
+    with suppress(ValueError):
+        return max(0.0, float(headers.get("retry-after-ms", "")) / 1000)
+    with suppress(ValueError):
+        return max(0.0, float(headers.get("retry-after", "")))
+    with suppress(ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time())
+    return 0.0

@@ -57,6 +57,9 @@ class EventReader:
 
 
 def _parse(block: bytes) -> Event | None:
+    first, found, rest = block.partition(b"\ndata: ")
+    if found and first[:7] == b"event: " and 10 not in first and 10 not in rest:
+        return (first[7:], rest)
     name, data = b"", []
     for line in block.split(b"\n"):
         field, _, value = line.partition(b":")

@@ -1,0 +1,45 @@
+"""The client for OpenAI's Responses API."""
+
+from collections.abc import Container
+from typing import Any, Unpack
+
+from roundel.chat.exchange import Request, Response
+from roundel.chat.updates import Emit
+from roundel.providers.address import named_server
+from roundel.providers.base import HttpClient, Settings
+from roundel.wire.openai_responses import MEDIA, request_body
+from roundel.wire.openai_responses_reader import ResponsesReader
+from roundel.wire.prompt import Json, Prompt
+
+
+class OpenAIResponses(HttpClient):
+    """OpenAI's Responses API, or that of the named `provider` or of the server at `base_url`.
+
+    By default the server keeps nothing, and reasoning travels encrypted with the history. With `store=True` it holds
+    the conversation: each response has a `conversation_id`, and an agent then sends only what is new.
+    """
+
+    _path = "responses"
+    _reader = ResponsesReader
+    _holds_conversations = True
+
+    def __init__(
+        self, model: str, *, provider: str | None = None, store: bool = False, **settings: Unpack[Settings]
+    ) -> None:
+        super().__init__(model, named_server(provider), store, **settings)
+        self._store = store
+
+    @property
+    def _media(self) -> Container[str]:
+        return MEDIA
+
+    def _body(self, prompt: Prompt, request: Request) -> Json:
+        history = request.parent.history.branch if request.parent and prompt.options.conversation_id else ()
+        sent = {message.id for message in prompt.messages} if history else ()
+        held = (call for message in history if message.id not in sent for call in message.tool_calls)
+        held_ids = {call.id: call.opaque["call_id"] for call in held if call.provider == prompt.issuer}
+        return request_body(prompt, self._server, store=self._store, held_ids=held_ids)
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        response = await super().respond(request, emit)
+        return response.replace(conversation_id=response.response_id) if self._store else response

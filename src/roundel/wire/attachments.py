@@ -1,0 +1,98 @@
+"""Sorts attachments into those that an API takes, those that can travel as text, and those left out."""
+
+import base64
+import re
+from collections.abc import Container, Sequence
+
+from msgspec import structs
+
+from roundel.chat.messages import Media, Message, Part, Text, ToolResult, labelled_data
+from roundel.chat.updates import Emit, Notice
+
+AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/wave": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_TEXT_TYPE = re.compile(r"text/.+|application/(.+\+)?(json|xml|yaml|x-yaml|toml)")
+_DATA_URL = re.compile(r"data:([^,]*);base64,")
+_MAX_NOTICES = 20
+
+
+def form_of(media: Media) -> str | None:
+    """One of image, pdf, audio and video, with "_url" or "_file" unless it is inline. None if no API reads it."""
+    source = "" if media.data else "_url" if media.url else "_file" if media.file_id else None
+    kind = "pdf" if media.kind == "document" else media.kind
+    if source is None or not (media.media_type or source):
+        return None
+    known: Container[str] | None = {"image": _IMAGE_TYPES, "pdf": ("application/pdf",), "audio": AUDIO_FORMATS}.get(
+        kind
+    )
+    return None if known and media.media_type and media.media_type not in known else kind + source
+
+
+def url_of(media: Media) -> str:
+    """Its data as a URL, or its address."""
+    return f"data:{media.media_type};base64,{media.data}" if media.data else media.url or ""
+
+
+def has_media(message: Message) -> bool:
+    """Whether the message, or a result in it, has an attachment."""
+    return any(type(part) is Media or (type(part) is ToolResult and part.media) for part in message.parts)
+
+
+def fit_attachments(messages: Sequence[Message], forms: Container[str], provider: str, emit: Emit) -> list[Message]:
+    """The messages with text in place of each attachment that is not in one of the `forms`.
+
+    Only what came after the model's last answer earns a `Notice`, so that each is reported once.
+    """
+    fitted = list(messages)
+    places = [i for i, message in enumerate(fitted) if type(message.content) is not str and has_media(message)]
+    answered = max((i for i, message in enumerate(fitted) if message.role == "assistant"), default=-1) if places else 0
+    fresh: list[Media] = []
+    for place in places:
+        message = fitted[place]
+        fit = _Fit(forms if message.role in ("user", "tool") else (), provider, fresh if place > answered else [])
+        fitted[place] = structs.replace(message, content=[fit.part(part) for part in message.parts])
+    for media in fresh[:_MAX_NOTICES]:
+        emit(Notice("part_skipped", f"An attachment was left out: the model cannot read this {media.kind}."))
+    return fitted
+
+
+class _Fit:
+    def __init__(self, forms: Container[str], provider: str, skipped: list[Media]) -> None:
+        self._forms, self._provider, self._skipped = forms, provider, skipped
+
+    def part(self, part: Part) -> Part:
+        if type(part) is not ToolResult:
+            return self._media(part) if type(part) is Media else part
+        fitted = [self._media(media) for media in part.media]
+        content = "\n".join(filter(None, [part.content, *(each.text for each in fitted if type(each) is Text)]))
+        return structs.replace(part, content=content, media=tuple(each for each in fitted if type(each) is Media))
+
+    def _media(self, media: Media) -> Media | Text:
+        media = _normalised(media)
+        if (text := _as_text(media)) is not None:
+            return Text(labelled_data("An attached file", {"name": media.name, "text": text}).text)
+        form = form_of(media)
+        if (
+            form
+            and form in self._forms
+            and not (form.endswith("_file") and media.provider not in (None, self._provider))
+        ):
+            return media
+        self._skipped.append(media)
+        return Text(f"[An attachment was left out, because you cannot read this {media.kind}.]")
+
+
+def _normalised(media: Media) -> Media:
+    if media.url and (inline := _DATA_URL.match(media.url)):
+        media = structs.replace(media, media_type=inline[1], data=media.url[inline.end() :], url=None)
+    plain = (media.media_type or "").partition(";")[0].strip().lower()
+    return structs.replace(media, media_type="image/jpeg" if plain == "image/jpg" else plain or None)
+
+
+def _as_text(media: Media) -> str | None:
+    if not (media.data and _TEXT_TYPE.fullmatch(media.media_type or "")):
+        return None
+    try:
+        return base64.b64decode(media.data).decode(errors="replace")
+    except ValueError:
+        return None
