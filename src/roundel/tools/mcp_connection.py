@@ -1,0 +1,180 @@
+"""Keeps MCP connections open between calls, whichever tasks make them."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from functools import cache
+from typing import Any, TypeAlias
+
+from roundel._util import uninterrupted
+from roundel.errors import RoundelError, needs_extra
+
+with needs_extra("mcp"):
+    import httpx2
+    from mcp import Client
+    from mcp.client.streamable_http import streamable_http_client
+
+log = logging.getLogger("roundel.mcp")
+
+Opener: TypeAlias = Callable[[], AbstractAsyncContextManager[Client]]
+_MAX_EVENT_BYTES = 32 << 20  # one event holds a whole result, with its images
+_running: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+
+
+class McpError(RoundelError):
+    """An MCP server could not be started or reached, or did not list its tools."""
+
+    code = "tool_server_error"
+    status = 502
+    public = "A tool server is not available."
+
+
+def cause_of(error: BaseException) -> str:
+    """What went wrong, from inside the SDK's exception groups."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error) or type(error).__name__
+
+
+@cache
+def _ssl_context() -> Any:
+    return httpx2.create_ssl_context()
+
+
+@asynccontextmanager
+async def open_http(url: str, headers: Mapping[str, str]) -> AsyncIterator[Client]:
+    """A client of a Streamable HTTP server. It follows no redirect to another origin, so headers stay there."""
+    statuses: list[int] = []
+
+    async def note(response: httpx2.Response) -> None:
+        statuses[:] = [response.status_code]
+
+    # No time-out on reading and no pool limit: each call holds a connection, and has its tool's time-out.
+    http = httpx2.AsyncClient(
+        headers=headers,
+        verify=_ssl_context(),
+        timeout=httpx2.Timeout(30, read=None),
+        limits=httpx2.Limits(max_connections=None),
+        event_hooks={"response": [note]},
+    )
+    transport = streamable_http_client(
+        url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
+    )
+    try:
+        async with http, Client(transport) as client:
+            yield client
+    except Exception as error:
+        if statuses and statuses[0] >= 400:  # the SDK's error leaves the status out
+            raise McpError(f"HTTP {statuses[0]}: {cause_of(error)}") from error
+        raise
+
+
+class Connection:
+    """One client, inside a task of its own: the SDK must be entered and left by the same task."""
+
+    def __init__(self, opener: Opener, connect_timeout: float) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.users, self.retired = 0, False
+        self.idle_timer: asyncio.TimerHandle | None = None
+        self._client: Client | None = None
+        self._error: BaseException = McpError("it was closed")
+        self._settled, self._closing = asyncio.Event(), asyncio.Event()
+        # An empty context, because the connection outlives the run that opened it.
+        self.task = self.loop.create_task(self._live(opener, connect_timeout), context=contextvars.Context())
+        _running.add(self.task)
+        self.task.add_done_callback(_running.discard)
+        self.task.add_done_callback(lambda _: self._settled.set())
+
+    async def _live(self, opener: Opener, connect_timeout: float) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                async with asyncio.timeout(connect_timeout):
+                    self._client = await stack.enter_async_context(opener())
+                self._settled.set()
+                await self._closing.wait()
+        except TimeoutError:
+            self._error = McpError(f"it did not answer within {connect_timeout:g} s")
+        except Exception as error:
+            self._error = error
+            if self._client:
+                log.warning("An MCP connection failed: %s", cause_of(error))
+        finally:
+            self._client, self.retired = None, True
+
+    async def client(self, name: str) -> Client:
+        await self._settled.wait()
+        if self._client is None:
+            raise McpError(f"Cannot connect to the MCP server {name}: {cause_of(self._error)}") from self._error
+        return self._client
+
+    def close(self) -> None:
+        """Begin to close. `task` ends when the connection has."""
+        if not self._closing.is_set():
+            self.retired = True
+            self._closing.set()
+            if self.idle_timer:
+                self.idle_timer.cancel()
+            if not self._settled.is_set():
+                self.task.cancel()
+
+
+class Connections:
+    """One server's connections, by key. Beyond `max_idle` unused ones, those used longest ago close."""
+
+    def __init__(self, connect_timeout: float, max_idle: int) -> None:
+        self._connect_timeout, self._max_idle = connect_timeout, max_idle
+        self._current: dict[Hashable, Connection] = {}
+        self._all: set[Connection] = set()
+
+    @asynccontextmanager
+    async def use(self, key: Hashable, opener: Opener, idle_timeout: float | None) -> AsyncIterator[Connection]:
+        """The connection for `key`, made if need be. Mark it `retired`, and it closes after its last user."""
+        place = (asyncio.get_running_loop(), key)
+        connection = self._current.pop(place, None)
+        if connection is None or connection.retired:
+            connection = Connection(opener, self._connect_timeout)
+            self._all.add(connection)
+            connection.task.add_done_callback(lambda _: self._forget(place, connection))
+        self._current[place] = connection
+        connection.users += 1
+        if connection.idle_timer:
+            connection.idle_timer.cancel()
+        try:
+            yield connection
+        finally:
+            connection.users -= 1
+            if not connection.users:
+                self._rest(connection, idle_timeout)
+
+    def _rest(self, connection: Connection, idle_timeout: float | None) -> None:
+        loop = connection.loop
+        if connection.retired:
+            connection.close()
+        elif idle_timeout is not None:
+            connection.idle_timer = loop.call_later(idle_timeout, connection.close, context=contextvars.Context())
+        if len(self._current) > self._max_idle:
+            idle = [
+                each for each in [*self._current.values()] if each.loop is loop and not (each.users or each.retired)
+            ]
+            for each in idle[: -self._max_idle]:
+                each.close()
+
+    def _forget(self, place: Hashable, connection: Connection) -> None:
+        self._all.discard(connection)
+        if self._current.get(place) is connection:
+            del self._current[place]
+
+    async def aclose(self) -> None:
+        """Close this event loop's connections, and wait until their processes have ended."""
+        mine = [each for each in [*self._all] if each.loop is asyncio.get_running_loop()]
+        for each in mine:
+            each.close()
+        await uninterrupted(asyncio.gather(*(each.task for each in mine), return_exceptions=True))
+
+    def abandon(self) -> None:
+        """Begin to close every connection. The garbage collector calls this, on any thread."""
+        for each in [*self._all]:
+            with suppress(RuntimeError):  # its loop has closed
+                each.loop.call_soon_threadsafe(each.close)
