@@ -1,8 +1,12 @@
 import asyncio
+import json
 import stat
 
 import pytest
 from pydantic import BaseModel
+from starlette.applications import Starlette
+from starlette.responses import PlainTextResponse
+from starlette.routing import Route
 
 from roundel import (
     Agent,
@@ -31,13 +35,14 @@ from roundel.middleware import (
     Telemetry,
     Window,
 )
+from roundel.providers import OpenAIChat
 from roundel.testing import ScriptedClient, call
 from tests.support.agui import Client, connect, new_host, user
-from tests.support.serving import until
+from tests.support.serving import serve, until
 
 
-def counting(kind=ScriptedClient):
-    model = kind(otherwise=lambda request: f"answer {len(model.requests)}")
+def counting():
+    model = ScriptedClient(otherwise=lambda request: f"answer {len(model.requests)}")
     return model
 
 
@@ -112,6 +117,19 @@ async def test_servers_and_unnamed_models_do_not_share_answers():
     clients = [Fixed("a"), Fixed("b"), Remote("c"), Remote("d")] * 2
     assert [(await client.use(cache).complete("Hi")).text for client in clients] == [*"abcdabcd"]
     assert cache.hits == 4
+
+
+async def test_two_deployments_on_one_server_do_not_share_answers():
+    async def complete(request):
+        chunk = {"choices": [{"delta": {"content": request.path_params["name"]}, "finish_reason": "stop"}]}
+        return PlainTextResponse(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
+
+    cache = Cache()
+    async with serve(Starlette(routes=[Route("/{name}/chat/completions", complete, methods=["POST"])])) as url:
+        for name in "abab":
+            async with OpenAIChat("m", base_url=f"{url}/{name}").use(cache) as client:
+                assert (await client.complete("Hi")).text == name
+    assert cache.hits == 2
 
 
 async def test_what_an_outer_provider_adds_is_in_the_key():

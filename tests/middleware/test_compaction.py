@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from roundel import ChatOptions, Message, Session, ToolCall, ToolResult, as_agent
 from roundel.errors import ContextOverflowError, ProviderError, UsageError
 from roundel.middleware import Context, ContextProviders, Summarize, Window
+from roundel.remote import AGUIAgent
 from roundel.testing import ScriptedClient, call
+from tests.support.agui import hosted
 
 
 def size(message):
@@ -120,6 +122,13 @@ async def test_another_branchs_summary_is_not_shown():
     await agent.run([*chat(10), "now"], session=session)
     assert '["",' in texts(writer.requests[0])[0]
     assert "notes" in texts(model.requests[-1])[0]
+
+
+async def test_a_remote_agent_is_left_to_fit_its_own_history():
+    model = ScriptedClient("ok")
+    async with hosted(as_agent(model)) as ada:
+        await AGUIAgent(ada.url, headers=ada.headers).use(Summarize(400)).run([*chat(20), "now"])
+    assert [len(request.messages) for request in model.requests] == [41]
 
 
 async def test_a_summary_that_fails_leaves_a_window(caplog):

@@ -64,6 +64,15 @@ async def test_a_backup_agent_is_not_tried_after_a_tool_ran():
     assert (paid, backup.requests) == ([1], [])
 
 
+async def test_one_agent_as_a_client_stands_in_for_the_whole_of_another():
+    backup = ScriptedClient("backup")
+    first, second = (
+        as_chat_client(as_agent(m, instructions=t)) for m, t in [(ScriptedClient(DOWN), "a"), (backup, "b")]
+    )
+    assert (await first.use(Fallback(second)).complete("Hi")).text == "backup"
+    assert backup.requests[0].options.instructions == "b"
+
+
 async def test_a_backup_agents_turn_is_stored_once():
     class Sorry(Agent):
         async def respond(self, request, emit):

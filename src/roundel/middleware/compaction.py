@@ -11,7 +11,7 @@ from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Media, Message, Part, Text, ToolCall, ToolResult, labelled_data
 from roundel.chat.options import ChatOptions
 from roundel.chat.pairing import paired
-from roundel.chat.responder import Respond
+from roundel.chat.responder import Handler, Respond
 from roundel.chat.updates import Emit, discard
 from roundel.errors import ContextOverflowError, EmptyReplyError, ProviderError, UsageError
 from roundel.middleware.base import Effects, ModelMiddleware, require_positive
@@ -92,6 +92,10 @@ def _shortened(message: Message, tokens: int) -> Message:
     return structs.replace(message, content=results)
 
 
+async def _unchanged(request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+    return await call_next(request, emit)
+
+
 class Window(ModelMiddleware):
     """Leaves out the oldest messages, so that the model's input stays within `max_tokens`.
 
@@ -105,6 +109,10 @@ class Window(ModelMiddleware):
         require_positive(max_tokens=max_tokens)
         self.max_tokens, self._count = max_tokens, count or message_tokens
         self.cache_key: tuple[Any, ...] | None = None if count else (max_tokens,)
+
+    def bind_model(self, client: ChatClient) -> Handler:
+        # To the tool loop a remote agent is a model, but it keeps its own history and fits it to its own model.
+        return _unchanged if client.info.provider == "remote" else self
 
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         if request.options.conversation_id:  # the provider holds the history, and we see only its end

@@ -38,7 +38,10 @@ class Fallback(ModelMiddleware):
         self.cache_key = backups
 
     def bind(self, target: Responder) -> Handler:
-        if self._clients:
+        agents_as_clients = all(
+            isinstance(each, ChatClient) and not is_model(each) for each in (target, *self._backups)
+        )
+        if self._clients and not agents_as_clients:
             return super().bind(target)
         if is_model(target):
             raise UsageError("An agent cannot stand in for a model. Wrap the backup in as_chat_client().")

@@ -35,7 +35,9 @@ class Observer(ModelMiddleware):
         """Report one tool call."""
 
     def bind(self, target: Responder) -> Handler:
-        return self.bind_model(target) if is_model(target) else partial(self._observe, target.get_service(Agent))
+        if is_model(target):
+            return self.bind_model(target)
+        return partial(self._observe, target.get_service(Agent))  # type: ignore[type-abstract]
 
     def bind_model(self, client: ChatClient) -> Handler:
         return partial(self.model_call, client.info)
