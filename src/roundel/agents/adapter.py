@@ -9,7 +9,7 @@ from msgspec import structs
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import ChatAgent
 from roundel.agents.session import Session
-from roundel.agents.turn import take_turn
+from roundel.agents.turn import as_new_turn, take_turn
 from roundel.chat.ambient import current_run
 from roundel.chat.client import AGENT_PROVIDER, ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
@@ -79,7 +79,7 @@ class AgentClient(ChatClient):
         if self.session is None and request.parent:
             response = await self._run_inside(request.parent, inner, sink)
         else:
-            response = await take_turn(self.agent, inner, sink)
+            response = await take_turn(self.agent, inner if request.parent else as_new_turn(inner), sink)
         if self._id and not reported:
             emit(Update(conversation_id=self._id))
         return response.replace(messages=list(response.messages), conversation_id=self._id, response_id=None)

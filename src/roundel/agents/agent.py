@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar, Unpack
 
-from msgspec import structs
-
-from roundel._util import new_id, run_blocking
+from roundel._util import run_blocking
 from roundel.agents.session import Session
 from roundel.agents.subagent import AgentTool
-from roundel.agents.turn import take_turn
+from roundel.agents.turn import as_new_turn, take_turn
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Messages
@@ -16,6 +14,7 @@ from roundel.chat.options import ChatOptions
 from roundel.chat.responder import Handler, Layer, Responder, make_request
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
+from roundel.errors import UsageError
 from roundel.tools.tool import Tool, ToolSettings
 
 T = TypeVar("T")
@@ -79,15 +78,9 @@ class Agent(Responder):
         return AgentTool(self, name, description, **settings)
 
     async def _send(self, request: Request, emit: Emit) -> Response[Any]:
-        if (session := request.session) and request.messages and not request.resume:
-            *earlier, last = request.messages
-            # A session skips ids that it has, but the caller means this one as a new turn.
-            if (
-                last.role == "user"
-                and session.history.on_branch.get(last.id, session.history.head) != session.history.head
-            ):
-                request = request.replace(messages=[*earlier, structs.replace(last, id=new_id())])
-        return await take_turn(self, request, emit)
+        if not isinstance(request.session, Session | None):
+            raise UsageError(f"session must be a Session, not {type(request.session).__name__}.")
+        return await take_turn(self, as_new_turn(request), emit)
 
 
 class DelegatingAgent(Agent):

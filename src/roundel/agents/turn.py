@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from roundel._util import new_id
 from roundel.agents.calls import callers_calls
 from roundel.agents.session import Session
 from roundel.chat.announcer import Announcer
@@ -24,6 +25,16 @@ class _Resumed(Struct):
 
     since: int
     until: int | None = None
+
+
+def as_new_turn(request: Request) -> Request:
+    """A session skips ids that it has, but a program that sends an answered message again means a new turn."""
+    if (session := request.session) and request.messages and not request.resume:
+        *earlier, last = request.messages
+        head = session.history.head
+        if last.role == "user" and session.history.on_branch.get(last.id, head) != head:
+            return request.replace(messages=[*earlier, structs.replace(last, id=new_id())])
+    return request
 
 
 async def take_turn(agent: Responder, request: Request, emit: Emit) -> Response[Any]:

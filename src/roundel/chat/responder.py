@@ -55,6 +55,8 @@ async def respond_announced(target: Responder, request: Request, emit: Emit) -> 
 
 def make_request(messages: Messages, options: ChatOptions | None, resume: Iterable[Answer], session: Any) -> Request:
     """The request behind a public call."""
+    if not isinstance(options, ChatOptions | None):
+        raise UsageError(f"options must be a ChatOptions, not {type(options).__name__}.")
     answers = tuple(resume)
     if not all(isinstance(answer, Answer) for answer in answers):
         raise UsageError("resume takes answers: pass approval.approve() or approval.refuse() for each approval.")

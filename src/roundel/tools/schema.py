@@ -101,12 +101,14 @@ def _read(function: Callable[..., Any]) -> Signature:
     bound = function.keywords if isinstance(function, functools.partial) else {}
     fields, context = {}, None
     try:
-        for parameter in inspect.signature(function, eval_str=True).parameters.values():
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        is_typed = any(parameter.annotation is not parameter.empty for parameter in parameters)
+        for parameter in parameters:
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise UsageError(f"Tool '{name}' has the parameter '{parameter}'. Tools take only named parameters.")
             if parameter.annotation in (ToolContext, ToolContext | None):
                 context = parameter.name
-            elif parameter.name not in bound:
+            elif parameter.name not in bound and not _is_captured(parameter, is_typed):
                 fields[parameter.name] = _field(parameter, described.get(parameter.name))
         arguments = with_config(ConfigDict(extra="forbid"))(TypedDict("Arguments", fields))  # type: ignore[operator]
         adapter = TypeAdapter(arguments)
@@ -119,6 +121,19 @@ def _read(function: Callable[..., Any]) -> Signature:
     for titled in (schema, *schema["properties"].values()):
         titled.pop("title", None)
     return Signature((doc.description or "").strip(), schema, adapter, context)
+
+
+def _is_captured(parameter: inspect.Parameter, is_typed: bool) -> bool:
+    """`tenant=tenant` binds a value to a function, and the model must neither read nor replace it.
+
+    Only where nothing is annotated does a bare number or string count as an ordinary default.
+    """
+    from pydantic.fields import FieldInfo
+
+    default = parameter.default
+    if parameter.annotation is not parameter.empty or default is parameter.empty or isinstance(default, FieldInfo):
+        return False
+    return is_typed or not isinstance(default, str | int | float | None)
 
 
 def _field(parameter: inspect.Parameter, description: str | None) -> Any:
