@@ -18,6 +18,7 @@ from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses
 from roundel.wire.anthropic_reader import MessagesReader
 from roundel.wire.openai_chat_reader import ChatReader
 from roundel.wire.openai_responses_reader import ResponsesReader
+from roundel.wire.prompt import Prompt
 
 KEY = "sk-secret-0123456789"
 
@@ -62,6 +63,16 @@ class Chat:
     @classmethod
     def read(cls, *chunks):
         """The response that these bytes give, with no server."""
+        return cls.read_all(chunks)
+
+    @classmethod
+    def write(cls, messages):
+        """The request that sends back what `read` gave."""
+        prompt = Prompt(cls.model, messages, ChatOptions(), (), "issuer")
+        return cls.client(cls.model, base_url="http://127.0.0.1")._body(prompt, Request(messages))
+
+    @classmethod
+    def read_all(cls, chunks):
         reader = cls.reader(ReplyBuilder(Request([]), lambda update: None, "issuer"), "provider", "model")
         for each in chunks:
             if not reader.ended:

@@ -112,7 +112,7 @@ class HttpClient(ChatClient):
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         options, name = request.options, self._server.name
-        held = bool(options.conversation_id and options.conversation_id.strip())
+        held = bool(options.conversation_id)
         if held and not self._holds_conversations:
             raise UsageError(f"{type(self).__name__} cannot continue a conversation_id. Use an agent with a Session.")
         # An agent has paired its history already, and the calls of a held conversation are not here to pair with.
@@ -125,7 +125,7 @@ class HttpClient(ChatClient):
             body = _merged(_merged(self._body(prompt, request), self._extra_body), options.extra_body)
             headers = await self._headers_with(options.extra_headers)
             try:
-                return await self._endpoint.stream(
+                return await self._endpoint.stream(body, headers, reply, new_reader)
                     body, headers, reply, lambda: self._reader(reply, name, prompt.model)
                 )
             except ProviderError as error:

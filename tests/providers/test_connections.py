@@ -1,0 +1,233 @@
+"""Addresses, keys, retries, proxies and certificates."""
+
+import asyncio
+import datetime
+import ipaddress
+import os
+import ssl
+import subprocess
+import sys
+import time
+from email.utils import formatdate
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from roundel.errors import ProviderConnectionError, ProviderError, UsageError
+from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses, client_for, http
+from roundel.wire.servers import ANTHROPIC, SERVERS
+from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, upstream
+from tests.support.programs import free_port
+
+ALL = {**SERVERS, "anthropic": ANTHROPIC}
+HELLO = Chat.says("Hello.")
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    """Every provider has a key of its own, and no address or proxy is set."""
+    for server in ALL.values():
+        for name in (*server.url_variables, *server.key_variables):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv(server.key_variables[0], f"key-of-{server.name}")
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    return monkeypatch
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The delays before retries, which are recorded and not waited for."""
+    seen, delay_of = [], http._retry_delay
+
+    def record(*given):
+        delay = delay_of(*given)
+        seen.append(delay)
+        return delay and 0
+
+    monkeypatch.setattr(http, "_retry_delay", record)
+    return seen
+
+
+@pytest.mark.parametrize("provider", [name for name in ALL if ALL[name].url_variables])
+async def test_a_name_builds_a_client_from_its_providers_variables(provider, environment):
+    async with upstream((Messages if provider == "anthropic" else Chat).says("Hello.")) as server:
+        environment.setenv(ALL[provider].url_variables[0], server.url.removesuffix("/v1"))
+        reply = await client_for(f"{provider}:model:8b").complete("Hi")
+    [request] = server.requests
+    paths = {"openai": "/chat/completions", "azure": "/openai/v1/chat/completions", "anthropic": "/v1/messages"}
+    assert (request.path, server.bodies[0]["model"]) == (paths.get(provider, "/v1/chat/completions"), "model:8b")
+    header = {"azure": "api-key", "anthropic": "x-api-key"}.get(provider, "authorization")
+    assert [(name.lower(), value.split()[-1]) for name, value in request.headers.items() if "key-of" in value] == [
+        (header, f"key-of-{provider}")
+    ]
+    assert reply.usage.provider == provider
+
+
+@pytest.mark.parametrize("provider", ALL)
+async def test_no_key_from_the_environment_goes_to_a_given_address(provider):
+    async with upstream((Messages if provider == "anthropic" else Chat).says("Hello.")) as server:
+        await client_for(f"{provider}:model", base_url=server.url).complete("Hi")
+    assert "key-of" not in str(server.requests[0].headers)
+
+
+@pytest.mark.parametrize("provider", [name for name in ALL if ALL[name].needs_key and ALL[name].url])
+def test_a_hosted_provider_needs_its_own_key_and_ignores_openais_address(provider, environment):
+    if provider != "openai":
+        environment.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1/v1")
+    assert ALL[provider].url.startswith(f"https://{client_for(f'{provider}:model').info.address}")
+    environment.delenv(variable := ALL[provider].key_variables[0])
+    with pytest.raises(UsageError, match=variable):
+        client_for(f"{provider}:model")
+
+
+@pytest.mark.parametrize(
+    ("url", "provider"),
+    [
+        ("https://api.groq.com/openai/v1", "groq"),
+        ("https://x.openai.azure.com", "azure"),
+        ("https://notmistral.ai", "openai"),
+    ],
+)
+def test_a_hosted_service_is_known_by_its_address(url, provider):
+    assert OpenAIChat("model", base_url=url).info.provider == provider
+
+
+@pytest.mark.parametrize(("host", "address"), [("box", "box:11434"), ("box:1", "box:1"), ("https://box", "box")])
+def test_ollamas_own_variable_is_read(host, address, environment):
+    environment.setenv("OLLAMA_HOST", host)
+    assert client_for("ollama:model").info.address == address
+
+
+@pytest.mark.parametrize("api", [Chat, Responses])
+async def test_azure_takes_a_fresh_token_for_each_request_and_keeps_its_query(api):
+    async def later():
+        return "three"
+
+    async with upstream(*[api.says("Hello.")] * 3) as server:
+        url = server.url.replace("/v1", "/openai/deployments/d?api-version=2024-10-21")
+        client = server.client(api, provider="azure", base_url=url, api_key=iter(["one", "two"]).__next__)
+        for each in (client, client, server.client(api, provider="azure", api_key=later)):
+            await each.complete("Hi")
+    assert [request.headers["authorization"] for request in server.requests] == [
+        "Bearer one",
+        "Bearer two",
+        "Bearer three",
+    ]
+    assert server.requests[0].path.startswith("/openai/deployments/d/")
+    assert (server.requests[0].query["api-version"], "api-key" in server.requests[0].headers) == ("2024-10-21", False)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: client_for("gpt-4.1"), "provider:model"),
+        (lambda: client_for("opneai:gpt-4.1"), "openrouter"),
+        (lambda: client_for("azure:deployment"), "AZURE_OPENAI_ENDPOINT"),
+        (lambda: OpenAIChat("m", provider="nobody"), "no provider"),
+        (lambda: OpenAIChat("m", base_url="localhost:8080"), "http://"),
+        (lambda: OpenAIChat("m", base_url=f"http://ada:{KEY}@box"), "credentials"),
+        (lambda: OpenAIChat("m", api_key=f"{KEY}\nHost: x"), "printable"),
+        (lambda: OpenAIChat("m", extra_headers={"x-key": f"{KEY}\n"}), "one line"),
+        (lambda: OpenAIResponses("m", temperature=0), "ChatOptions"),
+        (lambda: Anthropic(""), "name"),
+        (lambda: Anthropic("m", prompt_cache="1d"), "prompt_cache"),
+    ],
+)
+def test_a_wrong_setting_is_named_at_once(build, message):
+    with pytest.raises(UsageError, match=message) as raised:
+        build()
+    assert KEY not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "failure", [*(Reply({}, status) for status in (408, 429, 500, 529)), Reply(then="break"), Reply()]
+)
+async def test_passing_failures_are_retried_up_to_the_limit(failure, waits):
+    async with upstream(failure, failure, HELLO, failure, failure, failure) as server:
+        client = server.client(Chat, max_retries=2)
+        assert (await client.complete("Hi")).text == "Hello."
+        with pytest.raises(ProviderError):
+            await client.complete("Hi")
+    assert len(server.bodies) == 6
+    assert len(set(waits)) == 5  # jitter
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        Reply({}, 400),
+        Reply({}, 401),
+        Reply({}, 429, {"retry-after": "3600"}),
+        Reply({}, 307, {"location": "/elsewhere"}),
+    ],
+)
+async def test_lasting_failures_and_redirects_are_not_tried_again(failure):
+    async with upstream(failure) as server:
+        with pytest.raises(ProviderError) as raised:
+            await server.client(Chat, max_retries=2).complete("Hi")
+    assert (raised.value.upstream_status, len(server.bodies)) == (failure.status, 1)
+
+
+async def test_retry_after_is_honoured_in_each_spelling(waits):
+    date = formatdate(time.time() + 55, usegmt=True)
+    asked = [{"retry-after": "20"}, {"retry-after-ms": "30000"}, {"retry-after": date}, {"retry-after": "soon"}]
+    for headers in asked:
+        async with upstream(Reply({}, 429, headers), HELLO) as server:
+            await server.client(Chat, max_retries=1).complete("Hi")
+    assert (int(waits[0]), int(waits[1]), waits[2] > 1, int(waits[3])) == (20, 30, True, 0)
+
+
+async def test_a_server_that_is_down_is_named():
+    port = free_port()
+    with pytest.raises(ProviderConnectionError, match=f"127.0.0.1:{port}"):
+        await OpenAIChat("m", base_url=f"http://127.0.0.1:{port}/v1", max_retries=0).complete("Hi")
+
+
+async def test_a_web_page_in_place_of_the_api_is_shown():
+    async with upstream(Reply(b"<h1>Please sign in</h1>", headers={"content-type": "text/html"})) as server:
+        with pytest.raises(ProviderError, match="Please sign in"):
+            await server.client(Chat).complete("Hi")
+
+
+async def test_proxy_variables_are_honoured(environment):
+    async with upstream(HELLO) as proxy, upstream(HELLO) as server:
+        environment.setenv("HTTP_PROXY", proxy.url.removesuffix("/v1"))
+        await server.client(Chat).complete("Through the proxy")
+        environment.setenv("NO_PROXY", "127.0.0.1")
+        await server.client(Chat).complete("Direct")
+    assert [each.bodies[0]["messages"][0]["content"] for each in (proxy, server)] == ["Through the proxy", "Direct"]
+
+
+def certificate(path):
+    key, name, now = (
+        ec.generate_private_key(ec.SECP256R1()),
+        x509.Name.from_rfc4514_string("CN=test"),
+        datetime.datetime.now(datetime.UTC),
+    )
+    day = datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    builder = builder.add_extension(
+        x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem) + private)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context
+
+
+async def test_a_certificate_is_trusted_only_if_the_ca_variable_names_it(tmp_path):
+    script = (
+        "import sys; from roundel.providers import OpenAIChat; client = OpenAIChat('m', base_url=sys.argv[1]);"
+        "print('aiohttp' in sys.modules, client.complete_sync('Hi').text)"
+    )
+    async with upstream(HELLO, tls=certificate(tmp_path / "ca.pem")) as server:
+        with pytest.raises(ProviderConnectionError, match="certificate"):
+            await server.client(Chat).complete("Hi")
+        env = os.environ | {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
+        printed = await asyncio.to_thread(subprocess.check_output, [sys.executable, "-c", script, server.url], env=env)
+    assert printed.split() == [b"False", b"Hello."]
