@@ -126,8 +126,6 @@ class HttpClient(ChatClient):
             headers = await self._headers_with(options.extra_headers)
             try:
                 return await self._endpoint.stream(body, headers, reply, new_reader)
-                    body, headers, reply, lambda: self._reader(reply, name, prompt.model)
-                )
             except ProviderError as error:
                 if reply.started or (lighter := _without_the_cause(str(error), prompt.messages, emit)) is None:
                     raise
