@@ -1,6 +1,8 @@
 import asyncio
 import os
 import re
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -128,6 +130,14 @@ async def test_runaway_code_is_stopped(code, limits, told):
     result = await run(code, Shop().order, **limits)
     assert result.startswith("Error:") and told in result
     await until(lambda: not sandboxes())
+
+
+def test_a_script_that_ends_right_after_its_code_exits_cleanly():
+    script = (
+        "from roundel import CodeAct, as_agent\nfrom roundel.testing import ScriptedClient, call\n"
+        "as_agent(ScriptedClient(call('run_code', code='1'), 'Done'), tools=[CodeAct()]).run_sync('Go')"
+    )
+    assert [subprocess.run([sys.executable, "-c", script]).returncode for _ in range(5)] == [0] * 5
 
 
 async def test_short_sleeps_work():

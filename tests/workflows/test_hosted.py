@@ -1,11 +1,13 @@
 import asyncio
+import random
 import sys
 from contextlib import contextmanager
 
 import httpx
+import pytest
 
 from roundel import as_agent
-from roundel.errors import ProviderError
+from roundel.errors import LimitError, ProviderError
 from roundel.testing import ScriptedClient
 from roundel.workflows import sequential, workflow
 from tests.support.agui import Client, Run, approve, events_of, hosted, user
@@ -99,3 +101,34 @@ async def test_killed_at_every_point_it_finishes_with_no_finished_step_run_again
     for thread in threads:
         assert ends[thread].text == "look write left right pay unknown ship"
         assert ran(thread) == sorted(["look", "write", "left", "right", "pay", "tip", "ship"])
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_racing_branches_that_are_stopped_at_random_points_keep_every_result(seed):
+    rng, made, seen = random.Random(seed), [], {}
+
+    async def ticket() -> int:
+        await asyncio.sleep(rng.choice([0, 0, 0.001]))
+        made.append(mine := len(made))
+        if rng.random() < 0.15:
+            raise LimitError("This ends the run, whatever the other branches are doing.")
+        return mine
+
+    @workflow
+    async def race(flow):
+        jobs = list(range(8))
+
+        async def worker(name):
+            while jobs:
+                job = jobs.pop()
+                got = await asyncio.gather(*(flow.step(ticket) for _ in range(job % 3))), await flow.step(ticket)
+                seen.setdefault(job, []).append((name, got))
+
+        await asyncio.gather(*map(worker, "abc"))
+        return "done"
+
+    async with hosted(race) as client:
+        while (run := await client.run(user("1"))).last["type"] == "RUN_ERROR":
+            assert run.last["code"] == "run_limit"
+    assert run.text == "done" and len(seen) == 8
+    assert all(each == times[0] for times in seen.values() for each in times)

@@ -5,7 +5,10 @@ answer, on any worker, so neither the code nor the calls before that point run a
 """
 
 import asyncio
+import atexit
 import hashlib
+import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping
@@ -259,6 +262,15 @@ async def _interpreter(sandbox: Sandbox) -> AsyncIterator[monty.AsyncMontySessio
             yield interpreter
     finally:
         _has_slot.reset(token)
+
+
+@atexit.register
+def _let_monty_leave_python() -> None:
+    """Monty wakes the event loop from threads of its own. If one is still in that call at exit, Python aborts."""
+    for _ in range(200):
+        time.sleep(0.005)
+        if sys._current_frames().keys() <= {thread.ident for thread in threading.enumerate()}:
+            return
 
 
 def _is_within(value: Any, size: int) -> bool:
