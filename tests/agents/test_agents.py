@@ -226,3 +226,11 @@ def test_mistakes_in_building_an_agent_name_the_fix():
         as_agent(ScriptedClient(), tools=[clock, tool(lambda: "Midnight", name="clock")])
     with pytest.raises(UsageError, match="is not a tool"):
         as_agent(ScriptedClient(), tools=["clock"])
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"), [({"options": {"seed": 1}}, "ChatOptions"), ({"session": "a"}, "Session")]
+)
+async def test_options_and_sessions_of_the_wrong_type_are_refused(given, wanted):
+    with pytest.raises(UsageError, match=wanted):
+        await as_agent(ScriptedClient("Ok")).run("Hi", **given)

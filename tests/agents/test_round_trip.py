@@ -358,3 +358,8 @@ async def test_typed_output_and_its_retry_cross_the_adapter(bound):
     client = as_chat_client(as_agent(model), Session() if bound else None)
     assert (await as_agent(client).run("Count", output=int)).value == 3
     assert texts(model.requests[1])[:-1] == ["Count", "many"]
+
+
+async def test_a_message_object_can_be_sent_again_to_a_bound_adapter():
+    client, again = as_chat_client(as_agent(ScriptedClient("One", "Two")), Session()), Message("user", "Go on")
+    assert [(await client.complete(again)).text for _ in range(2)] == ["One", "Two"]

@@ -382,3 +382,21 @@ async def test_a_sync_tool_reports_progress_and_each_call_has_its_own_key():
         assert [update.data async for update in updates if hasattr(update, "data")] == [{"percent": 50}] * 2
         reply = await updates.response()
     assert len({result.content for message in reply.messages for result in message.tool_results}) == 2
+
+
+async def test_an_object_bound_as_a_bare_default_is_hidden_from_the_model():
+    acme = Tenant("acme")
+
+    def rename(name, tenant=acme, suffix="!"):
+        tenant.name = name + suffix
+
+    assert list(tool(rename).spec.schema["properties"]) == ["name", "suffix"]
+    assert "Invalid arguments" in await said(rename, name="new", tenant={"name": "globex"})
+    await said(rename, name="new")
+    assert acme.name == "new!"
+
+
+def test_a_bare_default_beside_annotated_parameters_is_hidden_even_if_it_is_text():
+    def look(order: int, tenant="acme"): ...
+
+    assert list(tool(look).spec.schema["properties"]) == ["order"]
