@@ -1,17 +1,31 @@
 """Session stores."""
 
+from typing import TYPE_CHECKING
+
+from roundel._util import lazy_exports
 from roundel.agents.store import SessionStore
 from roundel.errors import UsageError
 from roundel.stores.sqlite import MemoryStore, SqliteStore
+
+if TYPE_CHECKING:
+    from roundel.stores.postgres import PostgresStore as PostgresStore
+else:
+    __getattr__ = lazy_exports(__name__, {"PostgresStore": "postgres"})
 
 __all__ = ["MemoryStore", "SqliteStore", "store_from_url"]
 
 
 def store_from_url(url: str) -> SessionStore:
-    """The store for `sqlite:///relative.db` or `sqlite:////absolute.db`."""
+    """The store for `sqlite:///relative.db`, `sqlite:////absolute.db` or `postgresql://user@host/database`."""
     scheme, _, rest = url.partition("://")
     if scheme == "sqlite" and rest in ("", "/:memory:"):
         return MemoryStore()
     if scheme == "sqlite" and rest.startswith("/") and rest[1:]:
         return SqliteStore(rest[1:])
-    raise UsageError("A store's URL is sqlite:///relative.db or sqlite:////absolute.db.")
+    if scheme.partition("+")[0] in ("postgresql", "postgres"):
+        from roundel.stores.postgres import PostgresStore
+
+        return PostgresStore(url)
+    raise UsageError(
+        "A store's URL is sqlite:///relative.db, sqlite:////absolute.db or postgresql://user@host/database."
+    )

@@ -1,17 +1,19 @@
 """The session store's logic for any SQL database.
 
-Each operation is a generator that yields statements and is sent their rows. A driver runs it in one transaction,
-replacing `{now}` with the database's own clock. An operation raises its errors before it writes, so that a driver
-can commit many together.
+Each operation is a generator that yields statements and is sent their rows. A driver runs it, replacing `{now}` with
+the database's own clock. An operation raises its errors before it writes, so that a driver can commit many together.
+
+Nothing here needs more than READ COMMITTED. Every writer first updates the thread's row, which makes writers take
+turns, and a statement that must see what the previous writer left comes after that update, never inside it.
 """
 
 import base64
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
 from functools import partial
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from msgspec import json
+from msgspec import Meta, json
 
 from roundel.agents.store import (
     Changes,
@@ -26,19 +28,24 @@ from roundel.agents.store import (
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError, StoreError, UsageError
 
 T = TypeVar("T")
-Steps: TypeAlias = Generator[tuple[str, Sequence[Any]], Sequence[Any], T]
+Statement: TypeAlias = tuple[str, Sequence[Any]]
+Steps: TypeAlias = Generator[Statement, Sequence[Any], T]
+Chain: TypeAlias = Callable[[Statement, Sequence[Statement]], Steps[Sequence[Any]]]
+"""Runs a statement and returns its rows. If it has one, the others run too, and see its id in the table `held`."""
 Mode: TypeAlias = Literal["read", "write", "sync"]
+
+_Cursor: TypeAlias = tuple[float, Annotated[str, Meta(pattern=r"^[^\x00]*$")]]
 
 SCHEMA_VERSION = 1
 _SCHEMA = (
     """CREATE TABLE roundel_threads (
         id {serial} PRIMARY KEY,
-        isolation TEXT NOT NULL,
-        agent TEXT NOT NULL,
-        thread TEXT NOT NULL,
+        isolation {name} NOT NULL,
+        agent {name} NOT NULL,
+        thread {name} NOT NULL,
         title TEXT NOT NULL DEFAULT '',
         updated DOUBLE PRECISION,
-        deleted INTEGER NOT NULL DEFAULT 0,
+        deleted DOUBLE PRECISION NOT NULL DEFAULT 0,
         token TEXT,
         run TEXT,
         expires DOUBLE PRECISION NOT NULL DEFAULT 0,
@@ -46,45 +53,68 @@ _SCHEMA = (
         UNIQUE (isolation, agent, thread))""",
     "CREATE INDEX roundel_listing ON roundel_threads (isolation, agent, updated, thread) WHERE updated IS NOT NULL",
     """CREATE TABLE roundel_records (
-        thread BIGINT NOT NULL, name TEXT NOT NULL, data {blob} NOT NULL, PRIMARY KEY (thread, name))""",
+        thread BIGINT NOT NULL, name {name} NOT NULL, data {blob} NOT NULL, PRIMARY KEY (thread, name))""",
 )
 _KEY = "isolation = ? AND agent = ? AND thread = ?"
 _LIVE = "expires > {now}"
 _EXISTS = f"(updated IS NOT NULL OR {_LIVE})"
-_BATCH = 200
+_RECORDS = "SELECT name, data FROM roundel_records WHERE thread = ?"
+BATCH = 200
+
+
+def in_turn(first: Statement, others: Sequence[Statement]) -> Steps[Sequence[Any]]:
+    """The `Chain` for use inside a transaction."""
+    if rows := (yield first):
+        for statement, arguments in others:
+            yield f"WITH held (id) AS (VALUES (CAST(? AS BIGINT))) {statement}", (rows[0][0], *arguments)
+    return rows
 
 
 class SqlStore(SessionStore):
     """A subclass supplies `transact`, and runs `prepare_schema` under a lock before anything else."""
 
+    blob = "BLOB"
+    chain: Chain = staticmethod(in_turn)
+    """What `perform` is given for a save. It must be atomic there."""
+
     @abstractmethod
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
         """Run one operation atomically. In "sync" mode it is on disk when this returns."""
 
+    def perform(self, operation: Callable[[], Steps[T]], mode: Mode) -> Awaitable[T]:
+        """Run an operation that is also right when each of its statements commits by itself."""
+        return self.transact(operation, mode)
+
+    def scan(self, operation: Callable[[], Steps[T]]) -> Awaitable[T]:
+        """Run a read whose time grows with the store."""
+        return self.transact(operation, "read")
+
     async def acquire(self, lease: Lease, ttl: float) -> dict[str, bytes]:
-        return await self.transact(partial(_acquire, lease, ttl), "write")
+        return await self.perform(partial(_acquire, lease, ttl), "write")
 
     async def save(
         self, lease: Lease, changes: Changes, *, title: str = "", sync: bool = True, release: bool = False
     ) -> None:
-        await self.transact(partial(_save, lease, changes, title, release), "sync" if sync else "write")
+        # One statement takes only so many arguments.
+        run, chain = (self.perform, self.chain) if len(changes) <= BATCH else (self.transact, in_turn)
+        await run(partial(_save, chain, self.blob, lease, changes, title, release), "sync" if sync else "write")
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[LeaseStatus]:
-        return await self.transact(partial(_renew, leases, ttl), "write")
+        return await self.perform(partial(_renew, leases, ttl), "write")
 
     async def request_cancel(self, key: SessionKey, run_id: str) -> Lease | None:
-        return await self.transact(partial(_request_cancel, key, run_id), "write")
+        return await self.perform(partial(_request_cancel, key, run_id), "write")
 
     async def get_session(self, key: SessionKey) -> StoredSession | None:
-        return await self.transact(partial(_get, key), "read")
+        return await self.perform(partial(_get, key), "read")
 
     async def list_sessions(
         self, isolation: str, agent: str, *, cursor: str | None = None, limit: int = 50
     ) -> SessionPage:
-        return await self.transact(partial(_list, isolation, agent, _read_cursor(cursor), limit), "read")
+        return await self.perform(partial(_list, isolation, agent, _read_cursor(cursor), limit), "read")
 
     async def list_owners(self) -> list[tuple[str, str]]:
-        return await self.transact(_owners, "read")
+        return await self.scan(_owners)
 
     async def delete_session(self, key: SessionKey) -> None:
         await self.transact(partial(_delete, f"{_KEY} AND {_EXISTS}", key), "sync")
@@ -99,20 +129,20 @@ class SqlStore(SessionStore):
         """Short transactions, so that live runs can save in between."""
         count, rest = 0, f"id > ? AND {condition}"
         ids: Sequence[int] = [0]
-        while ids := await self.transact(partial(_find, rest, (ids[-1], argument)), "read"):
-            chosen = f"id IN ({_marks(len(ids))}) AND {condition}"
+        while ids := await self.scan(partial(_find, rest, (ids[-1], argument))):
+            chosen = f"id IN ({marks(len(ids))}) AND {condition}"
             count += await self.transact(partial(_delete, chosen, (*ids, argument)), "sync")
         return count
 
 
-def prepare_schema(*, serial: str, blob: str) -> Steps[None]:
+def prepare_schema(*, serial: str, blob: str, name: str = "TEXT") -> Steps[None]:
     """Create the tables if there are none. The arguments name this database's column types."""
     yield "CREATE TABLE IF NOT EXISTS roundel_schema (version INTEGER NOT NULL)", ()
     if rows := (yield "SELECT version FROM roundel_schema", ()):
         check_version(rows[0][0])
         return
     for statement in _SCHEMA:
-        yield statement.format(serial=serial, blob=blob), ()
+        yield statement.format(serial=serial, blob=blob, name=name), ()
     yield "INSERT INTO roundel_schema (version) VALUES (?)", (SCHEMA_VERSION,)
 
 
@@ -135,54 +165,59 @@ def _acquire(lease: Lease, ttl: float) -> Steps[dict[str, bytes]]:
     )
     if taken:
         id, updated = taken[0]
-        return {} if updated is None else (yield from _records(id))
+        return {} if updated is None else dict((yield _RECORDS, (id,)))
     rows = yield f"SELECT deleted, cancel FROM roundel_threads WHERE {_KEY}", lease.key
     if rows and rows[0][0]:
         raise SessionDeletedError(f"Thread {lease.key.thread!r} was deleted.")
     raise SessionBusyError(cancelling=bool(rows and rows[0][1]))
 
 
-def _records(id: int) -> Steps[dict[str, bytes]]:
-    return dict((yield "SELECT name, data FROM roundel_records WHERE thread = ?", (id,)))
-
-
-def _save(lease: Lease, changes: Changes, title: str, release: bool) -> Steps[None]:
+def _save(chain: Chain, blob: str, lease: Lease, changes: Changes, title: str, release: bool) -> Steps[None]:
     written = ", updated = {now}" if changes else ""
     released = ", token = NULL, run = NULL, expires = 0, cancel = 0" if release else ""
-    held = yield (
+    check = (
         f"UPDATE roundel_threads SET title = CASE title WHEN '' THEN ? ELSE title END{written}{released} "
         f"WHERE {_KEY} AND token = ? RETURNING id, updated",
         (title, *lease.key, lease.token),
     )
-    if not held:
+    if not (held := (yield from chain(check, record_writes(blob, changes)))):
         raise LeaseLostError(f"Run {lease.run_id!r} no longer holds thread {lease.key.thread!r}.")
     id, updated = held[0]
     if release and updated is None:
-        yield "DELETE FROM roundel_threads WHERE id = ?", (id,)
-    for batch in _batches([(id, name, data) for name, data in changes.items() if data is not None]):
-        yield (
-            f"INSERT INTO roundel_records (thread, name, data) VALUES {_marks(len(batch), '(?, ?, ?)')} "
-            "ON CONFLICT (thread, name) DO UPDATE SET data = excluded.data",
+        yield "DELETE FROM roundel_threads WHERE id = ? AND updated IS NULL AND token IS NULL AND deleted = 0", (id,)
+
+
+def record_writes(blob: str, changes: Changes) -> list[Statement]:
+    """The statements that change the records of the thread in `held`."""
+    writes: list[Statement] = [
+        (
+            "INSERT INTO roundel_records (thread, name, data) SELECT id, column1, column2 "
+            f"FROM held, (VALUES {marks(len(batch), f'(?, CAST(? AS {blob}))')}) AS v "
+            "WHERE true ON CONFLICT (thread, name) DO UPDATE SET data = excluded.data",
             [value for row in batch for value in row],
         )
+        for batch in _batches([row for row in changes.items() if row[1] is not None])
+    ]
     for names in _batches([name for name, data in changes.items() if data is None]):
-        yield f"DELETE FROM roundel_records WHERE thread = ? AND name IN ({_marks(len(names))})", (id, *names)
+        chosen = f"thread = (SELECT id FROM held) AND name IN ({marks(len(names))})"
+        writes.append((f"DELETE FROM roundel_records WHERE {chosen}", names))
+    return writes
 
 
 def _renew(leases: Sequence[Lease], ttl: float) -> Steps[list[LeaseStatus]]:
     statuses: dict[str, LeaseStatus] = {}
     for batch in _batches(leases):
         rows = yield (
-            f"WITH l (i, a, n, k) AS (VALUES {_marks(len(batch), '(?, ?, ?, ?)')}) "
+            f"WITH l (i, a, n, k) AS (VALUES {marks(len(batch), '(?, ?, ?, ?)')}) "
             "SELECT id, token, cancel, expires < {now} + ? FROM l CROSS JOIN roundel_threads "
             "WHERE isolation = i AND agent = a AND thread = n AND token = k",
             [*(value for lease in batch for value in (*lease.key, lease.token)), ttl * 0.75],
         )
         statuses.update((token, "cancelling" if cancel else "held") for _, token, cancel, _ in rows)
         if due := [row for row in rows if row[3]]:
-            marks = _marks(len(due))
+            each = marks(len(due))
             yield (
-                f"UPDATE roundel_threads SET expires = {{now}} + ? WHERE id IN ({marks}) AND token IN ({marks})",
+                f"UPDATE roundel_threads SET expires = {{now}} + ? WHERE id IN ({each}) AND token IN ({each})",
                 (ttl, *(row[0] for row in due), *(row[1] for row in due)),
             )
     return [statuses.get(lease.token, "lost") for lease in leases]
@@ -194,11 +229,20 @@ def _request_cancel(key: SessionKey, run_id: str) -> Steps[Lease | None]:
 
 
 def _get(key: SessionKey) -> Steps[StoredSession | None]:
-    rows = yield f"SELECT id, run, token, {_LIVE} FROM roundel_threads WHERE {_KEY} AND {_EXISTS}", key
-    if not rows:
-        return None
-    id, run, token, live = rows[0]
-    return StoredSession((yield from _records(id)), Lease(key, run, token) if live else None)
+    # One statement, so that the lease and the records are of the same moment. The row with no data is the lease.
+    found = f"FROM roundel_threads WHERE {_KEY} AND {_EXISTS}"
+    rows = yield (
+        f"SELECT name, data, NULL FROM roundel_records WHERE thread = (SELECT id {found}) "
+        f"UNION ALL SELECT run, NULL, CASE WHEN {_LIVE} THEN token END {found}",
+        (*key, *key),
+    )
+    records, stored = {}, None
+    for name, data, token in rows:
+        if data is not None:
+            records[name] = data
+        else:
+            stored = StoredSession(records, Lease(key, name, token) if token else None)
+    return stored
 
 
 def _list(isolation: str, agent: str, after: Sequence[Any], limit: int) -> Steps[SessionPage]:
@@ -221,30 +265,31 @@ def _owners() -> Steps[list[tuple[str, str]]]:
 
 def _read_cursor(cursor: str | None) -> Sequence[Any]:
     try:
-        return json.decode(base64.urlsafe_b64decode(cursor + "=="), type=tuple[float, str]) if cursor else ()
+        return json.decode(base64.urlsafe_b64decode(cursor + "=="), type=_Cursor) if cursor else ()
     except ValueError as error:
         raise UsageError("cursor is not one that a listing returned.") from error
 
 
 def _find(condition: str, arguments: Sequence[Any]) -> Steps[list[int]]:
-    rows = yield f"SELECT id FROM roundel_threads WHERE {condition} ORDER BY id LIMIT {_BATCH}", arguments
+    rows = yield f"SELECT id FROM roundel_threads WHERE {condition} ORDER BY id LIMIT {BATCH}", arguments
     return [row[0] for row in rows]
 
 
 def _delete(condition: str, arguments: Sequence[Any]) -> Steps[int]:
     rows = yield (
-        "UPDATE roundel_threads SET deleted = 1, title = '', updated = NULL, token = NULL, run = NULL, expires = 0, "
-        f"cancel = 0 WHERE {condition} RETURNING id",
+        "UPDATE roundel_threads SET deleted = {now}, title = '', updated = NULL, token = NULL, run = NULL, "
+        f"expires = 0, cancel = 0 WHERE {condition} RETURNING id",
         arguments,
     )
     if rows:
-        yield f"DELETE FROM roundel_records WHERE thread IN ({_marks(len(rows))})", [row[0] for row in rows]
+        yield f"DELETE FROM roundel_records WHERE thread IN ({marks(len(rows))})", [row[0] for row in rows]
     return len(rows)
 
 
-def _marks(count: int, each: str = "?") -> str:
+def marks(count: int, each: str = "?") -> str:
+    """A list of placeholders."""
     return ", ".join([each] * count)
 
 
 def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))

@@ -1,0 +1,130 @@
+"""Conversations in PostgreSQL."""
+
+import asyncio
+import math
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache, partial
+from itertools import count
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, urlencode
+
+from roundel.errors import UsageError
+from roundel.stores.postgres_pool import Connection, Pool, RolledBack
+from roundel.stores.sql import Mode, SqlStore, Statement, Steps, check_version, prepare_schema
+
+T = TypeVar("T")
+
+# The server ends the transaction of a client that has frozen, whose locks would otherwise stay for ever.
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '4s'"
+_SCHEMA_LOCK = int.from_bytes(b"roundel")
+_SCAN_SECONDS = 600.0
+
+
+def _at_once(first: Statement, others: Sequence[Statement]) -> Steps[Sequence[Any]]:
+    """A chain as one statement: one round trip, and no lock is held while the client has the turn."""
+    parts = "".join(f", w{number} AS ({statement})" for number, (statement, _) in enumerate(others))
+    arguments = [value for _, values in (first, *others) for value in values]
+    return (yield f"WITH held AS ({first[0]}){parts} SELECT * FROM held", arguments)
+
+
+class PostgresStore(SqlStore):
+    """A database that many machines share, directly or through PgBouncer. Needs the `postgres` extra.
+
+    The URL takes libpq's TLS options, and two of its own: `pool_size`, the most connections that a process opens
+    (10), and `timeout`, the seconds that the database has to answer (5). A connection is held for one operation.
+
+    Every write is synced. Were a crash of the server to lose a step, the run would go on and leave a gap in its turn.
+    """
+
+    blob = "BYTEA"
+    chain = staticmethod(_at_once)
+
+    def __init__(self, url: str) -> None:
+        address, _, query = url.partition("://")[2].partition("?")
+        options = dict(parse_qsl(query))
+        size = _positive(options, "pool_size", int, 10)
+        self._timeout = _positive(options, "timeout", float, 5.0)
+        connect_timeout = _positive(options, "connect_timeout", float, self._timeout)
+        dsn = f"postgresql://{address}?{urlencode(options)}"
+        self._new_pool = partial(Pool, dsn, size, connect_timeout, _prepare)
+        self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
+
+    async def open(self) -> None:
+        await self.perform(_version, "read")
+
+    async def aclose(self) -> None:
+        if pool := self._pools.pop(asyncio.get_running_loop(), None):
+            await pool.aclose()
+
+    async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
+        return await self._pool().run(partial(_in_transaction, operation), self._timeout)
+
+    def perform(self, operation: Callable[[], Steps[T]], mode: Mode) -> Awaitable[T]:
+        return self._pool().run(partial(_drive, operation), self._timeout)
+
+    def scan(self, operation: Callable[[], Steps[T]]) -> Awaitable[T]:
+        return self._pool().run(partial(_drive, operation), _SCAN_SECONDS)
+
+    def _pool(self) -> Pool:
+        """A connection belongs to the event loop that opened it."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._pools:
+            self._pools = {each: pool for each, pool in self._pools.items() if not each.is_closed()}
+            self._pools[loop] = self._new_pool()
+        return self._pools[loop]
+
+
+def _positive(options: dict[str, str], name: str, kind: Callable[[Any], Any], default: float) -> Any:
+    try:
+        if 0 < (value := kind(options.pop(name, default))) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise UsageError(f"{name} in the store's URL must be a number above zero, such as {default:g}.")
+
+
+@lru_cache(maxsize=512)
+def _in_dialect(statement: str) -> str:
+    numbers = count(1)
+    numbered = re.sub(r"\?", lambda _: f"${next(numbers)}", statement)
+    return numbered.replace("{now}", "date_part('epoch', clock_timestamp())")
+
+
+async def _drive(operation: Callable[[], Steps[T]], connection: Connection) -> T:
+    steps = operation()
+    try:
+        statement, arguments = next(steps)
+        while True:
+            statement, arguments = steps.send(await connection.fetch(_in_dialect(statement), *arguments))
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+
+
+async def _in_transaction(operation: Callable[[], Steps[T]], connection: Connection) -> T:
+    """After an error the pool closes the connection, which rolls back."""
+    while True:
+        await connection.execute(_BEGIN)
+        try:
+            value = await _drive(operation, connection)
+        except RolledBack:  # a deletion of many threads can deadlock with a renewal of many leases
+            await connection.execute("ROLLBACK")
+        else:
+            await connection.execute("COMMIT")
+            return value
+
+
+async def _prepare(connection: Connection) -> None:
+    """Looks before it creates, so that a role with no right to create tables can use those that exist."""
+    if await connection.fetchval("SELECT to_regclass('roundel_schema') IS NULL"):
+        await _in_transaction(_create, connection)
+    await _drive(_version, connection)
+
+
+def _create() -> Steps[None]:
+    yield f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})", ()
+    yield from prepare_schema(serial="BIGINT GENERATED ALWAYS AS IDENTITY", blob="BYTEA", name='TEXT COLLATE "C"')
+
+
+def _version() -> Steps[None]:
+    check_version((yield "SELECT version FROM roundel_schema", ())[0][0])
