@@ -15,7 +15,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.llama", "tests.support.postgres"]
+pytest_plugins = ["tests.support.llama", "tests.support.postgres", "tests.support.redis"]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,11 +21,14 @@ def record(session: Session, key: str, call: ToolCall, result: str | None) -> No
     """Note an approved call, at any depth. Its result message has the id `key`. None withdraws the note."""
     ran = None if result is None else _Ran(call.name, call.arguments, result[:_MAX_RESULT], session.reports_of(key))
     session.root.put(f"approved/{key}", ran)
+    session.root.put("has-approved", True)  # spares other conversations a search before each model call
 
 
 def reminder(session: Session) -> list[Message]:
     """A message for each approved call that ran in or under this session, and that its branch does not show."""
     root, shown = session.root, session.history.on_branch
+    if not root.get("has-approved"):
+        return []
     source = "An approved call that already ran in this conversation, though its messages do not show it"
     return [
         structs.replace(

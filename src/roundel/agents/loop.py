@@ -80,7 +80,9 @@ class Loop:
             return first
         if calls.pending:
             return False
-        return has_news or not branch or branch[-1].role != "assistant" or branch[-1].cut_short == "cancelled"
+        if not branch:  # an agent may open a conversation, but an answer to nothing opens none
+            return not self._request.resume
+        return has_news or branch[-1].role != "assistant" or branch[-1].cut_short == "cancelled"
 
     def _count_model_call(self, made: int, limit: int | None) -> None:
         hosted = current_run()

@@ -1,5 +1,6 @@
 """Messages and their parts. They are immutable, and stored exactly as defined here."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +11,7 @@ from roundel.errors import UsageError
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 MediaKind: TypeAlias = Literal["image", "audio", "video", "document"]
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Text(Struct, frozen=True, tag="text"):
@@ -121,6 +123,8 @@ def to_messages(given: Messages) -> list[Message]:
             isinstance(content, list | tuple) and all(isinstance(part, Part) for part in content)
         ):
             raise UsageError("A message's content is a str, or a list of parts such as Text(...) and Media(...).")
+        if not (text := message.text).isascii() and _SURROGATE.search(text):
+            raise UsageError("A message's text has a lone surrogate, so it is not Unicode and cannot be sent or saved.")
     return messages
 
 

@@ -1,7 +1,7 @@
 """The host: an ASGI app that joins services, agents and endpoints."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, overload
 
@@ -19,6 +19,7 @@ from roundel.hosting.context import Authorize, RequestContext
 from roundel.hosting.endpoints import agui
 from roundel.hosting.endpoints.agui.rejoin import RecentFeeds
 from roundel.hosting.gate import ISOLATION_KEY, Gate
+from roundel.hosting.health import health_routes
 from roundel.hosting.lifespan import running
 from roundel.hosting.limits import Limits
 from roundel.hosting.media import MediaPolicy
@@ -36,6 +37,7 @@ class Host:
     Args:
         auth: Finds the caller of a request: `ApiKeys`, `Jwt`, `SingleUser`, or any `async (request) -> Caller | None`.
         store: A store or its URL, for agents that have none of their own. The host closes only one that it made.
+        redis: A Redis URL, through which any replica can serve a run's live events. Needs the `redis` extra.
         authorize: Must allow every request, on every endpoint.
         limits: What the host refuses.
         cors_origins: The origins whose pages may call the host.
@@ -51,6 +53,7 @@ class Host:
         *,
         auth: Auth,
         store: SessionStore | str = "sqlite:///roundel.db",
+        redis: str | None = None,
         authorize: Authorize | None = None,
         limits: Limits | None = None,
         cors_origins: Collection[str] = (),
@@ -75,6 +78,10 @@ class Host:
         media = MediaPolicy(media_hosts, self.store)
         self.gate = Gate(auth, authorize, self.store, limits, media, services, Runner(limits), heartbeat_seconds)
         self._recent = RecentFeeds()
+        if redis is not None:
+            from roundel.hosting.relay import Relay
+
+            self._recent.relay = Relay(redis, limits.stream_bytes)
         self._router = Router(lifespan=self.lifespan)
         self._app: asgi.ASGIApp = self._router
         if cors_origins:
@@ -88,7 +95,10 @@ class Host:
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Check and start the host, and afterwards shut it down. No request is served outside of it."""
         self.check()
-        async with running(self.gate, owns_store=self._owns_store, retention=self._retention, drain=self._drain):
+        async with (
+            aclosing(self._recent),
+            running(self.gate, owns_store=self._owns_store, retention=self._retention, drain=self._drain),
+        ):
             yield
 
     def check(self) -> None:
@@ -210,6 +220,10 @@ class Host:
             _detaches(on_disconnect or self._on_disconnect),
         )
         self.add_routes(a2a.routes(self.gate, mapping, detach=detach, public_url=public_url, card=card))
+
+    def map_health(self, path: str = "/health") -> None:
+        """Serve `path/live` and `path/ready`, with no auth. Ready means started, not draining, and a working store."""
+        self.add_routes(health_routes(self.gate, path))
 
     def add_routes(self, routes: Iterable[BaseRoute]) -> None:
         """Add Starlette routes as they are. The host's auth does not cover them."""

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from roundel.middleware.fallback import Fallback
     from roundel.middleware.limits import ConcurrencyLimit, MemoryRates, RateLimit, RateLimitError, RateStore
     from roundel.middleware.logs import Logging
+    from roundel.middleware.redis import RedisBudgets as RedisBudgets
+    from roundel.middleware.redis import RedisCache as RedisCache
+    from roundel.middleware.redis import RedisRates as RedisRates
     from roundel.middleware.telemetry import Telemetry
 
 __all__ = [
@@ -47,6 +50,7 @@ _MODULES = {
     "fallback": ("Fallback",),
     "limits": ("ConcurrencyLimit", "MemoryRates", "RateLimit", "RateLimitError", "RateStore"),
     "logs": ("Logging",),
+    "redis": ("RedisBudgets", "RedisCache", "RedisRates"),  # not in __all__: a star import would need the extra
     "telemetry": ("Telemetry",),
 }
 __getattr__ = lazy_exports(__name__, {name: module for module, names in _MODULES.items() for name in names})

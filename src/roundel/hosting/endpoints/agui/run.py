@@ -51,6 +51,7 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
             writer.known = {*writer.known, *(message.id for message in earlier)}
         del given, opening  # a long transcript need not live as long as its stream
         run.feed = feed
+        recent.share(run.lease.token, feed)
         visit.stream(feed, on_leave=None if detach else run.cancel)
         ending = await run.execute(agent, request, writer.emit)
         writer.end(ending, session.approvals)
