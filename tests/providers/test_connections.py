@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from roundel.errors import ProviderConnectionError, ProviderError, UsageError
 from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses, client_for, http
 from roundel.wire.servers import ANTHROPIC, SERVERS
-from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, upstream
+from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, chunk, sse, upstream
 from tests.support.programs import free_port
 
 ALL = {**SERVERS, "anthropic": ANTHROPIC}
@@ -133,6 +133,7 @@ async def test_azure_takes_a_fresh_token_for_each_request_and_keeps_its_query(ap
         (lambda: OpenAIChat("m", extra_headers={"x-key": f"{KEY}\n"}), "one line"),
         (lambda: OpenAIResponses("m", temperature=0), "ChatOptions"),
         (lambda: Anthropic(""), "name"),
+        (lambda: Anthropic("m", idle_timeout=0), "positive"),
         (lambda: Anthropic("m", prompt_cache="1d"), "prompt_cache"),
     ],
 )
@@ -178,6 +179,29 @@ async def test_retry_after_is_honoured_in_each_spelling(waits):
         async with upstream(Reply({}, 429, headers), HELLO) as server:
             await server.client(Chat, max_retries=1).complete("Hi")
     assert (int(waits[0]), int(waits[1]), waits[2] > 1, int(waits[3])) == (20, 30, True, 0)
+
+
+async def test_a_connection_is_used_again():
+    async with upstream(HELLO, HELLO) as server:
+        for _ in range(2):
+            await server.client(Chat).complete("Hi")
+        assert server.requests[0].protocol is server.requests[1].protocol
+
+
+async def test_a_slow_stream_outlasts_the_idle_time_out_and_silence_does_not(monkeypatch):
+    loop, skipped = asyncio.get_running_loop(), [0]
+    monkeypatch.setattr(loop, "time", lambda: time.monotonic() + skipped[0])
+    async with upstream(Reply(sse(chunk(content="a")), then="hang")) as server:
+        async with server.client(Chat, idle_timeout=1000).stream("Hi") as stream:
+            await anext(stream)
+            for _ in range(5):
+                skipped[0] += 600
+                await server.response.write(sse(chunk(content="b")))
+                assert (await anext(stream)).text == "b"
+            skipped[0] += 1100
+            with pytest.raises(ProviderConnectionError, match="silent for 1000 s"):
+                await anext(stream)
+        assert len(server.bodies) == 1
 
 
 async def test_a_server_that_is_down_is_named():

@@ -52,6 +52,10 @@ async def test_a_tool_is_called_and_its_result_is_accepted(client):
     assert answered.usage.output_tokens > 0
 
 
+async def test_an_answer_cut_off_at_the_limit_says_so(client):
+    assert (await client.complete("Tell a long story.", options=SHORT.replace(max_tokens=3))).finish_reason == "length"
+
+
 async def test_a_prompt_that_does_not_fit_is_a_typed_error(client):
     with pytest.raises(ContextOverflowError):
         await client.complete("word " * 3000, options=SHORT)

@@ -181,6 +181,7 @@ class Upstream:
         response = web.StreamResponse(
             status=reply.status, headers={"content-type": "text/event-stream"} | reply.headers
         )
+        self.response = response
         await response.prepare(request)
         await response.write(reply.body)
         if reply.then == "break":

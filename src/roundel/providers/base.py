@@ -120,7 +120,7 @@ class HttpClient(ChatClient):
         messages = fit_attachments(messages, self._media, name, emit)
         prompt = Prompt(options.model or self.model, messages, options, await tool_specs(options.tools), self._issuer)
         reply = ReplyBuilder(request, emit, self._issuer)
-        new_reader = partial(self._reader, reply, name, prompt.model)
+        new_reader = partial(self._reader, reply, name, prompt.model, options.max_tokens)
         while True:
             body = _merged(_merged(self._body(prompt, request), self._extra_body), options.extra_body)
             headers = await self._headers_with(options.extra_headers)

@@ -63,6 +63,8 @@ class Endpoint:
     """One URL that streams replies. It honours the proxy variables, and never follows a redirect with a key."""
 
     def __init__(self, url: str, *, connect_timeout: float, idle_timeout: float, max_retries: int) -> None:
+        if not all(isinstance(seconds, int | float) and seconds > 0 for seconds in (connect_timeout, idle_timeout)):
+            raise UsageError("connect_timeout and idle_timeout must be positive numbers of seconds.")
         self._parts, self._url = parse_url(url), url
         self.host = self._parts.netloc
         self._connect_timeout, self._idle_timeout, self._max_retries = connect_timeout, idle_timeout, max_retries
@@ -102,23 +104,41 @@ class Endpoint:
         reader = given if isinstance(given, Reader) else _ToTheEnd(given)
         session = await pool.http_session(self)
         try:
-            async with session.post(self._url, data=data, headers=headers, **self._request_settings()) as response:
-                content, kind = response.content, response.headers.get("content-type", "")
+            async with (
+                asyncio.timeout(self._idle_timeout) as silence,
+                session.post(self._url, data=data, headers=headers, **self._request_settings()) as response,
+            ):
                 if response.status != 200:
                     hints["wait"] = _asked_wait(response.headers)
-                    raise provider_error(await _read_some(content, _MAX_ERROR_BYTES), response.status)
-                if kind.startswith(("application/json", "text/html")):
-                    reader.feed_whole(await _read_some(content, MAX_EVENT_BYTES))
-                while not reader.ended and (chunk := await content.readany()):
-                    reader.feed(chunk)
-                if not content.is_eof():  # the connection can be used again only if its body has ended
-                    async with asyncio.timeout(_WAIT_FOR_EOF):
-                        await content.wait_eof()
+                    raise provider_error(await _read_some(response.content, _MAX_ERROR_BYTES), response.status)
+                if response.headers.get("content-type", "").startswith(("application/json", "text/html")):
+                    reader.feed_whole(await _read_some(response.content, MAX_EVENT_BYTES))
+                await self._read_stream(response.content, reader, silence)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
             if not reader.ended:
-                cause = str(error) or type(error).__name__
+                cause = (
+                    f"it was silent for {self._idle_timeout} s."
+                    if silence.expired()
+                    else str(error) or type(error).__name__
+                )
                 raise ProviderConnectionError(f"The connection to {self.host} failed: {cause}") from None
         return reader.finish()
+
+    async def _read_stream(
+        self, content: "aiohttp.StreamReader", reader: Reader | _ToTheEnd, silence: asyncio.Timeout
+    ) -> None:
+        # aiohttp's own read time-out would set a new timer for every token. This one moves now and then, with slack.
+        clock, slack, renew_at = asyncio.get_running_loop().time, self._idle_timeout / 20, 0.0
+        while not reader.ended:
+            if (now := clock()) >= renew_at and not content.is_eof():
+                renew_at = now + slack
+                silence.reschedule(renew_at + self._idle_timeout)
+            if not (chunk := await content.readany()):
+                return
+            reader.feed(chunk)
+        if not content.is_eof():  # the connection can be used again only if its body has ended
+            silence.reschedule(clock() + _WAIT_FOR_EOF)
+            await content.wait_eof()
 
     def _request_settings(self) -> dict[str, Any]:
         if self._settings is None:
@@ -133,7 +153,7 @@ class Endpoint:
                 proxy = f"http://{proxy}"
             self._settings = {
                 "proxy": None if not proxy or proxy_bypass(self.host) else proxy,
-                "timeout": aiohttp.ClientTimeout(sock_connect=self._connect_timeout, sock_read=self._idle_timeout),
+                "timeout": aiohttp.ClientTimeout(sock_connect=self._connect_timeout),
                 "allow_redirects": False,
             }
         return self._settings

@@ -74,8 +74,8 @@ _decode_event = json.Decoder(_Event).decode
 class MessagesReader(Reader):
     """A `Reasoning` part's `opaque` is its block without the words. Thinking that was never signed has none."""
 
-    def __init__(self, reply: ReplyBuilder, provider: str, model: str) -> None:
-        super().__init__(reply, provider, model)
+    def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
+        super().__init__(reply, provider, model, max_tokens)
         self._calls: dict[int | None, Draft | None] = {}
         self._inputs: list[tuple[Draft, object]] = []
         self._signatures: dict[Draft, list[str]] = {}

@@ -45,7 +45,9 @@ def fit_attachments(messages: Sequence[Message], forms: Container[str], provider
     """
     fitted = list(messages)
     places = [i for i, message in enumerate(fitted) if type(message.content) is not str and has_media(message)]
-    answered = max((i for i, message in enumerate(fitted) if message.role == "assistant"), default=-1) if places else 0
+    if not places:
+        return fitted
+    answered = max((i for i, message in enumerate(fitted) if message.role == "assistant"), default=-1)
     fresh: list[Media] = []
     for place in places:
         message = fitted[place]

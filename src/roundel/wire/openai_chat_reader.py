@@ -24,6 +24,7 @@ _FINISH: dict[str, FinishReason] = {
 }
 _FAILED = ("error", "abort", "insufficient_system_resource", "function_call_filter", "malformed_function_call")
 _MAX_PARSES = 8
+_MAX_NAME = 128
 
 
 class _Function(Struct, gc=False):
@@ -82,8 +83,8 @@ _decode_chunk = json.Decoder(_Chunk).decode
 class ChatReader(Reader):
     """A `Reasoning` part's `opaque` names the field that it came in, and a call's is its `extra_content`."""
 
-    def __init__(self, reply: ReplyBuilder, provider: str, model: str) -> None:
-        super().__init__(reply, provider, model)
+    def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
+        super().__init__(reply, provider, model, max_tokens)
         self._calls: _Calls | None = None
         self._thought: Draft | None = None
         self._details: list[Json] = []
@@ -229,24 +230,23 @@ class _Calls:
         function, id = fragment.function or _Function(), str(fragment.id) if fragment.id else None
         name, given = function.name or "", function.arguments
         arguments = json.encode(given).decode() if isinstance(given, dict) else given or ""
-        call = self._find(id, fragment.index, name)
-        if call and call.draft:
-            call.named_again |= bool(name)
-            if name and name != call.draft.name:
-                if call.draft.pieces or fragment.type or fragment.index is None:
-                    call = None
+        found = self._find(id, fragment.index, name)
+        if found and (draft := found.draft):
+            found.named_again |= bool(name)
+            if name and name != draft.name:
+                if draft.pieces or fragment.type or fragment.index is None or len(draft.name) > _MAX_NAME:
+                    found = None
                 else:
-                    call.draft.name += name
-            elif call.named_again and arguments.lstrip()[:1] == "{" and (whole := call.whole_arguments()) is not None:
+                    draft.name += name
+            elif found.named_again and arguments.lstrip()[:1] == "{" and (whole := found.whole_arguments()) is not None:
                 if whole == parse_arguments(arguments):
                     arguments = ""  # the same call, said again in full
                 else:
-                    call, name = None, call.draft.name
-        if is_new := call is None:
-            self._all.append(call := _Call(id, fragment.index))
-        assert call
-        self._add(call, id, fragment, name, arguments)
-        return is_new
+                    found, name = None, draft.name
+        if not found:
+            self._all.append(_Call(id, fragment.index))
+        self._add(found or self._all[-1], id, fragment, name, arguments)
+        return not found
 
     def _find(self, id: str | None, index: int | None, name: str) -> _Call | None:
         if id and (call := self._known.get((id, index))):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct, convert, json, to_builtins
+from msgspec import UNSET, Struct, UnsetType, convert, json, to_builtins
 
 from roundel.chat.builder import Draft, ReplyBuilder
 from roundel.errors import ProviderError
@@ -53,7 +53,7 @@ class _Response(Struct):
     status: str | None = None
     output: list[Json] | None = None
     usage: OpenAIUsage | None = None
-    incomplete_details: _Incomplete | None = None
+    incomplete_details: _Incomplete | UnsetType | None = UNSET
     error: Any = None
 
 
@@ -85,8 +85,8 @@ class ResponsesReader(Reader):
     Text has no `opaque`, so a message's id and phase, where they matter, are kept in an empty `Reasoning` before it.
     """
 
-    def __init__(self, reply: ReplyBuilder, provider: str, model: str) -> None:
-        super().__init__(reply, provider, model)
+    def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
+        super().__init__(reply, provider, model, max_tokens)
         self._known: dict[tuple[str, int | str], _Open] = {}
         self._latest: dict[str, _Open] = {}
 
@@ -206,7 +206,9 @@ class ResponsesReader(Reader):
             response.usage.read(self._provider, self._model) if response.usage else None,
         )
         if status == "completed":
-            self._end()
+            # llama.cpp calls every reply complete, and has no field to say otherwise, so only the count tells.
+            used_up = self._usage and self._max_tokens and self._usage.output_tokens >= self._max_tokens
+            self._end("length" if used_up and response.incomplete_details is UNSET else "stop")
         else:
             filtered = (response.incomplete_details or _Incomplete()).reason == "content_filter"
             self._end("refusal" if filtered else "length")

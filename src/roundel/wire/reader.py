@@ -27,8 +27,8 @@ class Reader(ABC):
     `ended` says that the server has marked the end, so that nothing more need be read.
     """
 
-    def __init__(self, reply: ReplyBuilder, provider: str, model: str) -> None:
-        self._reply, self._provider, self._model = reply, provider, model
+    def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
+        self._reply, self._provider, self._model, self._max_tokens = reply, provider, model, max_tokens
         self._events = EventReader()
         self._room, self._items_left = MAX_STREAM_BYTES, MAX_ITEMS
         self._reason: FinishReason | None = None
