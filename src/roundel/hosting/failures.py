@@ -1,9 +1,11 @@
 """What a client is told about a failure, and what only the log is."""
 
 import logging
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from starlette.responses import JSONResponse, Response
+from msgspec import json
+from starlette.responses import Response
 
 from roundel._util import new_id
 from roundel.errors import RoundelError
@@ -41,7 +43,12 @@ def report(error: BaseException) -> Failure:
     return failure
 
 
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """An answer that is for this caller alone, so no proxy may keep it."""
+    return Response(json.encode(body), status, {"cache-control": "no-store", **(headers or {})}, "application/json")
+
+
 def failure_response(failure: Failure) -> Response:
     """The JSON that refuses a request."""
     body = {"error": {"code": failure.code, "message": failure.message, "id": failure.id}}
-    return JSONResponse(body, failure.status, failure.headers)
+    return json_response(body, failure.status, failure.headers)

@@ -174,6 +174,17 @@ class Visit:
         )
         return self.gate.runner.open(hosted, store)
 
+    @property
+    def asks_to_detach(self) -> bool:
+        """Whether the client wants its run to go on after it leaves."""
+        return self.request.headers.get("x-roundel-detach", "").lower() == "true"
+
+    async def cancel_run(self, thread: str, run_id: str) -> None:
+        """Ask one of the caller's runs to stop, on whichever worker it is."""
+        lease = await (await self.store()).request_cancel(self.key(thread), run_id)
+        if lease and (run := self.gate.runner.live.get(lease.token)):
+            run.cancel()
+
     async def read_json(self, decoder: "json.Decoder[T]") -> T:
         """The body, within the limits. It needs a JSON content type, which a foreign page cannot send unasked."""
         headers, limits = self.request.headers, self.gate.limits

@@ -25,6 +25,7 @@ from roundel.hosting.limits import Limits
 from roundel.hosting.media import MediaPolicy
 from roundel.hosting.runs import Runner
 from roundel.hosting.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
+from roundel.middleware.cache import erase_cached
 from roundel.stores import store_from_url
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -232,13 +233,14 @@ class Host:
     async def erase(self, caller: Caller) -> int:
         """Delete all threads under this caller's isolation key, in every store, and return how many.
 
-        If that key is shared, such as a tenant's, so is the erasure.
+        Its answers in this process's caches go too. If that key is shared, such as a tenant's, so is the erasure.
         """
         gate = self.gate
         async with self._scope_of(caller) as (scope, isolation):
             stores = [self.store, *[await gate.store_of(scope, name) for name in self._agents_with_stores()]]
             count = sum([await store.delete_all(isolation) for store in stores])
         await gate.runner.check([run for run in gate.runner.live.values() if run.lease.key.isolation == isolation])
+        await erase_cached(isolation)
         return count
 
     async def issue_file(self, caller: Caller, file_id: str) -> None:

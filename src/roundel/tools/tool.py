@@ -215,12 +215,23 @@ def as_tool(given: Any) -> Tool | ToolSpec | ToolSource:
 
 
 async def resolve_tools(given: Iterable[Any]) -> dict[str, Tool | ToolSpec]:
-    """A run's tools by name. The first of a name wins, but a declared tool never hides one that can run."""
+    """A run's tools by name. The first of a name wins, but a declared tool never hides one that can run.
+
+    A source's names are not known beforehand, so one that clashes with another tool is an error.
+    """
     found: dict[str, Tool | ToolSpec] = {}
+    entries: dict[str, object] = {}
     for entry in map(as_tool, given):
         for each in await entry.list_tools() if isinstance(entry, ToolSource) else (entry,):
-            if each.name not in found or (type(found[each.name]) is ToolSpec and type(each) is not ToolSpec):
-                found[each.name] = each
+            if type(each) is ToolSpec:
+                found.setdefault(each.name, each)
+            elif (first := entries.get(each.name)) is None:
+                found[each.name], entries[each.name] = each, entry
+            elif first is not entry and (isinstance(first, ToolSource) or isinstance(entry, ToolSource)):
+                raise UsageError(
+                    f"Two different tools are named '{each.name}'. Rename one, or give its MCP server "
+                    "a prefix= or exclude=."
+                )
     return found
 
 

@@ -27,7 +27,7 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
     given = await visit.read_json(_decoder)
     _validate(given, visit.gate.limits)
     agent = await visit.agent()
-    detach = detach or visit.request.headers.get("x-roundel-detach", "").lower() == "true"
+    detach = detach or visit.asks_to_detach
     async with visit.open_run(await visit.store(), given.thread_id, given.run_id) as run:
         session = run.session
         feed = visit.new_feed()

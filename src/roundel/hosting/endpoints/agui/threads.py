@@ -1,13 +1,13 @@
 """The routes that list, read and delete threads, and cancel runs. None of them builds an agent or calls a model."""
 
-from msgspec import json
 from starlette.responses import Response
 
 from roundel.agents.session import Session
 from roundel.errors import RequestError, UsageError
+from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.hosting.limits import invalid
-from roundel.wire.agui_messages import Json, write_interrupt, write_messages, write_time
+from roundel.wire.agui_messages import write_interrupt, write_messages, write_time
 
 _PAGE, _MAX_PAGE = 50, 200
 
@@ -35,7 +35,7 @@ async def list_threads(visit: Visit) -> Response:
     except UsageError as error:
         raise invalid("cursor is not one that a listing returned.") from error
     threads = [{"id": s.thread, "title": s.title, "updatedAt": write_time(s.updated_at)} for s in page.sessions]
-    return _json({"threads": threads, "next": page.next})
+    return json_response({"threads": threads, "next": page.next})
 
 
 async def read_thread(visit: Visit) -> Response:
@@ -45,7 +45,7 @@ async def read_thread(visit: Visit) -> Response:
     if stored is None:
         raise RequestError(404, "thread_not_found", "There is no such thread.")
     session = Session.from_records(stored.records)
-    return _json(
+    return json_response(
         {
             "id": thread_id,
             "messages": write_messages(session.messages),
@@ -66,12 +66,5 @@ async def delete_thread(visit: Visit) -> Response:
 
 async def cancel_run(visit: Visit) -> Response:
     await visit.choose()
-    thread_id, run_id = path_ids(visit)
-    lease = await (await visit.store()).request_cancel(visit.key(thread_id), run_id)
-    if lease and (run := visit.gate.runner.live.get(lease.token)):
-        run.cancel()
+    await visit.cancel_run(*path_ids(visit))
     return Response(status_code=202)
-
-
-def _json(body: Json) -> Response:
-    return Response(json.encode(body), media_type="application/json", headers={"cache-control": "no-store"})
