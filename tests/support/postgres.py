@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -21,8 +22,10 @@ from tests.support.programs import free_port, listening, program
 _OWNER = {"user": "postgres", "group": "postgres", "extra_groups": []} if os.geteuid() == 0 else {}
 
 
+@cache
 def _binary(name):
-    return program(name, *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True), "/usr/sbin")
+    """Debian's own folders come first: its psql on PATH is a slow wrapper."""
+    return max(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"), default=None) or program(name, "/usr/sbin")
 
 
 class Postgres:
@@ -55,9 +58,33 @@ class Postgres:
             self._process.send_signal(signal.SIGQUIT)
             self._process.wait()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
+    @contextmanager
+    def frozen(self):
+        """The server and its children keep their sockets open, and answer nothing."""
+        os.kill(self.pid, signal.SIGSTOP)
+        children = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split()
+        try:
+            for child in children:
+                os.kill(int(child), signal.SIGSTOP)
+            yield
+        finally:
+            for pid in (*children, self.pid):
+                os.kill(int(pid), signal.SIGCONT)
+
     def sql(self, statement, url=None):
         """What psql prints for a statement."""
         return self._run("psql", "-XAtc", statement, url or self.url("postgres")).stdout.strip()
+
+    def configure(self, name, value):
+        """Change a setting for new connections."""
+        self.sql(f"ALTER SYSTEM SET {name} = {value}")
+        self._process.send_signal(signal.SIGHUP)
+        while self.sql(f"SHOW {name}") != value:
+            time.sleep(0.05)
 
     def url(self, database):
         return f"postgresql://roundel@127.0.0.1:{self.port}/{database}"

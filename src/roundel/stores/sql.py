@@ -55,7 +55,7 @@ _SCHEMA = (
     """CREATE TABLE roundel_records (
         thread BIGINT NOT NULL, name {name} NOT NULL, data {blob} NOT NULL, PRIMARY KEY (thread, name))""",
 )
-_KEY = "isolation = ? AND agent = ? AND thread = ?"
+KEY = "isolation = ? AND agent = ? AND thread = ?"
 _LIVE = "expires > {now}"
 _EXISTS = f"(updated IS NOT NULL OR {_LIVE})"
 _RECORDS = "SELECT name, data FROM roundel_records WHERE thread = ?"
@@ -117,7 +117,7 @@ class SqlStore(SessionStore):
         return await self.scan(_owners)
 
     async def delete_session(self, key: SessionKey) -> None:
-        await self.transact(partial(_delete, f"{_KEY} AND {_EXISTS}", key), "sync")
+        await self.transact(partial(_delete, f"{KEY} AND {_EXISTS}", key), "sync")
 
     async def delete_all(self, isolation: str) -> int:
         return await self._delete_in_batches(f"isolation = ? AND {_EXISTS}", isolation)
@@ -166,7 +166,7 @@ def _acquire(lease: Lease, ttl: float) -> Steps[dict[str, bytes]]:
     if taken:
         id, updated = taken[0]
         return {} if updated is None else dict((yield _RECORDS, (id,)))
-    rows = yield f"SELECT deleted, cancel FROM roundel_threads WHERE {_KEY}", lease.key
+    rows = yield f"SELECT deleted, cancel FROM roundel_threads WHERE {KEY}", lease.key
     if rows and rows[0][0]:
         raise SessionDeletedError(f"Thread {lease.key.thread!r} was deleted.")
     raise SessionBusyError(cancelling=bool(rows and rows[0][1]))
@@ -177,7 +177,7 @@ def _save(chain: Chain, blob: str, lease: Lease, changes: Changes, title: str, r
     released = ", token = NULL, run = NULL, expires = 0, cancel = 0" if release else ""
     check = (
         f"UPDATE roundel_threads SET title = CASE title WHEN '' THEN ? ELSE title END{written}{released} "
-        f"WHERE {_KEY} AND token = ? RETURNING id, updated",
+        f"WHERE {KEY} AND token = ? RETURNING id, updated",
         (title, *lease.key, lease.token),
     )
     if not (held := (yield from chain(check, record_writes(blob, changes)))):
@@ -224,13 +224,13 @@ def _renew(leases: Sequence[Lease], ttl: float) -> Steps[list[LeaseStatus]]:
 
 
 def _request_cancel(key: SessionKey, run_id: str) -> Steps[Lease | None]:
-    rows = yield f"UPDATE roundel_threads SET cancel = 1 WHERE {_KEY} AND run = ? RETURNING token", (*key, run_id)
+    rows = yield f"UPDATE roundel_threads SET cancel = 1 WHERE {KEY} AND run = ? RETURNING token", (*key, run_id)
     return Lease(key, run_id, rows[0][0]) if rows else None
 
 
 def _get(key: SessionKey) -> Steps[StoredSession | None]:
     # One statement, so that the lease and the records are of the same moment. The row with no data is the lease.
-    found = f"FROM roundel_threads WHERE {_KEY} AND {_EXISTS}"
+    found = f"FROM roundel_threads WHERE {KEY} AND {_EXISTS}"
     rows = yield (
         f"SELECT name, data, NULL FROM roundel_records WHERE thread = (SELECT id {found}) "
         f"UNION ALL SELECT run, NULL, CASE WHEN {_LIVE} THEN token END {found}",

@@ -1,7 +1,9 @@
-"""A run's events again: live from this process, or rebuilt from what the run saved."""
+"""A run's events again: live from this process or through Redis, or rebuilt from what the run saved."""
 
 import asyncio
 import time
+from functools import partial
+from typing import TYPE_CHECKING
 
 from roundel.agents.history import Ending, PastRun
 from roundel.agents.session import Session
@@ -9,6 +11,7 @@ from roundel.agents.store import SessionKey, SessionStore, StoredSession
 from roundel.chat.announcer import Announcer
 from roundel.chat.updates import StateChanged
 from roundel.errors import RequestError, SessionDeletedError
+from roundel.hosting.endpoints.agui.spans import Spans
 from roundel.hosting.endpoints.agui.threads import path_ids
 from roundel.hosting.feed import Feed
 from roundel.hosting.gate import Visit
@@ -16,17 +19,32 @@ from roundel.hosting.limits import invalid
 from roundel.hosting.runs import POLL_SECONDS, failed
 from roundel.wire.agui_events import EventWriter
 
+if TYPE_CHECKING:
+    from roundel.hosting.relay import Relay
+
 _INTERRUPTED = Ending(
     "failed", "run_interrupted", "The server stopped before the run ended. Its steps were saved.", 500
 )
 
 
 class RecentFeeds:
-    """The feeds of detached runs that have just ended, for clients that come back a moment too late."""
+    """The feeds of detached runs that have just ended, for clients that come back a moment too late.
 
-    def __init__(self, seconds: float = 30, size: int = 32 << 20) -> None:
-        self._seconds, self._room = seconds, size
+    With a `relay`, other replicas' feeds can be reached too.
+    """
+
+    def __init__(self, seconds: float = 30, size: int = 32 << 20, relay: "Relay | None" = None) -> None:
+        self._seconds, self._room, self.relay = seconds, size, relay
         self._feeds: dict[str, tuple[Feed, int]] = {}
+
+    def share(self, token: str, feed: Feed) -> None:
+        """Let other replicas serve a run that is starting."""
+        if self.relay:
+            self.relay.publish(token, feed)
+
+    async def aclose(self) -> None:
+        if self.relay:
+            await self.relay.aclose()
 
     def keep(self, token: str, feed: Feed) -> None:
         if feed.size <= self._room:
@@ -43,10 +61,14 @@ class RecentFeeds:
 
 def new_writer(feed: Feed, thread_id: str, run_id: str, *, legacy: bool = False, numbered: bool = True) -> EventWriter:
     """A writer into a feed. Only a run's own stream has event ids: a rebuilt one would number them differently."""
-    send = feed.event if numbered else lambda data: feed.push(b"data: %b\n\n" % data)
+    send = feed.event if numbered else partial(_push_unnumbered, feed)
     writer = EventWriter(thread_id, run_id, send, feed.wake, legacy=legacy)
     feed.flush = writer.flush
     return writer
+
+
+def _push_unnumbered(feed: Feed, data: bytes) -> None:
+    feed.push(b"data: %b\n\n" % data)
 
 
 def replay(writer: EventWriter, session: Session, past: PastRun) -> None:
@@ -74,7 +96,7 @@ async def rejoin(visit: Visit, *, recent: RecentFeeds) -> None:
     if feed and feed.has(int(last)):
         visit.stream(feed, after=int(last))
     else:
-        await _follow(visit, store, key, run_id, stored, midway=last != "0")
+        await _Follower(visit, store, key, run_id, stored).follow(recent.relay, token, int(last))
 
 
 def _token(stored: StoredSession, run_id: str) -> str | None:
@@ -84,36 +106,80 @@ def _token(stored: StoredSession, run_id: str) -> str | None:
     return past.token if past else None
 
 
-async def _follow(
-    visit: Visit, store: SessionStore, key: SessionKey, run_id: str, stored: StoredSession | None, *, midway: bool
-) -> None:
-    """Send the saved steps, then each new one, then the ending.
+class _Follower:
+    """Serves one client a run whose feed is not in this process."""
 
-    A client that is `midway` holds an unknown part of the run, so it gets snapshots, which replace what it has.
-    """
-    feed, left = visit.new_feed(), asyncio.Event()
-    writer = new_writer(feed, key.thread, run_id, numbered=False)
-    writer.start()
-    visit.stream(feed, on_leave=left.set)
-    announcer, seen = Announcer(writer.emit), None
-    try:
-        while not left.is_set():
+    def __init__(self, visit: Visit, store: SessionStore, key: SessionKey, run_id: str, stored: StoredSession) -> None:
+        self._visit, self._store, self._key, self._run_id, self._stored = visit, store, key, run_id, stored
+        self._feed, self._left = visit.new_feed(), asyncio.Event()
+        self._writer = new_writer(self._feed, key.thread, run_id, numbered=False)
+
+    async def follow(self, relay: "Relay | None", token: str, after: int) -> None:
+        """Relay for as long as that works, and go on from the store in the same stream."""
+        self._visit.stream(self._feed, on_leave=self._left.set)
+        spans = Spans()
+        try:
+            try:
+                if relay:
+                    await self._from_relay(relay, token, after, spans)
+                    if self._feed.count and not spans.ended:  # a snapshot must not be older than what was relayed
+                        await self._reload()
+            finally:
+                for event in spans.closing():
+                    _push_unnumbered(self._feed, event)
+                if not (relayed := self._feed.count):
+                    self._writer.start()
+            if not spans.ended:
+                await self._from_store(midway=bool(after or relayed))
+        except Exception as error:
+            self._writer.end(failed(error), ())
+
+    @property
+    def _running(self) -> bool:
+        return self._stored.lease is not None and self._stored.lease.run_id == self._run_id
+
+    async def _from_relay(self, relay: "Relay", token: str, after: int, spans: Spans) -> None:
+        while not spans.ended and not self._left.is_set():
+            self._check_accepting()
+            frames = await relay.read(token, after, wait_for_stream=self._running)
+            # The lease is released before the last events are sent, so only a silence after that is the end.
+            if frames is None or not (frames or self._running):
+                return
+            for frame in frames:
+                spans.see(frame)
+                self._feed.push(frame)
+            after += len(frames)
+            if not frames:  # its replica may have died
+                await self._reload()
+
+    async def _from_store(self, *, midway: bool) -> None:
+        """Send the saved steps, then each new one, then the ending.
+
+        A client that is `midway` holds an unknown part of the run, so it gets snapshots, which replace what it has.
+        """
+        writer = self._writer
+        announcer, seen = Announcer(writer.emit), None
+        while not self._left.is_set():
             began = time.monotonic()
-            if stored is None:
-                raise SessionDeletedError(f"Thread {key.thread!r} was deleted.")
-            if stored != seen:
-                seen, session = stored, Session.from_records(stored.records)
-                past = session.history.past_run(run_id) or PastRun("", [], None)
+            if self._stored != seen:
+                seen, session = self._stored, Session.from_records(self._stored.records)
+                past = session.history.past_run(self._run_id) or PastRun("", [], None)
                 if midway:
                     writer.snapshot(session.messages)
                 else:
                     announcer.announce(past.messages)
-                if not stored.lease or stored.lease.run_id != run_id:
+                if not self._running:
                     return replay(writer, session, PastRun(past.token, [], past.ending))
-            if not visit.gate.runner.accepting:
-                raise RequestError(503, "shutting_down", "The server is shutting down. Rejoin the run again.")
+            self._check_accepting()
             await asyncio.sleep(POLL_SECONDS + 10 * (time.monotonic() - began))
-            stored = await store.get_session(key)
-    except Exception as error:
-        writer.end(failed(error), ())
-    return None
+            await self._reload()
+        return None
+
+    async def _reload(self) -> None:
+        if (stored := await self._store.get_session(self._key)) is None:
+            raise SessionDeletedError(f"Thread {self._key.thread!r} was deleted.")
+        self._stored = stored
+
+    def _check_accepting(self) -> None:
+        if not self._visit.gate.runner.accepting:
+            raise RequestError(503, "shutting_down", "The server is shutting down. Rejoin the run again.")

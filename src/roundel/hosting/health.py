@@ -1,0 +1,61 @@
+"""Liveness and readiness, for load balancers and orchestrators."""
+
+import asyncio
+import logging
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from roundel.agents.store import SessionKey
+from roundel.errors import UsageError
+from roundel.hosting.gate import Gate
+
+log = logging.getLogger("roundel.hosting")
+
+_NOBODY = SessionKey("", "", "")  # no caller's isolation key is blank
+_PATIENCE = 2.0
+
+
+def health_routes(gate: Gate, path: str) -> list[Route]:
+    """`path/live` and `path/ready`. They need no credentials, so they tell nothing but a status."""
+    if not path.startswith("/"):
+        raise UsageError(f'A path begins with "/", and {path!r} does not.')
+    path = path.rstrip("/")
+    return [Route(f"{path}/live", _live), Route(f"{path}/ready", _Readiness(gate).answer)]
+
+
+async def _live(request: Request) -> Response:
+    """Never looks at the store: restarting every replica would not bring a database back."""
+    return _status("ok")
+
+
+class _Readiness:
+    """Requests that overlap share one look at the store, so they cannot crowd out the runs."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._look: asyncio.Task[bool] | None = None
+
+    async def answer(self, request: Request) -> Response:
+        if self._gate.singletons is None:
+            return _status("not_started")
+        if not self._gate.runner.accepting:
+            return _status("shutting_down")
+        if not self._look or self._look.done():
+            self._look = asyncio.create_task(self._store_answers())
+        look = self._look
+        await asyncio.wait([look], timeout=_PATIENCE)
+        return _status("ok" if look.done() and look.result() else "store_unavailable")
+
+    async def _store_answers(self) -> bool:
+        try:
+            await self._gate.store.get_session(_NOBODY)
+        except Exception as error:
+            log.warning("Not ready: %s", error)
+            return False
+        return True
+
+
+def _status(status: str) -> Response:
+    return JSONResponse({"status": status}, 200 if status == "ok" else 503, {"cache-control": "no-store"})

@@ -1,0 +1,154 @@
+"""Copies each run's feed to a Redis stream, from which other replicas serve it.
+
+A stream is named by the run's lease token, which a replica learns only from the caller's own conversation. An entry
+holds consecutive frames, and its id is the number of the last, so a reader can start anywhere and can see a gap.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from roundel._redis import RedisLink, RedisUnavailableError, Refused
+from roundel.hosting.feed import Feed
+
+KEEP_SECONDS = 60
+"""How long a stream outlasts its run, or its replica."""
+_GATHER_SECONDS = 0.02
+_WAIT_MS = 500
+_RUNS_AT_ONCE = 200
+_READERS = 1000
+
+
+@dataclass(slots=True, eq=False)
+class _Outgoing:
+    key: str
+    feed: Feed
+    sent: int = 0
+    mark: int = 0  # the next trim drops the entries before this frame
+    bytes_since_mark: int = 0
+
+
+class Relay:
+    """One task writes for all runs, behind their backs. A stream holds about its run's last `stream_bytes`."""
+
+    def __init__(self, url: str, stream_bytes: int) -> None:
+        # Readers block a connection each, so they must not be able to take the writer's.
+        self._writing, self._reading = RedisLink(url, 1), RedisLink(url, _READERS)
+        self._stream_bytes, self._readers = stream_bytes, 0
+        self._open: set[_Outgoing] = set()
+        self._due: dict[_Outgoing, None] = {}
+        self._task: asyncio.Task[None] | None = None
+
+    def publish(self, token: str, feed: Feed) -> None:
+        """Copy a feed until it closes. Returns at once, and never fails."""
+        outgoing = _Outgoing(_key(token), feed)
+        self._open.add(outgoing)
+        self._due[outgoing] = None
+        if not self._task or self._task.done():
+            self._task = asyncio.create_task(self._pump())
+
+    async def read(self, token: str, after: int, *, wait_for_stream: bool) -> list[bytes] | None:
+        """The frames after this number, or none after half a second of silence. None if Redis cannot supply them."""
+        if self._readers >= _READERS:
+            return None
+        self._readers += 1
+        try:
+            return await self._reading.call(partial(_read, _key(token), after, wait_for_stream))
+        except RedisUnavailableError:
+            return None
+        finally:
+            self._readers -= 1
+
+    async def aclose(self) -> None:
+        """Send the last frames of runs that have ended, if Redis takes them soon."""
+        if task := self._task:
+            await asyncio.wait([task], timeout=2)
+            task.cancel()
+            await asyncio.wait([task])
+        self._task = None
+        self._open.clear()
+        self._due.clear()
+        await self._writing.aclose()
+        await self._reading.aclose()
+
+    async def _pump(self) -> None:
+        refreshed = time.monotonic()
+        while self._open:
+            await asyncio.sleep(_GATHER_SECONDS)
+            if time.monotonic() - refreshed > KEEP_SECONDS / 3:  # a quiet run's stream must not expire
+                refreshed = time.monotonic()
+                self._due.update(dict.fromkeys(self._open))
+            waiting, self._due = iter(self._due), {}
+            while batch := list(islice(waiting, _RUNS_AT_ONCE)):
+                await self._send(batch)
+
+    async def _send(self, batch: list[_Outgoing]) -> None:
+        ended = [each for each in batch if each.feed.closed or not each.feed.has(each.sent)]
+        with suppress(RedisUnavailableError):  # the frames are still in the feeds, and go with the next attempt
+            await self._writing.call(partial(self._write, batch))
+        self._open.difference_update(ended)
+        for each in batch:
+            if each not in self._open:
+                continue
+            if each.feed.flush:
+                each.feed.flush()
+            if each.feed.closed or each.sent < each.feed.count:
+                self._due[each] = None
+            else:
+                each.feed.changed().add_done_callback(partial(self._wake, each))
+
+    def _wake(self, outgoing: _Outgoing, _: object) -> None:
+        if outgoing in self._open:
+            self._due[outgoing] = None
+
+    async def _write(self, batch: list[_Outgoing], redis: Any) -> None:
+        pipeline, reached = redis.pipeline(transaction=False), []
+        for each in batch:
+            if each.feed.has(each.sent) and (frames := each.feed.read(each.sent)):
+                last, data = each.sent + len(frames), b"".join(frames)
+                trim = self._trim(each, len(data))
+                pipeline.execute_command("XADD", each.key, *trim, f"{last}-0", "frames", data)
+                reached.append((each, last))
+            pipeline.execute_command("EXPIRE", each.key, KEEP_SECONDS)
+        try:
+            await pipeline.execute()
+        except Refused:  # Redis is full, or had this entry already. Sending it again would change neither.
+            _advance(reached)
+            raise
+        _advance(reached)
+
+    def _trim(self, outgoing: _Outgoing, size: int) -> tuple[object, ...]:
+        outgoing.bytes_since_mark += size
+        if outgoing.bytes_since_mark < self._stream_bytes // 2:
+            return ()
+        oldest, outgoing.mark, outgoing.bytes_since_mark = outgoing.mark, outgoing.sent + 1, size
+        return "MINID", oldest
+
+
+def _advance(reached: list[tuple[_Outgoing, int]]) -> None:
+    for outgoing, last in reached:
+        outgoing.sent = last
+
+
+def _key(token: str) -> str:
+    return f"roundel:run:{token}"
+
+
+async def _read(key: str, after: int, wait_for_stream: bool, redis: Any) -> list[bytes] | None:
+    if not wait_for_stream and not await redis.exists(key):
+        return None
+    streams = await redis.xread({key: f"{after}-0"}, count=256, block=_WAIT_MS)
+    if not streams:
+        return [] if await redis.exists(key) else None
+    found: list[bytes] = []
+    for id, fields in streams[0][1]:
+        frames, last = fields[b"frames"].split(b"\n\n")[:-1], int(id.partition(b"-")[0])
+        if last - after > len(frames):
+            return found or None
+        found += [frame + b"\n\n" for frame in frames[after - last :]]
+        after = last
+    return found

@@ -1,0 +1,100 @@
+import asyncio
+from contextlib import asynccontextmanager, contextmanager
+
+import httpx
+import pytest
+
+from tests.hosting.endpoints.agui.desk import Desk, contents, finish, idle, read_until, refusal
+from tests.support.agui import connect, new_host, user
+from tests.support.postgres import running_postgres
+
+pytestmark = pytest.mark.xdist_group("outages")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with running_postgres(fsync="off") as server:
+        yield server
+
+
+@contextmanager
+def stopped(server):
+    server.stop()
+    try:
+        yield
+    finally:
+        server.start()
+
+
+@asynccontextmanager
+async def serving(desk, url):
+    host = new_host(store=url)
+    host.map_agui("/agui", desk.agent)
+    host.map_health()
+    async with connect(host) as client:
+        yield client
+
+
+async def health(client, name):
+    response = await client.http.get(client.url.replace("/agui", f"/health/{name}"))
+    return response.status_code, response.json()["status"]
+
+
+async def recovered(client):
+    async with asyncio.timeout(60):
+        while await health(client, "ready") != (200, "ok"):
+            await asyncio.sleep(0.05)
+
+
+async def test_a_host_is_ready_only_between_start_and_drain():
+    host = new_host()
+    host.map_health("/")
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(host), base_url="http://test") as http:
+        assert [(await http.get(path)).status_code for path in ("/live", "/ready")] == [200, 503]
+        async with host.lifespan():
+            assert (await http.get("/ready")).json() == {"status": "ok"}
+            host.gate.runner.accepting = False
+            assert (await http.get("/ready")).json() == {"status": "shutting_down"}
+
+
+@pytest.mark.parametrize("outage", [stopped, lambda server: server.frozen()], ids=["down", "hung"])
+async def test_runs_get_503_while_the_database_is_away_and_work_when_it_is_back(server, outage):
+    desk = Desk()
+    async with serving(desk, f"{server.new_database()}?timeout=3") as client:
+        await client.run(user("1"))
+        with outage(server):
+            # Were each to wait for its own time-out on ten connections, the client would give up first.
+            answers = await asyncio.gather(*(client.post(user("2"), thread=str(n)) for n in range(250)))
+            assert set(map(refusal, answers)) == {(503, "store_unavailable")}
+            assert await health(client, "ready") == (503, "store_unavailable")
+            assert await health(client, "live") == (200, "ok")
+        assert len(desk.model.requests) == 1
+        await recovered(client)
+        assert (await client.run(user("2", "Again"))).text == "Done."
+        assert contents(await client.thread()) == ["Hello", "Done.", "Again", "Done."]
+
+
+async def test_a_run_that_cannot_be_saved_ends_in_an_error(server):
+    desk = Desk(["Half ", go_on := asyncio.Event(), "done."])
+    async with serving(desk, url := server.new_database()) as client:
+        async with client.open(user("1")) as events:
+            read = await read_until(events, "TEXT_MESSAGE_CONTENT")
+            with stopped(server):
+                go_on.set()
+                last = (await finish(events, read)).last
+        assert (last["type"], last["code"]) == ("RUN_ERROR", "store_unavailable")
+        await recovered(client)
+        server.sql("UPDATE roundel_threads SET expires = 0", url)  # saves waiting for the lease
+        assert (await client.run(user("2"))).last["type"] == "RUN_FINISHED"
+
+
+async def test_a_run_outlives_a_restart_of_the_database(server):
+    desk = Desk(["Half ", go_on := asyncio.Event(), "done."])
+    async with serving(desk, server.new_database()) as client, client.open(user("1")) as events:
+        read = await read_until(events, "TEXT_MESSAGE_CONTENT")
+        server.stop()
+        server.start()
+        await recovered(client)
+        go_on.set()
+        assert (await finish(events, read)).last["type"] == "RUN_FINISHED"
+        assert contents(await idle(client)) == ["Hello", "Half done."]

@@ -1,0 +1,110 @@
+import asyncio
+import subprocess
+import sys
+import uuid
+from contextlib import aclosing
+
+import pytest
+
+from roundel import SessionKey
+from roundel.agents.store import Lease
+from roundel.errors import SessionDeletedError
+from roundel.stores import PostgresStore, SqliteStore
+from roundel.stores.copy import copy_sessions
+from roundel.testing import call
+from tests.hosting.endpoints.agui.desk import Desk
+from tests.support.agui import approve, user
+
+pytestmark = pytest.mark.xdist_group("postgres")
+
+
+def key(thread):
+    return SessionKey("acme", "support", thread)
+
+
+async def write(store, thread, changes, release=True):
+    await asyncio.sleep(0.003)  # SQLite's clock counts milliseconds
+    await store.acquire(lease := Lease(key(thread), "run", uuid.uuid4().hex), 600)
+    await store.save(lease, changes, title=f"About {thread}", sync=False, release=release)
+    return lease
+
+
+async def copy(source, target):
+    return [dict(counts) async for counts in copy_sessions(source, target)][-1]
+
+
+async def records(store, thread):
+    return (await store.get_session(key(thread))).records
+
+
+def command(*urls):
+    return subprocess.run([sys.executable, "-m", "roundel", "store", "copy", *urls], capture_output=True, text=True)
+
+
+@pytest.fixture(params=["to PostgreSQL", "to SQLite"])
+async def stores(request, tmp_path, postgres_url):
+    async with aclosing(SqliteStore(tmp_path / "desk.db")) as file, aclosing(PostgresStore(postgres_url)) as server:
+        yield (file, server) if request.param == "to PostgreSQL" else (server, file)
+
+
+async def test_records_titles_times_and_deletions_arrive(stores):
+    source, target = stores
+    await asyncio.gather(*(write(source, str(number), {"a": b"%d" % number}) for number in range(210)))
+    await write(source, "long", long := {f"log/{number}": bytes([number % 256]) for number in range(450)})
+    await source.delete_session(key("7"))
+    assert await copy(source, target) == {"copied": 210, "deleted": 1}
+    listings = [await store.list_sessions("acme", "support", limit=300) for store in stores]
+    assert listings[0] == listings[1]
+    assert (await records(target, "209"), await records(target, "long")) == ({"a": b"209"}, long)
+    with pytest.raises(SessionDeletedError):
+        await write(target, "7", {})
+    assert await copy(source, target) == {"unchanged": 211}
+
+
+async def test_a_rerun_brings_changes_and_keeps_what_is_newer_in_the_target(stores):
+    source, target = stores
+    for thread in ("changed", "deleted", "went on", "erased", "deleted, but went on"):
+        await write(source, thread, {"a": b"1", "b": b"1"})
+    await copy(source, target)
+    await target.delete_session(key("erased"))
+    for thread in ("deleted", "deleted, but went on"):
+        await source.delete_session(key(thread))
+    for thread in ("changed", "went on", "erased"):
+        await write(source, thread, {"a": b"2", "b": None})
+    for thread in ("went on", "deleted, but went on"):
+        await write(target, thread, {"a": b"3"})
+    assert await copy(source, target) == {"copied": 1, "deleted": 1, "newer": 3}
+    assert await records(target, "changed") == {"a": b"2"}
+    assert await records(target, "went on") == await records(target, "deleted, but went on") == {"a": b"3", "b": b"1"}
+    assert await target.get_session(key("erased")) is await target.get_session(key("deleted")) is None
+
+
+async def test_threads_with_a_live_run_are_left_for_the_next_copy(stores):
+    source, target = stores
+    theirs = await write(target, "theirs", {"a": b"live"}, release=False)
+    await write(source, "theirs", {"a": b"1"})
+    ours = await write(source, "ours", {"a": b"1"}, release=False)
+    assert await copy(source, target) == {"busy": 2}
+    await asyncio.sleep(0.003)
+    for store, lease in ((source, ours), (target, theirs)):
+        await store.save(lease, {"b": b"2"}, release=True)
+    assert await copy(source, target) == {"copied": 1, "newer": 1}
+    assert await records(target, "ours") == {"a": b"1", "b": b"2"}
+    assert await records(target, "theirs") == {"a": b"live", "b": b"2"}
+
+
+async def test_an_approval_asked_on_sqlite_is_answered_on_postgresql(tmp_path, postgres_url):
+    desk, file = Desk(call("refund", amount=5)), f"sqlite:///{tmp_path}/desk.db"
+    async with desk.serve(store=file) as client:
+        [interrupt] = (await client.run(user("u"))).interrupts
+    done = command(file, postgres_url)
+    assert (done.returncode, done.stdout.split(",")[0]) == (0, "1 copied"), done.stderr
+    async with desk.serve(store=postgres_url) as client:
+        assert (await client.run(resume=[approve(interrupt)])).text == "Done."
+    assert desk.paid == [5]
+
+
+def test_a_source_that_does_not_exist_is_an_error(tmp_path):
+    done = command(f"sqlite:///{tmp_path}/typo.db", f"sqlite:///{tmp_path}/new.db")
+    assert done.returncode == 1 and "There is no store at" in done.stderr
+    assert not list(tmp_path.iterdir())
