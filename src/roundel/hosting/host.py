@@ -1,6 +1,6 @@
 """The host: an ASGI app that joins services, agents and endpoints."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, aclosing, asynccontextmanager
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, overload
@@ -221,6 +221,35 @@ class Host:
             _detaches(on_disconnect or self._on_disconnect),
         )
         self.add_routes(a2a.routes(self.gate, mapping, detach=detach, public_url=public_url, card=card))
+
+    def map_console(
+        self,
+        path: str = "/",
+        *,
+        authorize: Authorize | None = None,
+        agent_paths: Sequence[str] = (),
+        suggestions: Sequence[str] = (),
+        demo_keys: dict[str, str] | None = None,
+    ) -> None:
+        """Serve a page for talking to the agents that are mapped over AG-UI, with its user's own credentials.
+
+        Args:
+            authorize: Who may use the page. It does not narrow what they may do on the agents' own paths.
+            agent_paths: AG-UI paths to offer that the host cannot work out, such as "/shops/acme/support".
+            suggestions: Prompts to offer in an empty conversation.
+            demo_keys: API keys by label, for a switch between tenants. Anyone who can load the page gets them.
+        """
+        from roundel import console
+
+        routes = console.routes(
+            self.gate,
+            path,
+            authorize=authorize,
+            agent_paths=agent_paths,
+            suggestions=suggestions,
+            demo_keys=demo_keys or {},
+        )
+        self.add_routes(routes)
 
     def map_health(self, path: str = "/health") -> None:
         """Serve `path/live` and `path/ready`, with no auth. Ready means started, not draining, and a working store."""
