@@ -47,7 +47,8 @@ class RedisCache(_InRedis, CacheStore):
         super().__init__(url, prefix)
 
     async def get(self, key: str) -> bytes | None:
-        return await self._link.call(lambda redis: redis.get(self._prefix + key))
+        value: bytes | None = await self._link.call(lambda redis: redis.get(self._prefix + key))
+        return value
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
         await self._link.call(lambda redis: redis.set(self._prefix + key, value, px=_milliseconds(ttl)))
