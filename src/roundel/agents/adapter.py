@@ -76,6 +76,8 @@ class AgentClient(ChatClient):
             emit(update if update.conversation_id == self._id else structs.replace(update, conversation_id=self._id))
 
         sink = emit if emit is discard else forward
+        if self.session and request.parent:
+            _follow_branch(self.session, inner)
         if self.session is None and request.parent:
             response = await self._run_inside(request.parent, inner, sink)
         else:
@@ -112,3 +114,12 @@ class AgentClient(ChatClient):
         if ignored := sorted(options.given().keys() - {"response_format"}):
             log.debug("Agent %r is not a ChatAgent, so these options are ignored: %s", self.agent.name, ignored)
         return ChatOptions(response_format=options.response_format)
+
+
+def _follow_branch(session: Session, request: Request) -> None:
+    """An outer agent that ends on a user message which the session has is regenerating or editing it."""
+    if request.messages and not request.resume and (last := request.messages[-1]).role == "user":
+        history = session.history
+        place = history.on_branch.get(last.id)
+        if place is not None and (place != history.head or history.nodes[place] != last):
+            session.branch_from(history.parent(place))

@@ -44,6 +44,23 @@ def callers_calls(session: Session) -> list[ToolCall]:
     return [each.call for each in _load(session).values() if each.status == "caller"]
 
 
+def waiting_for(session: Session) -> list[Approval]:
+    """The approvals that the tool loop needs before it can go on: its own calls', then its model's."""
+    return [*(approval for each in _load(session).values() for approval in each.approvals), *_models(session)]
+
+
+def _models(session: Session) -> Sequence[Approval]:
+    return session.get("work/model-approvals", list[Approval]) or ()
+
+
+def _publish(session: Session) -> None:
+    """An agent that serves as a model tells the one above at once: a run may break off before it returns."""
+    session.approvals = approvals = waiting_for(session)
+    if outer := session.viewed:
+        outer.put("work/model-approvals", approvals or None)
+        _publish(outer)
+
+
 def _load(session: Session) -> dict[str, OpenCall]:
     return session.get("work/open", dict[str, OpenCall]) or {}
 
@@ -64,8 +81,11 @@ class Calls:
         self.open = _load(session)
         self.produced: list[Message] = []
         self.usages: list[Usage] = []
-        # What the model itself waits for, when it is an agent.
-        self.model_approvals: Sequence[Approval] = session.get("work/model-approvals", list[Approval]) or ()
+
+    @property
+    def model_approvals(self) -> Sequence[Approval]:
+        """What the model itself waits for, when it is an agent."""
+        return _models(self._session)
 
     @property
     def approvals(self) -> list[Approval]:
@@ -77,13 +97,20 @@ class Calls:
         """The calls left to the caller."""
         return [each.call for each in self.open.values() if each.status == "caller"]
 
+    @property
+    def user_went_on(self) -> bool:
+        """Whether a user's message has come after the open calls."""
+        return next((m.role for m in reversed(self._session.history.branch) if m.role != "tool"), None) == "user"
+
     def record(self, message: Message) -> None:
-        """Add one of the run's messages to the session."""
+        """Add one of the run's messages to the session. A result closes its call, whichever agent gave it."""
         self.produced += self._session.add([message])
+        for result in message.tool_results if self.open else ():
+            if self.open.pop(result.call_id, None):
+                self._store()
 
     def model_waits_for(self, approvals: Sequence[Approval]) -> None:
         if approvals or self.model_approvals:
-            self.model_approvals = approvals
             self._session.put("work/model-approvals", approvals or None)
             self._store()
 
@@ -91,14 +118,12 @@ class Calls:
         """Continue what an earlier run left open, with this run's answers."""
         if not self.open:
             return
-        branch = self._session.history.branch
-        answered = results_by_call(branch)
+        answered = results_by_call(self._session.history.branch)
         self.open = {id: each for id, each in self.open.items() if id not in answered}
         self._store()
         await self._together([job for each in list(self.open.values()) if (job := self._continue(each))])
         if not self.approvals and not self.model_approvals:
-            last = next((m for m in reversed(branch) if m.role != "tool"), None)
-            for each in list(self.open.values()) if last and last.role == "user" else ():
+            for each in list(self.open.values()) if self.user_went_on else ():
                 self._finish(error_result(each.call, "There is no result: the user went on without one."), each.key)
 
     def _continue(self, open: OpenCall) -> Job | None:
@@ -153,15 +178,13 @@ class Calls:
 
     async def _together(self, jobs: Sequence[Job]) -> None:
         """Run jobs in parallel, save their results, and never leave one running."""
-        if len(jobs) == 1:
-            await jobs[0]()
-        elif jobs:
+        if jobs:
+            # Even one job gets a task: a tool that swallows its cancellation must not swallow the run's.
             tasks = [asyncio.create_task(self._then_save(job)) for job in jobs]
             # Cancelling this cancels every task, and still waits for them all.
             for outcome in await asyncio.gather(*tasks, return_exceptions=True):
                 if isinstance(outcome, BaseException):
                     raise outcome
-        if jobs:
             await self._session.save(sync=False)
 
     async def _then_save(self, job: Job) -> None:
@@ -218,8 +241,6 @@ class Calls:
                 key = new_id()
         message = Message("tool", [result], key)
         self.record(message)
-        if self.open.pop(result.call_id, None):
-            self._store()
         self._emit(MessageDone(message))
 
     def _keep(self, open: OpenCall) -> None:
@@ -228,4 +249,4 @@ class Calls:
 
     def _store(self) -> None:
         self._session.put("work/open", self.open or None)
-        self._session.approvals = [*self.approvals, *self.model_approvals]
+        _publish(self._session)

@@ -51,6 +51,15 @@ class Loop:
         self._announcer = Announcer(emit, self._calls.record)
 
     async def run(self, max_model_calls: int | None) -> Response[Any]:
+        try:
+            return await self._run(max_model_calls)
+        except BaseException:
+            for call_id in self._announcer.calls:  # the client has seen these ids, so no later call may have one
+                if self._session.accepts_call_id(call_id):
+                    self._session.root.put(f"abandoned/{call_id}", True)
+            raise
+
+    async def _run(self, max_model_calls: int | None) -> Response[Any]:
         session, calls = self._session, self._calls
         has_input = bool(session.add(self._request.messages))
         if has_input:
@@ -74,15 +83,14 @@ class Loop:
 
     def _needs_model(self, has_news: bool, *, first: bool) -> bool:
         calls, branch = self._calls, self._session.history.branch
-        if calls.approvals:
-            return False
         if calls.model_approvals:  # only the model can take the answers, and it pauses again if there are none
-            return first
-        if calls.pending:
+            return first and not (calls.approvals and calls.user_went_on)  # it would give up on our open calls
+        if calls.approvals or calls.pending:
             return False
         if not branch:  # an agent may open a conversation, but an answer to nothing opens none
             return not self._request.resume
-        return has_news or branch[-1].role != "assistant" or branch[-1].cut_short == "cancelled"
+        last = branch[-1]  # if it has calls, the process died while they ran
+        return has_news or last.role != "assistant" or last.cut_short == "cancelled" or bool(last.tool_calls)
 
     def _count_model_call(self, made: int, limit: int | None) -> None:
         hosted = current_run()

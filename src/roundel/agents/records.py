@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Callable
 
-from msgspec import json
+from msgspec import ValidationError, json
 
 from roundel.agents.history import Entry, History
 from roundel.agents.store import Lease, SessionStore
+from roundel.errors import UsageError
 
 FORMAT = 1
 _decode_entries = json.Decoder(list[Entry]).decode
+_decode_entry = json.Decoder(Entry).decode
 
 
 class Records:
@@ -44,9 +46,24 @@ class Records:
         """Turn new history into records."""
         for prefix, history in self.grown.items():
             for number in range(history.saved, len(history.entries)):
-                self.put(f"{prefix}log/{number}", json.encode(history.entries[number]))
+                self.put(f"{prefix}log/{number}", _readable(history.entries[number]))
             history.saved = len(history.entries)
         self.grown.clear()
+
+
+def _readable(entry: Entry) -> bytes:
+    """Structs check no types when they are built, and one entry that cannot be read would lose the whole thread."""
+    doubtful = [
+        m
+        for m in entry.messages
+        if not (type(m.content) is type(m.id) is str and m.role in ("user", "assistant")) or m.author or m.cut_short
+    ]
+    try:
+        if doubtful or entry.ending:
+            _decode_entry(json.encode(Entry(entry.after, doubtful, None, entry.ending)))
+    except ValidationError as error:
+        raise UsageError(f"A client or an agent returned a value that cannot be saved: {error}") from error
+    return json.encode(entry)
 
 
 class Writer:
@@ -80,7 +97,10 @@ class Writer:
             await earlier
         records, sync = self._records, self._sync
         self._queued = self._sync = False
-        records.seal()
+        try:
+            records.seal()
+        except Exception as error:
+            return error
         changes, records.changed = records.changed, {}
         if changes or release:
             try:

@@ -192,6 +192,11 @@ class Session:
         view.is_view = True
         return view
 
+    @property
+    def viewed(self) -> "Session | None":
+        """The session that this one is a `view` of."""
+        return self._parent if self.is_view else None
+
     def _spawn(self, prefix: str) -> "Session":
         child = Session.__new__(Session)
         child._attach(self._records, prefix, self)
@@ -206,7 +211,7 @@ class Session:
         """Whether a provider's id for a new call is unique in the thread. Children never rely on that."""
         if self.is_view and self._parent:
             return self._parent.accepts_call_id(call_id) and not self.history.has_call(call_id)
-        return self._root is None and not self.history.has_call(call_id)
+        return self._root is None and not self.history.has_call(call_id) and not self.get(f"abandoned/{call_id}")
 
     def branch_from(self, position: int) -> None:
         """Continue after the message at `position` in `history`. The old branch is kept; its open work is dropped."""

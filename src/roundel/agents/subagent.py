@@ -73,6 +73,6 @@ class AgentTool(Tool):
             raise Paused(response.approvals)
         # After a crash, the agent may have answered already.
         answer = response.text or Response(session.history.branch[-1:]).text
-        if not answer:
+        if not answer or response.finish_reason == "empty":  # any text is then from before its last calls
             raise ToolError(f"{self.name} gave no answer.")
         return f"{answer}\n[cut off at the token limit]" if response.finish_reason == "length" else answer

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from roundel._util import new_id
-from roundel.agents.calls import callers_calls
+from roundel.agents.calls import callers_calls, waiting_for
 from roundel.agents.session import Session
 from roundel.chat.announcer import Announcer
 from roundel.chat.approvals import Answer
@@ -76,6 +76,8 @@ async def _recorded(agent: Responder, session: Session, request: Request, emit: 
             session.add(request.messages)
     if untouched:
         session.add(response.messages)
+    if not response.approvals and (waiting := waiting_for(session)):  # middleware answered in the agent's place
+        response = response.replace(approvals=waiting, finish_reason="approval")
     session.approvals = response.approvals
     for id in {answer.id for answer in request.resume} - {approval.id for approval in response.approvals}:
         if (

@@ -24,12 +24,13 @@ def spell_out(message: Message, emit: Emit) -> None:
 class Announcer:
     """Passes updates on, so that each message gets its deltas and then one `MessageDone`."""
 
-    __slots__ = ("_done", "_emit", "_on_done", "_open")
+    __slots__ = ("_done", "_emit", "_on_done", "_open", "calls")
 
     def __init__(self, emit: Emit, on_done: Callable[[Message], None] | None = None) -> None:
         self._emit, self._on_done = emit, on_done
         self._open: dict[str, list[str]] = {}
         self._done: set[str] = set()
+        self.calls: list[str] = []  # the ids of the calls that began
 
     def emit(self, update: Update) -> None:
         if type(update) is TextDelta:
@@ -39,6 +40,8 @@ class Announcer:
                 self._open[update.message_id] = [update.text]
         elif type(update) is CallStarted or type(update) is ReasoningDelta:
             self._open.setdefault(update.message_id, [])
+            if type(update) is CallStarted:
+                self.calls.append(update.call_id)
         elif type(update) is MessageDone:
             return self.announce([update.message], update.conversation_id)
         return self._emit(update)

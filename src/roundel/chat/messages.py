@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from msgspec import Struct, field, json
 
@@ -30,6 +30,10 @@ class Media(Struct, frozen=True, omit_defaults=True, tag="media"):
     file_id: str | None = None
     provider: str | None = None
     name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(MediaKind):
+            raise UsageError(f'The kind of Media is "image", "audio", "video" or "document", not {self.kind!r}.')
 
 
 class Reasoning(Struct, frozen=True, omit_defaults=True, tag="reasoning"):

@@ -97,6 +97,8 @@ class Tool(ABC):
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise RuntimeError("Something that the tool awaited was cancelled.") from error
+        except SystemExit as error:  # from argparse or click, say. In a task it would stop the whole event loop.
+            raise RuntimeError("The tool tried to exit the process.") from error
 
 
 class ToolSettings(TypedDict, total=False):
@@ -118,6 +120,11 @@ class FunctionTool(Tool):
         **settings: Unpack[ToolSettings],
     ) -> None:
         named = function.func if isinstance(function, functools.partial) else function
+        if isinstance(wrapped := inspect.unwrap(named), Tool):
+            raise UsageError(
+                f"'{wrapped.name}' is already a tool, and wrapping it would lose its settings, such as approval. "
+                "Make @tool the outermost decorator, or wrap its `.function` and give the settings again."
+            )
         if inspect.isgeneratorfunction(named) or inspect.isasyncgenfunction(named):
             raise UsageError(f"{named.__name__} is a generator. A tool returns once; use ctx.progress() on the way.")
         self.function, self._signature = function, signature_of(function)
