@@ -1,0 +1,163 @@
+"""Everything that Roundel asks of DBOS.
+
+DBOS is driven from threads. Its async calls would replace the default executor of the host's event loop with one
+that it shuts down when it stops.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeAlias, TypeVar
+
+from msgspec import convert, json, to_builtins
+
+from roundel._util import new_id
+from roundel.errors import StoreError, UsageError, needs_extra
+from roundel.hosting.durable.handover import Job
+
+with needs_extra("dbos"):
+    from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, _dbos
+    from dbos import error as dbos_errors
+    from sqlalchemy.exc import SQLAlchemyError
+
+T = TypeVar("T")
+Finish: TypeAlias = Callable[[Job], Coroutine[Any, Any, float | None]]
+"""Works on a job. Returns None once its run has ended, or else in how many seconds any worker should try again."""
+
+_APP, _SCHEMA, _WORKFLOW = "roundel", "roundel_dbos", "roundel.finish"
+_RUNS, _CANCELS = "roundel.runs", "roundel.cancels"  # apart, so that a cancellation never waits for a free worker
+# DBOS gives a job only to workers of its version, which by default changes with every upgrade of DBOS itself.
+# This names the job's format alone. Whether a workflow still fits its checkpoints is checked as they are replayed.
+_VERSION = "roundel-1"
+_POLL_SECONDS = 0.25
+_PAGE = 1000
+
+
+class Jobs:
+    """The queue of runs. DBOS is process-wide, so one process can have only one of these started."""
+
+    _client: DBOSClient  # unlike DBOS itself, it can fail when the database is down, instead of waiting for it
+
+    def __init__(self, url: str, concurrency: int) -> None:
+        self._url, self._concurrency = url, concurrency
+
+    async def start(self, executor: str, finish: Finish) -> None:
+        """Create DBOS's tables if need be, and begin to take jobs under this executor id."""
+        if _dbos._dbos_global_instance is not None:  # DBOS(config=) would return it, with its pickling serializer
+            raise UsageError("DBOS is already in use in this process, and Durable needs it for itself.")
+        loop = asyncio.get_running_loop()
+
+        async def work(queue: str, data: dict[str, Any]) -> None:
+            job = convert(data, Job)
+            # In an empty context, so that the agent's code is not taken for a part of this DBOS workflow.
+            outcome = contextvars.Context().run(asyncio.run_coroutine_threadsafe, finish(job), loop)
+            if (delay := await asyncio.wrap_future(outcome)) is not None:
+                options = _options(queue, f"{_id(queue, job)}-{new_id()}", job)
+                if delay:
+                    options["delay_seconds"] = delay
+                await DBOS.enqueue_workflow_with_options_async(options, queue, data)
+
+        try:
+            await _in_thread(self._launch, executor, work)
+        except BaseException:
+            await asyncio.to_thread(DBOS.destroy, destroy_registry=True)
+            raise
+
+    def _launch(self, executor: str, work: Callable[..., Any]) -> None:
+        serializer = DBOSPortableJSONSerializer()
+        DBOS(
+            config={
+                "name": _APP,
+                "system_database_url": self._url,
+                "dbos_system_schema": _SCHEMA,
+                "application_version": _VERSION,
+                "executor_id": executor,
+                "serializer": serializer,
+                "enable_otlp": False,
+                "use_listen_notify": False,
+                "sys_db_pool_size": 5,
+                "log_level": "WARNING",
+            }
+        )
+        # A job that DBOS gave up on would hold its thread for ever. The worker counts attempts, and ends the run.
+        DBOS.workflow(name=_WORKFLOW, max_recovery_attempts=None)(work)
+        DBOS.listen_queues([_RUNS, _CANCELS] if self._concurrency else [_CANCELS])
+        DBOS.launch()
+        DBOS.register_queue(_CANCELS, polling_interval_sec=2 * _POLL_SECONDS)
+        if self._concurrency:
+            DBOS.register_queue(_RUNS, worker_concurrency=self._concurrency, polling_interval_sec=_POLL_SECONDS)
+        self._client = DBOSClient(
+            system_database_url=self._url,
+            dbos_system_schema=_SCHEMA,
+            serializer=serializer,
+            application_name=_APP,
+            retry_connection_errors=False,
+        )
+
+    async def stop(self) -> None:
+        """Stop DBOS. A job that this process still has stays pending, for `recover`."""
+        await asyncio.to_thread(DBOS.destroy, destroy_registry=True)
+        await asyncio.to_thread(self._client.destroy)
+
+    async def add(self, job: Job) -> None:
+        await self._enqueue(_RUNS, job)
+
+    async def cancel(self, job: Job) -> None:
+        """Queue the job a second time. That entry ends the run if no worker has it, and is the record of the wish."""
+        await self._enqueue(_CANCELS, job)
+
+    async def is_cancelled(self, job: Job) -> bool:
+        return bool(await self._list(workflow_id_prefix=_id(_CANCELS, job), limit=1))
+
+    async def has_at_least(self, count: int, job: Job) -> bool:
+        """Whether this job's caller has so many runs queued or running."""
+        unfinished = ["ENQUEUED", "DELAYED", "PENDING"]
+        return bool(await self._list(user=_owner(job), status=unfinished, queue_name=_RUNS, offset=count - 1, limit=1))
+
+    async def busy_executors(self) -> set[str]:
+        return {each.executor_id for each in await self._list(status="PENDING")}
+
+    async def recover(self, executor: str) -> None:
+        """Put a dead worker's jobs back in the queue."""
+        await _in_thread(DBOS.recover_workflows, [executor])
+
+    async def forget_finished(self) -> None:
+        """Delete the jobs that are done. They name their callers, who may ask to be erased."""
+        while done := await self._list(status="SUCCESS", limit=_PAGE):
+            await _in_thread(self._client.delete_workflows, [each.workflow_id for each in done])
+            if len(done) < _PAGE:
+                return
+
+    async def _enqueue(self, queue: str, job: Job) -> None:
+        await _in_thread(self._client.enqueue, _options(queue, _id(queue, job), job), queue, to_builtins(job))
+        if self._concurrency or queue == _CANCELS:
+            DBOS.wake_queue(queue)
+
+    async def _list(self, **filters: Any) -> list[Any]:
+        return await _in_thread(self._client.list_workflows, load_input=False, load_output=False, **filters)
+
+
+def _options(queue: str, id: str, job: Job) -> EnqueueOptions:
+    return {
+        "workflow_name": _WORKFLOW,
+        "queue_name": queue,
+        "workflow_id": id,
+        "app_version": _VERSION,
+        "authenticated_user": _owner(job),
+    }
+
+
+def _owner(job: Job) -> str:
+    return json.encode((job.tenant, job.user)).decode()
+
+
+def _id(queue: str, job: Job) -> str:
+    """The id of a job's first entry in a queue. Those of its later entries begin with it."""
+    return f"{queue}-{job.token}"
+
+
+async def _in_thread(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    try:
+        return await asyncio.to_thread(function, *args, **kwargs)
+    except (SQLAlchemyError, dbos_errors.DBOSException) as error:
+        raise StoreError(f"DBOS's database cannot be used: {getattr(error, 'orig', error)}") from error
