@@ -4,6 +4,7 @@ from roundel.errors import RequestError
 from roundel.hosting.agents import HostedAgent
 from roundel.hosting.auth import ApiKeys, Caller, Jwt, SingleUser
 from roundel.hosting.context import RequestContext
+from roundel.hosting.durable.durable import Durable
 from roundel.hosting.host import Host
 from roundel.hosting.limits import Limits
 from roundel.hosting.services import Scope
@@ -11,6 +12,7 @@ from roundel.hosting.services import Scope
 __all__ = [
     "ApiKeys",
     "Caller",
+    "Durable",
     "Host",
     "HostedAgent",
     "Jwt",

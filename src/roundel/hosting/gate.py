@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import DecodeError, Raw, json
 from starlette import types as asgi
@@ -26,6 +26,9 @@ from roundel.hosting.media import MediaPolicy
 from roundel.hosting.runs import Run, Runner
 from roundel.hosting.services import Key, Scope, Services
 from roundel.wire.json_limits import check_shape
+
+if TYPE_CHECKING:
+    from roundel.hosting.durable.durable import Durable
 
 T = TypeVar("T")
 log = logging.getLogger("roundel.hosting")
@@ -51,7 +54,8 @@ class Gate:
     heartbeat: float
     directory: Directory = field(default_factory=Directory)
     singletons: Scope | None = None
-    visits: set["asyncio.Task[None]"] = field(default_factory=set)
+    durable: "Durable | None" = None
+    visits: set["asyncio.Task[Any]"] = field(default_factory=set)
 
     def new_scope(self) -> Scope:
         if self.singletons is None:
@@ -60,6 +64,16 @@ class Gate:
                 "in a test or a script, use `async with host.lifespan():`."
             )
         return Scope(self.services, self.singletons)
+
+    @asynccontextmanager
+    async def scope_of(self, caller: Caller) -> AsyncIterator[Scope]:
+        """A caller's services, outside of any request."""
+        scope = self.new_scope()
+        scope.give({Caller: caller, Scope: scope})
+        try:
+            yield scope
+        finally:
+            await scope.aclose()
 
     async def isolation_key(self, scope: Scope, caller: Caller) -> str:
         if ISOLATION_KEY in self.services.registrations:
@@ -161,7 +175,14 @@ class Visit:
         return await self.choice.build(self.ctx.services)
 
     async def store(self) -> SessionStore:
-        return await self.gate.store_of(self.ctx.services, self.choice.identity)
+        store = await self.gate.store_of(self.ctx.services, self.choice.identity)
+        return self.durable.reserving(store) if self.durable else store
+
+    @property
+    def durable(self) -> "Durable | None":
+        """The queue of the chosen agent's runs, if it has one."""
+        durable = self.gate.durable
+        return durable if durable and self.choice.identity in durable.agents else None
 
     def key(self, thread: str) -> SessionKey:
         return SessionKey(self.isolation, self.choice.identity, thread)

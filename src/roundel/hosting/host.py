@@ -16,6 +16,7 @@ from roundel.errors import UsageError
 from roundel.hosting.agents import HostedAgent, Mapping, Select, Target, check_name
 from roundel.hosting.auth import Auth, Caller
 from roundel.hosting.context import Authorize, RequestContext
+from roundel.hosting.durable.durable import Durable
 from roundel.hosting.endpoints import agui
 from roundel.hosting.endpoints.agui.rejoin import RecentFeeds
 from roundel.hosting.gate import ISOLATION_KEY, Gate
@@ -39,6 +40,7 @@ class Host:
         auth: Finds the caller of a request: `ApiKeys`, `Jwt`, `SingleUser`, or any `async (request) -> Caller | None`.
         store: A store or its URL, for agents that have none of their own. The host closes only one that it made.
         redis: A Redis URL, through which any replica can serve a run's live events. Needs the `redis` extra.
+        durable: Queues some agents' runs for workers, and finishes them after a crash. Needs the `dbos` extra.
         authorize: Must allow every request, on every endpoint.
         limits: What the host refuses.
         cors_origins: The origins whose pages may call the host.
@@ -55,6 +57,7 @@ class Host:
         auth: Auth,
         store: SessionStore | str = "sqlite:///roundel.db",
         redis: str | None = None,
+        durable: Durable | None = None,
         authorize: Authorize | None = None,
         limits: Limits | None = None,
         cors_origins: Collection[str] = (),
@@ -78,6 +81,9 @@ class Host:
         services = Services([Caller, Request, RequestContext, Scope])
         media = MediaPolicy(media_hosts, self.store)
         self.gate = Gate(auth, authorize, self.store, limits, media, services, Runner(limits), heartbeat_seconds)
+        if not isinstance(durable, Durable | None):
+            raise UsageError('durable takes Durable(url, agents=["name"]).')
+        self.gate.durable = durable
         self._recent = RecentFeeds()
         if redis is not None:
             from roundel.hosting.relay import Relay
@@ -96,9 +102,10 @@ class Host:
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Check and start the host, and afterwards shut it down. No request is served outside of it."""
         self.check()
+        workers = self.gate.durable.working(self.gate, self._recent) if self.gate.durable else None
         async with (
             aclosing(self._recent),
-            running(self.gate, owns_store=self._owns_store, retention=self._retention, drain=self._drain),
+            running(self.gate, owns_store=self._owns_store, retention=self._retention, drain=self._drain, also=workers),
         ):
             yield
 
@@ -106,6 +113,8 @@ class Host:
         """Raise on a mapped name that is not registered, a missing dependency, a cycle or a captive dependency."""
         self.gate.directory.check(self._agents_with_stores())
         self.gate.services.check()
+        if self.gate.durable:
+            self.gate.durable.check(self.gate.services)
 
     @overload
     def service(self, factory: F, /, *, lifetime: Lifetime = "singleton") -> F: ...
@@ -279,12 +288,8 @@ class Host:
 
     @asynccontextmanager
     async def _scope_of(self, caller: Caller) -> AsyncIterator[tuple[Scope, str]]:
-        scope = self.gate.new_scope()
-        scope.give({Caller: caller, Scope: scope})
-        try:
+        async with self.gate.scope_of(caller) as scope:
             yield scope, await self.gate.isolation_key(scope, caller)
-        finally:
-            await scope.aclose()
 
     def _agents_with_stores(self) -> list[str]:
         return [name for kind, name in self.gate.services.registrations if kind is SessionStore and name]

@@ -5,7 +5,7 @@ import logging
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -21,8 +21,15 @@ _LAST_WAIT = 150.0  # an approved call in flight may take its whole time-out
 
 
 @asynccontextmanager
-async def running(gate: Gate, *, owns_store: bool, retention: float | None, drain: float) -> AsyncIterator[None]:
-    """Open the store and build the singletons; afterwards, end the runs and close both."""
+async def running(
+    gate: Gate,
+    *,
+    owns_store: bool,
+    retention: float | None,
+    drain: float,
+    also: AbstractAsyncContextManager[None] | None,
+) -> AsyncIterator[None]:
+    """Open the store and build the singletons; afterwards, end the runs and close both. `also` outlasts runs."""
     if gate.singletons:
         raise UsageError("This host is already running.")
     async with AsyncExitStack() as stack:
@@ -32,6 +39,8 @@ async def running(gate: Gate, *, owns_store: bool, retention: float | None, drai
         singletons = Scope(gate.services)
         stack.push_async_callback(singletons.aclose)
         stores = await _build_singletons(gate, singletons)
+        if also:
+            await stack.enter_async_context(also)
         chores = [asyncio.create_task(gate.runner.keep_leases())]
         if retention is not None:
             chores.append(asyncio.create_task(_expire([gate.store, *stores], retention)))

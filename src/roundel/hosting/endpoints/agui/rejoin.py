@@ -11,12 +11,13 @@ from roundel.agents.store import SessionKey, SessionStore, StoredSession
 from roundel.chat.announcer import Announcer
 from roundel.chat.updates import StateChanged
 from roundel.errors import RequestError, SessionDeletedError
+from roundel.hosting.durable.handover import open_handover
 from roundel.hosting.endpoints.agui.spans import Spans
 from roundel.hosting.endpoints.agui.threads import path_ids
 from roundel.hosting.feed import Feed
 from roundel.hosting.gate import Visit
 from roundel.hosting.limits import invalid
-from roundel.hosting.runs import POLL_SECONDS, failed
+from roundel.hosting.runs import POLL_SECONDS, Run, failed
 from roundel.wire.agui_events import EventWriter
 
 if TYPE_CHECKING:
@@ -99,6 +100,14 @@ async def rejoin(visit: Visit, *, recent: RecentFeeds) -> None:
         await _Follower(visit, store, key, run_id, stored).follow(recent.relay, token, int(last))
 
 
+async def follow_queued(visit: Visit, run: Run, feed: Feed, writer: EventWriter, recent: RecentFeeds) -> None:
+    """Go on with the stream of a run that was left to the workers."""
+    assert run.store
+    lease = run.lease
+    follower = _Follower(visit, run.store, lease.key, lease.run_id, StoredSession({}, lease), (feed, writer))
+    await follower.follow(recent.relay, lease.token, 0)
+
+
 def _token(stored: StoredSession, run_id: str) -> str | None:
     if stored.lease and stored.lease.run_id == run_id:
         return stored.lease.token
@@ -107,27 +116,40 @@ def _token(stored: StoredSession, run_id: str) -> str | None:
 
 
 class _Follower:
-    """Serves one client a run whose feed is not in this process."""
+    """Serves one client a run whose feed is not in this process. `begun` is a stream that has had its first events."""
 
-    def __init__(self, visit: Visit, store: SessionStore, key: SessionKey, run_id: str, stored: StoredSession) -> None:
+    def __init__(
+        self,
+        visit: Visit,
+        store: SessionStore,
+        key: SessionKey,
+        run_id: str,
+        stored: StoredSession,
+        begun: tuple[Feed, EventWriter] | None = None,
+    ) -> None:
         self._visit, self._store, self._key, self._run_id, self._stored = visit, store, key, run_id, stored
-        self._feed, self._left = visit.new_feed(), asyncio.Event()
-        self._writer = new_writer(self._feed, key.thread, run_id, numbered=False)
+        self._feed, self._left = begun[0] if begun else visit.new_feed(), asyncio.Event()
+        self._writer = begun[1] if begun else new_writer(self._feed, key.thread, run_id, numbered=False)
 
     async def follow(self, relay: "Relay | None", token: str, after: int) -> None:
         """Relay for as long as that works, and go on from the store in the same stream."""
         self._visit.stream(self._feed, on_leave=self._left.set)
-        spans = Spans()
+        self._writer.flush()
+        spans, own = Spans(), self._feed.count
         try:
             try:
+                if own:
+                    await self._reload()
                 if relay:
-                    await self._from_relay(relay, token, after, spans)
-                    if self._feed.count and not spans.ended:  # a snapshot must not be older than what was relayed
+                    await self._wait_for_a_worker()
+                    await self._from_relay(relay, token, 1 if own else after, spans)  # RUN_STARTED goes out once
+                    if self._feed.count > own and not spans.ended:  # a snapshot must not be older than what was relayed
                         await self._reload()
             finally:
                 for event in spans.closing():
                     _push_unnumbered(self._feed, event)
-                if not (relayed := self._feed.count):
+                relayed = self._feed.count - own
+                if not self._feed.count:
                     self._writer.start()
             if not spans.ended:
                 await self._from_store(midway=bool(after or relayed))
@@ -137,6 +159,15 @@ class _Follower:
     @property
     def _running(self) -> bool:
         return self._stored.lease is not None and self._stored.lease.run_id == self._run_id
+
+    async def _wait_for_a_worker(self) -> None:
+        """A durable run has no events to relay while it is in the queue."""
+        while not self._left.is_set() and (queued := open_handover(self._stored.records)):
+            if queued.attempts or not self._running:
+                return
+            self._check_accepting()
+            await asyncio.sleep(POLL_SECONDS)
+            await self._reload()
 
     async def _from_relay(self, relay: "Relay", token: str, after: int, spans: Spans) -> None:
         while not spans.ended and not self._left.is_set():

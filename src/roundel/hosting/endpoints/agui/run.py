@@ -10,7 +10,7 @@ from roundel.chat.messages import Media, Message, Text, ToolResult, labelled_dat
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
 from roundel.chat.updates import Notice, StateChanged, Update
 from roundel.hosting.endpoints.agui.reconcile import reconcile
-from roundel.hosting.endpoints.agui.rejoin import RecentFeeds, new_writer, replay
+from roundel.hosting.endpoints.agui.rejoin import RecentFeeds, follow_queued, new_writer, replay
 from roundel.hosting.gate import Visit
 from roundel.hosting.limits import Limits, invalid
 from roundel.hosting.runs import Run
@@ -31,7 +31,9 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
     async with visit.open_run(await visit.store(), given.thread_id, given.run_id) as run:
         session = run.session
         feed = visit.new_feed()
-        writer = new_writer(feed, given.thread_id, given.run_id, legacy=given.protocol_version is None)
+        # A worker can build only a registered agent, and it is the one that numbers the events.
+        durable, legacy = None if visit.choice.instance else visit.durable, given.protocol_version is None
+        writer = new_writer(feed, given.thread_id, given.run_id, legacy=legacy, numbered=not durable)
         writer.start(given.parent_run_id)
         past = session.history.past_run(given.run_id)
         # A resume that did not finish goes on from what was saved. It cannot repeat anything: its calls were claimed.
@@ -50,14 +52,17 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
             Announcer(writer.emit).announce(earlier)
             writer.known = {*writer.known, *(message.id for message in earlier)}
         del given, opening  # a long transcript need not live as long as its stream
-        run.feed = feed
-        recent.share(run.lease.token, feed)
-        visit.stream(feed, on_leave=None if detach else run.cancel)
-        ending = await run.execute(agent, request, writer.emit)
-        writer.end(ending, session.approvals)
-        if detach:
-            recent.keep(run.lease.token, feed)
-    return None
+        if not durable:
+            run.feed = feed
+            recent.share(run.lease.token, feed)
+            visit.stream(feed, on_leave=None if detach else run.cancel)
+            ending = await run.execute(agent, request, writer.emit)
+            writer.end(ending, session.approvals)
+            if detach:
+                recent.keep(run.lease.token, feed)
+            return None
+        await durable.accept(visit.gate, run, request, legacy=legacy)
+    return await follow_queued(visit, run, feed, writer, recent)
 
 
 def _mind_what_the_client_has(writer: EventWriter, session: Session, given: RunInput) -> None:
