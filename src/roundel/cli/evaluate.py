@@ -1,0 +1,114 @@
+"""`roundel eval`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from roundel import Agent, ChatClient, as_chat_client, evaluation, providers
+from roundel._util import run_blocking
+from roundel.cli.output import complain
+from roundel.cli.targets import load
+from roundel.errors import UsageError
+from roundel.evaluation.report import checked_threshold, report_path
+
+_FUNCTION: Any = Callable
+_EXACT = {
+    "equals": evaluation.Equals,
+    "contains": evaluation.Contains,
+    "regex": evaluation.Regex,
+    "tool_calls": evaluation.ToolCalls,
+}
+_JUDGED = {
+    "relevance": evaluation.Relevance,
+    "coherence": evaluation.Coherence,
+    "groundedness": evaluation.Groundedness,
+    "correctness": evaluation.Correctness,
+    "rubric": evaluation.Rubric,
+}
+_CHECKS = f"One of {', '.join([*_EXACT, *_JUDGED])}; NAME=TEXT; or module:object for your own."
+
+
+def evaluate(
+    target: Annotated[str, Argument(help="module:object, for an agent, a client or a function.")],
+    cases: Annotated[Path, Argument(help="A JSONL, CSV or YAML file.")],
+    check: Annotated[list[str], Option("--check", "-c", help=f"{_CHECKS} May be repeated.")],
+    judge: Annotated[str | None, Option(help="module:object, for the agent or client that judges.")] = None,
+    judge_model: Annotated[str | None, Option(help="Or a model that judges, such as openai:NAME.")] = None,
+    threshold: Annotated[float, Option(help="Exit with 1 under this pass rate, from 0 to 1.")] = 1,
+    report: Annotated[list[Path] | None, Option(help="Write a .json, .xml or .html file. May be repeated.")] = None,
+    baseline: Annotated[Path | None, Option(help="An earlier .json report to compare with.")] = None,
+    repeats: Annotated[int, Option(help="How often to ask each case.")] = 1,
+    concurrency: Annotated[int, Option(help="How many to ask at once.")] = 8,
+    timeout: Annotated[float, Option(help="Seconds for the target, and for each check.")] = 900,
+    approve: Annotated[bool | None, Option("--approve/--refuse", help="The answer to every approval.")] = None,
+    journal: Annotated[Path | None, Option(help="Keep finished results here, and skip them on a rerun.")] = None,
+    target_version: Annotated[str | None, Option(help="Stands for what the journal cannot see.")] = None,
+    encoding: Annotated[str, Option(help="That of the cases file.", show_default="UTF-8")] = "utf-8-sig",
+) -> None:
+    """Score an agent, a client or a function on a file of cases."""
+    # Every mistake is found before the first model call is paid for.
+    checked_threshold(threshold)
+    paths = [report_path(path) for path in report or ()]
+    if taken := {path.resolve() for path in paths} & {path.resolve() for path in (cases, journal) if path}:
+        raise UsageError(f"A report would replace {taken.pop().name}. Give it another name.")
+    earlier = evaluation.Report.load(baseline) if baseline else None
+    loaded = evaluation.load_cases(cases, encoding=encoding)
+    found, judging = load(target, Agent, ChatClient, _FUNCTION), _judge(judge, judge_model)
+    evaluators = [evaluator for each in check for evaluator in _evaluators(each, judging)]
+
+    async def run() -> evaluation.Report:
+        async with AsyncExitStack() as clients:
+            for each in (found, judging):
+                if isinstance(each, ChatClient):
+                    await clients.enter_async_context(each)
+            return await evaluation.evaluate(
+                found,
+                loaded,
+                evaluators,
+                concurrency=concurrency,
+                repeats=repeats,
+                timeout=timeout,
+                approve=approve,
+                journal=journal,
+                version=target_version,
+                name=target,
+            )
+
+    outcome = run_blocking(run)
+    # A model can answer in any script, and a pipe's encoding may lack it.
+    print(outcome.table(earlier).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    for path in paths:
+        outcome.save(path, baseline=earlier)
+    if not outcome.passes(threshold):
+        complain(outcome.verdict(threshold))
+        raise Exit(1)
+
+
+def _judge(named: str | None, model: str | None) -> ChatClient | None:
+    if named and model:
+        raise UsageError("Give --judge or --judge-model, not both.")
+    if not named:
+        return providers.client_for(model) if model else None
+    found: Agent | ChatClient = load(named, Agent, ChatClient)
+    return as_chat_client(found) if isinstance(found, Agent) else found
+
+
+def _evaluators(given: str, judge: ChatClient | None) -> list[Any]:
+    name, _, text = given.partition("=")
+    arguments = [text] if text else []
+    if name in _EXACT:
+        return [_EXACT[name](*arguments)]
+    if name in _JUDGED:
+        if judge is None:
+            raise UsageError(f"The check {name} needs --judge or --judge-model.")
+        if text and name != "rubric":
+            raise UsageError(f"The check {name} takes no text. For a criterion of your own, write rubric=TEXT.")
+        return [_JUDGED[name](judge, *arguments)]
+    if ":" not in name:
+        raise UsageError(f"There is no check {name!r}. {_CHECKS}")
+    found = load(given, evaluation.Evaluator, list, tuple, _FUNCTION)
+    return list(found) if isinstance(found, list | tuple) else [found]

@@ -1,0 +1,126 @@
+"""Asks a target one case."""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+from roundel._util import resolved
+from roundel.agents.adapter import AgentClient
+from roundel.agents.agent import Agent
+from roundel.agents.chat_agent import as_agent
+from roundel.agents.session import Session
+from roundel.chat.approvals import Answer, Approval
+from roundel.chat.client import AGENT_PROVIDER, ChatClient, DelegatingChatClient
+from roundel.chat.exchange import Response, Usage
+from roundel.chat.messages import Message, ToolCall
+from roundel.errors import UsageError
+from roundel.evaluation.cases import Case, as_text
+from roundel.evaluation.errors import EvaluationError
+
+Target: TypeAlias = Agent | ChatClient | Callable[[Any], Any]
+Approve: TypeAlias = bool | Callable[[Approval], bool | Answer | Awaitable[bool | Answer]] | None
+
+_MOST_PAUSES = 40
+# The loop's default pool has only a few threads, which would cap `concurrency` unseen. These start on demand.
+_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="roundel-eval")
+
+
+class Attempt(Struct, frozen=True):
+    """What a target answered. `value` is what a function returned, and otherwise the same as `text`."""
+
+    case: Case
+    text: str
+    value: Any
+    messages: Sequence[Message] = ()
+    usage: Usage = Usage()
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Every call that the model asked for, whether or not it ran."""
+        return [call for message in self.messages for call in message.tool_calls]
+
+
+async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function. A sync one runs on a thread, since it may block."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    work = partial(contextvars.copy_context().run, _without_stop, partial(function, *args, **kwargs))
+    return await resolved(await asyncio.get_running_loop().run_in_executor(_threads, work))
+
+
+def _without_stop(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except StopIteration as error:  # a future cannot carry it, and would never finish
+        raise EvaluationError("The function raised StopIteration.") from error
+
+
+def refuse_shared_session(client: object) -> None:
+    """Cases must not see each other."""
+    while isinstance(client, DelegatingChatClient):
+        client = client.inner
+    if isinstance(client, AgentClient) and client.session is not None:
+        raise UsageError("This client is bound to a session, so each case would see the others. Leave the session out.")
+
+
+async def attempt(target: Target, case: Case, approve: Approve) -> Attempt:
+    """Ask once, in a conversation of its own."""
+    if isinstance(target, Agent | ChatClient):
+        response = await _converse(target, _messages(case.input), approve)
+    else:
+        response = await call_function(target, case.input)
+        if response is None:
+            raise EvaluationError("The target returned None.")
+        if inspect.isgenerator(response) or inspect.isasyncgen(response):
+            raise EvaluationError("The target returned a generator. Return the whole answer.")
+        if not isinstance(response, Response):
+            return Attempt(case, as_text(response), response)
+        if response.approvals:
+            raise EvaluationError("The target returned a run that is paused for approval. Resume it in the function.")
+    value = response.text if response.value is None else response.value
+    return Attempt(case, response.text, value, response.messages, response.usage)
+
+
+def _messages(given: Any) -> list[Message]:
+    items = given if isinstance(given, list | tuple) else [given]
+    if not items or not all(isinstance(m, Message) or (isinstance(m, Mapping) and "role" in m) for m in items):
+        return [Message("user", as_text(given))]
+    return [m if isinstance(m, Message) else Message(m["role"], as_text(m["content"])) for m in items]
+
+
+async def _converse(target: Agent | ChatClient, asked: list[Message], approve: Approve) -> Response[Any]:
+    if approve is not None and isinstance(target, ChatClient) and target.info.provider == AGENT_PROVIDER:
+        target = as_agent(target)  # a stateless agent can be resumed only from an outer agent's session
+    session = Session()
+    response: Response[Any]
+    response = await (target.run(asked, session=session) if isinstance(target, Agent) else target.complete(asked))
+    messages, usages = list(response.messages), list(response.usages)
+    for _ in range(_MOST_PAUSES):
+        if not response.approvals:
+            return response.replace(messages=messages, usages=usages)
+        answers = [await _answer(approval, approve) for approval in response.approvals]
+        if isinstance(target, Agent):
+            response = await target.run(session=session, resume=answers)
+        else:
+            response = await target.complete([*asked, *messages], resume=answers)
+        messages += response.messages
+        usages += response.usages
+    raise EvaluationError(f"The target paused for approval {_MOST_PAUSES} times without finishing.")
+
+
+async def _answer(approval: Approval, approve: Approve) -> Answer:
+    if approve is None:
+        what = approval.call.name if approval.call else repr(approval.message)
+        raise EvaluationError(
+            f"The target paused for approval of {what}. Say what to answer with approve= (--approve or --refuse)."
+        )
+    verdict = await resolved(approve(approval)) if callable(approve) else approve
+    if isinstance(verdict, Answer):
+        return verdict
+    return approval.approve() if verdict is True else approval.refuse()

@@ -1,0 +1,142 @@
+"""A case, and the names that its fields go by in files."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any
+
+from msgspec import DecodeError, Struct, json
+
+from roundel.errors import UsageError
+
+
+class Case(Struct, frozen=True):
+    """One thing to ask. A check that needs a field leaves out the cases that lack it.
+
+    `input` is text, a list of messages, or data. `tools` lists the calls to expect, each a name or
+    `{"name": ..., "arguments": {...}}`; an empty list expects none.
+    """
+
+    input: Any
+    expected: Any = None
+    id: str | None = None
+    context: Any = None
+    tools: Sequence[str | Mapping[str, Any]] | None = None
+    rubric: str | None = None
+    metadata: Mapping[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if self.tools is not None and not (isinstance(self.tools, list | tuple) and all(map(_is_call, self.tools))):
+            raise UsageError('tools is a list. Each item is a name, or {"name": ..., "arguments": {...}}.')
+
+
+def _is_call(call: object) -> bool:
+    return isinstance(call, str) or (
+        isinstance(call, Mapping)
+        and call.keys() <= {"name", "arguments"}
+        and isinstance(call.get("name"), str)
+        and isinstance(call.get("arguments", {}), Mapping)
+    )
+
+
+_NAMES = {
+    "input": ("inputs", "question", "prompt", "query", "messages", "userinput"),
+    "expected": ("expectedoutput", "expectedanswer", "reference", "referenceanswer", "groundtruth", "answer"),
+    "id": ("caseid",),
+    "context": ("contexts",),
+    "tools": ("expectedtools", "toolcalls", "expectedtoolcalls"),
+    "rubric": (),
+    "metadata": (),
+}
+_FIELDS = {name: field for field, others in _NAMES.items() for name in (field, *others)}
+
+
+@lru_cache(maxsize=1024)
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def field_named(name: str) -> str | None:
+    """The field that a key or a column stands for, whatever its letter case and spacing."""
+    return _FIELDS.get(_bare(name))
+
+
+@lru_cache(maxsize=256)
+def _assign(names: tuple[str, ...]) -> dict[str, str]:
+    """Which name fills each field. A field's own name wins over its other names."""
+    chosen = {}
+    for field in _NAMES:
+        found = [n for n in names if _bare(n) == field] or [n for n in names if field_named(n) == field]
+        if len(found) > 1:
+            raise UsageError(f"Both {found[0]!r} and {found[1]!r} give the {field}. Rename one.")
+        if found:
+            chosen[field] = found[0]
+    # A misspelt field would pass for metadata, and its check would silently leave the case out.
+    absent = [field for field in _NAMES if field not in chosen]
+    for name in names:
+        if not field_named(name) and (close := get_close_matches(_bare(name), absent, 1, 0.87)):
+            raise UsageError(f"{name!r} looks like {close[0]!r}. Correct it, or give it a name that differs more.")
+    return chosen
+
+
+def case_from(row: object) -> Case:
+    """A case from a mapping, or from its input alone. Unknown keys become metadata, and blank values are absent."""
+    if isinstance(row, str):
+        row = {"input": row}
+    if not isinstance(row, Mapping):
+        raise UsageError(f"A case is a mapping with an 'input', not {type(row).__name__}.")
+    rest = {str(name): value for name, value in row.items()}
+    fields = {field: rest.pop(name) for field, name in _assign(tuple(rest)).items()}
+    fields = {field: value for field, value in fields.items() if not _blank(value)}
+    if "input" not in fields:
+        raise UsageError("The case has no input. Fill it in, or remove the case.")
+    given = fields.pop("metadata", {})
+    metadata = {name: value for name, value in rest.items() if not _blank(value)}
+    metadata |= given if isinstance(given, Mapping) else {"metadata": given}
+    if isinstance(fields.get("tools"), str):
+        fields["tools"] = _tools(fields["tools"].strip())
+    for name in fields.keys() & {"id", "rubric"}:
+        fields[name] = as_text(fields[name]).strip()
+    return Case(**fields, metadata=metadata)
+
+
+def _blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _tools(text: str) -> Any:
+    if text[0] not in "[{":
+        return [] if text.lower() == "none" else re.findall(r"[^\s,;|]+", text)
+    try:
+        calls = json.decode(text)
+    except DecodeError as error:
+        raise UsageError(f"tools is neither names nor JSON ({error}).") from None
+    return calls if isinstance(calls, list) else [calls]
+
+
+def as_cases(given: Iterable[Case | Mapping[str, Any] | str]) -> list[Case]:
+    """Cases from what a program passed."""
+    cases = []
+    for number, each in enumerate(given, 1):
+        try:
+            cases.append(each if isinstance(each, Case) else case_from(each))
+        except UsageError as error:
+            raise UsageError(f"Case {number}: {error}") from None
+    return cases
+
+
+def as_text(value: object) -> str:
+    """Text as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    try:
+        return json.encode(value, enc_hook=_jsonable).decode()
+    except (TypeError, ValueError):
+        return repr(value)
+
+
+def _jsonable(value: object) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value, fallback=repr)

@@ -1,0 +1,130 @@
+"""The HTML report. Its filters and folds are CSS, so that its policy can forbid every script."""
+
+from collections import Counter
+from html import escape
+from importlib.resources import files
+
+from roundel.evaluation.report import Report
+from roundel.evaluation.results import Comparison, Rate, Result, percent, visible
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_ORDER = {"error": 0, "failed": 1, "passed": 2}
+_FILTERS = {"failed": "Failed", "error": "Errors", "passed": "Passed", "worse": "Worse", "better": "Better"}
+
+
+def page(report: Report, baseline: Report | None) -> str:
+    overall, comparison = report.overall, report.compare(baseline) if baseline else None
+    facts = [_count(overall.cases, "case"), _count(len(report.results), "attempt"), _date(report)]
+    if reused := sum(result.reused for result in report.results):
+        facts.append(f"{reused:,} reused from the journal")
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<title>{_text(report.name)} · Evaluation</title>
+<style>{files(__package__).joinpath("page.css").read_text("utf-8")}</style></head>
+<body><main>
+<header><p class="brand">Roundel evaluation</p><h1>{_text(report.name)}</h1><p>{" · ".join(facts)}</p></header>
+<div class="tiles">{_tiles(report)}</div>
+{f"<section><h2>Since {_date(baseline)}</h2><p>{comparison}</p></section>" if baseline else ""}
+<section><h2>Pass rates</h2>{_chart(report, baseline)}</section>
+<section><h2>Cases</h2>{_cases(report, comparison)}</section>
+</main></body></html>
+"""
+
+
+def _text(text: str) -> str:
+    return escape(visible(text))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _date(report: Report) -> str:
+    return _text(f"{report.started[:16].replace('T', ' ')} UTC")
+
+
+def _interval(rate: Rate) -> str:
+    return f"{percent(rate.low)} to {percent(rate.high)}"
+
+
+def _tiles(report: Report) -> str:
+    overall, times = report.overall, sorted(result.seconds for result in report.results) or [0]
+    median, tokens = times[len(times) // 2], sum(result.tokens for result in report.results)
+    tiles = [
+        ("Pass rate", percent(overall.rate), _interval(overall)),
+        ("Failed", f"{overall.failed:,}", f"{overall.passed:,} passed"),
+        ("Errors", f"{overall.errors:,}", "count as not passed"),
+        ("Median answer", f"{median:.1f} s" if median >= 1 else f"{median * 1000:.0f} ms", f"{tokens:,} tokens in all"),
+    ]
+    return "".join(f"<div><span>{name}</span><b>{value}</b><span>{note}</span></div>" for name, value, note in tiles)
+
+
+def _chart(report: Report, baseline: Report | None) -> str:
+    earlier = {"overall": baseline.overall, **baseline.rates} if baseline else {}
+    rows = []
+    for name, rate in {"overall": report.overall, **report.rates}.items():
+        before = earlier.get(name)
+        bars = _bar(rate, "now", 14 if baseline else 20) + (_bar(before, "before", 29) if before else "")
+        figure = f"<b>{percent(rate.rate)}</b>" if rate.cases else "not scored"
+        figure += f"<small>was {percent(before.rate)}</small>" if before and before.cases else ""
+        counts = f"{rate.passed:,} of {rate.passed + rate.failed + rate.errors:,}"
+        counts += f", {_count(rate.errors, 'error')}" if rate.errors else ""
+        rows.append(
+            f'<tr><th scope="row">{_text(name)}<small>{counts}</small></th>'
+            f'<td class="plot"><svg role="img" aria-label="{_interval(rate)}">{bars}</svg></td>'
+            f'<td>{figure}</td><td class="wide">{_interval(rate) if rate.cases else ""}</td></tr>'
+        )
+    axis = "".join(f"<span>{tick}%</span>" for tick in (0, 50, 100))
+    return (
+        f'<table><thead><tr><th>Check</th><th class="plot"><div class="axis">{axis}</div></th><th>Rate</th>'
+        f'<th class="wide">95% interval</th></tr></thead><tbody>{"".join(rows)}</tbody></table>'
+        '<p class="note">A dot is the pass rate, and its line is the 95% interval, which counts cases and not repeats.'
+        f"{' Grey is the earlier run.' if baseline else ''}</p>"
+    )
+
+
+def _bar(rate: Rate, kind: str, y: int) -> str:
+    if not rate.cases:
+        return ""
+    line = f'<line x1="{rate.low:.2%}" x2="{rate.high:.2%}" y1="{y}" y2="{y}"/>'
+    return f'<g class="{kind}">{line}<circle cx="{rate.rate:.2%}" cy="{y}" r="5"/></g>'
+
+
+def _cases(report: Report, comparison: Comparison | None) -> str:
+    moves = dict.fromkeys(comparison.worse, "worse") | dict.fromkeys(comparison.better, "better") if comparison else {}
+    counts = Counter(kind for result in report.results for kind in (result.status, moves.get(result.id)))
+    choices = [("all", "All", len(report.results))]
+    choices += [(kind, label, counts[kind]) for kind, label in _FILTERS.items() if counts[kind]]
+    filters = "".join(
+        f'<input type="radio" name="show" id="{kind}"{" checked" if kind == "all" else ""}>'
+        f'<label for="{kind}">{label} <span>{count:,}</span></label>'
+        for kind, label, count in choices
+    )
+    results = sorted(report.results, key=lambda result: _ORDER[result.status])
+    rows = "\n".join(_case(result, report.label(result), moves.get(result.id, "")) for result in results)
+    return f'{filters}<div class="cases">{rows}</div>'
+
+
+def _case(result: Result, label: str, move: str) -> str:
+    texts = {
+        "Input": result.input,
+        "Expected": result.expected,
+        "Tool calls": "\n".join(result.tool_calls) or None,
+        "Output": result.output,
+    }
+    fields = [(name, _text(text) or "<i>empty</i>") for name, text in texts.items() if text is not None]
+    for name, score in result.scores.items():
+        value = "" if score.value is None else f"{score.value:.2f} · " if score.reason else f"{score.value:.2f}"
+        fields.append((name, f"{_badge('passed' if score.passed else 'failed')} {value}{_text(score.reason)}"))
+    fields += [(name, f"{_badge('error')} {_text(error)}") for name, error in result.errors.items()]
+    return (
+        f'<details class="{result.status} {move}"><summary>{_badge(result.status)}<b>{_text(label)}</b>'
+        f'<span class="asked">{_text(result.input[:200])}</span>{_badge(move) if move else ""}</summary>'
+        f"<dl>{''.join(f'<dt>{_text(name)}</dt><dd>{value}</dd>' for name, value in fields)}</dl></details>"
+    )
+
+
+def _badge(kind: str) -> str:
+    return f'<span class="badge is-{kind}">{kind}</span>'

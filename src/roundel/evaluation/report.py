@@ -1,0 +1,160 @@
+"""An evaluation's outcome, and its plain forms: a table, JSON and JUnit XML."""
+
+import os
+from pathlib import Path
+from xml.etree import ElementTree
+
+from msgspec import DecodeError, Struct, json, structs
+
+from roundel.errors import UsageError
+from roundel.evaluation.errors import ThresholdError
+from roundel.evaluation.results import Comparison, Rate, Result, compare, percent, rate_of, visible
+
+_SHOWN = 10
+
+
+class Report(Struct, frozen=True):
+    """Every result, in the order of the cases. Printing it gives the table."""
+
+    name: str
+    started: str
+    evaluators: list[str]
+    results: list[Result]
+    seconds: float = 0
+
+    @property
+    def overall(self) -> Rate:
+        """An attempt passes if every evaluator that applies to it passes."""
+        return rate_of([(result.key, result.status) for result in self.results])
+
+    @property
+    def pass_rate(self) -> float:
+        return self.overall.rate
+
+    @property
+    def rates(self) -> dict[str, Rate]:
+        """Each evaluator's rate, over the attempts that it scored or failed to score."""
+        return {name: rate_of(self._outcomes(name)) for name in self.evaluators}
+
+    def _outcomes(self, name: str) -> list[tuple[str, str]]:
+        return [
+            (each.key, "error" if name in each.errors else "passed" if each.scores[name].passed else "failed")
+            for each in self.results
+            if name in each.scores or name in each.errors
+        ]
+
+    def passes(self, threshold: float = 1) -> bool:
+        """Whether the pass rate reaches `threshold`. A run that scored nothing reaches none, not even 0."""
+        overall = self.overall
+        return overall.rate >= checked_threshold(threshold) and overall.passed + overall.failed > 0
+
+    def verdict(self, threshold: float = 1) -> str:
+        """`passes`, in words."""
+        overall, passes = self.overall, self.passes(threshold)
+        if overall.passed + overall.failed == 0:
+            return "Nothing could be scored, which reaches no threshold."
+        word = "reaches" if passes else "is under"
+        return f"The pass rate, {percent(overall.rate)}, {word} the threshold of {percent(threshold)}."
+
+    def compare(self, baseline: "Report") -> Comparison:
+        """What changed since an earlier run."""
+        return compare(self.results, baseline.results)
+
+    def table(self, baseline: "Report | None" = None) -> str:
+        """The rates and the first problems, as text that is safe to print."""
+        rows = [["CHECK", "PASSED", "FAILED", "ERRORS", "RATE", "95% INTERVAL"]]
+        for name, rate in [*self.rates.items(), ("overall", self.overall)]:
+            figures = [percent(rate.rate), f"{percent(rate.low)} to {percent(rate.high)}"] if rate.cases else ["-", "-"]
+            rows.append([_line(name), str(rate.passed), str(rate.failed), str(rate.errors), *figures])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+        if bad := [result for result in self.results if result.status != "passed"]:
+            lines += ["", *(_line(f"{r.status} {self.label(r)}: {' '.join(r.problems)}") for r in bad[:_SHOWN])]
+            lines += [f"... and {len(bad) - _SHOWN:,} more."] if len(bad) > _SHOWN else []
+        if reused := sum(result.reused for result in self.results):
+            lines += ["", f"{reused:,} of {len(self.results):,} results were reused from the journal."]
+        return "\n".join(lines + (["", str(self.compare(baseline))] if baseline else []))
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def label(self, result: Result) -> str:
+        """A result's case, and its repeat if there are several."""
+        return f"{result.id} #{result.repeat}" if self.results[-1].repeat > 1 else result.id
+
+    def to_json(self) -> str:
+        """Everything, with the rates. `Report.load` reads it back."""
+        results = [{"status": result.status, **structs.asdict(result)} for result in self.results]
+        whole = {"overall": self.overall, "rates": self.rates, **structs.asdict(self), "results": results}
+        return json.format(json.encode(whole)).decode() + "\n"
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Report":
+        """A report that was saved as JSON."""
+        try:
+            return json.decode(Path(path).read_text("utf-8-sig"), type=Report)
+        except (OSError, DecodeError, UnicodeDecodeError) as error:
+            raise UsageError(f"{path} cannot be read as a JSON report: {getattr(error, 'strerror', error)}.") from None
+
+    def to_junit(self) -> str:
+        """JUnit XML, with a test for each attempt."""
+        overall, name = self.overall, visible(self.name)
+        counts = {"tests": str(len(self.results)), "failures": str(overall.failed), "errors": str(overall.errors)}
+        root = ElementTree.Element("testsuites", counts)
+        suite = ElementTree.SubElement(root, "testsuite", counts, name=name, time=f"{self.seconds:.3f}")
+        for result in self.results:
+            label, seconds = visible(self.label(result)), f"{result.seconds:.3f}"
+            test = ElementTree.SubElement(suite, "testcase", classname=name, name=label, time=seconds)
+            if result.status != "passed":
+                tag = "failure" if result.status == "failed" else "error"
+                problem = ElementTree.SubElement(test, tag, message=_line(" ".join(result.problems)))
+                lines = [*result.problems, f"Input: {result.input}", f"Output: {result.output or ''}"]
+                problem.text = visible("\n".join(lines))
+        ElementTree.indent(root)
+        return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+    def to_html(self, baseline: "Report | None" = None) -> str:
+        """One page that loads nothing and runs no script."""
+        from roundel.evaluation.page import page
+
+        return page(self, baseline)
+
+    def save(self, path: str | os.PathLike[str], *, baseline: "Report | None" = None) -> None:
+        """Write a .json, .xml or .html file. An earlier file is replaced only by a whole new one."""
+        path = report_path(path)
+        suffix = path.suffix.lower()
+        text = self.to_json() if suffix == ".json" else self.to_junit() if suffix == ".xml" else self.to_html(baseline)
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_text(text, "utf-8")
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        except OSError as error:
+            raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def assert_passes(report: Report, threshold: float = 1) -> None:
+    """Fail a test, with the table, unless the report reaches the threshold."""
+    __tracebackhide__ = True  # pytest then points at the caller
+    if not report.passes(threshold):
+        raise ThresholdError(f"{report.verdict(threshold)}\n\n{report}")
+
+
+def checked_threshold(threshold: float) -> float:
+    if not 0 <= threshold <= 1:
+        raise UsageError(f"A threshold is a share from 0 to 1, such as 0.9, not {threshold}.")
+    return threshold
+
+
+def report_path(path: str | os.PathLike[str]) -> Path:
+    if Path(path).suffix.lower() not in (".json", ".xml", ".html"):
+        raise UsageError(f"{path}: the name of a report ends in .json, .xml (JUnit) or .html.")
+    return Path(path)
+
+
+def _line(text: str) -> str:
+    line = " ".join(visible(text).split())
+    return line if len(line) <= 200 else f"{line[:197]}..."

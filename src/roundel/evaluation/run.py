@@ -1,0 +1,223 @@
+"""Runs every case, a few at a time."""
+
+import asyncio
+import copy
+import hashlib
+import logging
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from datetime import UTC, datetime
+from typing import Any, TypeAlias, TypeVar
+
+from msgspec import json, structs
+
+from roundel._util import run_blocking
+from roundel.agents.agent import Agent
+from roundel.chat.client import ChatClient
+from roundel.errors import RoundelError, UsageError
+from roundel.evaluation.attempts import Approve, Attempt, Target, attempt, refuse_shared_session
+from roundel.evaluation.cases import Case, as_cases, as_text
+from roundel.evaluation.checks import Check, Evaluator, Score
+from roundel.evaluation.files import load_cases
+from roundel.evaluation.fingerprint import Fingerprint
+from roundel.evaluation.journal import open_journal
+from roundel.evaluation.report import Report
+from roundel.evaluation.results import Result
+
+T = TypeVar("T")
+Cases: TypeAlias = str | os.PathLike[str] | Iterable[Case | Mapping[str, Any] | str]
+Evaluators: TypeAlias = Evaluator | Callable[..., Any] | Iterable[Evaluator | Callable[..., Any]]
+log = logging.getLogger("roundel.evaluation")
+
+
+async def evaluate(
+    target: Target,
+    cases: Cases,
+    evaluators: Evaluators,
+    *,
+    concurrency: int = 8,
+    repeats: int = 1,
+    timeout: float | None = 900,
+    approve: Approve = None,
+    journal: str | os.PathLike[str] | None = None,
+    version: str | None = None,
+    progress: bool | None = None,
+    name: str | None = None,
+) -> Report:
+    """Ask the target each case and score its answers. A target or evaluator that fails makes that attempt an error.
+
+    Args:
+        target: An agent, a chat client, or a function of the case's input.
+        cases: A file's path, or the cases.
+        evaluators: `Evaluator`s, or functions as `Check` takes them.
+        concurrency: How many attempts are under way at once.
+        repeats: How often each case is asked.
+        timeout: Seconds for the target, and again for each evaluator.
+        approve: The answer to every approval, or a function that gives it. Without one, a pause is an error.
+        journal: A file that keeps finished results. A rerun reuses them while the case, the target and the
+            evaluators are unchanged. Errors always run again.
+        version: Stands for what the journal cannot see, such as a database or a server. Change it when they change.
+        progress: Whether to show a bar on stderr. By default, if that is a terminal.
+        name: The report's title.
+    """
+    _check_settings(target, concurrency, repeats, timeout)
+    loaded = load_cases(cases) if isinstance(cases, str | os.PathLike) else as_cases(cases)
+    runner = _Runner(target, _by_name(evaluators, loaded), approve, timeout)
+    jobs = [(id, key, repeat, case) for id, key, case in _identified(loaded) for repeat in range(1, repeats + 1)]
+    results: dict[int, Result] = {}
+    waiting, started, clock = enumerate(jobs), datetime.now(UTC).isoformat(timespec="seconds"), time.perf_counter()
+    keeping = open_journal(journal, (target, runner.evaluators, approve), version) if journal else nullcontext()
+
+    with keeping as kept, _progress(len(jobs), progress) as advance:
+
+        async def work() -> None:
+            for index, (id, key, repeat, case) in waiting:
+                if kept and (earlier := kept.finished.get((key, repeat))):
+                    results[index] = structs.replace(earlier, id=id, reused=True)
+                else:
+                    results[index] = result = await runner.run(id, key, repeat, case)
+                    if kept and result.status != "error":
+                        kept.add(result)
+                    await asyncio.sleep(0)  # a target that never waits must still let a cancellation in
+                advance()
+
+        try:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(min(concurrency, len(jobs))):
+                    workers.create_task(work())
+        except* OSError as errors:
+            raise UsageError(f"The journal {journal} cannot be written: {errors.exceptions[0]}.") from None
+
+    title = name or getattr(target, "name", None) or getattr(target, "__name__", type(target).__name__)
+    ordered = [results[index] for index in range(len(jobs))]
+    return Report(_storable(str(title)), started, list(runner.evaluators), ordered, time.perf_counter() - clock)
+
+
+def evaluate_sync(target: Target, cases: Cases, evaluators: Evaluators, **settings: Any) -> Report:
+    """`evaluate`, for scripts and tests that have no event loop."""
+    return run_blocking(lambda: evaluate(target, cases, evaluators, **settings))
+
+
+class _Runner:
+    def __init__(self, target: Target, evaluators: dict[str, Evaluator], approve: Approve, timeout: float | None):
+        self.target, self.evaluators, self.approve, self.timeout = target, evaluators, approve, timeout
+
+    async def run(self, id: str, key: str, repeat: int, case: Case) -> Result:
+        errors: dict[str, str] = {}
+        expected = None if case.expected is None else _storable(as_text(case.expected))
+        result = Result(id, key, repeat, _storable(as_text(case.input)), expected, errors=errors)
+        started = time.perf_counter()
+        answer = await self._guarded(self._attempt(case), "target", errors)
+        seconds = time.perf_counter() - started
+        if answer is None:
+            return structs.replace(result, seconds=seconds)
+        scores: dict[str, Score] = {}
+        for name, evaluator in self.evaluators.items():
+            if evaluator.applies(case) and (score := await self._guarded(_score(evaluator, answer), name, errors)):
+                scores[name] = score
+        calls = [_storable(f"{call.name} {as_text(call.arguments)}") for call in answer.tool_calls]
+        output, tokens = _storable(answer.text), answer.usage.total_tokens
+        return structs.replace(result, output=output, tool_calls=calls, scores=scores, seconds=seconds, tokens=tokens)
+
+    async def _attempt(self, case: Case) -> Attempt:
+        if not isinstance(case.input, dict | list):
+            return await attempt(self.target, case, self.approve)
+        # A function that changes its input must not change what the checks and the next repeat see.
+        answer = await attempt(self.target, structs.replace(case, input=copy.deepcopy(case.input)), self.approve)
+        return structs.replace(answer, case=case)
+
+    async def _guarded(self, work: Awaitable[T], name: str, errors: dict[str, str]) -> T | None:
+        limit = asyncio.timeout(self.timeout)
+        try:
+            async with limit:
+                return await work
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                raise
+            log.debug("%s failed.", name, exc_info=True)
+            cause = str(error) if isinstance(error, RoundelError) else f"{type(error).__name__}: {error}"
+            errors[name] = f"No answer within {self.timeout} seconds." if limit.expired() else _storable(cause)
+            return None
+
+
+async def _score(evaluator: Evaluator, answer: Attempt) -> Score:
+    score = await evaluator.score(answer)
+    if not isinstance(score, Score):
+        raise UsageError(f"An evaluator returns a Score, not {type(score).__name__}.")
+    return Score(bool(score.passed), _storable(str(score.reason)), None if score.value is None else float(score.value))
+
+
+def _storable(text: str) -> str:
+    """JSON cannot hold half of a surrogate pair."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _check_settings(target: object, concurrency: int, repeats: int, timeout: float | None) -> None:
+    if not isinstance(target, Agent | ChatClient) and not callable(target):
+        raise UsageError(f"A target is an agent, a chat client or a function, not {type(target).__name__}.")
+    refuse_shared_session(target)
+    for setting, value in {"concurrency": concurrency, "repeats": repeats}.items():
+        if not isinstance(value, int) or value < 1:
+            raise UsageError(f"{setting} must be a whole number from 1 up, not {value!r}.")
+    if timeout is not None and not timeout > 0:
+        raise UsageError(f"timeout must be more than 0 seconds, or None, not {timeout!r}.")
+
+
+def _by_name(given: Evaluators, cases: list[Case]) -> dict[str, Evaluator]:
+    """The evaluators, once it is sure that each has a case and each case has one."""
+    if not cases:
+        raise UsageError("There are no cases to evaluate.")
+    named: dict[str, Evaluator] = {}
+    for each in given if isinstance(given, Iterable) else [given]:
+        if isinstance(each, type) or not (isinstance(each, Evaluator) or callable(each)):
+            raise UsageError(f"An evaluator is an object such as Equals(), or a function, not {each!r}.")
+        evaluator = each if isinstance(each, Evaluator) else Check(each)
+        if not any(map(evaluator.applies, cases)):
+            raise UsageError(f"The check {evaluator.name} would score nothing: no case has {evaluator.needs!r}.")
+        name, number = (stem := _storable(evaluator.name)), 1
+        while name in named or name in ("target", "overall"):
+            name = f"{stem}_{(number := number + 1)}"
+        named[name] = evaluator
+    if not named:
+        raise UsageError("There are no evaluators, so nothing would be checked.")
+    for number, case in enumerate(cases, 1):
+        if not any(evaluator.applies(case) for evaluator in named.values()):
+            needs = " or ".join(sorted({repr(evaluator.needs) for evaluator in named.values()}))
+            raise UsageError(f"No check applies to case {case.id or number}. Give it {needs}, or remove it.")
+    return named
+
+
+def _identified(cases: list[Case]) -> Iterator[tuple[str, str, Case]]:
+    """Each case with its id and a key for its content. A case with no id keeps its key when it moves."""
+    copies: Counter[str] = Counter()
+    ids = Counter(str(case.id) for case in cases if case.id is not None)
+    if twice := [id for id, count in ids.items() if count > 1]:
+        raise UsageError(f"Two cases have the id {twice[0]!r}. Give each its own.")
+    for number, case in enumerate(cases, 1):
+        try:
+            digest = hashlib.sha256(json.encode(case)).hexdigest()[:32]
+        except (TypeError, ValueError):
+            digest = Fingerprint(case).state[:32]
+        copies[digest] += 1
+        id = f"case-{number}" if case.id is None else str(case.id)
+        while case.id is None and id in ids:
+            id += "'"
+        yield _storable(id), f"{digest}-{copies[digest]}", case
+
+
+@contextmanager
+def _progress(total: int, shown: bool | None) -> Iterator[Callable[[], None]]:
+    if not (sys.stderr.isatty() if shown is None else shown):
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = ("Evaluating", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda: bar.advance(task)

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+MINE = """
+from roundel import as_agent
+from roundel.evaluation import Regex
+from roundel.testing import ScriptedClient
+
+judge = as_agent(ScriptedClient(otherwise='{"reason": "Fine.", "grade": 5}'))
+checks = [Regex("."), lambda output: len(output) < 50]
+"""
+
+
+@pytest.fixture
+def cli(cli):
+    cli.write("cases.csv", "Input;Expected\nhello;hello\npay;Paid\n")
+    cli.write("mine.py", MINE)
+    return cli
+
+
+def test_the_exit_status_follows_the_threshold_and_reports_are_written_either_way(cli):
+    command = ["eval", "app:agent", "cases.csv", "-c", "contains", "--journal", "journal", "--report", "r.json"]
+    first = cli.run(*command, "--report", "r.xml", status=1)
+    assert "paused for approval of pay" in first.stdout
+    assert first.stderr == "Error: The pass rate, 50.0%, is under the threshold of 100.0%.\n"
+    assert 'errors="1"' in (cli.folder / "r.xml").read_text()
+    assert "1 of 2 results were reused" in cli.run(*command, "--threshold", 0.5).stdout
+
+    more = ["-c", "rubric=Is polite: yes", "--judge", "mine:judge", "-c", "mine:checks", "--report", "r.html"]
+    assert "1 got better" in cli.run(*command, *more, "--approve", "--baseline", "r.json").stdout
+    assert list(json.loads((cli.folder / "r.json").read_text())["rates"]) == ["contains", "rubric", "regex", "lambda"]
+    assert "1 got better" in (cli.folder / "r.html").read_text()
+
+
+def test_text_that_the_terminal_cannot_show_is_spelt_out(cli):
+    cli.env["PYTHONIOENCODING"] = "ascii"
+    cli.write("cases.jsonl", json.dumps({"input": "q", "expected": "é"}))
+    assert r"Expected '\xe9'" in cli.run("eval", "app:client", "cases.jsonl", "-c", "equals", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-c", "equal"], "There is no check 'equal'"),
+        (["-c", "relevance"], "needs --judge"),
+        (["-c", "equals", "--report", "cases.csv"], "the name of a report ends in"),
+    ],
+)
+def test_a_mistake_is_one_line(cli, arguments, message):
+    assert message in cli.error("eval", "app:agent", "cases.csv", *arguments)

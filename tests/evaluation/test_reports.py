@@ -1,0 +1,100 @@
+import json
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from roundel.errors import UsageError
+from roundel.evaluation import Case, Check, Equals, Report, Score, assert_passes, evaluate
+
+MARKUP = "</title></style></dd>\"'><script>alert(1)</script><img src=x>]]>&amp;[bold]"
+HOSTILE = MARKUP + "\x1b[2J\x00\r\u202e\ud800\uffff"
+
+
+async def answer(given):
+    if given.startswith("!"):
+        raise RuntimeError(given)
+    return given
+
+
+async def run(answers, **settings):
+    async def target(given):
+        return await answer(answers[given])
+
+    return await evaluate(target, [Case(n, "y", f"c{n}") for n in range(len(answers))], Equals(), **settings)
+
+
+async def test_the_interval_is_wilsons_and_repeats_do_not_narrow_it():
+    for repeats in (1, 20):
+        rate = (await run("yyyyyyyyn!", repeats=repeats)).overall
+        assert (rate.rate, rate.low, rate.high) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
+        assert (rate.passed, rate.failed, rate.errors, rate.cases) == (8 * repeats, repeats, repeats, 10)
+
+
+async def test_thresholds():
+    report = await run("yyyyyyynn!")
+    assert_passes(report, 0.7)
+    with pytest.raises(AssertionError, match=r"(?s)70.0%, is under the threshold of 71.0%.*failed c7: equals"):
+        assert_passes(report, 0.71)
+    with pytest.raises(UsageError, match="from 0 to 1"):
+        report.passes(90)
+
+
+async def test_no_results_or_only_errors_reach_no_threshold():
+    for report in (await run("!!"), Report("empty", "", [], [])):
+        with pytest.raises(AssertionError, match="Nothing could be scored"):
+            assert_passes(report, 0)
+        assert "not scored" in report.to_html(report)
+
+
+async def test_a_saved_report_is_compared_case_by_case(tmp_path):
+    earlier = await run("yynn")
+    earlier.save(tmp_path / "new" / "earlier.json")
+    assert Report.load(tmp_path / "new" / "earlier.json") == earlier
+    comparison = (await run("ynyyn", repeats=2)).compare(earlier)
+    assert (comparison.shared, comparison.change, comparison.worse, comparison.better) == (
+        4,
+        0.25,
+        ["c1"],
+        ["c2", "c3"],
+    )
+    assert "no clear change" in str(comparison)
+    assert (await run("n" * 20)).compare(await run("y" * 20)).high < 0
+    other = await evaluate(answer, [Case("another", "y", "c0")], Equals())
+    assert other.compare(earlier).shared == 0
+
+
+async def test_junit_tells_failures_from_errors():
+    suite = ElementTree.fromstring((await run("yn!")).to_junit()).find("testsuite")
+    assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["3", "1", "1"]
+    assert [[child.tag for child in test] for test in suite] == [[], ["failure"], ["error"]]
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, attributes))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+async def test_hostile_text_stays_text_in_every_report(tmp_path):
+    async def report(text):
+        cases = [Case(text, text, text), Case(f"!{text}")]
+        check = Check(lambda output: Score(False, output), name=text)
+        return await evaluate(answer, cases, check, name=text, journal=tmp_path / "journal")
+
+    hostile, harmless = await report(HOSTILE), await report("plain")
+    page = Page(hostile.to_html(hostile))
+    assert page.tags == Page(harmless.to_html(harmless)).tags
+    assert not [name for _, attributes in page.tags for name, _ in attributes if name in ("src", "href")]
+    failure = ElementTree.fromstring(hostile.to_junit().encode()).find(".//failure")
+    for text in (page.text, failure.text, str(hostile)):
+        assert MARKUP + r"\x1b[2J\x00\r\u202e\ud800\uffff" in text
+        assert text.replace("\n", "").isprintable()
+    assert json.loads(hostile.to_json())["results"][0]["output"].startswith(MARKUP + "\x1b")
