@@ -37,7 +37,7 @@ from roundel.middleware import (
 )
 from roundel.providers import OpenAIChat
 from roundel.testing import ScriptedClient, call
-from tests.support.agui import Client, connect, new_host, user
+from tests.support.agui import CALLERS, Client, connect, new_host, user
 from tests.support.serving import serve, until
 
 
@@ -301,3 +301,14 @@ async def test_a_broken_store_costs_only_the_saving(caplog):
 def test_bad_settings_are_refused(options):
     with pytest.raises(UsageError):
         Cache(**options)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+async def test_erasing_a_caller_erases_their_cached_answers_and_nobody_elses(on_disk, tmp_path):
+    host = new_host()
+    host.map_agui("/agui", as_agent(counting().use(Cache(tmp_path / "cache.db" if on_disk else None))))
+    async with connect(host) as ada:
+        callers = [ada, Client(ada.http, ada.url, "bob")]
+        assert [(await caller.run(user("u"))).text for caller in callers] == ["answer 1", "answer 2"]
+        await host.erase(CALLERS["ada"])
+        assert [(await caller.run(user("u"), thread="new")).text for caller in callers] == ["answer 3", "answer 2"]

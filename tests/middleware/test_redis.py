@@ -67,3 +67,11 @@ async def test_a_budget_spent_on_another_replica_stays_spent_when_redis_is_lost(
             with pytest.raises(BudgetError):
                 await second.complete("Hi")
             redis.stop()
+
+
+async def test_erasing_removes_only_the_keys_with_that_beginning(redis):
+    async with aclosing(RedisCache(redis.url, prefix="odd[*]:")) as cache:
+        for key in ("ada:1", "ada:2", "bob:1"):
+            await cache.put(key, b"answer", 60)
+        await cache.erase("ada:")
+        assert [await cache.get(key) for key in ("ada:1", "ada:2", "bob:1")] == [None, None, b"answer"]

@@ -5,6 +5,7 @@ import logging
 import os
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakSet
 
 from msgspec import Struct, json, structs
 
@@ -17,10 +18,11 @@ from roundel.chat.responder import Handler, Middleware, Respond, Responder
 from roundel.chat.updates import Emit, discard
 from roundel.errors import OutputError, UsageError
 from roundel.middleware.base import Effects, require_positive
-from roundel.middleware.cache_key import UncacheableError, cache_key
+from roundel.middleware.cache_key import UncacheableError, cache_key, key_prefix
 from roundel.middleware.cache_stores import CacheStore, MemoryCache, SqliteCache
 
 log = logging.getLogger("roundel.middleware")
+_caches: "WeakSet[Cache]" = WeakSet()  # a host cannot see into its agents' factories to find them
 
 
 class _Entry(Struct):
@@ -54,6 +56,7 @@ class Cache(Middleware):
         self.store, self.ttl = MemoryCache() if store is None else store, ttl
         self.hits = self.misses = self.bypassed = 0
         self._flights: dict[tuple[asyncio.AbstractEventLoop, str], _Flight] = {}
+        _caches.add(self)
 
     def bind(self, target: Responder) -> Handler:
         return partial(self._respond, target)
@@ -121,6 +124,15 @@ class Cache(Middleware):
         if emit is not discard:
             Announcer(emit).announce(messages)
         return Response(messages, usages=[Usage(provider=entry.provider, model=entry.model)])
+
+
+async def erase_cached(isolation: str) -> None:
+    """Remove one isolation key's answers from every `Cache` in this process. A store that fails is logged."""
+    for cache in list(_caches):
+        try:
+            await cache.store.erase(key_prefix(isolation))
+        except Exception as error:
+            log.error("Cached answers could not be erased, so they last up to %g s more: %s", cache.ttl, error)
 
 
 async def _is_whole_answer(request: Request, response: Response[Any]) -> bool:

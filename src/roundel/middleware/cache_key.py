@@ -110,12 +110,18 @@ async def cache_key(target: Responder, request: Request) -> tuple[str, bool]:
     run = current_run()
     # The tenant too, because an isolation key of the operator's own might repeat across tenants.
     owner = run and (run.key.isolation, run.caller.tenant)
+    prefix = key_prefix(run.key.isolation) if run else ""
     try:
         # Not sorted: the order of a schema's fields is the order in which the model writes them.
         text = json.encode([_FORMAT, owner, described.parts, _plain(request.background), _plain(request.messages)])
     except (TypeError, ValueError) as error:
         raise UncacheableError(f"part of the request is not JSON: {error}", lasting=True) from error
-    return hashlib.sha256(text).hexdigest(), described.offers_tools
+    return prefix + hashlib.sha256(text).hexdigest(), described.offers_tools
+
+
+def key_prefix(isolation: str) -> str:
+    """How every key under one isolation key begins, so that its answers can be erased."""
+    return f"{hashlib.blake2s(isolation.encode(), digest_size=12).hexdigest()}:"
 
 
 def _plain(messages: Sequence[Message]) -> list[Any]:

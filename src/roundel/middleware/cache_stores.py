@@ -29,6 +29,10 @@ class CacheStore(ABC):
     async def put(self, key: str, value: bytes, ttl: float) -> None:
         """Keep a value for `ttl` seconds, in place of any earlier one."""
 
+    async def erase(self, prefix: str) -> None:
+        """Forget every entry whose key begins with `prefix`. Only `Host.erase` needs it."""
+        raise UsageError(f"{type(self).__name__} cannot erase a caller's answers. Give it an erase method.")
+
 
 class MemoryCache(CacheStore):
     """This process's own cache. Past either bound, the entries used longest ago go."""
@@ -56,6 +60,11 @@ class MemoryCache(CacheStore):
                 self._bytes += len(value)
             while len(self._entries) > self._max_entries or self._bytes > self._max_bytes:
                 self._remove(next(iter(self._entries)))
+
+    async def erase(self, prefix: str) -> None:
+        with self._lock:
+            for key in [key for key in self._entries if key.startswith(prefix)]:
+                self._remove(key)
 
     def _remove(self, key: str) -> None:
         if entry := self._entries.pop(key, None):
@@ -89,6 +98,11 @@ class SqliteCache(CacheStore):
             db.execute("DELETE FROM roundel_cache WHERE rowid <= ? - ?", (newest, self._max_entries))
 
         await asyncio.to_thread(self._transact, write)
+
+    async def erase(self, prefix: str) -> None:
+        statement = "DELETE FROM roundel_cache WHERE key BETWEEN ?1 AND ?1 || char(0x10FFFF)"
+        if await asyncio.to_thread(os.path.exists, self.path):  # erasing must not create the file
+            await asyncio.to_thread(self._transact, lambda db: db.execute(statement, (prefix,)))
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self._lock, self._connection or self._connect() as db:

@@ -1,6 +1,8 @@
 """A cache, rate limits and budgets that all replicas share. Needs the `redis` extra."""
 
 import math
+import re
+from functools import partial
 from typing import Any
 
 from roundel._redis import RedisLink, RedisUnavailableError
@@ -52,6 +54,19 @@ class RedisCache(_InRedis, CacheStore):
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
         await self._link.call(lambda redis: redis.set(self._prefix + key, value, px=_milliseconds(ttl)))
+
+    async def erase(self, prefix: str) -> None:
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", self._prefix + prefix) + "*"
+
+        async def erase_some(cursor: int, redis: Any) -> int:
+            cursor, keys = await redis.scan(cursor, pattern, 1000)
+            if keys:
+                await redis.unlink(*keys)
+            return int(cursor)
+
+        cursor = 0
+        while cursor := await self._link.call(partial(erase_some, cursor)):
+            pass
 
 
 class RedisRates(_InRedis, RateStore):
