@@ -1,7 +1,9 @@
 """Keeps a long conversation within the model's context. Only the request is changed, never the stored history."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from msgspec import Struct, structs
@@ -27,57 +29,51 @@ _INSTRUCTIONS = (
 )
 
 
-class _Block(Struct):
-    """A message and the results of its calls, which stay or go together.
-
-    A `standing` block is no part of the history: a system message, or what was added for this run.
-    """
-
-    messages: list[Message]
-    tokens: int
-    standing: bool
-
-
 class _Thread:
-    """A request's messages in blocks. The standing ones, the last user message and the last block always stay."""
+    """A request's messages in blocks: a message and the results of its calls, which stay or go together.
+
+    A `standing` block is no part of the history: a system message, or what was added for this run. Those, the last
+    user message and the last block always stay. A long thread has many blocks, so each is only a number.
+    """
 
     def __init__(self, request: Request, count: Callable[[Message], int]) -> None:
         stored = request.parent.history.on_branch if request.parent else None
-        self.blocks: list[_Block] = []
-        for message in paired(request.messages):
-            if message.role == "tool":
-                self.blocks[-1].messages.append(message)
-                self.blocks[-1].tokens += count(message)
-            else:
-                added = stored is not None and message.id not in stored
-                self.blocks.append(_Block([message], count(message), added or message.role == "system"))
-        asked = (i for i, b in enumerate(self.blocks) if b.messages[0].role == "user" and not b.standing)
-        self._question = max(asked, default=-1)
+        self._all = messages = paired(request.messages)
+        self._starts = [place for place, message in enumerate(messages) if message.role != "tool"]
+        self.heads = heads = [messages[place] for place in self._starts]
+        self._starts.append(len(messages))
+        self._sums = [0, *accumulate(map(count, messages))]
+        self.standing = {
+            i for i, m in enumerate(heads) if m.role == "system" or (stored is not None and m.id not in stored)
+        }
+        asked = (i for i in reversed(range(len(heads))) if heads[i].role == "user" and i not in self.standing)
+        self._question = next(asked, -1)
+        self._staying = sorted({*self.standing, self._question, len(heads) - 1} - {-1})
 
-    def _stays(self, index: int) -> bool:
-        return self.blocks[index].standing or index in (self._question, len(self.blocks) - 1)
+    def block(self, index: int) -> list[Message]:
+        return self._all[self._starts[index] : self._starts[index + 1]]
 
-    def kept(self, cut: int) -> list[_Block]:
-        return [block for index, block in enumerate(self.blocks) if index >= cut or self._stays(index)]
+    def tokens(self, index: int) -> int:
+        return self._sums[self._starts[index + 1]] - self._sums[self._starts[index]]
+
+    def _saved_by(self, cut: int) -> int:
+        return self._sums[self._starts[cut]] - sum(self.tokens(index) for index in self._staying if index < cut)
 
     def cut_for(self, room: int) -> int:
         """How many blocks to pass over so that the rest fits, and begins with a user message."""
-        excess = sum(block.tokens for block in self.blocks) - room
+        heads, excess = self.heads, self._sums[-1] - room
         if excess <= 0:
             return 0
         # In steps, so that the request begins the same way for several turns and providers' prompt caches hit.
         excess += -excess % max(1, room // 4)
-        for index, block in enumerate(self.blocks):
-            if excess <= 0 and (index > self._question or block.messages[0].role == "user"):
-                return index
-            excess -= 0 if self._stays(index) else block.tokens
-        return len(self.blocks) - 1
+        enough = range(bisect_left(range(len(heads)), excess, key=self._saved_by), len(heads))
+        return next((i for i in enough if i > self._question or heads[i].role == "user"), len(heads) - 1)
 
     def messages(self, cut: int, room: int) -> list[Message]:
         """What is left after the cut. If even that is too long, its tool results are shortened."""
-        kept = self.kept(cut)
-        messages = [message for block in kept for message in block.messages]
-        excess = sum(block.tokens for block in kept) - room
+        messages = [message for index in self._staying if index < cut for message in self.block(index)]
+        messages += self._all[self._starts[cut] :]
+        excess = self._sums[-1] - self._saved_by(cut) - room
         sizes = sorted(text_tokens(result.content) for m in messages for result in m.tool_results)
         if excess <= 0 or not sizes:
             return messages
@@ -120,7 +116,10 @@ class Window(ModelMiddleware):
         room = self.max_tokens - await options_tokens(request.options)
         if room <= 0:
             raise UsageError(f"The instructions and tools alone exceed {self.max_tokens} tokens. Raise max_tokens.")
-        size, retries = sum(map(self._count, request.messages)), _OVERFLOW_RETRIES
+        size, retries = 0, _OVERFLOW_RETRIES
+        for message in request.messages:
+            if (size := size + self._count(message)) > room:
+                break
         usages: list[Usage] = []
         refused, effects = None, Effects(request, emit)
         while True:
@@ -172,18 +171,19 @@ class Summarize(Window):
         name = f"summary/{self.max_tokens}"
         saved = session.get(name, _Summary) if session else None
         # A summary of another branch ends on a message that this one lacks.
-        covered = next((i + 1 for i, b in enumerate(thread.blocks) if saved and b.messages[0].id == saved.through), 0)
+        covered = next((i + 1 for i, head in enumerate(thread.heads) if saved and head.id == saved.through), 0)
         text = saved.text if saved and covered else ""
         cut = max(covered, thread.cut_for(room - share))
         try:
-            for batch in _batches([b for b in thread.blocks[covered:cut] if not b.standing], room // 2):
-                response = await self._summarize(request, text, batch, room, call_next)
+            for batch in _batches(thread, range(covered, cut), room // 2):
+                messages = [message for index in batch for message in thread.block(index)]
+                response = await self._summarize(request, text, messages, room, call_next)
                 usages += response.usages
                 if not response.text or response.finish_reason == "refusal":
                     raise EmptyReplyError("the model wrote none")
                 text = clipped(response.text, share)
                 if session:
-                    session.put(name, _Summary(text, batch[-1].messages[0].id))
+                    session.put(name, _Summary(text, thread.heads[batch[-1]].id))
         except ProviderError as error:
             log.warning("Old messages were left out with no summary: %s", error)
         if not text:
@@ -195,9 +195,9 @@ class Summarize(Window):
         return messages
 
     async def _summarize(
-        self, request: Request, notes: str, batch: Sequence[_Block], room: int, call_next: Respond
+        self, request: Request, notes: str, batch: Sequence[Message], room: int, call_next: Respond
     ) -> Response[Any]:
-        lines = (f"{m.role}: {_in_words(part)}" for block in batch for m in block.messages for part in m.parts)
+        lines = (f"{m.role}: {_in_words(part)}" for m in batch for part in m.parts)
         said = labelled_data("Notes so far, and new messages", [notes, clipped("\n".join(lines), room // 2)])
         options = ChatOptions(instructions=f"{self._instructions} Use at most {max(room // 10, 20)} words.")
         if self._client:
@@ -206,16 +206,17 @@ class Summarize(Window):
         return await call_next(Request([said], options), discard)
 
 
-def _batches(blocks: Sequence[_Block], tokens: int) -> list[list[_Block]]:
-    """Runs of blocks that each fit one request to the summarizer."""
-    batches: list[list[_Block]] = []
+def _batches(thread: _Thread, blocks: range, tokens: int) -> list[list[int]]:
+    """Runs of the history's blocks that each fit one request to the summarizer."""
+    batches: list[list[int]] = []
     size = 0
-    for block in blocks:
-        if not batches or size + block.tokens > tokens:
-            batches.append([])
-            size = 0
-        batches[-1].append(block)
-        size += block.tokens
+    for index in blocks:
+        if index not in thread.standing:
+            if not batches or size + thread.tokens(index) > tokens:
+                batches.append([])
+                size = 0
+            batches[-1].append(index)
+            size += thread.tokens(index)
     return batches
 
 

@@ -20,6 +20,8 @@ def text_tokens(text: str) -> int:
 
 def message_tokens(message: Message) -> int:
     content = message.content
+    if type(content) is str and content.isascii():  # most of a long thread
+        return _PER_MESSAGE - (-len(content) // BYTES_PER_TOKEN)
     return _PER_MESSAGE + (text_tokens(content) if isinstance(content, str) else _parts_tokens(content))
 
 
