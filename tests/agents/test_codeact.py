@@ -299,3 +299,12 @@ async def test_nothing_carries_over_between_tenants_and_approvals_work_when_host
 def test_settings_that_cannot_work_are_refused(settings):
     with pytest.raises(RoundelError):
         CodeAct(**settings)
+
+
+async def test_a_call_with_invalid_arguments_is_not_reported_as_made():
+    async def pay(amount: int) -> str:
+        return "paid"
+
+    model = ScriptedClient(call("run_code", code="await pay(1)\nawait pay('all of it')"), "Sorry.")
+    reply = await as_agent(model, tools=[CodeAct([pay])]).run("Pay.")
+    assert reply.messages[1].tool_results[0].content.endswith("are not undone: pay")

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -66,7 +66,7 @@ class _State(Struct):
     open: dict[int, _Call] = {}
     made: dict[str, int] = {}  # how often each function was called with the same arguments
     calls: int = 0
-    started: list[str] = []
+    started: dict[str, str] = {}  # the functions of the calls that began to run, by key
     printed: str = ""
     slept: float = 0
     serving: float = 0
@@ -193,20 +193,24 @@ class CodeRun:
         ctx, tool = self._ctx, self._functions.get(call.function)
         if tool is None:
             return {"exception": RuntimeError(f"{call.function} is no longer available.")}
-        session, request = self._session.child(call.key), Request([], resume=ctx.resume, hooks=ctx.hooks)
-        self._state.started.append(call.function)
+
+        def note_start(_: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
+            self._state.started[call.key] = call.function  # a hook, so that an invalid or refused call is not counted
+            return call_next()
+
+        session = self._session.child(call.key)
+        request = Request([], resume=ctx.resume, hooks=(*ctx.hooks, note_start))
         try:
             with ctx.step(tool.name):
                 value = await call_directly(tool, call.arguments, session, request, ctx.emit, ctx.usages, retry=False)
         except Paused as paused:
-            self._state.started.remove(call.function)
             self._paused[id] = list(paused.approvals)
             return None
         except RefusedError as error:
-            self._state.started.remove(call.function)
             return {"exception": PermissionError(str(error))}
         except ToolError as error:
             return {"exception": RuntimeError(str(error))}
+        self._state.started[call.key] = call.function  # also one that ran before a crash
         return {"return_value": value}
 
     def _environment(self, *, name: str, args: tuple[Any, ...], **_: Any) -> Any:
@@ -235,7 +239,7 @@ class CodeRun:
         lines = [self._cut(error)]
         if self._state.printed:
             lines.append(f"It had printed:\n{self._cut(self._state.printed).rstrip()}")
-        if started := _tally(self._state.started):
+        if started := _tally(self._state.started.values()):
             lines.append(f"These calls had been made, and are not undone: {started}")
         return "\n".join(lines)
 
