@@ -293,3 +293,17 @@ async def test_bad_settings_are_refused_without_quoting_a_secret(shop):
     with pytest.raises(UsageError, match="authorization") as failure:
         await McpServer.http(shop.url, headers={"authorization": "Bearer secret\n"}).list_tools()
     assert "secret" not in str(failure.value)
+
+
+async def test_two_servers_with_one_tool_name_are_refused_until_one_has_a_prefix(shop):
+    model = ScriptedClient(otherwise="done")
+    async with (
+        McpServer.http(shop.url) as first,
+        McpServer.http(shop.url) as second,
+        McpServer.http(shop.url, prefix="other_") as renamed,
+    ):
+        with pytest.raises(UsageError, match=r"Two different tools are named .* prefix="):
+            await as_agent(model, tools=[first, second]).run("Go")
+        await as_agent(model, tools=[first, first, renamed]).run("Go")
+        [request] = model.requests
+        assert len(request.options.tools) == 2 * len(await first.list_tools())
