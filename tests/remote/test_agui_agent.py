@@ -168,3 +168,31 @@ async def test_a_hosted_proxy_keeps_its_callers_apart_and_can_pass_on_who_they_a
                 agent = AGUIAgent(near, headers={"authorization": f"Bearer {user}-key"})
                 replies.append((await agent.run(Message("user", "hi"), session=agent.join("same"))).text)
     assert replies == ["ada 1", "bob 1", "ada 3"]
+
+
+@pytest.mark.parametrize("share", [None, True])
+@pytest.mark.parametrize("role", ["tool", "model"])
+async def test_a_remote_inside_another_agent_gets_the_shared_state_only_if_it_is_meant_to(role, share):
+    seen = []
+
+    async def count(ctx: ToolContext) -> str:
+        seen.append(dict(ctx.state))
+        ctx.state = {"count": len(seen)}
+        return "counted"
+
+    def here() -> str:
+        return "here"
+
+    model = ScriptedClient(call("count"), call("here"), call("count"), "Counted.")
+    session = Session()
+    session.state = {"card": "4242"}
+    async with hosted(as_agent(model, tools=[count])) as url:
+        remote = AGUIAgent(url, headers=ADA, name="remote", tools=[here], share_state=share)
+        outer = (
+            as_agent(ScriptedClient(call("remote", task="Count."), "Counted."), tools=[remote.as_tool()])
+            if role == "tool"
+            else as_agent(as_chat_client(remote, allow_non_chat_agents=True))
+        )
+        assert (await outer.run("Go", session=session)).text == "Counted."
+    assert seen == [{"card": "4242"} if share else {}, {"count": 1}]
+    assert session.state == ({"count": 2} if share else {"card": "4242"})

@@ -17,7 +17,7 @@ from roundel.chat.updates import Emit
 from roundel.errors import RemoteAgentError, needs_extra
 from roundel.remote.a2a_exchange import Exchange, Link
 from roundel.remote.a2a_reader import BUSY, TaskReader
-from roundel.remote.base import Headers, RemoteAgent
+from roundel.remote.base import Headers, RemoteAgent, link_name
 
 with needs_extra("a2a"):
     import httpx
@@ -57,7 +57,7 @@ class A2AAgent(RemoteAgent):
 
     def context_id(self, session: Session) -> str | None:
         """The remote context that this session talks to, once it has run."""
-        link = session.get(f"{self._key}/link", Link)
+        link = session.get(link_name(self._key), Link)
         return link.context or None if link else None
 
     async def card(self) -> types.AgentCard:

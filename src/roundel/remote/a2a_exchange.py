@@ -13,7 +13,7 @@ from roundel.chat.exchange import FinishReason, Request, Response
 from roundel.chat.messages import Media, Message, labelled_data
 from roundel.errors import RemoteAgentError, UsageError, needs_extra
 from roundel.remote.a2a_reader import BUSY, PAUSED, State, TaskReader, wire_parts
-from roundel.remote.base import Question, Questions, format_request, wanted_format
+from roundel.remote.base import Question, Questions, format_request, link_name, wanted_format
 from roundel.wire import a2a_messages as wire
 from roundel.wire.agui_messages import Json
 
@@ -48,7 +48,7 @@ class Exchange:
         self._body: Json | None = None
         self.questions = Questions(session, key, request.resume)
         self.paused = session.get(f"work/{key}/task", _Paused)
-        self._link = session.get(f"{key}/link", Link) or Link()
+        self._link = session.get(link_name(key), Link) or Link()
         messages = [message for message in request.messages if message.cut_short != "cancelled"]
         heard = next((i + 1 for i, message in enumerate(messages) if message.id == self._link.last), 0)
         self.unseen: Sequence[Message] = messages[heard:]
@@ -82,7 +82,7 @@ class Exchange:
             parts += [{"text": format_request(wanted)}] if wanted else []
         if not parts:
             raise UsageError("An A2A agent needs a message with some text or an attachment.")
-        self._session.put(f"{self._key}/link", link)
+        self._session.put(link_name(self._key), link)
         task_id = self.paused.id if self.paused else ""
         # The same id for a retry lets the remote see that it has the message already.
         identity = json.encode([link.secret, task_id, parts, [each.id for each in self.unseen]])
@@ -113,7 +113,7 @@ class Exchange:
         if reader.task_id or reader.status.state not in BUSY:
             link, said = self._link, [*self.unseen, *reader.messages]
             link.context, link.last = reader.context_id or link.context, said[-1].id if said else link.last
-            self._session.put(f"{self._key}/link", link)
+            self._session.put(link_name(self._key), link)
             if self.paused:
                 self.paused.sent = self._body
                 self._session.put(f"work/{self._key}/task", self.paused)

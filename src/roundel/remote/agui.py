@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from roundel.agents.session import Session
 from roundel.chat.builder import ReplyBuilder
@@ -12,10 +12,10 @@ from roundel.chat.exchange import FinishReason, Request, Response
 from roundel.chat.messages import Message, ToolCall
 from roundel.chat.options import ToolSpec
 from roundel.chat.pairing import unanswered
-from roundel.chat.updates import Emit, discard
+from roundel.chat.updates import Emit, StateChanged, discard
 from roundel.errors import ProviderError, RemoteAgentError
 from roundel.providers.http import Endpoint
-from roundel.remote.base import Headers, Question, Questions, RemoteAgent, format_request, wanted_format
+from roundel.remote.base import Headers, Question, Questions, RemoteAgent, format_request, link_name, wanted_format
 from roundel.tools.tool import Tool, as_tool, resolve_tools
 from roundel.wire.agui_input import read_interrupt, write_answer, write_transcript
 from roundel.wire.agui_messages import PROTOCOL_VERSION, Json
@@ -32,12 +32,44 @@ class _Thread(Struct):
     first: str | None = None
 
 
+class _SharedState(Struct):
+    """The state that the conversation shares with its client and its tools."""
+
+    session: Session
+    emit: Emit
+
+    def get(self) -> Any:
+        return self.session.state
+
+    def set(self, value: Any) -> None:
+        self.session.state = value
+        if encoded := self.session.changed_state():
+            self.emit(StateChanged(json.decode(encoded)))
+
+
+class _OwnState(Struct):
+    """A state that only the remote sees."""
+
+    session: Session
+    name: str
+
+    def get(self) -> Any:
+        value = self.session.get(self.name)
+        return {} if value is None else value
+
+    def set(self, value: Any) -> None:
+        self.session.put(self.name, value)
+
+
 class AGUIAgent(RemoteAgent):
     """Runs the agent at an AG-UI endpoint. Its interrupts come back as approvals, and `tools` run here.
 
     Each session has a remote thread of its own. A run is never retried, since the remote may have acted, and
     cancelling it closes the connection. A run may call the remote `max_requests` times: once, and again after each
     round of local tools.
+
+    The conversation's shared state goes to the remote only when it is that conversation's own agent. As a tool, a
+    step or a model it has a state of its own. `share_state` decides otherwise.
     """
 
     def __init__(
@@ -48,23 +80,24 @@ class AGUIAgent(RemoteAgent):
         tools: Iterable[Any] = (),
         name: str | None = None,
         description: str | None = None,
+        share_state: bool | None = None,
         connect_timeout: float = 10,
         idle_timeout: float = 300,
         max_requests: int | None = None,
     ) -> None:
         super().__init__(url, headers, name, description)
-        self.tools, self.max_requests = tuple(map(as_tool, tools)), max_requests
+        self.tools, self.max_requests, self._share_state = tuple(map(as_tool, tools)), max_requests, share_state
         self._endpoint = Endpoint(url, connect_timeout=connect_timeout, idle_timeout=idle_timeout, max_retries=0)
 
     def thread_id(self, session: Session) -> str | None:
         """The remote thread that this session talks to, once it has run."""
-        thread = session.get(f"{self._key}/thread", _Thread)
+        thread = session.get(link_name(self._key), _Thread)
         return thread.id if thread else None
 
     def join(self, thread_id: str) -> Session:
         """A new session that continues a thread whose history the remote keeps."""
         session = Session()
-        session.put(f"{self._key}/thread", _Thread(thread_id))
+        session.put(link_name(self._key), _Thread(thread_id))
         return session
 
     async def aclose(self) -> None:
@@ -79,8 +112,11 @@ class AGUIAgent(RemoteAgent):
         if waiting := questions.unanswered:
             return Response((), "approval", approvals=waiting)
         earlier = {call.opaque["id"]: call.id for call in _calls(request.messages) if call.provider == self._key}
-        reader = RunReader(session, emit, self._key, earlier)
-        body, headers = self._body(session, request, notes, questions), _HEADERS | await self._given_headers()
+        shares = session.root is session if self._share_state is None else self._share_state
+        state = _SharedState(session, emit) if shares else _OwnState(session, f"{self._key}/state")
+        reader = RunReader(state, emit, self._key, earlier)
+        body = self._body(session, request, notes, questions) | {"state": state.get()}
+        headers = _HEADERS | await self._given_headers()
         await session.save(sync=False)  # so that a crash cannot orphan the remote thread
         try:
             await self._endpoint.stream(body, headers, ReplyBuilder(request, discard), lambda: _Stream(reader))
@@ -99,7 +135,6 @@ class AGUIAgent(RemoteAgent):
             "threadId": self._thread(session, messages[0].id if messages else None),
             "runId": str(uuid.uuid4()),
             "messages": write_transcript(messages, key, lambda id: session.get(f"{key}/origins/{id}")),
-            "state": session.state,
             "tools": [
                 {"name": t.name, "description": t.description, "parameters": t.schema} for t in request.options.tools
             ],
@@ -117,7 +152,7 @@ class AGUIAgent(RemoteAgent):
         """A branch stays on its thread, as AG-UI clients do. One that shares no message with it needs a new thread:
         a remote that keeps history would take it for a continuation.
         """
-        name = f"{self._key}/thread"
+        name = link_name(self._key)
         thread = session.get(name, _Thread)
         id = thread.id if thread and thread.first in (None, first) else str(uuid.uuid4())
         session.put(name, _Thread(id, first))

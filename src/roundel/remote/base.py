@@ -88,6 +88,11 @@ class _AsModel(ChatClient):
         return await self._agent._call(session, request.replace(messages=messages), notes, emit)
 
 
+def link_name(key: str) -> str:
+    """Where a session notes its remote thread or context. A copy of a conversation drops "remote/" to get its own."""
+    return f"remote/{key}"
+
+
 class Question(Struct):
     """Something that the remote asked. Its id may come again for another question, so `approval` has a new one."""
 

@@ -5,12 +5,11 @@ id and any encrypted value, is kept as an `origin`: in `opaque` for a part, and 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import DecodeError, Struct, ValidationError, convert, json
 
 from roundel._util import new_id
-from roundel.agents.session import Session
 from roundel.chat import updates as u
 from roundel.chat.builder import Draft, ReplyBuilder
 from roundel.chat.exchange import Request, Usage
@@ -89,11 +88,18 @@ class _Speaker:
         self.replies: list[_Reply] = []
 
 
+class State(Protocol):
+    """Where a remote's snapshots and patches go."""
+
+    def get(self) -> Any: ...
+    def set(self, value: Any) -> None: ...
+
+
 class RunReader:
     """Reads one run. `call_ids` maps the remote's ids of earlier calls to ours, and grows with each new call."""
 
-    def __init__(self, session: Session, emit: u.Emit, provider: str, call_ids: Mapping[str, str]) -> None:
-        self._session, self._provider, self._agent = session, provider, _Speaker(emit)
+    def __init__(self, state: State, emit: u.Emit, provider: str, call_ids: Mapping[str, str]) -> None:
+        self._state, self._provider, self._agent = state, provider, _Speaker(emit)
         self._subagents: dict[str | None, _Speaker] = {}
         self._texts: dict[str | None, _Reply] = {}
         self._calls: dict[str | None, tuple[_Reply, Draft]] = {}
@@ -220,15 +226,13 @@ class RunReader:
     def _on_state(self, event: _Event, speaker: _Speaker) -> None:
         state = event.snapshot
         if event.type == "STATE_DELTA":
-            import jsonpatch  # type: ignore[import-untyped]
+            import jsonpatch
 
             try:
-                state = jsonpatch.apply_patch(self._session.state, event.delta)
+                state = jsonpatch.apply_patch(self._state.get(), convert(event.delta, list[Json]))
             except (jsonpatch.JsonPatchException, jsonpatch.JsonPointerException) as error:
                 raise RemoteAgentError(f"It sent a change that does not fit the shared state: {error}") from error
-        self._session.state = state
-        if encoded := self._session.changed_state():
-            speaker.emit(u.StateChanged(json.decode(encoded)))
+        self._state.set(state)
 
     def _on_snapshot(self, event: _Event, speaker: _Speaker) -> None:
         self._snapshot = event.messages or []
