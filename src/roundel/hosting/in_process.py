@@ -65,7 +65,7 @@ class _AsCalled(DelegatingAgent):
 async def _caller(request: object) -> Caller:
     """Inside a host, one client can serve many tenants, whose stored responses must stay apart."""
     outer = current_run()
-    return Caller(outer.key.isolation, "hosted") if outer else Caller("local")
+    return Caller(outer.key.isolation, f"hosted/{outer.caller.tenant or ''}") if outer else Caller("local")
 
 
 class _AnyMedia(MediaPolicy):

@@ -18,6 +18,7 @@ from roundel import Agent, Media, Message, Response, as_agent, tool
 from roundel.chat.approvals import Approval
 from roundel.errors import UsageError
 from roundel.hosting import Caller, Host, Limits
+from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import Flow, workflow
 from tests.remote.support import ADA, KEYS, hosted, refund_tool, said
@@ -424,3 +425,40 @@ async def test_bad_requests_are_refused_with_their_cause_before_any_model_call()
         assert (await http.post(url, content="{}", headers=ADA)).status_code == 415
         assert (await http.post(url, json=rpc("ListTasks"))).json()["result"]["totalSize"] == 0
     assert model.requests == []
+
+
+async def test_a_call_that_only_a_client_could_run_fails_the_task_and_the_context_goes_on():
+    agent = as_agent(ScriptedClient(call("locate"), "Hello."), tools=[{"name": "locate"}])
+    async with hosted(agent, "a2a") as url, connect(url) as client:
+        task = await send(client, "Where am I?")
+        assert task.status.state == (await get(client, task)).status.state == State.TASK_STATE_FAILED
+        assert task.status.message.metadata["code"] == "client_tool_required"
+        assert texts(await send(client, "Never mind", context_id=task.context_id)) == ["Hello."]
+
+
+class AgedStore(MemoryStore):
+    """Lists its threads as written a minute earlier, and counts how often one is read."""
+
+    reads = 0
+
+    async def list_sessions(self, *args, **kwargs):
+        page = await super().list_sessions(*args, **kwargs)
+        return page._replace(sessions=[each._replace(updated_at=each.updated_at - 60) for each in page.sessions])
+
+    async def get_session(self, key):
+        self.reads += 1
+        return await super().get_session(key)
+
+
+async def test_a_listing_reads_only_its_page_and_the_threads_that_changed():
+    store = AgedStore()
+    async with hosted(as_agent(ScriptedClient(otherwise="Hi.")), "a2a", store) as url, connect(url) as client:
+        made = [(await send(client, "Hi", context_id=f"c{n}")).id for n in range(10)]
+        await client.list_tasks(t.ListTasksRequest())
+        made.append((await send(client, "Again", context_id="c0")).id)
+        async with http_as() as http:
+            await http.delete(f"{url}-ui/threads/c9")
+        store.reads = 0
+        page = await client.list_tasks(t.ListTasksRequest(page_size=2))
+    assert ([task.id for task in page.tasks], page.total_size) == ([made[10], made[8]], 10)
+    assert store.reads == 3

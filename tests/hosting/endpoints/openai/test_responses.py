@@ -5,7 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from roundel import Agent, Approval, Message, Response, SessionKey, as_agent, tool
-from roundel.errors import ProviderError
+from roundel.errors import ProviderError, SessionBusyError
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from tests.support.agui import new_host
@@ -368,3 +368,28 @@ async def test_what_cannot_be_honoured_or_read_is_refused_by_name():
             with pytest.raises(openai.BadRequestError) as raised:
                 await client.post("/responses", body={"input": "Hi"} | body, cast_to=object)
             assert raised.value.param == param
+
+
+async def test_deleting_waits_for_a_later_response_in_the_same_thread():
+    go, store = asyncio.Event(), MemoryStore()
+    refused, acquire = [], store.acquire
+
+    async def noting_refusals(lease, ttl):
+        try:
+            return await acquire(lease, ttl)
+        except SessionBusyError:
+            refused.append(lease.run_id)
+            raise
+
+    store.acquire, desk = noting_refusals, Desk("Noted", [go, "Done"])
+    async with hosted(desk.agent, store=store) as client:
+        first = await ask(client, "alpha")
+        later = asyncio.create_task(ask(client, "bravo", first))
+        await until(lambda: len(desk.model.requests) == 2)
+        deleting = asyncio.create_task(client.responses.delete(first.id))
+        await until(lambda: deleting.done() or len(set(refused)) > 1)
+        go.set()
+        await deleting
+        assert (await client.responses.retrieve((await later).id)).output_text == "Done"
+        with pytest.raises(openai.NotFoundError):
+            await client.responses.retrieve(first.id)

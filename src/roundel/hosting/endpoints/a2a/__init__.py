@@ -11,6 +11,7 @@ from roundel.errors import RequestError
 from roundel.hosting.agents import Mapping
 from roundel.hosting.endpoints.a2a import manage, send
 from roundel.hosting.endpoints.a2a.card import CARD_PATH, Card
+from roundel.hosting.endpoints.a2a.listing import Listing
 from roundel.hosting.endpoints.a2a.live import Broadcast
 from roundel.hosting.endpoints.a2a.rpc import Call, protocol_error, read_envelope, refusal
 from roundel.hosting.failures import report
@@ -33,7 +34,7 @@ def routes(
         "SendMessage": partial(send.send_message, live=live, detach=detach, streaming=False),
         "SendStreamingMessage": partial(send.send_message, live=live, detach=detach, streaming=True),
         "GetTask": manage.get_task,
-        "ListTasks": manage.list_tasks,
+        "ListTasks": Listing().serve,
         "CancelTask": manage.cancel_task,
         "SubscribeToTask": partial(manage.subscribe, live=live),
     }

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
 from roundel.errors import UsageError, needs_extra
 from roundel.hosting.auth import ApiKeys, Jwt
+from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Gate, Visit
 
 with needs_extra("a2a"):
@@ -34,7 +35,7 @@ class Card:
         self._public_url = public_url
         self._fields = (_BEARER if isinstance(gate.auth, ApiKeys | Jwt) else {}) | given
 
-    async def serve(self, visit: Visit) -> JSONResponse:
+    async def serve(self, visit: Visit) -> Response:
         await visit.choose()
         name = visit.choice.identity.strip("/") or "agent"
         description = self._fields.get("description") or await _description(visit) or f"The {name} agent."
@@ -49,7 +50,7 @@ class Card:
             "defaultOutputModes": ["text/plain"],
             "skills": [{"id": "chat", "name": name, "description": description, "tags": ["chat"]}],
         }
-        return JSONResponse(card | self._fields, headers={"cache-control": "no-store"})
+        return json_response(card | self._fields)
 
 
 async def _description(visit: Visit) -> str | None:

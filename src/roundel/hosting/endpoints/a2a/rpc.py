@@ -6,7 +6,7 @@ from msgspec import DecodeError, Raw, Struct, json
 from starlette.responses import Response
 
 from roundel.errors import RequestError, needs_extra
-from roundel.hosting.failures import Failure
+from roundel.hosting.failures import Failure, json_response
 from roundel.hosting.feed import Feed
 from roundel.hosting.gate import Visit
 from roundel.wire.a2a_events import TaskWriter
@@ -56,7 +56,7 @@ class Call:
             raise invalid_params(f"params is not valid: {str(error)[-300:]}") from None
 
     def result(self, result: Json) -> Response:
-        return _json({"jsonrpc": "2.0", "id": self._given.id, "result": result})
+        return json_response({"jsonrpc": "2.0", "id": self._given.id, "result": result})
 
     def writer(self, feed: Feed, task: Json) -> TaskWriter:
         """A writer of this call's results into a feed, beginning with `task`."""
@@ -85,8 +85,4 @@ def refusal(failure: Failure, id: str | int | None = None) -> Response:
         "metadata": {"errorId": failure.id},
     }
     error = {"code": code, "message": failure.message, "data": [info]}
-    return _json({"jsonrpc": "2.0", "id": id, "error": error}, failure.status, failure.headers)
-
-
-def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.encode(body), status, {"cache-control": "no-store", **(headers or {})}, "application/json")
+    return json_response({"jsonrpc": "2.0", "id": id, "error": error}, failure.status, failure.headers)

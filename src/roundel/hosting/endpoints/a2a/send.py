@@ -9,6 +9,7 @@ from msgspec import UNSET, Struct, json, to_builtins
 from starlette.responses import Response as HttpResponse
 
 from roundel.agents.agent import Agent
+from roundel.agents.history import Ending
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Media, Message, Text, labelled_data
@@ -20,7 +21,7 @@ from roundel.hosting.endpoints.a2a.rpc import Call, invalid_params, protocol_err
 from roundel.hosting.endpoints.a2a.tasks import INPUT_REQUIRED, Record, TaskId, Tasks, failed_status
 from roundel.hosting.gate import Visit
 from roundel.hosting.limits import Limits
-from roundel.hosting.runs import Run
+from roundel.hosting.runs import Run, failed
 from roundel.wire import a2a_messages as wire
 from roundel.wire.agui_messages import Json
 
@@ -46,7 +47,7 @@ async def send_message(call: Call, *, live: dict[str, Broadcast], detach: bool, 
     content = _digest(given.parts)
     id, run_id = _task_id(given, content, visit.gate.limits), f"a2a-{_digest(given.message_id)}"
     early = wanted.return_immediately and not streaming
-    detach = detach or early or visit.request.headers.get("x-roundel-detach", "").lower() == "true"
+    detach = detach or early or visit.asks_to_detach
     agent = await visit.agent()
     async with visit.open_run(await visit.store(), id.context, run_id) as run:
         request = await _request(visit, run, id, given, content)
@@ -106,7 +107,13 @@ async def _execute(
             record.updated = time.time()
             tasks.put(id, record)
 
-    ending = await run.execute(agent.use(track), request, broadcast.emit)
+    def conclude(ending: Ending) -> Ending:
+        if ending.pending and not session.approvals:  # otherwise it would read as completed, with no answer
+            message = "The agent called a tool that its client must run, which A2A cannot carry. Use AG-UI."
+            return failed(RequestError(400, "client_tool_required", message))
+        return ending
+
+    ending = await run.execute(agent.use(track), request, broadcast.emit, conclude)
     task = Tasks(session, id.context).write(id, history=history)
     if ending.status == "failed":  # perhaps in the last save, which the session knows nothing of
         task["status"] = failed_status(id, ending, time.time())
@@ -140,7 +147,7 @@ async def _request(visit: Visit, run: Run, id: TaskId, given: wire.UserMessage, 
             raise invalid_params("message.messageId was already used for another message in this context.")
         # Answers whose run broke off go on from what was saved. Nothing is repeated: their calls were claimed.
         broke_off = seen.answers and tasks.ending(run_id).status != "finished"
-        return Request([], resume=seen.answers) if broke_off and _is_last_run(run) else None
+        return Request([], resume=seen.answers) if broke_off and tasks.is_last(run_id) else None
     record = tasks.get(id) if given.task_id else Record([])
     if given.task_id and tasks.state(record) != INPUT_REQUIRED:
         raise protocol_error("unsupported_operation", "This task has ended. Send the message with only its contextId.")
@@ -154,11 +161,6 @@ async def _request(visit: Visit, run: Run, id: TaskId, given: wire.UserMessage, 
     session.put(f"a2a/messages/{run_id}", _for_history(given, id))
     text = parts[0].text if len(parts) == 1 and type(parts[0]) is Text else None
     return Request([Message("user", text or parts)] if parts else [], resume=answers)
-
-
-def _is_last_run(run: Run) -> bool:
-    last = run.session.history.entries[-1].run
-    return last is not None and last.id == run.lease.run_id
 
 
 def _split(

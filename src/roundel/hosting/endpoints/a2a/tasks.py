@@ -11,9 +11,12 @@ from msgspec import Struct
 
 from roundel.agents.history import Ending
 from roundel.agents.session import Session
-from roundel.agents.store import StoredSession
+from roundel.agents.store import SessionStore, StoredSession
+from roundel.agents.turn import led_to
+from roundel.chat.approvals import Answer
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.a2a.rpc import protocol_error
+from roundel.hosting.gate import Visit
 from roundel.hosting.limits import Limits
 from roundel.wire.a2a_events import write_artifact
 from roundel.wire.a2a_messages import State, write_approvals
@@ -61,7 +64,7 @@ class Tasks:
     """The tasks of one thread at one moment. `active` is the id of the run that is at work."""
 
     def __init__(self, session: Session, context: str, active: str | None = None) -> None:
-        self.session, self._context, self._active = session, context, active
+        self.session, self._context, self.active = session, context, active
         self._endings = {entry.run.id: entry.ending for entry in session.history.entries if entry.run}
 
     @classmethod
@@ -73,6 +76,9 @@ class Tasks:
         for name in self.session.names(_TASKS):
             id = TaskId(name.removeprefix(_TASKS), self._context)
             yield id, self.get(id)
+
+    def __contains__(self, id: TaskId) -> bool:
+        return self.session.get(_TASKS + id.name) is not None
 
     def get(self, id: TaskId) -> Record:
         if record := self.session.get(_TASKS + id.name, Record):
@@ -86,26 +92,54 @@ class Tasks:
         return self._endings.get(run_id) or _INTERRUPTED
 
     def state(self, record: Record) -> State:
-        run_id = record.runs[-1]
         if record.canceled:
             return CANCELED
+        elsewhere = self._answered_in(record)
+        run_id = elsewhere or record.runs[-1]
         # A run that only replays a finished one holds the lease for a moment too.
-        if run_id == self._active and self._endings.get(run_id) is None:
+        if run_id == self.active and self._endings.get(run_id) is None:
             return WORKING
         if (status := self.ending(run_id).status) != "finished":
             return FAILED if status == "failed" else CANCELED
+        if elsewhere:
+            return INPUT_REQUIRED if self.session.approvals and self.is_last(run_id) else COMPLETED
         if not record.asked:
             return COMPLETED
-        # Otherwise its approvals were settled or voided by something else in the thread.
-        return INPUT_REQUIRED if any(each.id in record.asked for each in self.session.approvals) else CANCELED
+        return INPUT_REQUIRED if self._waits(record) else CANCELED  # voided by something else in the thread
+
+    def is_last(self, run_id: str) -> bool:
+        """Whether no other run has written to the thread since this one."""
+        last = self.session.history.entries[-1].run
+        return last is not None and last.id == run_id
+
+    def _waits(self, record: Record) -> bool:
+        return any(each.id in record.asked for each in self.session.approvals)
+
+    def _answered_in(self, record: Record) -> str | None:
+        """The run of another task or protocol that answered this task's approvals. The task ends as that run does.
+
+        Shown as cancelled, its client would take an approved call for one that never ran.
+        """
+        if not record.asked or self._waits(record):
+            return None
+        if not (followed := led_to(self.session, [Answer(id, True) for id in record.asked])):
+            answered = any(self.session.get(f"resumed/{id}") for id in record.asked)
+            found = self.active if answered else None
+        else:
+            entries = self.session.history.entries
+            found = next((each.run.id for each in entries if each.run and followed[0] in each.messages), None)
+        return None if found in record.runs else found
+
+    def _runs(self, record: Record) -> list[str]:
+        return [*record.runs, *filter(None, [self._answered_in(record)])]
 
     def status(self, id: TaskId, record: Record) -> Json:
         state = self.state(record)
         if state == FAILED:
-            return failed_status(id, self.ending(record.runs[-1]), record.updated)
+            return failed_status(id, self.ending(self._runs(record)[-1]), record.updated)
         status: Json = {"state": state, "timestamp": write_time(record.updated)}
         if state == INPUT_REQUIRED:
-            status["message"] = _agent_message(id, record.runs[-1], write_approvals(self.session.approvals))
+            status["message"] = _agent_message(id, self._runs(record)[-1], write_approvals(self.session.approvals))
         return status
 
     def write(self, id: TaskId, *, history: int | None = None, artifacts: bool = True) -> Json:
@@ -113,13 +147,18 @@ class Tasks:
         record, session = self.get(id), self.session
         task: Json = {"id": str(id), "contextId": id.context, "status": self.status(id, record)}
         if artifacts:
-            runs = [past for run_id in record.runs if (past := session.history.past_run(run_id))]
+            runs = [past for run_id in self._runs(record) if (past := session.history.past_run(run_id))]
             task["artifacts"] = [made for past in runs for each in past.messages if (made := write_artifact(each))]
         if history != 0:
             task["history"] = [session.get(f"a2a/messages/{run_id}") for run_id in record.runs[-(history or 0) :]]
         if record.notices:
             task["metadata"] = {"notices": [{"code": code, "message": message} for code, message in record.notices]}
         return task
+
+
+async def read_tasks(visit: Visit, store: SessionStore, context: str) -> Tasks:
+    """The tasks of one of the caller's threads, as they are saved."""
+    return Tasks.stored(await store.get_session(visit.key(context)), context)
 
 
 def failed_status(id: TaskId, ending: Ending, at: float) -> Json:

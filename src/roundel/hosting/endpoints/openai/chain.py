@@ -18,7 +18,8 @@ from roundel.agents.session import Session
 from roundel.wire.openai_server import Json
 
 _ID = re.compile(r"resp_([0-9a-f]{24})([0-9a-f]{24})([A-Za-z0-9_-]+)")
-_RECORDS, _SETTINGS = "openai/responses/", "openai/settings/"
+_RECORDS, _SETTINGS, _DELETED = "openai/responses/", "openai/settings/", "openai/deleted/"
+_NOT_COPIED = ("openai/", "a2a/", "remote/")  # a response, a task and a remote agent's thread each have one thread
 
 
 class Address(NamedTuple):
@@ -110,22 +111,29 @@ class Chain:
     def copy_to(self, session: Session, record: Record) -> None:
         """Start another thread where this response ended."""
         session.copy_from(self.session, self.position(record))
-        session.drop("openai/")
+        for prefix in _NOT_COPIED:
+            session.drop(prefix)
 
     def remove(self, id: str) -> bool:
-        """Forget a response, and the messages that no other was built on. Returns whether any response is left."""
-        session, left = self.session, []
+        """Forget a response, and the messages that no other was built on. Returns whether the thread is still used."""
+        session, left, shared = self.session, [], self._has_other_writers()
         for run, record in self.records().items():
             # A failure that was not streamed never gave out its id, so nobody could delete it by itself.
             unseen = not record.streamed and not record.finished
             if id == record.response["id"] or (unseen and id == record.response["previous_response_id"]):
                 session.put(_RECORDS + run, None)
+                session.put(_DELETED + run, True)
             else:
                 left.append(record)
-        if not left:
+        if not left and not shared:
             return False
         for name in set(session.names(_SETTINGS)) - {_SETTINGS + record.settings for record in left}:
             session.put(name, None)
-        if (end := max(map(self.position, left))) < session.history.head:
+        if not shared and (end := max(map(self.position, left))) < session.history.head:
             session.erase_after(end)
         return True
+
+    def _has_other_writers(self) -> bool:
+        """Whether the thread also went on over AG-UI or A2A. Those turns are not a response's to erase."""
+        ours = {name.rpartition("/")[2] for prefix in (_RECORDS, _DELETED) for name in self.session.names(prefix)}
+        return any(entry.messages and entry.run and entry.run.id not in ours for entry in self.session.history.entries)

@@ -1,6 +1,6 @@
 """What the two APIs do alike: find the agent, hand it the options, and answer in OpenAI's shapes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from roundel.agents.history import Ending
 from roundel.chat.options import ChatOptions
 from roundel.chat.updates import Notice
 from roundel.errors import RequestError
-from roundel.hosting.failures import Failure
+from roundel.hosting.failures import Failure, json_response
 from roundel.hosting.gate import Visit
 from roundel.hosting.runs import Run, failed
 from roundel.wire.openai_server import Admit, Json, ParameterError, ending_error, error_object, unsupported
@@ -91,10 +91,6 @@ def cancelled_on_disconnect(visit: Visit, run: Run) -> Iterator[None]:
         yield
     finally:
         watcher.cancel()
-
-
-def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(json.encode(body), status, {"cache-control": "no-store", **(headers or {})}, "application/json")
 
 
 def refusal(failure: Failure, param: str | None = None) -> Response:

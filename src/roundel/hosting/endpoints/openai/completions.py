@@ -8,6 +8,7 @@ from roundel._util import new_id
 from roundel.chat.exchange import Request
 from roundel.chat.updates import Notice, discard
 from roundel.hosting.endpoints.openai import common
+from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.wire.openai_server import read_body
 from roundel.wire.openai_server_chat import ChatRequest, ChunkWriter, completion, completion_head
@@ -30,7 +31,7 @@ async def complete(visit: Visit) -> Response | None:
             if run.response is None or ending.status != "finished":
                 return common.run_failure(ending)
             head = completion_head(id, model, "chat.completion")
-            return common.json_response(head | completion(run.response) | common.write_notices(notices))
+            return json_response(head | completion(run.response) | common.write_notices(notices))
         feed = visit.new_feed()
         usage = bool(given.stream_options and given.stream_options.include_usage)
         writer = ChunkWriter(completion_head(id, model, "chat.completion.chunk"), feed.push, feed.wake, usage=usage)

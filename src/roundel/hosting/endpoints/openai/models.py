@@ -3,7 +3,8 @@
 from starlette.responses import Response
 
 from roundel.errors import RequestError
-from roundel.hosting.endpoints.openai.common import choose, json_response, model_name
+from roundel.hosting.endpoints.openai.common import choose, model_name
+from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.wire.openai_server import Json
 

@@ -12,6 +12,7 @@ from roundel.chat.updates import Notice, discard
 from roundel.hosting.endpoints.openai import common
 from roundel.hosting.endpoints.openai.chain import Address, Chain, Record, digest
 from roundel.hosting.endpoints.openai.continuing import check_answers, find_place
+from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.hosting.runs import Run
 from roundel.wire.openai_server import Json, ParameterError, check_results
@@ -27,7 +28,7 @@ async def create_response(visit: Visit, *, detach: bool) -> Response | None:
     options, answers, agent, notices = given.options(), given.answers(), await visit.agent(), list[Notice]()
     live = common.streams_text(common.check_options(agent, options, given.parameter), options)
     keep, stream = given.store is not False, bool(given.stream)
-    detach = keep and (detach or visit.request.headers.get("x-roundel-detach", "").lower() == "true")
+    detach = keep and (detach or visit.asks_to_detach)
     resume = digest([given.previous_response_id, body["input"]]) if answers else None
     async with AsyncExitStack() as stack:
         run, previous = place = await find_place(visit, stack, given.previous_response_id, keep=keep)
@@ -60,7 +61,7 @@ async def create_response(visit: Visit, *, detach: bool) -> Response | None:
         if stream:
             writer.end(ending)
             return None
-        return common.json_response(writer.response) if ending.status == "finished" else common.run_failure(ending)
+        return json_response(writer.response) if ending.status == "finished" else common.run_failure(ending)
 
 
 async def _read_input(
@@ -95,7 +96,7 @@ def _start_stream(visit: Visit, response: Json, cancels: Run | None) -> Response
 
 def _answer_again(visit: Visit, response: Json, *, stream: bool) -> Response | None:
     if not stream:
-        return common.json_response(response)
+        return json_response(response)
     opening = response | begun(response["id"], response["model"], response["created_at"])
     _start_stream(visit, opening, None).replay(response)
     return None
