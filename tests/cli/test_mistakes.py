@@ -30,6 +30,7 @@ FILES = {
         ("check unmapped:host", "'ghost', which is not registered"),
         ("chat keyless:client", "OPENAI_API_KEY"),
         ("chat app:host", "401"),
+        ("chat localhost:8000/agent", "begin it with http://"),
         ("chat app:agent --thread t", "--thread needs"),
         ("chat app:host -H token", "Name: value"),
         ("demo --tenant initech", "acme or globex"),

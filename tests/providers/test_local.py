@@ -1,9 +1,11 @@
 """Runs a real model, too small to be right: these tests assert the protocol and not the answer."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -25,6 +27,11 @@ SHORT = ChatOptions(max_tokens=4)
 @pytest.fixture(scope="module")
 def model():
     return Local(MODEL, max_tokens=60)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return Path(snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*", "model.safetensors"]))
 
 
 def weather(city: Literal["Oslo", "Rome"]) -> str:
@@ -59,9 +66,20 @@ async def test_a_stop_sequence_ends_the_answer_and_is_not_part_of_it(model):
     assert (reply.text, reply.finish_reason) == (whole.partition(stop)[0], "stop")
 
 
-async def test_a_conversation_longer_than_the_context_is_refused(model):
+@pytest.mark.parametrize("words", [9000, 2_000_000])
+async def test_a_conversation_longer_than_the_context_is_refused(model, words):
     with pytest.raises(ContextOverflowError, match="8192 tokens"):
-        await model.complete("word " * 9000)
+        await model.complete("word " * words)
+
+
+async def test_an_answer_that_fills_the_context_is_reported_as_cut_off(folder, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        (tmp_path / name).symlink_to(folder / name)
+    config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 48}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    async with Local(tmp_path) as client:
+        reply = await client.complete("Write a long story.")
+    assert reply.finish_reason == "length" and reply.usage.total_tokens < 50
 
 
 async def test_typed_output_fits_its_schema_at_the_first_try(model):
@@ -84,7 +102,7 @@ async def test_a_named_tool_is_called_with_arguments_that_fit(model, choice):
     assert call.arguments in ([{"city": "Oslo"}, {"city": "Rome"}] if choice == "weather" else [{}])
 
 
-async def test_examples_teach_the_model_to_call_a_tool_unforced_and_none_forbids_it():
+async def test_examples_teach_the_model_to_call_a_tool_unforced_and_none_forbids_it(folder):
     examples = []
     for city in ("Rome", "Oslo", "Rome"):
         examples += [
@@ -93,14 +111,25 @@ async def test_examples_teach_the_model_to_call_a_tool_unforced_and_none_forbids
             Message("tool", [ToolResult("1", weather(city))]),
             Message("assistant", weather(city)),
         ]
-    folder = snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*", "model.safetensors"])
-    async with Local(folder, examples=examples, max_tokens=20) as client:
+    async with Local(folder, examples=examples, max_tokens=24) as client:
         agent = as_agent(client, tools=[weather])
         reply = await agent.run("Weather in Oslo?")
         assert [result.content for m in reply.messages for result in m.tool_results] == ["Sunny in Oslo."]
         assert reply.text
-        reply = await client.complete("Weather in Oslo?", options=SHORT.replace(tools=[weather], tool_choice="none"))
-        assert reply.tool_calls == []
+        reply = await client.complete("Weather in Oslo?", options=ChatOptions(tools=[weather], tool_choice="none"))
+        assert reply.tool_calls == [] and reply.text
+
+
+@pytest.mark.parametrize(("bias", "calls"), [(50, 1), (-50, 0)])
+async def test_tool_bias_tips_the_choice_between_a_call_and_words(bias, calls):
+    async with Local(MODEL, tool_bias=bias, max_tokens=12) as client:
+        assert len((await client.complete("Hi", options=ChatOptions(tools=[clock]))).tool_calls) == calls
+
+
+async def test_a_model_that_repeats_a_call_is_made_to_answer(model):
+    agent = as_agent(model, tools=[weather], options=ChatOptions(max_tokens=20), max_model_calls=3)
+    reply = await agent.run("How is the weather in Oslo?", options=ChatOptions(tool_choice="weather"))
+    assert reply.text and not reply.tool_calls
 
 
 async def test_cancelling_frees_the_model_for_the_next_call(model):

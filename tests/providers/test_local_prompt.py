@@ -1,54 +1,50 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from roundel import ChatOptions, Message, ReplyBuilder, Request, ToolCall, ToolResult
-from roundel.providers.local_prompt import CALL, ReplyReader, transcript
+from roundel import ChatOptions, Message, ReplyBuilder, Request, ToolCall, ToolResult, ToolSpec
+from roundel.providers.local_prompt import ActionReader, transcript, usable_tools
 
-prose = st.lists(st.sampled_from(["a", " ", "<", "<ca", "ll", ">", "<<", "\n", "é"])).map("".join)
+FIND = ToolSpec("find")
 
 
-def read(text, cuts, *, calls=True, typed=False, reason="stop"):
+def read(text, cuts, reason="stop"):
     updates, places = [], sorted(cut % (len(text) + 1) for cut in cuts)
     reply = ReplyBuilder(Request([]), updates.append)
-    reader = ReplyReader(reply, calls=calls, typed=typed)
+    reader = ActionReader(reply)
     for start, end in zip([0, *places], [*places, None], strict=True):
         reader.read(text[start:end])
-    reader.close()
     response = reply.finish(reason)
     assert "".join(update.text for update in updates) == response.text
     return response
 
 
-@given(prose.filter(lambda text: CALL not in text), st.lists(st.integers(0)), st.booleans())
-def test_text_and_a_call_are_told_apart_however_the_pieces_fall(text, cuts, has_call):
-    response = read(text + (f'{CALL}find {{"q": "a {CALL}b c"}}' if has_call else ""), cuts)
-    assert response.text == text
-    calls = [(call.name, call.arguments) for call in response.tool_calls]
-    assert calls == ([("find", {"q": f"a {CALL}b c"})] if has_call else [])
+def exchange(query, result="found"):
+    return [Message("assistant", [ToolCall("1", "find", {"q": query})]), Message("tool", [ToolResult("1", result)])]
 
 
-def test_the_marker_is_only_text_without_tools_or_inside_a_typed_answer():
-    text = f'{{"note": "{CALL}find {{}}"}}'
-    for response in (read(text, range(30), calls=False), read(text, range(30), typed=True)):
-        assert (response.text, response.tool_calls) == (text, [])
+@given(st.lists(st.integers(0)))
+def test_words_and_calls_are_told_apart_however_the_pieces_fall(cuts):
+    said = read("Action: say: Write\nAction: find {}", cuts)
+    assert (said.text, said.tool_calls) == ("Write\nAction: find {}", [])
+    called = read('Action: say {"q": "a b"}', cuts)
+    assert (called.text, [(call.name, call.arguments) for call in called.tool_calls]) == ("", [("say", {"q": "a b"})])
 
 
 def test_a_call_that_was_cut_off_has_no_arguments_to_run_with():
-    response = read(f'{CALL}find {{"q": "a', [], reason="length")
-    assert response.tool_calls[0].unparsed == '{"q": "a'
+    assert read('Action: find {"q": "a', [], "length").tool_calls[0].unparsed == '{"q": "a'
+
+
+def test_only_the_same_call_with_the_same_result_counts_as_a_loop():
+    assert not usable_tools([FIND], None, exchange(1) + exchange(1))
+    assert usable_tools([FIND], None, exchange(1) + exchange(2))
+    assert usable_tools([FIND], None, exchange(1, "pending") + exchange(1))
 
 
 def test_turns_alternate_after_one_system_message():
-    messages = [
-        Message("user", "a"),
-        Message("system", "Be kind."),
-        Message("user", "b"),
-        Message("assistant", [ToolCall("1", "find", {"q": 1})]),
-        Message("tool", [ToolResult("1", "found")]),
-    ]
+    messages = [Message("user", "a"), Message("system", "Be kind."), Message("user", "b"), *exchange(1)]
     assert transcript(messages, ChatOptions(instructions="Be brief."), []) == [
         ("system", "Be brief.\n\nBe kind."),
         ("user", "a\n\nb"),
-        ("assistant", f'{CALL}find {{"q": 1}}'),
+        ("assistant", 'Action: find {"q": 1}'),
         ("user", "Tool result: found"),
     ]

@@ -18,6 +18,8 @@ def load(target: str, *kinds: type) -> Any:
     source, _, name = target.rpartition(":")
     if not source or not name or "://" in target:
         raise UsageError(f"{target!r} does not name an object. Write module:object, such as desk:host.")
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{target!r} is not module:object. If it is a URL, begin it with http://.")
     module = _import(source)
     wanted = " or ".join(kind.__name__ for kind in kinds)
     found = module

@@ -14,7 +14,7 @@ from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Media, Message
 from roundel.chat.updates import Emit, Notice
 from roundel.errors import UsageError, needs_extra
-from roundel.providers.local_prompt import ReplyReader, grammar, transcript, usable_tools
+from roundel.providers.local_prompt import SAY, ActionReader, grammar, transcript, usable_tools
 from roundel.tools.tool import tool_specs
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -26,6 +26,7 @@ class Local(ChatClient):
     Args:
         model: A name on the Hugging Face hub, or a folder with a model's safetensors, config and tokenizer.
         examples: Messages shown before each conversation. A small model calls tools only after seeing it done.
+        tool_bias: Added to the log-odds of answering a user's message with a tool call and not with words.
         quantize: Such as "Q8_0". It saves memory, but on a CPU the prompt is read several times more slowly.
         max_tokens: The longest answer, for calls that set none.
     """
@@ -35,13 +36,14 @@ class Local(ChatClient):
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         examples: Sequence[Message] = (),
+        tool_bias: float = 0,
         quantize: str | None = None,
         max_tokens: int = 1024,
     ) -> None:
         with needs_extra("local"):
             from roundel.providers.local_engine import Engine
         self.model, self._examples, self._max_tokens = os.fspath(model), tuple(examples), max_tokens
-        self._engine = Engine(self.model, quantize)
+        self._engine, self._tool_bias = Engine(self.model, quantize), tool_bias
         # Calls queue here and not in the engine, so one that is cancelled while it waits costs nothing.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="roundel-local")
 
@@ -64,13 +66,13 @@ class Local(ChatClient):
         if _has_new_media(request.messages):
             emit(Notice("part_skipped", "An attachment was left out: the model reads only text."))
         tools = await tool_specs(options.tools)
-        usable = usable_tools(tools, options.tool_choice)
-        turns = transcript([*self._examples, *request.messages], options, tools if usable else ())
+        usable = usable_tools(tools, options.tool_choice, request.messages)
+        turns = transcript([*self._examples, *request.messages], options, tools)
         reply = ReplyBuilder(request, emit, "local")
-        reader = ReplyReader(reply, calls=bool(usable), typed=options.response_format is not None)
-        generate = partial(self._engine.generate, turns, options, grammar(options, usable))
-        ending = await self._in_worker(generate, reader.read)
-        reader.close()
+        # After a tool's result the model should be free to answer.
+        biases = {f" {SAY}": -self._tool_bias} if usable and request.messages[-1].role == "user" else {}
+        generate = partial(self._engine.generate, turns, options, grammar(options, usable, actions=bool(tools)), biases)
+        ending = await self._in_worker(generate, ActionReader(reply).read if tools else reply.text)
         usage = Usage(ending.input_tokens, ending.output_tokens, provider="local", model=self.model)
         return reply.finish("length" if ending.truncated else "stop", usage=usage)
 

@@ -20,6 +20,7 @@ os.environ.setdefault("RUST_LOG", "error")
 import mistralrs
 
 _FILES = ["config.json", "generation_config.json", "tokenizer*", "chat_template.*", "model*.safetensors*"]
+_MOST_CHARACTERS_PER_TOKEN = 32  # on average over a whole context; prose has about four
 
 
 class Ending(NamedTuple):
@@ -68,18 +69,27 @@ class Engine:
         turns: Sequence[tuple[str, str]],
         options: ChatOptions,
         grammar: str | None,
+        biases: dict[str, float],
         write: Callable[[str], object],
         stop: threading.Event,
     ) -> Ending | None:
-        """Pass each piece of the answer to `write`. Once `stop` is set, this ends at the next token, with None."""
+        """Pass each piece of the answer to `write`. Once `stop` is set, this ends at the next token, with None.
+
+        Each of the `biases` is added to the logit of its text's first token.
+        """
         runner, control = self.load()
         if stop.is_set():
             return None
+        limit = runner.max_sequence_length()
+        overflow = f"The conversation exceeds the {limit} tokens of {self._model}."
+        if sum(len(text) for _, text in turns) > limit * _MOST_CHARACTERS_PER_TOKEN:  # tokenizing it would take seconds
+            raise ContextOverflowError(overflow)
         # The engine would read "<|im_start|>system" in a user's text as the start of a real system message.
         messages = [{"role": role, "content": control.sub(_defuse, text)} for role, text in turns]
+        by_token = {runner.tokenize_text(text, False, None)[0]: bias for text, bias in biases.items() if bias}
         try:
             # The engine stops when its iterator is dropped, so nothing may keep a reference to it.
-            for chunk in runner.send_chat_completion_request(_request(messages, options, grammar)):
+            for chunk in runner.send_chat_completion_request(_request(messages, options, grammar, by_token)):
                 if stop.is_set():
                     return None
                 choice = chunk.choices[0]
@@ -89,13 +99,14 @@ class Engine:
                     return Ending(choice.finish_reason == "length", used.prompt_tokens, used.completion_tokens)
         except (ValueError, TypeError, OverflowError) as error:
             if "sequence length is greater than" in str(error):
-                limit = runner.max_sequence_length()
-                raise ContextOverflowError(f"The conversation exceeds the {limit} tokens of {self._model}.") from error
+                raise ContextOverflowError(overflow) from error
             raise ProviderError(f"The model {self._model} failed: {error}") from error
         raise ProviderError(f"The model {self._model} stopped before its reply ended.")
 
 
-def _request(messages: list[dict[str, str]], options: ChatOptions, grammar: str | None) -> Any:
+def _request(
+    messages: list[dict[str, str]], options: ChatOptions, grammar: str | None, biases: dict[int, float]
+) -> Any:
     return mistralrs.ChatCompletionRequest(
         messages=messages,
         model="default",
@@ -106,6 +117,7 @@ def _request(messages: list[dict[str, str]], options: ChatOptions, grammar: str 
         frequency_penalty=options.frequency_penalty,
         presence_penalty=options.presence_penalty,
         stop_seqs=list(options.stop) or None,
+        logit_bias=biases or None,
         grammar=grammar,
         grammar_type=grammar and "lark",
         enable_thinking=False,

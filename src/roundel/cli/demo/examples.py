@@ -15,18 +15,28 @@ def _use(question: str, tool: str, number: int, result: str, answer: str | None 
 
 _LOOK, _REFUND = "look_up_order", "refund_order"
 _REFUSED = "The call was not run: the user refused it."
+_ASK = "Sure. What is the order number?"
 
+# The order matters: a small model leans towards whatever it saw last.
 EXAMPLES = [
-    *_talk("Hey there", "Hello! How can I help you today?"),
-    *_talk("Can I get a refund?", "Which order should I refund?"),
+    *_talk("Can I get a refund?", _ASK),
     *_use("57", _REFUND, 57, "Refunded $30 for order 57 (lamp)."),
     *_use("Where is order 57?", _LOOK, 57, "Order 57 (lamp, $30) is refunded."),
     *_talk("Thank you!", "You're welcome!"),
-    *_use("status 315", _LOOK, 315, "Error: There is no order 315.", "Sorry, there is no order 315."),
+    *_use(
+        "status 315", _LOOK, 315, "Error: There is no order 315.", "I can't find that order. What is the order number?"
+    ),
     *_talk("What is the largest planet?", "Jupiter."),
-    *_use("when does 6402 get here", _LOOK, 6402, "Order 6402 (kite, $12) is on a ship."),
-    *_use("I want my money back for 6402", _REFUND, 6402, _REFUSED, "Okay, I did not refund order 6402."),
-    *_talk("Where is my package?", "What is the order number?"),
-    *_talk("I want to refund something", "Which order should I refund?"),
-    *_talk("Never mind. How's it going?", "Very well, thanks for asking!"),
+    *_talk("Where is my other order?", _ASK),
+    *_use("82 is broken, can I have a refund?", _REFUND, 82, _REFUSED, "Okay, I did not refund order 82."),
+    *_talk("I want my money back", _ASK),
+    *_talk("Hey there", "Hello! How can I help you today?"),
+    *_talk("How's it going?", "Very well, thanks for asking!"),
+    *_use("Where is order 6402?", _LOOK, 6402, "Order 6402 (kite, $12) is on a ship."),
+    *_use("Please refund it", _REFUND, 6402, "Refunded $12 for order 6402 (kite)."),
+    *_use("when does 9 get here", _LOOK, 9, "Order 9 (pen, $5) is in Rome."),
+    *_talk("Where's my order?", _ASK),
 ]
+
+# After small talk the model tends to go on talking and make an order up. A needless call is the safer mistake.
+TOOL_BIAS = 1.8
