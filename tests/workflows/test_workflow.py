@@ -11,7 +11,7 @@ from roundel import ChatOptions, Message, RoundelError, Session, ToolContext, as
 from roundel.chat.updates import StepFinished, StepStarted, SubagentUpdate
 from roundel.errors import LimitError, OutputError, ProviderError
 from roundel.testing import ScriptedClient, call
-from roundel.workflows import CheckpointError, StepError, StepRefusedError, workflow
+from roundel.workflows import CheckpointError, StepError, StepRefusedError, journal, workflow
 from tests.support.serving import until
 
 
@@ -537,3 +537,43 @@ async def test_as_another_agents_model_it_answers_each_turn():
 
     outer, session = as_agent(as_chat_client(echo, allow_non_chat_agents=True)), Session()
     assert [(await outer.run(text, session=session)).text for text in "aab"] == ["a", "a", "b"]
+
+
+async def test_a_changed_function_without_branches_fails_without_waiting(monkeypatch):
+    monkeypatch.setattr(journal, "_PATIENCE", 1e6)
+
+    def version(*words):
+        async def run(flow):
+            return [await flow.step(str, word) for word in words], await flow.confirm("Go on?")
+
+        return workflow(run)
+
+    paused = await version("a", "b").run("Go", session=(session := Session()))
+    for changed in (version("a", "c"), version("b", "a"), version("a")):
+        with pytest.raises(CheckpointError):
+            await changed.run(session=session, resume=yes(paused))
+
+
+def two_branches(log, wait, word):
+    async def slow(flow):
+        await asyncio.sleep(wait)
+        return await flow.step(log.note, word)
+
+    async def run(flow):
+        return await asyncio.gather(slow(flow), flow.confirm("Go on?"))
+
+    return workflow(run)
+
+
+async def test_a_branch_that_is_much_slower_in_a_replay_is_not_taken_for_a_change(log):
+    paused = await two_branches(log, 0, "a").run("Go", session=(session := Session()))
+    assert (await two_branches(log, 1.5, "a").run(session=session, resume=yes(paused))).text == '["a",true]'
+    assert log == ["a"]
+
+
+async def test_a_changed_branch_fails_before_any_new_step(log, monkeypatch):
+    monkeypatch.setattr(journal, "_PATIENCE", 0.05)
+    paused = await two_branches(log, 0, "a").run("Go", session=(session := Session()))
+    with pytest.raises(CheckpointError, match="other arguments"):
+        await two_branches(log, 0, "b").run(session=session, resume=yes(paused))
+    assert log == ["a"]

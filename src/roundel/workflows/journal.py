@@ -28,7 +28,8 @@ Work: TypeAlias = Callable[[str], Awaitable[bytes]]
 
 PREFIX = "work/flow/"
 _ENDS_THE_RUN = (LeaseLostError, LimitError, StoreError)
-_PATIENCE = 1.0  # seconds
+_PATIENCE = 30.0
+"""Seconds. A branch that never asks for its finished step cannot be told from one that is slow outside its steps."""
 _NULL = Raw(b"null")
 
 _inside: ContextVar[object] = ContextVar("roundel.workflows.inside", default=None)
@@ -50,7 +51,8 @@ class _Entry(Struct, array_like=True):
     """A finished step. `number` counts the steps asked for up to this one, and `asked` those up to its end.
 
     `idle` is the longest that a branch spent between steps on the way here, in seconds: a replay may take that long
-    again. A result is not `seen` if the function stopped waiting for it while it was being saved.
+    again. A result is not `seen` if the function stopped waiting for it while it was being saved. `alone` says
+    that no branch had asked for a step by then, so that `number` is the same in every run.
     """
 
     key: str
@@ -61,6 +63,7 @@ class _Entry(Struct, array_like=True):
     value: Raw
     error: tuple[str, str] | None
     seen: bool = True
+    alone: bool = False
 
 
 class Journal:
@@ -85,7 +88,7 @@ class Journal:
         self._pacer = Pacer()
         self._news = asyncio.Event()
         self._fatal: Exception | None = None
-        self._closed = False
+        self._closed = self._branched = False
 
     async def run(self, body: Coroutine[Any, Any, T]) -> T:
         """Run the function to its end, or until nothing but paused steps is left: then raise `Paused`.
@@ -122,7 +125,10 @@ class Journal:
         assert task
         self._tasks.add(task)
         if task is not self._main:
+            self._branched = True
             self._pacer.stir()
+        elif self._to_replay and not self._branched:
+            self._check_place(name, key)
         try:
             entry, cause = self._saved.get(key), None
             if entry and entry.seen:
@@ -131,7 +137,7 @@ class Journal:
                 if self._to_replay:
                     await self._hold(name)
                 value = entry.value if entry else _NULL
-                entry = _Entry(key, name, number, 0, 0, value, None)
+                entry = _Entry(key, name, number, 0, 0, value, None, alone=not self._branched)
                 cause = await self._perform(entry, work, task)
         finally:
             self._tasks.discard(task)
@@ -140,6 +146,13 @@ class Journal:
             refused = entry.error[0] == RefusedError.__name__
             raise (StepRefusedError if refused else StepError)(name, *entry.error) from cause
         return bytes(entry.value)
+
+    def _check_place(self, name: str, key: str) -> None:
+        """Without branches, another step in a finished one's place is a certain misfit, with no need to wait."""
+        due = self._to_replay[-1]
+        if due.alone and due.number == self._asked and due.key != key:
+            self._fatal = self._misfit([] if key in self._saved else [name])
+            self._news.set()
 
     async def _perform(self, entry: _Entry, work: Work, task: asyncio.Task[Any]) -> Exception | None:
         """Do a step and save its outcome. Returns what it raised."""
@@ -221,8 +234,8 @@ class Journal:
             if main.done():
                 return
             if self._to_replay and (self._held or self._turns):
-                if await self._stays_quiet(main, _PATIENCE + 2 * self._to_replay[-1].idle):
-                    raise self._misfit()
+                if await self._stays_quiet(main, _PATIENCE + 10 * self._to_replay[-1].idle):
+                    raise self._misfit(self._held)
             elif self._paused and not self._running:
                 if await self._stays_quiet(main, 0) and self._paused and not self._running:
                     raise Paused([approval for each in self._paused.values() for approval in each])
@@ -243,12 +256,12 @@ class Journal:
                 return False
         return True
 
-    def _misfit(self) -> CheckpointError:
+    def _misfit(self, new: list[str]) -> CheckpointError:
         due = self._to_replay[-1].name
-        if due in self._held:
+        if due in new:
             return CheckpointError(f"the finished step '{due}' is now given other arguments")
-        if self._held:
-            return CheckpointError(f"it asks for step '{self._held[0]}' where the step '{due}' had finished")
+        if new:
+            return CheckpointError(f"it asks for step '{new[0]}' where the step '{due}' had finished")
         return CheckpointError(f"it no longer asks for the steps around '{due}' in the order in which they ran")
 
     def _forget_last_failures(self) -> None:

@@ -120,6 +120,8 @@ def _choose_call(session: Session, request: Request) -> _Call:
     """The call that this run continues or begins. It is a finished one if there is nothing to do."""
     new = session.add(request.messages)
     branch, call = session.history.branch, session.get(_CALL, _Call)
+    if not new and request.messages and branch and request.messages[-1].id == branch[-1].id:
+        new = list(request.messages)  # a host that queues its runs stores their input first
     # A caller that holds the history itself may have moved to another branch of it.
     if call and (call.last is None or call.last in session.history.on_branch):
         later = _later_input(session, call)
