@@ -9,6 +9,7 @@ from roundel.chat.exchange import Request
 from roundel.chat.messages import Media, Message, Text, ToolResult, labelled_data
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
 from roundel.chat.updates import Notice, StateChanged, Update
+from roundel.errors import RequestError
 from roundel.hosting.endpoints.agui.reconcile import reconcile
 from roundel.hosting.endpoints.agui.rejoin import RecentFeeds, follow_queued, new_writer, replay
 from roundel.hosting.gate import Visit
@@ -43,7 +44,11 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
             _mind_what_the_client_has(writer, session, given)
             return replay(writer, session, past)
         opening: list[Update] = []
+        head = session.history.head
         request = await _request(visit, run, given, opening)
+        # A worker that was frozen wakes to requests whose clients gave up, retried elsewhere and talked on.
+        if session.history.head != head and not detach and await visit.request.is_disconnected():
+            raise RequestError(409, "abandoned", "The client left before the run began, so the thread is unchanged.")
         for update in opening:
             writer.emit(update)
         if given.resume:  # a repeated resume is answered from the store
