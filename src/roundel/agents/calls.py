@@ -207,13 +207,10 @@ class Calls:
             self._keep(asked)
             ledger.record(self._session, key, call, None)
             raise
-        if result := await self._run(tool, arguments, call, key, approved=True):
-            ledger.record(self._session, key, call, result.content)
+        await self._run(tool, arguments, call, key, approved=True)
         await self._session.save()
 
-    async def _run(
-        self, tool: Tool, arguments: Arguments, call: ToolCall, key: str, *, approved: bool = False
-    ) -> ToolResult | None:
+    async def _run(self, tool: Tool, arguments: Arguments, call: ToolCall, key: str, *, approved: bool = False) -> None:
         ctx = ToolContext(call, key, self._session, self._emit, resume=self._request.resume, hooks=self._request.hooks)
         result = None
         try:
@@ -228,11 +225,12 @@ class Calls:
                 result = from_exception(call, error, consequential=approved or tool.resumable)
             if result:
                 self._finish(result, key, tool)
+                if approved:
+                    ledger.record(self._session, key, call, result.content)
             ctx.publish_state()
         finally:
             self.usages += ctx.usages
             ctx.close()
-        return result
 
     def _finish(self, result: ToolResult, key: str, tool: Tool | None = None) -> None:
         if tool and tool.resumable:

@@ -115,7 +115,7 @@ class Loop:
             self._session.put("conversation", None)  # we have the whole history, and now send it
             return await self._ask_model()
         if reply.pending is None and len(reply.messages) == 1 and not announcer.knows(reply.messages[0]):
-            reply = reply.replace(messages=[self._with_unique_call_ids(reply.messages[0])])
+            reply = reply.replace(messages=[self._with_unique_ids(reply.messages[0])])
         announcer.announce(reply.messages)
         calls.usages += reply.usages
         calls.model_waits_for(reply.approvals)
@@ -155,8 +155,10 @@ class Loop:
             return asked.tool_choice == "required" and any(type(tool) is ToolSpec for tool in asked.tools)
         return bool(self._request.options.tool_choice) or not messages or messages[-1].role != "tool"
 
-    def _with_unique_call_ids(self, message: Message) -> Message:
+    def _with_unique_ids(self, message: Message) -> Message:
         """For clients that made their reply without a `ReplyBuilder`."""
+        if message.id in self._session.history.on_branch:  # a canned reply, given again
+            message = structs.replace(message, id=new_id())
         if not message.tool_calls:
             return message
         parts, taken = list(message.parts), {""}

@@ -7,9 +7,10 @@ from msgspec import ValidationError, json
 
 from roundel.agents.history import Entry, History
 from roundel.agents.store import Lease, SessionStore
-from roundel.errors import UsageError
+from roundel.errors import StoreError, UsageError
 
 FORMAT = 1
+_LAST_SAVE_SECONDS = 1.0
 _decode_entries = json.Decoder(list[Entry]).decode
 _decode_entry = json.Decoder(Entry).decode
 
@@ -87,10 +88,17 @@ class Writer:
         return self._last
 
     async def finish(self) -> None:
-        """Sync everything and release the lease."""
-        self._sync = True
-        if error := await self._write_after(self._last, release=True):
-            raise error
+        """Sync everything and release the lease. There is no later save, so this one rides out a brief failure."""
+        clock, pause = asyncio.get_running_loop().time, 0.05
+        give_up = clock() + _LAST_SAVE_SECONDS
+        while True:
+            self._sync = True
+            if not (error := await self._write_after(self._last, release=True)):
+                return
+            if not isinstance(error, StoreError) or clock() + pause > give_up:
+                raise error
+            await asyncio.sleep(pause)
+            pause *= 2
 
     async def _write_after(self, earlier: "asyncio.Task[object] | None", *, release: bool = False) -> Exception | None:
         if earlier:

@@ -1,5 +1,6 @@
 """What holds for a run of any agent: one at a time on a session, its messages kept, a repeated resume answered."""
 
+import asyncio
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -69,13 +70,7 @@ async def _recorded(agent: Responder, session: Session, request: Request, emit: 
         for id in {answer.id for answer in request.resume} & {approval.id for approval in session.approvals}:
             if session.get(f"resumed/{id}") is None:
                 session.put(f"resumed/{id}", _Resumed(before))
-    try:
-        response = await respond_announced(agent, request, emit)
-    finally:
-        if untouched := len(session.history.nodes) == before:
-            session.add(request.messages)
-    if untouched:
-        session.add(response.messages)
+    response = await _kept(agent, session, request, emit)
     if not response.approvals and (waiting := waiting_for(session)):  # middleware answered in the agent's place
         response = response.replace(approvals=waiting, finish_reason="approval")
     session.approvals = response.approvals
@@ -86,6 +81,25 @@ async def _recorded(agent: Responder, session: Session, request: Request, emit: 
             and response.finish_reason != "empty"
         ):
             session.put(f"resumed/{id}", _Resumed(resumed.since, len(session.history.nodes)))
+    return response
+
+
+async def _kept(agent: Responder, session: Session, request: Request, emit: Emit) -> Response[Any]:
+    """Run the agent, and add to the session what its caller has seen and it did not add itself."""
+    before, done = len(session.history.nodes), list[Message]()
+    announcer = Announcer(emit, done.append)
+    try:
+        response = await respond_announced(agent, request, emit, announcer)
+    except asyncio.CancelledError:
+        announcer.announce(announcer.unfinished() if len(session.history.nodes) == before else ())
+        raise
+    finally:
+        if len(session.history.nodes) == before:
+            session.add([*request.messages, *done])
+        for message in request.messages:
+            if message.id not in session.history.on_branch:  # middleware put another in its place
+                session.put(f"replaced/{message.id}", True)
+    session.add(response.messages)
     return response
 
 

@@ -43,11 +43,13 @@ class Responder(ABC):
         return await respond_typed(lambda attempt: self._send(attempt, emit), request, output, retries)
 
 
-async def respond_announced(target: Responder, request: Request, emit: Emit) -> Response[Any]:
+async def respond_announced(
+    target: Responder, request: Request, emit: Emit, announcer: Announcer | None = None
+) -> Response[Any]:
     """`respond`, with updates for all of the response, whether or not the target streamed it."""
     if emit is discard:
         return checked(await target.respond(request, emit), target)
-    announcer = Announcer(emit)
+    announcer = announcer or Announcer(emit)
     response = checked(await target.respond(request, announcer.emit), target)
     announcer.announce(response.messages)
     return response

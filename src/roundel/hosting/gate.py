@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import DecodeError, Raw, json
 from starlette import types as asgi
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from roundel._util import resolved
@@ -125,6 +126,9 @@ class Endpoint:
             response = await self._handler(visit)
         except ClientDisconnect:
             response = self._refuse(report(invalid("The request ended before its body did.")))
+        except HTTPException as error:  # how FastAPI's users refuse a request in `auth` or a selector
+            message = error.detail if isinstance(error.detail, str) else "The request was refused."
+            response = self._refuse(report(RequestError(error.status_code, "refused", message)))
         except Exception as error:
             response = self._refuse(report(error))
         finally:

@@ -29,6 +29,8 @@ def reconcile(session: Session, given: Sequence[InputMessage], *, resuming: bool
             return [last]
     unknown = [m for m in spoken if m.id not in places]
     asked = _first_of_each([m for m in unknown if m.role == "user" and m.content])
+    # One that middleware replaced has been heard, though it is not stored under its id.
+    asked = [m for m in asked if not session.get(f"replaced/{m.id}") or (m is spoken[-1] and not resuming)]
     if asked and not resuming:
         stored = next((places[m.id] for m in reversed(spoken) if m.id in places), None)
         if stored is not None and stored != history.head:
