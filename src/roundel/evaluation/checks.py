@@ -70,7 +70,7 @@ class Equals(_Comparison):
                 passed = _same(json.decode(as_text(expected)), json.decode(attempt.text))
             except DecodeError:
                 passed = False
-        return _PASS if passed else Score(False, f"Expected {as_text(expected)!r}.")
+        return _PASS if passed else Score(False, f"Expected {as_text(expected)!r}, and got {attempt.text[:200]!r}")
 
 
 class Contains(_Comparison):

@@ -45,6 +45,10 @@ def _date(report: Report) -> str:
     return _text(f"{report.started[:16].replace('T', ' ')} UTC")
 
 
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+
+
 def _interval(rate: Rate) -> str:
     return f"{percent(rate.low)} to {percent(rate.high)}"
 
@@ -52,11 +56,12 @@ def _interval(rate: Rate) -> str:
 def _tiles(report: Report) -> str:
     overall, times = report.overall, sorted(result.seconds for result in report.results) or [0]
     median, tokens = times[len(times) // 2], sum(result.tokens for result in report.results)
+    spent = f"{tokens:,} tokens in all" if tokens else f"slowest {_duration(times[-1])}"
     tiles = [
         ("Pass rate", percent(overall.rate), _interval(overall)),
         ("Failed", f"{overall.failed:,}", f"{overall.passed:,} passed"),
         ("Errors", f"{overall.errors:,}", "count as not passed"),
-        ("Median answer", f"{median:.1f} s" if median >= 1 else f"{median * 1000:.0f} ms", f"{tokens:,} tokens in all"),
+        ("Median answer", _duration(median), spent),
     ]
     return "".join(f"<div><span>{name}</span><b>{value}</b><span>{note}</span></div>" for name, value, note in tiles)
 
