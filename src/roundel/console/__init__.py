@@ -1,0 +1,63 @@
+"""A page for talking to a host's agents. It is a client like any other, with its user's own credentials."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib.resources import files
+from pathlib import PurePath
+
+from msgspec import json
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from roundel.console.listing import list_agents
+from roundel.console.markdown import render_markdown
+from roundel.console.responses import respond
+from roundel.errors import UsageError
+from roundel.hosting import ApiKeys, Jwt, agents
+from roundel.hosting.context import Authorize
+from roundel.hosting.gate import Endpoint, Gate
+
+# Not from `mimetypes`, which asks the operating system: a browser refuses a module of the wrong type.
+_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+def routes(
+    gate: Gate,
+    path: str,
+    *,
+    authorize: Authorize | None,
+    agent_paths: Sequence[str],
+    suggestions: Sequence[str],
+    demo_keys: Mapping[str, str],
+) -> list[Route]:
+    """The page at `path`, and under `_console/` its files, its settings and the two routes that need a caller."""
+    if isinstance(agent_paths, str) or isinstance(suggestions, str):
+        raise UsageError("agent_paths and suggestions are lists of strings, not one string.")
+    for each in (path, *agent_paths):
+        if not each.startswith("/") or "{" in each:
+            raise UsageError(f'A path for the console begins with "/" and has no parameters, unlike {each!r}.')
+    mapping = agents.Mapping("Console", path.rstrip("/"), authorize=authorize)
+    settings = {
+        "needsKey": isinstance(gate.auth, ApiKeys | Jwt),
+        "demoKeys": list(demo_keys.items()),
+        "suggestions": list(suggestions),
+        "bodyBytes": gate.limits.body_bytes,
+    }
+    public = {
+        f"_console/{file.name}": (file.read_bytes(), _TYPES[suffix])
+        for file in (files(__name__) / "static").iterdir()
+        if (suffix := PurePath(file.name).suffix) in _TYPES
+    }
+    public[""] = public.pop("_console/index.html")
+    public["_console/api/settings"] = (json.encode(settings), "application/json")
+    api = f"{mapping.path}/_console/api"
+    return [
+        *(Route(f"{mapping.path}/{name}", partial(_send, *content)) for name, content in public.items()),
+        Route(f"{api}/agents", Endpoint(gate, mapping, partial(list_agents, named=agent_paths)), methods=["GET"]),
+        Route(f"{api}/markdown", Endpoint(gate, mapping, render_markdown), methods=["POST"]),
+    ]
+
+
+async def _send(body: bytes, media_type: str, request: Request) -> Response:
+    return respond(body, media_type)

@@ -1,0 +1,75 @@
+"""Markdown as HTML that runs nothing and loads nothing. The text is a model's or a user's, so it is not trusted."""
+
+import asyncio
+from collections.abc import Sequence
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from msgspec import Struct, json
+from starlette.responses import Response
+
+from roundel.console.responses import respond
+from roundel.hosting.gate import Visit
+from roundel.hosting.limits import invalid
+
+MAX_TEXTS, MAX_CHARACTERS = 200, 50_000
+"""For one request. markdown.js keeps within them."""
+
+
+class _Texts(Struct):
+    texts: list[str]
+
+
+class _Parser(MarkdownIt):
+    def __init__(self, *extensions: str) -> None:
+        super().__init__("commonmark", {"html": False, "breaks": True})
+        self.enable(["strikethrough", *extensions])
+
+    def validateLink(self, url: str) -> bool:
+        # Not relative ones either: they would lead into the host, with whatever cookies the user has there.
+        return url.lower().startswith(("http://", "https://", "mailto:"))
+
+
+_decoder = json.Decoder(_Texts)
+_with_tables, _without_tables = _Parser("table"), _Parser()
+
+
+async def render_markdown(visit: Visit) -> Response:
+    """POST `{"texts": [...]}`, and get `{"html": [...]}`."""
+    texts = (await visit.read_json(_decoder)).texts
+    if len(texts) > MAX_TEXTS or sum(map(len, texts)) > MAX_CHARACTERS:
+        raise invalid(f"texts may have {MAX_TEXTS} items and {MAX_CHARACTERS:,} characters in all.")
+    return respond(json.encode({"html": await asyncio.to_thread(lambda: [_render(text) for text in texts])}))
+
+
+def _render(text: str) -> str:
+    # Short rows are padded to the header's width, so a few kilobytes could ask for millions of cells.
+    lines = text.replace("\r", "\n").split("\n")
+    parser = _with_tables if len(lines) * max(line.count("|") for line in lines) <= 2 * len(text) else _without_tables
+    tokens = parser.parse(text)
+    room = 10 * len(text)
+    for token in tokens:
+        if style := token.attrs.pop("style", None):  # a column's alignment: the page's policy forbids inline styles
+            token.attrs["class"] = str(style).replace("text-align:", "align-")
+        if token.children:
+            token.children = _images_as_links(token.children)
+        for link in (child for child in token.children or () if child.type == "link_open"):
+            # One long address can be referred to thousands of times.
+            room -= sum(len(str(value)) for value in link.attrs.values())
+            link.attrs = link.attrs | {"target": "_blank", "rel": "noopener noreferrer"} if room >= 0 else {}
+    return str(parser.renderer.render(tokens, parser.options, {}))
+
+
+def _images_as_links(tokens: Sequence[Token]) -> list[Token]:
+    """Loading an image would send its address, and whatever a model wrote into it, to a stranger."""
+    replaced: list[Token] = []
+    for token in tokens:
+        if token.type == "image":
+            replaced += [
+                Token("link_open", "a", 1, attrs={"href": token.attrs["src"]}),
+                Token("text", "", 0, content=f"Image: {token.content}" if token.content else "Image"),
+                Token("link_close", "a", -1),
+            ]
+        else:
+            replaced.append(token)
+    return replaced
