@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 
 from roundel import ChatOptions, Message, RoundelError, Session, ToolContext, as_agent, as_chat_client, tool
 from roundel.chat.updates import StepFinished, StepStarted, SubagentUpdate
@@ -455,6 +455,7 @@ async def test_a_changed_result_type_fails_clearly():
     [
         (lambda flow: flow.step(print, object()), "arguments of step 'print' must be plain data"),
         (lambda flow: flow.step(lambda: object()), "result must be plain data"),
+        (lambda flow: flow.step(lambda: {"key": SecretStr("abc")}), "holds a secret"),
         (lambda flow: flow.step(lambda: flow.step(int)), "inside another step"),
         (lambda flow: flow.step("text"), r"Write step\(f, x\)"),
     ],

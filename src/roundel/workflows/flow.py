@@ -31,6 +31,7 @@ from roundel.workflows.journal import PREFIX, Checkpoints
 T = TypeVar("T")
 P = ParamSpec("P")
 _OUTPUT_RETRIES = 2
+_MASKED = b'"**********"'  # how pydantic writes a SecretStr
 
 
 class Flow:
@@ -149,6 +150,8 @@ class Flow:
                 fresh = codec.decode(data := codec.encode((value,)))
             except (TypeError, ValueError) as error:
                 raise UsageError(f"Its result must be plain data that fits its return annotation: {error}") from error
+            if _MASKED in data and fresh[0] != value:
+                raise UsageError("Its result holds a secret, which would be stored and read back as asterisks.")
             return data
 
         data = await self._checkpoints.step(name, digest(name, inputs), work)
