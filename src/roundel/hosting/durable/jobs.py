@@ -96,7 +96,8 @@ class Jobs:
 
     async def stop(self) -> None:
         """Stop DBOS. A job that this process still has stays pending, for `recover`."""
-        await asyncio.to_thread(DBOS.destroy, destroy_registry=True)
+        # Without a wait, DBOS closes its event loop under its own queue threads, and logs that as an error.
+        await asyncio.to_thread(DBOS.destroy, destroy_registry=True, workflow_completion_timeout_sec=3)
         await asyncio.to_thread(self._client.destroy)
 
     async def add(self, job: Job) -> None:

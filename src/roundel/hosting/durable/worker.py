@@ -12,7 +12,7 @@ from roundel.chat.ambient import HostedRun
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.updates import Emit, discard
-from roundel.errors import RequestError, SessionBusyError, SessionDeletedError, StoreError, UsageError
+from roundel.errors import LeaseLostError, RequestError, SessionBusyError, SessionDeletedError, StoreError, UsageError
 from roundel.hosting.agents import Choice
 from roundel.hosting.durable.handover import HANDOVER, Handover, Job, open_handover
 from roundel.hosting.endpoints.agui.rejoin import RecentFeeds, new_writer
@@ -89,7 +89,9 @@ class Worker:
         def conclude(ending: Ending) -> Ending:
             nonlocal final
             # A shutdown cancels runs too. If it was the client instead, the next attempt finds that on record.
-            if ending.code == StoreError.code or (ending.status == "cancelled" and not cancelled):
+            if ending.code in (StoreError.code, LeaseLostError.code) or (
+                ending.status == "cancelled" and not cancelled
+            ):
                 return ending
             session.put(HANDOVER, None)
             final = ending
