@@ -33,7 +33,11 @@ async def lookup(order_id: str) -> str:
 
 def app() -> Host:
     client = OpenAIChat("gpt-4o-mini", base_url=os.environ["MODEL_URL"], api_key="unused")
-    host = Host(auth=ApiKeys({"bench": Caller(user="ada", tenant="acme")}), store=os.environ["STORE_URL"])
+    host = Host(
+        auth=ApiKeys({"bench": Caller(user="ada", tenant="acme")}),
+        store=os.environ["STORE_URL"],
+        redis=os.environ.get("REDIS_URL"),
+    )
 
     @host.agent(MODEL, lifetime="scoped")
     def support(caller: Caller) -> Agent:

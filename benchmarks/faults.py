@@ -26,7 +26,7 @@ from typing import Any
 import aiohttp
 import uvicorn
 
-from roundel import Agent, Request, as_agent, tool
+from roundel import Agent, Request, SessionStore, as_agent, tool
 from roundel.hosting import ApiKeys, Caller, Host
 from roundel.testing import ScriptedClient, call
 
@@ -38,9 +38,9 @@ PATIENCE = 30
 Json = dict[str, Any]
 
 
-def build_host(store: str, bank: Path) -> Host:
+def build_host(store: SessionStore | str, bank: Path, **options: Any) -> Host:
     """The desk. Each refund adds a line to the file `bank`, which stands for the world outside the store."""
-    host = Host(auth=ApiKeys({name: Caller(user="ada", tenant=name) for name in TENANTS}), store=store)
+    host = Host(auth=ApiKeys({name: Caller(user="ada", tenant=name) for name in TENANTS}), store=store, **options)
 
     @tool(approval=True)
     async def refund(order: str) -> str:

@@ -32,6 +32,7 @@ async def serving(desk, url):
     host.map_agui("/agui", desk.agent)
     host.map_health()
     async with connect(host) as client:
+        client.headers["connection"] = "close"  # or one that idled through an outage may be reused as it closes
         yield client
 
 
@@ -60,11 +61,11 @@ async def test_a_host_is_ready_only_between_start_and_drain():
 @pytest.mark.parametrize("outage", [stopped, lambda server: server.frozen()], ids=["down", "hung"])
 async def test_runs_get_503_while_the_database_is_away_and_work_when_it_is_back(server, outage):
     desk = Desk()
-    async with serving(desk, f"{server.new_database()}?timeout=3") as client:
+    async with serving(desk, f"{server.new_database()}?timeout=3&pool_size=1") as client:
         await client.run(user("1"))
         with outage(server):
-            # Were each to wait for its own time-out on ten connections, the client would give up first.
-            answers = await asyncio.gather(*(client.post(user("2"), thread=str(n)) for n in range(250)))
+            # Were each to wait for a time-out of its own, the client would give up first.
+            answers = await asyncio.gather(*(client.post(user("2"), thread=str(n)) for n in range(30)))
             assert set(map(refusal, answers)) == {(503, "store_unavailable")}
             assert await health(client, "ready") == (503, "store_unavailable")
             assert await health(client, "live") == (200, "ok")

@@ -31,6 +31,10 @@ async def start(client):
         return await read_until(events, TEXT)
 
 
+def relayed(keys):
+    return b"".join(entry[b"frames"] for key in keys.scan_iter() for _, entry in keys.xrange(key))
+
+
 def snapshot(run):
     return contents(run.of("MESSAGES_SNAPSHOT")[-1])
 
@@ -58,7 +62,7 @@ async def test_a_run_starts_on_one_replica_is_rejoined_on_a_second_and_cancelled
 async def test_a_run_that_has_just_ended_is_the_same_from_any_event_on(redis, keys):
     async with replicas(Desk(call("look_up", order=1), "It has\n\nshipped."), redis) as (a, b):
         run = await a.run(user("u"), runId="r")
-        await until(lambda: any(b"RUN_FINISHED" in e[b"frames"] for key in keys.keys() for _, e in keys.xrange(key)))
+        await until(lambda: b"RUN_FINISHED" in relayed(keys))
         for last in range(len(run.events)):
             async with rejoined(b, "r", last=last) as events:
                 assert [event async for event in events] == run.events[last:]
@@ -102,7 +106,7 @@ async def test_the_relay_comes_back_with_redis_and_never_passes_over_a_gap(redis
     desk = Desk(["One ", second := asyncio.Event(), "two ", third := asyncio.Event(), "three."])
     async with replicas(desk, redis) as (a, b):
         seen = await start(a)
-        await until(lambda: any(b"One" in e[b"frames"] for key in keys.keys() for _, e in keys.xrange(key)))
+        await until(lambda: b"One" in relayed(keys))
         redis.stop()
         second.set()
         redis.start()
@@ -139,7 +143,7 @@ async def test_a_stream_is_bounded_and_expires(redis, keys):
             gate.set()
             await until(lambda last=last: keys.xrevrange(key, count=1) != last)
         await idle(a)
-        assert sum(len(entry[b"frames"]) for _, entry in keys.xrange(key)) < 10_000
+        assert len(relayed(keys)) < 10_000
         assert 0 < keys.ttl(key) <= 60
         async with rejoined(b, "r") as events:
             assert len((await finish(events)).text) == 30 * 1001

@@ -68,7 +68,7 @@ async def blocked(other, work):
 
 
 def test_conversations_survive_any_mix_of_turns_answers_replays_and_faults(postgres_url):
-    check_conversations(lambda: PostgresStore(postgres_url), examples=20)
+    check_conversations(lambda: PostgresStore(postgres_url))
 
 
 @pytest.mark.parametrize("pooled", [False, True])
@@ -192,10 +192,11 @@ async def test_tls_options_come_from_the_url(postgres, postgres_url, tmp_path):
         postgres.configure("ssl", "off")
 
 
-async def test_an_error_names_the_cause_and_not_the_password(postgres):
-    url = postgres.url("missing").replace("postgresql://roundel", "postgresql+asyncpg://roundel:hunter2")
+@pytest.mark.parametrize(("password", "cause"), [("hunter2", '"missing" does not exist'), ("hunter2/", "encode")])
+async def test_an_error_names_the_cause_and_not_the_password(postgres, password, cause):
+    url = postgres.url("missing").replace("postgresql://roundel", f"postgresql+asyncpg://roundel:{password}")
     async with aclosing(store_from_url(url)) as store:
-        with pytest.raises(StoreError, match='"missing" does not exist') as caught:
+        with pytest.raises(StoreError, match=cause) as caught:
             await store.open()
     assert "hunter2" not in str(caught.value)
 

@@ -139,4 +139,5 @@ def postgres():
 @pytest.fixture
 def postgres_url(postgres):
     """The URL of an empty database."""
-    return postgres.new_database()
+    yield (url := postgres.new_database())
+    postgres.sql(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")  # cheap while its files are only in memory

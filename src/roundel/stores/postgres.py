@@ -32,7 +32,7 @@ class PostgresStore(SqlStore):
     """A database that many machines share, directly or through PgBouncer. Needs the `postgres` extra.
 
     The URL takes libpq's TLS options, and two of its own: `pool_size`, the most connections that a process opens
-    (10), and `timeout`, the seconds that the database has to answer (5). A connection is held for one operation.
+    (10), and `timeout`, the seconds that the database has to answer a statement (5).
 
     Every write is synced. Were a crash of the server to lose a step, the run would go on and leave a gap in its turn.
     """
@@ -44,10 +44,10 @@ class PostgresStore(SqlStore):
         address, _, query = url.partition("://")[2].partition("?")
         options = dict(parse_qsl(query))
         size = _positive(options, "pool_size", int, 10)
-        self._timeout = _positive(options, "timeout", float, 5.0)
-        connect_timeout = _positive(options, "connect_timeout", float, self._timeout)
+        timeout = _positive(options, "timeout", float, 5.0)
+        connect_timeout = _positive(options, "connect_timeout", float, timeout)
         dsn = f"postgresql://{address}?{urlencode(options)}"
-        self._new_pool = partial(Pool, dsn, size, connect_timeout, _prepare)
+        self._new_pool = partial(Pool, dsn, size, timeout, connect_timeout, _prepare)
         self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
     async def open(self) -> None:
@@ -58,13 +58,13 @@ class PostgresStore(SqlStore):
             await pool.aclose()
 
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
-        return await self._pool().run(partial(_in_transaction, operation), self._timeout)
+        return await self._pool().run(partial(_in_transaction, operation))
 
     def perform(self, operation: Callable[[], Steps[T]], mode: Mode) -> Awaitable[T]:
-        return self._pool().run(partial(_drive, operation), self._timeout)
+        return self._pool().run(partial(_drive, operation))
 
     def scan(self, operation: Callable[[], Steps[T]]) -> Awaitable[T]:
-        return self._pool().run(partial(_drive, operation), _SCAN_SECONDS)
+        return self._pool().run(partial(_drive, operation, timeout=_SCAN_SECONDS))
 
     def _pool(self) -> Pool:
         """A connection belongs to the event loop that opened it."""
@@ -91,12 +91,13 @@ def _in_dialect(statement: str) -> str:
     return numbered.replace("{now}", "date_part('epoch', clock_timestamp())")
 
 
-async def _drive(operation: Callable[[], Steps[T]], connection: Connection) -> T:
+async def _drive(operation: Callable[[], Steps[T]], connection: Connection, timeout: float | None = None) -> T:
     steps = operation()
     try:
         statement, arguments = next(steps)
         while True:
-            statement, arguments = steps.send(await connection.fetch(_in_dialect(statement), *arguments))
+            rows = await connection.fetch(_in_dialect(statement), *arguments, timeout=timeout)
+            statement, arguments = steps.send(rows)
     except StopIteration as done:
         return done.value  # type: ignore[no-any-return]
 

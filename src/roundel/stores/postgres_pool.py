@@ -28,9 +28,14 @@ class Pool:
     """
 
     def __init__(
-        self, dsn: str, size: int, connect_timeout: float, prepare: Callable[[Connection], Awaitable[None]]
+        self,
+        dsn: str,
+        size: int,
+        timeout: float,
+        connect_timeout: float,
+        prepare: Callable[[Connection], Awaitable[None]],
     ) -> None:
-        self._dsn, self._connect_timeout, self._prepare = dsn, connect_timeout, prepare
+        self._dsn, self._timeout, self._connect_timeout, self._prepare = dsn, timeout, connect_timeout, prepare
         self._slots = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
         self._closed = self._behind_pooler = False
@@ -38,7 +43,7 @@ class Pool:
         self._probe: asyncio.Task[None] | None = None
         self._probe_due = 0.0
 
-    async def run(self, work: Callable[[Connection], Awaitable[T]], seconds: float) -> T:
+    async def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Lend a connection. The wait for a free one is not timed: a burst of runs is not an outage."""
         async with self._slots:
             if self._trouble:
@@ -46,8 +51,7 @@ class Pool:
             connection = self._take_idle() or await self._connect()
             reusable = False
             try:
-                async with asyncio.timeout(seconds):
-                    value = await work(connection)
+                value = await work(connection)
                 reusable = True
                 return value
             except RoundelError:
@@ -81,6 +85,8 @@ class Pool:
 
     def _failure(self, error: Exception, *, away: bool) -> StoreError:
         reason = "it did not answer in time" if isinstance(error, TimeoutError) else str(error)
+        if type(error) is ValueError:  # from a URL that did not parse, so it may quote the password
+            reason = "its URL is not valid. Check the port, and percent-encode the password."
         message = f"Cannot use the PostgreSQL store: {reason}"
         if away:
             self._trouble = message
@@ -116,7 +122,7 @@ class Pool:
     async def _open(self) -> Connection | None:
         """None if this connection has shown that there is a pooler, through which statements cannot be kept."""
         kept = 0 if self._behind_pooler else 256
-        connection = await asyncpg.connect(self._dsn, statement_cache_size=kept)
+        connection = await asyncpg.connect(self._dsn, statement_cache_size=kept, command_timeout=self._timeout)
         try:
             if kept and await _is_pooled(connection):
                 self._behind_pooler = True

@@ -1,0 +1,265 @@
+"""Three replicas behind nginx, on PostgreSQL and Redis, with each of them failing in turn under load.
+
+    python benchmarks/replicas.py [--turns 10000] [--rate 10] [--seed 0]
+
+Each round kills replicas, freezes one until its leases have been taken over, crashes PostgreSQL, and restarts Redis
+empty. Prints one JSON line. Exits 1 if an acknowledged turn was lost, a refund was paid twice, a stale lease holder
+wrote, a thread got stuck, a rejoin gave other words than its run, or one tenant read another's.
+
+It starts its own servers on loopback, and needs the development dependencies, PostgreSQL, Redis and nginx.
+"""
+
+import argparse
+import asyncio
+import json
+import logging
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import faults
+from faults import TENANTS, Customer, Json, Load, Workers
+
+from roundel.agents.store import Changes, Lease
+from roundel.errors import LeaseLostError
+from roundel.hosting import Host
+from roundel.stores import PostgresStore
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.postgres import running_postgres
+from tests.support.programs import free_port, listening, program
+from tests.support.redis import running_redis
+
+FAULTS = (*faults.FAULTS, "stale_writes", "wrong_rejoins")
+PATIENCE = 90
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr emerg;
+events {{ worker_connections 4096; }}
+http {{
+    access_log off;
+    client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;
+    upstream replicas {{ {servers} }}
+    server {{
+        listen 127.0.0.1:{port};
+        # Short, so that clients give up on a frozen replica and take its threads elsewhere.
+        location / {{ proxy_pass http://replicas; proxy_http_version 1.1; proxy_read_timeout 4s; }}
+    }}
+}}
+"""
+
+
+class Entry(NamedTuple):
+    """One call to the store. The times are of `time.monotonic`, which a machine's processes share."""
+
+    what: str
+    pid: int
+    thread: str
+    token: str
+    began: float
+    ended: float
+
+
+class WitnessedStore(PostgresStore):
+    """Notes each lease and save in a file, so that fencing is judged from outside the database."""
+
+    def __init__(self, url: str, journal: Path) -> None:
+        super().__init__(url)
+        self._journal = journal.open("ab", buffering=0)
+
+    async def acquire(self, lease: Lease, ttl: float) -> dict[str, bytes]:
+        began = time.monotonic()
+        records = await super().acquire(lease, ttl)
+        self._note("acquired", lease, began)
+        return records
+
+    async def save(self, lease: Lease, changes: Changes, **options: Any) -> None:
+        began = time.monotonic()
+        try:
+            await super().save(lease, changes, **options)
+        except LeaseLostError:
+            self._note("refused", lease, began)
+            raise
+        self._note("saved", lease, began)
+
+    def _note(self, what: str, lease: Lease, began: float) -> None:
+        entry = Entry(what, os.getpid(), repr(lease.key), lease.token, began, time.monotonic())
+        self._journal.write(json.dumps(entry).encode() + b"\n")
+
+
+def read_journal(path: Path) -> list[Entry]:
+    return [Entry(*json.loads(line)) for line in path.read_text().split("\n")[:-1]]
+
+
+def stale_saves(entries: list[Entry]) -> Counter[str]:
+    """Saves that began after a later run had taken their thread, by whether they were `saved` or `refused`."""
+    leases: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for entry in entries:
+        if entry.what == "acquired":
+            leases[entry.thread][entry.token] = entry
+
+    def is_stale(save: Entry) -> bool:
+        own = leases[save.thread][save.token]
+        return any(own.ended < other.began and other.ended < save.began for other in leases[save.thread].values())
+
+    return Counter(entry.what for entry in entries if entry.what != "acquired" and is_stale(entry))
+
+
+def build_replica(postgres: str, redis: str, folder: Path) -> Host:
+    logging.getLogger("roundel").setLevel(logging.CRITICAL)
+    return faults.build_host(WitnessedStore(postgres, folder / "journal"), folder / "bank", redis=redis)
+
+
+class WatchedCustomer(Customer):
+    """Has some runs open in a second tab, which nginx may send to any replica. The other tenant tries the same URL."""
+
+    async def _post(self, body: Json) -> list[Json]:
+        if self.load.chance.random() > 0.2:
+            return await super()._post(body)
+        stranger = next(name for name in TENANTS if name != self.tenant)
+        events, mine, theirs = await asyncio.gather(
+            super()._post(body), self._rejoin(body["runId"], self.tenant), self._rejoin(body["runId"], stranger)
+        )
+        counts = self.load.counts
+        counts["cross_tenant_reads"] += bool(theirs)
+        self.heard += mine
+        lines = mine.split("\n")[:-1]
+        again = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+        live = len(again) == sum(line.startswith("id: ") for line in lines)
+        if again and again[-1]["type"] == "RUN_FINISHED":
+            counts["rejoins_live" if live else "rejoins_from_store"] += 1
+            counts["wrong_rejoins"] += live and again[: len(events)] != events
+        return events
+
+    async def _rejoin(self, run_id: str, tenant: str) -> str:
+        await asyncio.sleep(0.03)
+        url = f"{self.load.urls[0]}/desk/threads/{self.thread}/runs/{run_id}/events"
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with self.load.http.get(url, headers={"authorization": f"Bearer {tenant}"}) as response:
+                return await response.text() if response.status == 200 else ""
+        return ""
+
+
+class Site:
+    """The servers, and what can be done to them."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.postgres, self.redis = stack.enter_context(running_postgres()), stack.enter_context(running_redis())
+        self.database = self.postgres.new_database()
+        self.workers = Workers(3, build_replica, self.database, self.redis.url, self.folder)
+        stack.callback(self.workers.close)
+        self.url = stack.enter_context(_nginx(self.folder, self.workers.urls))
+
+    async def round(self, load: Load) -> None:
+        for fault in (self.freeze, self.kill, self.restart_redis, self.kill, self.restart_postgres):
+            await asyncio.sleep(load.chance.uniform(1, 3))
+            await fault(load)
+            load.counts[fault.__name__] += 1
+
+    async def kill(self, load: Load) -> None:
+        await asyncio.to_thread(self.workers.kill, load.chance.randrange(3))
+        await self.workers.ready(load.http)
+
+    async def freeze(self, load: Load) -> None:
+        """Stop a replica in mid-run, until another has taken a thread from it."""
+        await asyncio.to_thread(self._freeze, load.chance.choice(self.workers.processes).pid)
+
+    def _freeze(self, pid: int) -> None:
+        deadline = time.monotonic() + 40
+        try:
+            while not (held := self._stop_if_busy(pid)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            stopped = time.monotonic()
+            while time.monotonic() < deadline and not self._taken(held, stopped):
+                time.sleep(1)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def _stop_if_busy(self, pid: int) -> set[str]:
+        os.kill(pid, signal.SIGSTOP)
+        tokens = self.postgres.sql("SELECT token FROM roundel_threads WHERE token IS NOT NULL", self.database).split()
+        held = {each.thread for each in self.journal() if each.pid == pid and each.token in tokens}
+        if not held:
+            os.kill(pid, signal.SIGCONT)
+        return held
+
+    def _taken(self, threads: set[str], since: float) -> bool:
+        return any(e.what == "acquired" and e.thread in threads and e.began > since + 5 for e in self.journal())
+
+    def journal(self) -> list[Entry]:
+        return read_journal(self.folder / "journal")
+
+    async def restart_postgres(self, load: Load) -> None:
+        await _restart(self.postgres)
+
+    async def restart_redis(self, load: Load) -> None:
+        await _restart(self.redis)
+
+
+async def _restart(server: Any) -> None:
+    await asyncio.to_thread(server.stop)
+    await asyncio.sleep(1)
+    await asyncio.to_thread(server.start)
+
+
+@contextmanager
+def _nginx(folder: Path, urls: list[str]) -> Iterator[str]:
+    port, servers = free_port(), " ".join(f"server {url.removeprefix('http://')} fail_timeout=2s;" for url in urls)
+    (folder / "nginx.conf").write_text(NGINX.format(port=port, servers=servers))
+    with listening([program("nginx", "/usr/sbin"), "-p", folder, "-e", "stderr", "-c", "nginx.conf"], port):
+        yield f"http://127.0.0.1:{port}"
+
+
+async def run(site: Site, *, turns: int, rate: float, seed: int) -> dict[str, int]:
+    """Whole rounds of faults until this many turns have been acknowledged. Then every conversation is audited."""
+    customers: dict[Customer, asyncio.Task[None]] = {}
+
+    async def arrive() -> None:
+        while True:
+            thread = uuid.uuid4().hex
+            for customer in [WatchedCustomer(load, tenant, thread) for tenant in TENANTS]:
+                customers[customer] = asyncio.create_task(customer.talk())
+            await asyncio.sleep(len(TENANTS) / rate)
+
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=60)) as http:
+        load = Load(http, [site.url], random.Random(seed), counts := Counter[str]())
+        await site.workers.ready(http)
+        arrivals = asyncio.create_task(arrive())
+        while sum(len(customer.acknowledged) for customer in customers) < turns:
+            await site.round(load)
+        arrivals.cancel()
+        load.give_up_at = time.monotonic() + PATIENCE
+        await asyncio.gather(*customers.values())
+        load.urls = site.workers.urls  # nginx may still be shunning them
+        paid = Counter((site.folder / "bank").read_text().split())
+        for customer in customers:
+            counts.update({"threads": 1, **faults.audit(customer, await customer.read(), paid)})
+    stale = stale_saves(site.journal())
+    return {**dict.fromkeys(FAULTS, 0), **counts, "stale_writes": stale["saved"], "stale_refused": stale["refused"]}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--turns", type=int, default=10_000)
+    parser.add_argument("--rate", type=float, default=10, help="new conversations a second")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the victims and the pauses between faults")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        counts = asyncio.run(run(Site(stack), turns=options.turns, rate=options.rate, seed=options.seed))
+    print(json.dumps(counts))
+    return any(counts[fault] for fault in FAULTS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
