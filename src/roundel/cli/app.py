@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from roundel import __version__
-from roundel.cli import chat, check, serve, threads
+from roundel.cli import chat, check, evaluate, serve, store, threads
 from roundel.cli.demo import command as demo
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -14,7 +14,9 @@ app.command()(demo.demo)
 app.command()(serve.serve)
 app.command()(chat.chat)
 app.command()(check.check)
+app.command("eval")(evaluate.evaluate)
 app.add_typer(threads.app, name="threads")
+app.add_typer(store.app, name="store")
 
 
 def _show_version(wanted: bool) -> None:

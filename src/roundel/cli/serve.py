@@ -31,6 +31,8 @@ def serve(
     listener = server.listen(port, address)
     url = server.url_of(listener)
     endpoints = [f"  {each.protocol:<8}{url}{each.path}" for each in host.gate.directory.mappings]
+    if isinstance(found, Agent):
+        endpoints.append(f"  {'Console':<8}{url}/")
     server.run(host, listener, "\n".join([f"Serving {target} at {url}. Ctrl-C stops it.", *endpoints]))
 
 
@@ -38,4 +40,5 @@ def _host_for(agent: Agent, store: str) -> Host:
     host = Host(auth=SingleUser(), store=store)
     host.map_agui("/agent", agent)
     host.map_openai("/v1", agent)
+    host.map_console("/")
     return host

@@ -22,15 +22,17 @@ def load(target: str, *kinds: type) -> Any:
         raise UsageError(f"{target!r} is not module:object. If it is a URL, begin it with http://.")
     module = _import(source)
     wanted = " or ".join(kind.__name__ for kind in kinds)
+    others = [f"{source}:{key}" for key, value in vars(module).items() if isinstance(value, kinds)]
+    hint = f"Did you mean {' or '.join(others)}?" if others else f"It defines no {wanted}."
     found = module
     for part in name.split("."):
         if not hasattr(found, part):
-            others = [f"{source}:{key}" for key, value in vars(module).items() if isinstance(value, kinds)]
-            hint = f"Did you mean {' or '.join(others)}?" if others else f"It defines no {wanted}."
             raise UsageError(f"{source} has nothing named {name!r}. {hint}")
         found = getattr(found, part)
     if not isinstance(found, kinds):
-        raise UsageError(f"{target} is of type {type(found).__name__}. This command takes: {wanted}.")
+        raise UsageError(
+            f"{target} is of type {type(found).__name__}. This command takes: {wanted}.{f' {hint}' if others else ''}"
+        )
     return found
 
 

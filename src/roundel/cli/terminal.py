@@ -11,6 +11,7 @@ from roundel import Agent, Answer, Approval, Response, RoundelError, Session, St
 from roundel.chat.updates import MessageDone, Notice, Progress, SubagentStarted
 from roundel.cli.background import Background
 from roundel.cli.output import ask, complain, is_yes, note, one_line, plain
+from roundel.errors import RemoteAgentError, UsageError
 from roundel.remote import AGUIAgent
 
 
@@ -39,6 +40,12 @@ def converse_over_agui(url: str, headers: dict[str, str], background: Background
     agent = AGUIAgent(url, headers=headers)
     try:
         converse(agent, background, agent.join(thread) if thread else None)
+    except RemoteAgentError as error:
+        if error.upstream_status == 401:
+            raise UsageError(
+                f"{url} refused the request (401). Pass a valid key with --key or ROUNDEL_API_KEY."
+            ) from error
+        raise
     finally:
         background.run(agent.aclose())
 

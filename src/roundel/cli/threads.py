@@ -16,7 +16,7 @@ from roundel.errors import UsageError
 from roundel.hosting import Host
 from roundel.hosting.media import ISSUED_FILES
 from roundel.stores import SqliteStore, store_from_url
-from roundel.wire.agui_messages import write_interrupt, write_messages, write_time
+from roundel.wire.agui_messages import write_thread, write_time
 
 app = Typer(no_args_is_help=True, help="List, export and delete stored conversations.")
 
@@ -49,16 +49,13 @@ def export(thread: Thread = None, store: Store = DEFAULT_STORE, owner: Owner = N
     async def write(opened: SessionStore, found: Found) -> None:
         for key, summary in found:
             if stored := await opened.get_session(key):
-                session = Session.from_records(stored.records)
                 record = {
                     "id": key.thread,
                     "agent": key.agent,
                     "owner": key.isolation,
                     "title": summary.title,
                     "updatedAt": write_time(summary.updated_at),
-                    "messages": write_messages(session.messages),
-                    "state": session.state,
-                    "interrupts": [write_interrupt(approval) for approval in session.approvals],
+                    **write_thread(Session.from_records(stored.records)),
                 }
                 print(json.encode(record).decode())
 

@@ -1,6 +1,7 @@
 """The embedded model: a chat client that needs no server and no key."""
 
 import asyncio
+import hashlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -44,12 +45,15 @@ class Local(ChatClient):
             from roundel.providers.local_engine import Engine
         self.model, self._examples, self._max_tokens = os.fspath(model), tuple(examples), max_tokens
         self._engine, self._tool_bias = Engine(self.model, quantize), tool_bias
+        # A message's id is random, and says nothing to the model.
+        settings = ([(each.role, each.content) for each in examples], tool_bias, quantize, max_tokens)
+        self._info = ClientInfo("local", self.model, variant=hashlib.sha256(repr(settings).encode()).hexdigest()[:32])
         # Calls queue here and not in the engine, so one that is cancelled while it waits costs nothing.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="roundel-local")
 
     @property
     def info(self) -> ClientInfo:
-        return ClientInfo("local", self.model)
+        return self._info
 
     def load(self) -> None:
         """Download and load the model now, so that the first call need not. This blocks."""

@@ -6,6 +6,7 @@ from typing import Any, Literal, cast
 
 from msgspec import Struct
 
+from roundel.agents.session import Session
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.exchange import Usage
 from roundel.chat.messages import Media, MediaKind, Message, Reasoning, Text, ToolResult
@@ -111,6 +112,12 @@ def read_answer(entry: ResumeEntry, asked: Approval | None) -> Answer | None:
 def reasoning_id(message_id: str) -> str:
     """A client folds reasoning into any message that shares its id, so it needs one of its own."""
     return f"{message_id}-reasoning"
+
+
+def write_thread(session: Session) -> Json:
+    """What a client needs to show a conversation."""
+    interrupts = [write_interrupt(approval) for approval in session.approvals]
+    return {"messages": write_messages(session.messages), "state": session.state, "interrupts": interrupts}
 
 
 def write_messages(messages: Sequence[Message]) -> list[Json]:

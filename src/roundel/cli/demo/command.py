@@ -16,6 +16,7 @@ from roundel.errors import UsageError
 _KEYS = {caller.tenant or "": key for key, caller in CALLERS.items()}
 _BANNER = """\
 The support desk is at {url}. Ctrl-C stops it.
+Open {page} in a browser to talk to it.
 Its tenants' keys are {keys}. Ask as {tenant}:
 
 curl -N {url} -H 'Authorization: Bearer {key}' -H 'Content-Type: application/json' -d '{body}'
@@ -36,8 +37,10 @@ def demo(
     listener = server.listen(port if port is not None else 0 if chat else 8000)
     host, key, url = create_desk(_client(model)), _KEYS[tenant], f"{server.url_of(listener)}/support"
     if not chat:
-        keys = " and ".join(_KEYS.values())
-        return server.run(host, listener, _BANNER.format(url=url, keys=keys, tenant=tenant, key=key, body=_BODY))
+        keys, page = " and ".join(_KEYS.values()), f"{server.url_of(listener)}/"
+        return server.run(
+            host, listener, _BANNER.format(url=url, page=page, keys=keys, tenant=tenant, key=key, body=_BODY)
+        )
     with Background() as background, server.running(host, listener, background):
         note(f'Talking to {url} as {tenant}. Try "Where is order 1001?" or "Refund order 1001".')
         converse_over_agui(url, {"authorization": f"Bearer {key}"}, background)

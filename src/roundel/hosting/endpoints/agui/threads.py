@@ -7,7 +7,7 @@ from roundel.errors import RequestError, UsageError
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.hosting.limits import invalid
-from roundel.wire.agui_messages import write_interrupt, write_messages, write_time
+from roundel.wire.agui_messages import write_thread, write_time
 
 _PAGE, _MAX_PAGE = 50, 200
 
@@ -44,13 +44,10 @@ async def read_thread(visit: Visit) -> Response:
     stored = await (await visit.store()).get_session(visit.key(thread_id))
     if stored is None:
         raise RequestError(404, "thread_not_found", "There is no such thread.")
-    session = Session.from_records(stored.records)
     return json_response(
         {
             "id": thread_id,
-            "messages": write_messages(session.messages),
-            "state": session.state,
-            "interrupts": [write_interrupt(approval) for approval in session.approvals],
+            **write_thread(Session.from_records(stored.records)),
             "activeRunId": stored.lease.run_id if stored.lease else None,
         }
     )
