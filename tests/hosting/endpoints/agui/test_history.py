@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from roundel import Reasoning, ToolCall
+from roundel import Reasoning, ToolCall, as_agent
 from roundel.errors import ProviderError
-from roundel.testing import call
+from roundel.testing import ScriptedClient, call
 from tests.hosting.endpoints.agui.desk import Desk, contents, idle, notices, read_until, refusal, result
-from tests.support.agui import approve, user
+from tests.support.agui import approve, hosted, user
 
 
 def assistant(id, text=None, **fields):
@@ -219,3 +219,18 @@ async def test_text_that_the_user_saw_before_stopping_is_kept_and_marked():
         held = (await idle(client))["messages"]
         await client.run(*held, user("u2", "Go on"))
     assert (held[1]["metadata"], desk.prompt) == ({"cutShort": "cancelled"}, ["Hello", "Half a", "Go on"])
+
+
+async def test_an_empty_last_message_is_refused_by_name():
+    async with hosted(as_agent(ScriptedClient())) as client:
+        response = await client.post(user("u1", ""))
+    assert (response.status_code, "messages[0].content" in response.text) == (400, True)
+
+
+async def test_a_repeated_frontend_result_is_answered_from_the_store():
+    model, tools = ScriptedClient(call("pick"), "Red it is."), [{"name": "pick", "description": "Pick a colour"}]
+    async with hosted(as_agent(model)) as client:
+        [call_id] = (await client.run(user("u1"), tools=tools)).outcome["pendingToolCallIds"]
+        picked = {"id": "r1", "role": "tool", "toolCallId": call_id, "content": "red"}
+        answers = [(await client.run(picked, tools=tools)).text for _ in range(2)]
+    assert (answers, len(model.requests)) == (["Red it is."] * 2, 2)
