@@ -5,7 +5,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from roundel import Message, as_agent
+from roundel import Message, ToolSpec, as_agent
 from roundel.chat.messages import ToolCall, ToolResult
 from tests.providers.upstream import Messages, body_for, upstream
 
@@ -96,3 +96,12 @@ def test_a_tool_that_the_server_runs_itself_is_not_a_call():
     search = ({"type": "server_tool_use", "id": "s", "name": "web_search"}, [{"partial_json": "{}"}])
     reply = Messages.read(Messages.says("Found.", blocks=[search]))
     assert (reply.text, reply.tool_calls) == ("Found.", [])
+
+
+@pytest.mark.parametrize(
+    ("model", "optional", "strict"), [(OLD, 0, 20), (OLD, 5, 4), ("claude-sonnet-4-20250514", 0, 0)]
+)
+async def test_tools_are_strict_only_as_far_as_one_request_may_be(model, optional, strict):
+    schema = {"type": "object", "properties": {f"field{n}": {"type": "string"} for n in range(optional)}}
+    body = await body_for(Messages, model=model, tools=[ToolSpec(f"t{n}", "", schema, strict=True) for n in range(25)])
+    assert [tool.get("strict", False) for tool in body["tools"]] == [True] * strict + [False] * (25 - strict)

@@ -334,3 +334,12 @@ async def test_reasoning_that_the_server_no_longer_accepts_is_left_out(api, mess
 async def test_a_conversation_id_is_refused_where_nothing_is_held(api):
     with pytest.raises(UsageError, match="conversation_id"):
         await body_for(api, conversation_id="resp_1")
+
+
+async def test_only_a_tool_declared_strict_is_sent_as_strict(api):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    body = await body_for(api, tools=[ToolSpec("held", "", schema, strict=True), ToolSpec("free", "", schema)])
+    held, free = (tool.get("function", tool) for tool in body["tools"])
+    assert (held["strict"], free.get("strict", False)) == (True, False)
+    assert held.get("parameters", held.get("input_schema")) == schema | {"additionalProperties": False}
+    assert free.get("parameters", free.get("input_schema")) == schema

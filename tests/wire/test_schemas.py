@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, create_model
 
-from roundel.wire.schemas import closed_schema, plain_schema, strict_schema, tool_schema
+from roundel.wire.schemas import Grammar, plain_schema, strict_schema, tool_schema
 
 
 class Cat(BaseModel):
@@ -59,6 +59,10 @@ def test_references_that_loop_or_multiply_unfold_to_a_bounded_size():
     assert plain_schema(Tree.model_json_schema())["properties"]["children"]["items"] == {"type": "object"}
     levels = {str(n): {"properties": {side: {"$ref": f"#/$defs/{n + 1}"} for side in "abc"}} for n in range(60)}
     assert len(json.dumps(plain_schema({"$ref": "#/$defs/0", "$defs": levels}))) < 20_000
+
+
+def closed_schema(schema):
+    return Grammar().admit(schema)
 
 
 @pytest.mark.parametrize("close", [strict_schema, closed_schema])

@@ -7,13 +7,14 @@ from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCal
 from roundel.chat.output import output_format
 from roundel.errors import UsageError
 from roundel.wire.prompt import Json, Prompt, wire_id, wire_name
-from roundel.wire.schemas import closed_schema, tool_schema
+from roundel.wire.schemas import Grammar, tool_schema
 
 VERSION = "2023-06-01"
 MEDIA = ("image", "image_url", "image_file", "pdf", "pdf_url", "pdf_file")
 _CALL_IDS = r"[A-Za-z0-9_-]{1,64}"
 _ANSWER_TOKENS = 16_000
 _MIN_BUDGET = 1024
+_MAX_STRICT_TOOLS = 20
 _BUDGETS = {"minimal": _MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000, "xhigh": 32_000, "max": 32_000}
 _THINKING = ("thinking", "redacted_thinking")
 
@@ -26,7 +27,8 @@ def request_body(prompt: Prompt, cache: str | None) -> Json:
     """A streaming request. `cache` is how long the server should keep the prompt: "5m", "1h" or None."""
     options, version = prompt.options, _version(prompt.model)
     output = output_format(options.response_format)
-    schema = closed_schema(output.schema) if output and output.schema and version >= _ENFORCES_SCHEMAS else None
+    grammar = Grammar() if version >= _ENFORCES_SCHEMAS else None
+    schema = grammar.admit(output.schema) if grammar and output and output.schema else None
     # Few models take a system message in mid-conversation, and as a user's text it would lose its authority.
     system = [prompt.instructions(None if schema else output), *(m.text for m in prompt.messages if m.role == "system")]
     body: Json = {
@@ -40,7 +42,7 @@ def request_body(prompt: Prompt, cache: str | None) -> Json:
     if options.stop:
         body["stop_sequences"] = options.stop
     if prompt.tools:
-        body |= _tools(prompt)
+        body |= _tools(prompt, grammar)
     if options.reasoning_effort:
         body |= _adaptive_thinking(options.reasoning_effort) if version >= _ADAPTIVE else _budget(prompt, body)
     if schema:
@@ -59,10 +61,15 @@ def _version(model: str) -> tuple[int, int]:
     return (99, 0) if "claude" in model else (0, 0)
 
 
-def _tools(prompt: Prompt) -> Json:
-    tools = [
-        {"name": t.name, "description": t.description, "input_schema": tool_schema(t.schema)} for t in prompt.tools
-    ]
+def _tools(prompt: Prompt, grammar: Grammar | None) -> Json:
+    tools: list[Json] = []
+    room = _MAX_STRICT_TOOLS
+    for tool in prompt.tools:
+        schema = tool_schema(tool.schema)
+        tools.append({"name": tool.name, "description": tool.description, "input_schema": schema})
+        if tool.strict and room and grammar and (closed := grammar.admit(schema)):
+            tools[-1] |= {"input_schema": closed, "strict": True}
+            room -= 1
     wanted = prompt.options.tool_choice or "auto"
     mode = {"auto": "auto", "none": "none", "required": "any"}.get(wanted)
     choice: Json = {"type": mode} if mode else {"type": "tool", "name": wanted}

@@ -1,6 +1,7 @@
 """Writes a Chat Completions request, in the dialect of one server."""
 
 from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall
+from roundel.chat.options import ToolSpec
 from roundel.chat.output import OutputFormat, output_format
 from roundel.wire.attachments import AUDIO_FORMATS, url_of
 from roundel.wire.prompt import TOOL_MODES, Json, Prompt, result_text, wire_id, wire_name
@@ -44,13 +45,20 @@ def json_schema_format(output: OutputFormat, server: Server) -> Json:
     return {"name": output.name, "schema": output.schema} | ({"strict": True} if output.strict else {})
 
 
+def function_of(tool: ToolSpec, *, plain: bool = False) -> Json:
+    """A tool, as both OpenAI APIs take it. A server that needs `plain` schemas has no strict mode."""
+    schema = tool_schema(tool.schema)
+    function = {"name": tool.name, "description": tool.description, "parameters": schema}
+    if plain:
+        function["parameters"] = plain_schema(schema)
+    elif tool.strict:
+        return {**function, "parameters": strict_schema(schema) or schema, "strict": True}
+    return function
+
+
 def _tools(prompt: Prompt, server: Server) -> Json:
-    tools = []
-    for tool in prompt.tools:
-        schema = tool_schema(tool.schema)
-        schema = plain_schema(schema) if server.tool_schemas == "plain" else schema
-        function = {"name": tool.name, "description": tool.description, "parameters": schema}
-        tools.append({"type": "function", "function": function})
+    plain = server.tool_schemas == "plain"
+    tools = [{"type": "function", "function": function_of(tool, plain=plain)} for tool in prompt.tools]
     fields: Json = {"tools": tools, **prompt.settings("parallel_tool_calls")}
     if choice := prompt.options.tool_choice:
         fields["tool_choice"] = choice if choice in TOOL_MODES else {"type": "function", "function": {"name": choice}}

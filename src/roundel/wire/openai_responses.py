@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall, ToolResult
 from roundel.chat.output import output_format
 from roundel.wire.attachments import url_of
-from roundel.wire.openai_chat import json_schema_format
+from roundel.wire.openai_chat import function_of, json_schema_format
 from roundel.wire.prompt import TOOL_MODES, Json, Prompt, result_text, wire_id, wire_name
-from roundel.wire.schemas import tool_schema
 from roundel.wire.servers import Server
 
 MEDIA = ("image", "image_url", "image_file", "pdf", "pdf_url", "pdf_file")
@@ -45,11 +44,7 @@ def request_body(prompt: Prompt, server: Server, *, store: bool, held_ids: Mappi
 
 def _tools(prompt: Prompt) -> Json:
     # Unless told otherwise, this API makes a tool strict, and so every optional argument required.
-    kind = {"type": "function", "strict": False}
-    tools = [
-        {**kind, "name": tool.name, "description": tool.description, "parameters": tool_schema(tool.schema)}
-        for tool in prompt.tools
-    ]
+    tools = [{"type": "function", "strict": False, **function_of(tool)} for tool in prompt.tools]
     fields: Json = {"tools": tools, **prompt.settings("parallel_tool_calls")}
     if choice := prompt.options.tool_choice:
         fields["tool_choice"] = choice if choice in TOOL_MODES else {"type": "function", "name": choice}

@@ -71,13 +71,22 @@ def strict_schema(schema: Json) -> Json | None:
     return None if any(map(_optional_fields, nodes)) else closed
 
 
-def closed_schema(schema: Json) -> Json | None:
-    """The schema for Anthropic's structured output, or None if it is beyond that."""
-    nodes: list[Json] = []
-    closed = _closed(schema, _CLOSED, nodes)
-    unions = sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes)
-    too_big = sum(map(_optional_fields, nodes)) > _MAX_OPTIONAL or unions > _MAX_UNIONS
-    return None if too_big or _is_recursive(schema) else closed
+class Grammar:
+    """The schemas that Anthropic enforces in one request. Its limits are on all of them together."""
+
+    def __init__(self) -> None:
+        self._optional = self._unions = 0
+
+    def admit(self, schema: Json) -> Json | None:
+        """The schema in the form that is enforced, or None if it is beyond that or no longer fits."""
+        nodes: list[Json] = []
+        closed = _closed(schema, _CLOSED, nodes)
+        optional = self._optional + sum(map(_optional_fields, nodes))
+        unions = self._unions + sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes)
+        if closed is None or optional > _MAX_OPTIONAL or unions > _MAX_UNIONS or _is_recursive(schema):
+            return None
+        self._optional, self._unions = optional, unions
+        return closed
 
 
 def _closed(schema: Json, keywords: Container[str], nodes: list[Json]) -> Json | None:
