@@ -1,0 +1,193 @@
+"""The interfaces of a host, called as an ASGI app, so with no HTTP server's cost. Each request builds its agent."""
+
+import asyncio
+import json
+import sys
+import tempfile
+from contextlib import AsyncExitStack, ExitStack
+from functools import cache, partial
+from itertools import count
+from pathlib import Path
+
+import features_inputs as inputs
+from features_inputs import Json
+from features_jobs import Job
+
+from roundel import Agent, Message, Session, SessionKey
+from roundel.agents.history import Ending
+from roundel.agents.store import Lease
+from roundel.hosting import ApiKeys, Caller, Host, Limits
+from roundel.stores import MemoryStore
+
+LIMITS = Limits()
+servers = ExitStack()
+"""Holds PostgreSQL, once something has needed it."""
+serial = count()
+NEW_ID = "@new@"
+
+
+@cache
+def postgres():
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tests.support.postgres import running_postgres
+
+    return servers.enter_context(running_postgres())
+
+
+STORES = {
+    "SQLite": lambda stack: f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/threads.db",
+    "memory": lambda stack: "sqlite:///:memory:",
+    "PostgreSQL": lambda stack: postgres().new_database(),
+}
+
+
+async def start(job: Job, stack: AsyncExitStack, store: str = "SQLite", tenants: int = 1) -> Host:
+    keys = ApiKeys({f"key{n}": Caller(user="ada", tenant=f"tenant{n}") for n in range(tenants)})
+    host = Host(auth=keys, store=STORES[store](stack))
+    host.isolation_key(tenant_of)
+
+    @host.agent("support", lifetime="scoped")
+    def support() -> Agent:
+        return job.agent()
+
+    host.map_agui("/agui", "support")
+    host.map_openai("/v1")
+    host.map_a2a("/a2a", "support")
+    await stack.enter_async_context(host.lifespan())
+    return host
+
+
+def tenant_of(caller: Caller) -> str:
+    return caller.tenant
+
+
+def template(body: Json) -> list[bytes]:
+    """A body, cut where each request needs an id of its own."""
+    return json.dumps(body, ensure_ascii=False).encode().split(NEW_ID.encode())
+
+
+async def call(host: Host, path: str, body: list[bytes] | None, ending: bytes, tenant: int = 0) -> None:
+    """GET, or POST a template, and check that `ending` is near the end of the answer."""
+    sent = [b"id%d" % next(serial)]
+    incoming = [{"type": "http.request", "body": sent[0].join(body or [])}]
+    headers = [(b"authorization", b"Bearer key%d" % tenant), (b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST" if body else "GET", "path": path, "query_string": b"", "headers": headers}
+
+    async def receive() -> Json:
+        return incoming.pop() if incoming else await asyncio.Future()
+
+    async def send(message: Json) -> None:
+        if data := message.get("body"):
+            sent[0] = data
+
+    await host(scope, receive, send)
+    if sent[0].rfind(ending) < 0:
+        raise SystemExit(f"{path} ended with {sent[0][-300:]!r}")
+
+
+def agui(job: Job, thread: str = NEW_ID) -> tuple[str, Json, bytes]:
+    last = inputs.with_picture(job.picture) if job.picture else inputs.said(job.prompt, NEW_ID)
+    body = {"threadId": thread, "runId": NEW_ID, "messages": [*inputs.transcript(job.prior)[:-1], last]}
+    return (
+        "/agui",
+        body | {"tools": inputs.tools(job.tools), "state": job.state and {"rows": job.state}},
+        b"RUN_FINISHED",
+    )
+
+
+def openai_messages(job: Job, picture: Json) -> list[Json]:
+    earlier = [{"role": each["role"], "content": each["content"]} for each in inputs.transcript(job.prior)[:-1]]
+    return [*earlier, {"role": "user", "content": [picture] if job.picture else job.prompt}]
+
+
+def completions(job: Job) -> tuple[str, Json, bytes]:
+    messages = openai_messages(
+        job, {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{job.base64()}"}}
+    )
+    tools = [{"type": "function", "function": each} for each in inputs.tools(job.tools)]
+    body = {"model": "support", "stream": True, "messages": messages, "tools": tools}
+    return "/v1/chat/completions", body, b'"finish_reason":"stop"'
+
+
+def responses(job: Job) -> tuple[str, Json, bytes]:
+    messages = openai_messages(job, {"type": "input_image", "image_url": f"data:image/png;base64,{job.base64()}"})
+    tools = [{"type": "function", **each} for each in inputs.tools(job.tools)]
+    return "/v1/responses", {"model": "support", "stream": True, "input": messages, "tools": tools}, b'"completed"'
+
+
+def a2a(job: Job) -> tuple[str, Json, bytes]:
+    part = {"raw": job.base64(), "mediaType": "image/png"} if job.picture else {"text": job.prompt}
+    params = {"message": {"messageId": NEW_ID, "role": "ROLE_USER", "parts": [part]}}
+    return "/a2a", {"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage", "params": params}, b"STATE_COMPLETED"
+
+
+async def endpoint(protocol, store: str, job: Job, stack: AsyncExitStack):
+    if (job.state and protocol is not agui) or (protocol is a2a and (job.tools or job.prior)):
+        return None
+    if job.tools > LIMITS.tools or job.picture * 4 / 3 > LIMITS.body_bytes:
+        return None
+    path, body, ending = protocol(job)
+    return partial(call, await start(job, stack, store), path, template(body), ending)
+
+
+_threads: dict[int, dict[str, bytes]] = {}
+
+
+async def long_thread(turns: int) -> dict[str, bytes]:
+    """The records that so many hosted turns leave, made without loading the thread for each."""
+    if turns not in _threads:
+        store, session, key, words = MemoryStore(), Session(), SessionKey("o", "support", "t"), inputs.text(200)
+        await store.acquire(Lease(key, "fill", "token"), 3600)
+        for turn in range(turns):
+            session.begin_run(store, Lease(key, f"run{turn}", "token"), 1)
+            session.add([Message("user", words)])
+            await session.save(sync=False)
+            session.add([Message("assistant", words)])
+            session.history.end_run(Ending("finished"))
+            await session.save(sync=False)
+        _threads[turns] = (await store.get_session(key)).records
+    return _threads[turns]
+
+
+async def put(host: Host, thread: str, records: dict[str, bytes]) -> None:
+    lease = Lease(SessionKey("tenant0", "support", thread), "fill", "token")
+    await host.store.acquire(lease, 60)
+    await host.store.save(lease, records, title="Where is my order?", sync=False, release=True)
+
+
+async def next_turn(store: str, times: int, stack: AsyncExitStack):
+    host, (path, body, ending) = await start(Job(prior=4000 * times), stack, store), agui(Job(), "long")
+    await put(host, "long", await long_thread(2000 * times))
+    return partial(call, host, path, template(body), ending)
+
+
+async def read_thread(store: str, times: int, stack: AsyncExitStack):
+    host = await start(Job(), stack, store)
+    await put(host, "long", await long_thread(2000 * times))
+    return partial(call, host, "/agui/threads/long", None, b'"activeRunId"')
+
+
+async def list_threads(store: str, times: int, stack: AsyncExitStack):
+    host, records = await start(Job(), stack, store), await long_thread(1)
+    await asyncio.gather(*(put(host, f"t{n}", records) for n in range(100 * times)))
+    return partial(call, host, "/agui/threads", None, b'"next":"')
+
+
+async def many_tenants(store: str, times: int, stack: AsyncExitStack):
+    host, (path, body, ending) = await start(Job(), stack, store, 1000 * times), agui(Job())
+    parts = template(body)
+    return lambda: call(host, path, parts, ending, next(serial) * 7919 % (1000 * times))
+
+
+HOSTED = {
+    **{f"AG-UI, {store}": partial(endpoint, agui, store) for store in STORES},
+    "Chat Completions": partial(endpoint, completions, "SQLite"),
+    "Responses": partial(endpoint, responses, "SQLite"),
+    "A2A": partial(endpoint, a2a, "SQLite"),
+}
+STORED = {
+    "turn 2,000": next_turn,
+    "read 2,000 turns": read_thread,
+    "list 100 threads": list_threads,
+    "1,000 tenants": many_tenants,
+}

@@ -1,0 +1,51 @@
+"""The benchmark scripts still run, and check their answers. Nothing here looks at a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def benchmarks(command, *more):
+    arguments = [sys.executable, "-m", "benchmarks", *command.split(), *more]
+    return subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+
+
+def output_of(command, *more):
+    done = benchmarks(command, *more)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_features_reach_every_kind_of_interface():
+    printed = output_of("features --once --seconds 0 --jobs", "20 words", "50 tools", "list")
+    for name in ("as_chat_client", "Cache", "workflow", "evaluation", "Anthropic", "PostgreSQL", "Responses", "A2A"):
+        assert name in printed
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("hold --streams 30 --seconds 0.1", "30 streams open at once"),
+        ("soak --minutes 0.01 --periods 1 --rate 100", "model hangs up"),
+    ],
+)
+def test_a_short_soak_gets_right_answers_and_leaves_nothing_open(command, expected):
+    assert expected in output_of(command)
+
+
+def test_the_comparison_is_saved_and_drawn(tmp_path):
+    medians, chart = tmp_path / "medians.json", tmp_path / "cpu.svg"
+    output_of("compare --against --workloads paced10 --rounds 1 --seconds 0.1", "--save", medians, "--chart", chart)
+    assert list(json.loads(medians.read_text())["roundel"]) == ["paced10"]
+    assert {"Roundel", "paced10"} <= set(ElementTree.parse(chart).getroot().itertext())
+
+
+def test_an_unknown_part_is_refused_with_the_list_of_parts():
+    done = benchmarks("featurs")
+    assert (done.returncode, "featurs" in done.stderr, "features" in done.stdout) == (1, True, True)
