@@ -21,7 +21,8 @@ async def list_agents(visit: Visit, *, named: Sequence[str]) -> Response:
     instances = [each.target.name for each in directory.mappings if isinstance(each.target, Agent) and each.target.name]
     # Relative to the page, so that it holds under any mount or proxy.
     root = "./" + "../" * visit.mapping.path.count("/")
-    listed, seen = [], set[str]()
+    listed: list[dict[str, str | None]] = []
+    seen: set[str] = set()
     for path, expected in [*((path, None) for path in named), *_candidates(mappings, [*directory.agents, *instances])]:
         choice = None if expected in seen else await _choice_at(visit, mappings, path)
         if not choice or expected not in (None, choice.identity):
@@ -65,7 +66,7 @@ async def _choice_at(visit: Visit, mappings: Sequence[Mapping], path: str) -> Ch
         route = Route(mapping.path or "/", Endpoint(visit.gate, mapping, choose))
         match, matched = route.matches(scope)
         if match is Match.FULL:
-            await route.handle(scope | matched, _empty_body, _discard)
+            await route.handle({**scope, **matched}, _empty_body, _discard)
             break
     return chosen[0] if chosen else None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
@@ -32,6 +33,8 @@ class _Parser(MarkdownIt):
 
 _decoder = json.Decoder(_Texts)
 _with_tables, _without_tables = _Parser("table"), _Parser()
+# One thread of its own, so that however much is asked for, tools and stores still get theirs.
+_worker = ThreadPoolExecutor(1, "roundel-markdown")
 
 
 async def render_markdown(visit: Visit) -> Response:
@@ -39,7 +42,8 @@ async def render_markdown(visit: Visit) -> Response:
     texts = (await visit.read_json(_decoder)).texts
     if len(texts) > MAX_TEXTS or sum(map(len, texts)) > MAX_CHARACTERS:
         raise invalid(f"texts may have {MAX_TEXTS} items and {MAX_CHARACTERS:,} characters in all.")
-    return respond(json.encode({"html": await asyncio.to_thread(lambda: [_render(text) for text in texts])}))
+    html = await asyncio.get_running_loop().run_in_executor(_worker, lambda: [_render(text) for text in texts])
+    return respond(json.encode({"html": html}))
 
 
 def _render(text: str) -> str:

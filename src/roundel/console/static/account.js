@@ -15,7 +15,7 @@ export function signInForm(problem, onKey) {
     { onsubmit },
     logo(),
     h("h1", {}, "Sign in to Roundel"),
-    h("p.hint", {}, "Your key stays in this tab, and is sent only to this server."),
+    h("p.hint", {}, "Your key is kept until you close this tab."),
     h("label", {}, "API key or token", field),
     h("p.problem", { role: "alert" }, problem),
     h("button.button.primary", {}, "Sign in"),

@@ -42,10 +42,11 @@ export function chatView(conversation, { markdown, settings, caller, startNew })
   };
   const drawPlaceholder = onChange((status) => fill(placeholder, status && PLACEHOLDERS[status]()));
 
-  const drawNotes = onChange((error, ...notices) => {
+  const drawNotes = onChange((error, unfinished, ...notices) => {
     const retry = error?.retry && button(error.label ?? "Try again", error.retry);
     const alert = error && h("div.error", { role: "alert" }, icon("alert"), h("span", {}, error.message), retry);
-    fill(notes, notices.map((text) => h("p.hint", {}, text)), alert);
+    const goOn = unfinished && h("p.hint.unfinished", {}, "This turn has no answer.", button("Go on", () => conversation.goOn()));
+    fill(notes, notices.map((text) => h("p.hint", {}, text)), alert || goOn);
   });
 
   const drawActivity = onChange((text, busy) =>
@@ -65,11 +66,12 @@ export function chatView(conversation, { markdown, settings, caller, startNew })
     list.element.hidden = status !== "ready";
     const card = (each) => () => interruptCard(each, (...answer) => conversation.answer(each.id, ...answer));
     arrange(asks, cards((run ? [] : interrupts).map((each) => [each.id, card(each)])));
-    drawNotes(status === "ready" && error, ...notices);
+    const unfinished = !run && !interrupts.length && ["user", "tool"].includes(transcript.messages.at(-1)?.role);
+    drawNotes(status === "ready" && error, unfinished, ...notices);
     const idle = interrupts.length ? "The agent waits for your answer." : traces.length ? "The run has ended." : "";
     drawActivity(!run ? idle : run.reconnecting ? "Reconnecting…" : run.stopping ? "Stopping…" : "Working…", Boolean(run));
     input.update();
-    onRun(run);
+    onRun(run, run?.accepted);
   }
   return { element, update, focus: input.focus };
 }

@@ -66,6 +66,11 @@ export class Conversation extends EventTarget {
     return this.#start({ messages: [], resume: [{ interruptId, status, payload }] });
   }
 
+  /** A request with nothing new makes the host go on from the last step that it saved. */
+  goOn(resume) {
+    return this.#start({ messages: [], resume });
+  }
+
   async stop() {
     const { run } = this;
     if (!run || run.stopping) return;
@@ -124,10 +129,8 @@ export class Conversation extends EventTarget {
   async #follow(run, response, resume) {
     try {
       const ending = await this.#listen(run, response);
-      // A request with nothing new makes the host go on from the last step that it saved.
-      const retry = () => this.#start({ messages: [], resume });
+      const retry = () => this.goOn(resume);
       this.error = ending.type === "RUN_ERROR" ? { message: ending.message, retry } : null;
-      if (ending.outcome?.type === "cancelled") this.notices.push("You stopped this answer.");
       await this.#read();
     } catch (error) {
       run.trace.close("disconnected");

@@ -60,7 +60,7 @@ function runsPanel(conversation, nothing, makeBody) {
       body.update();
     });
     const section = h("section.run", {}, h("header", {}, heading, badge, time), body.element);
-    return { element: section, update: () => draw(trace.dropped + trace.events.length, trace.outcome) };
+    return { element: section, update: () => draw(trace.now) };
   };
   const update = () => {
     const drawn = views(conversation.traces.map((trace) => [trace, () => runView(trace)])).reverse();
@@ -81,12 +81,12 @@ function timelinePanel(conversation) {
   });
 }
 
-function spanRow({ kind, name, start, end, unfinished }, total) {
+function spanRow({ kind, name, start, end, note }, total) {
   const length = (end ?? total) - start;
   const bar = h(`span.bar.${kind}-bar`);
   bar.style.left = `min(${(100 * start) / total}%, 100% - 4px)`;
   bar.style.width = `${(100 * length) / total}%`;
-  const time = h("span.hint", {}, unfinished ? "no result" : seconds(length));
+  const time = h("span.hint", {}, note ?? seconds(length));
   return h("li", {}, h("span.name", { title: name }, name), h("span.track", {}, bar), time);
 }
 
@@ -104,11 +104,11 @@ function usageRow(usage) {
 function eventsPanel(conversation) {
   return runsPanel(conversation, noRuns("its AG-UI events"), (trace) => {
     const [note, list, rows] = [h("p.hint"), h("div.events"), keyed()];
-    const update = () => {
+    const draw = onChange(() => {
       fill(note, trace.dropped > 0 && `${trace.dropped.toLocaleString()} earlier events are not shown.`);
       arrange(list, rows(trace.events.map((entry) => [entry, () => eventRow(entry)])));
-    };
-    return { element: h("div", {}, note, list), update };
+    });
+    return { element: h("div", {}, note, list), update: () => draw(trace.events.at(-1)) };
   });
 }
 

@@ -35,7 +35,7 @@ export function toolCard(conversation, makeList) {
     element.hidden = !run && interrupts.some((each) => each.toolCallId === id);
     drawCall(call.name, call.arguments);
     drawResult(result?.content);
-    if (result) drawStatus(result.error ? "Not done" : "Done", textOf(result.content));
+    if (result) drawStatus(result.error ? "Error" : "Done", textOf(result.content));
     else drawStatus(run ? "Running" : interrupts.length ? "Waiting" : "No result", progress.get(id) ?? call.arguments);
     const subagent = [...subagents.values()].find((each) => each.callId === id);
     if (subagent && !list) fill(inner, section(`Agent ${subagent.name}`, (list = makeList()).element));

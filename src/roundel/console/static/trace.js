@@ -58,7 +58,8 @@ export class Trace {
   close(outcome) {
     this.duration = this.now;
     this.outcome ??= outcome;
-    for (const span of this.#open.values()) Object.assign(span, { end: this.duration, unfinished: true });
+    const note = this.outcome === "interrupt" ? "waiting" : "no result";
+    for (const span of this.#open.values()) Object.assign(span, { end: this.duration, note });
     this.#open.clear();
   }
 

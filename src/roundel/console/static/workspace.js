@@ -31,13 +31,15 @@ export function showWorkspace(root, { api, agents, caller, settings, tenants, ac
   const main = h("main");
   const inspector = makeInspector(() => panels.closeInspector());
   const panels = makePanels({ sidebar, main, inspector, onToggle: draw, signal });
-  let conversation, chat, threads, frame;
+  let conversation, chat, threads, frame, clock;
 
   function draw() {
     frame = null;
     if (signal.aborted) return;
     chat.update();
     if (!inspector.element.hidden) inspector.update(conversation);
+    clearTimeout(clock); // a live run's time goes on between events
+    if (conversation.run) clock = setTimeout(drawSoon, 250);
     const listed = threads.find(conversation.id);
     const text = listed ? titleOf(listed) : conversation.stored ? "Conversation" : "New conversation";
     if (title.textContent !== text) [title.textContent, document.title] = [text, `${text} · Roundel`];
