@@ -32,6 +32,7 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
         request = await _begin(visit, run, given, writer, detach=detach)
         del given  # a long transcript need not live as long as its stream
         if request is None:
+            await visit.gate.runner.release(run)  # before the client can see the ending
             return visit.stream(feed)
         if not durable:
             run.feed = feed
