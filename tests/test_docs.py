@@ -1,21 +1,28 @@
-"""Runs each page's Python blocks, in order, as one script in an empty folder, in front of a scripted model."""
+"""Runs the manual's examples in an empty folder, in front of a scripted model."""
 
 import asyncio
 import json
 import os
 import re
+import subprocess
 import sys
+import sysconfig
+from contextlib import ExitStack
+from pathlib import Path
 
+import httpx
 import pytest
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, free_port, listening, program
 from tests.support.serving import serve
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+WALKTHROUGHS = [ROOT / "README.md", ROOT / "docs/tutorial.md"]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SERVERS = ("scripts/demo", "roundel serve ", "uvicorn ")
 RUN = """
 import ast, asyncio, sys, types
 page = sys.modules["page"] = types.ModuleType("page")
@@ -35,26 +42,124 @@ def instance_of(schema, root):
     return {"string": "text", "boolean": True, "array": [], "null": None}.get(schema.get("type"), 1)
 
 
+def answer(body):
+    """Fills a schema, repeats a tool's result, calls a shop's tool when asked about an order, or says hello."""
+    last = body["messages"][-1]
+    if schema := body.get("response_format", {}).get("json_schema", {}).get("schema"):
+        return {"content": json.dumps(instance_of(schema, schema))}
+    if last["role"] == "tool":
+        return {"content": last["content"]}
+    text, offered = str(last["content"]), [each["function"]["name"] for each in body.get("tools", [])]
+    name = "refund_order" if text.startswith("Refund") else "look_up_order"
+    if name in offered and (number := re.search(r"order (\d+)", text)):
+        function = {"name": name, "arguments": json.dumps({"number": int(number[1])})}
+        return {"tool_calls": [{"index": 0, "id": "call", "type": "function", "function": function}]}
+    return {"content": "Hello."}
+
+
 async def complete(request):
-    schema = (await request.json()).get("response_format", {}).get("json_schema", {}).get("schema")
-    text = json.dumps(instance_of(schema, schema)) if schema else "Hello."
-    chunk = {"choices": [{"index": 0, "delta": {"role": "assistant", "content": text}, "finish_reason": "stop"}]}
+    delta = answer(await request.json())
+    chunk = {"choices": [{"index": 0, "delta": delta, "finish_reason": "stop" if "content" in delta else "tool_calls"}]}
     return Response(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-async def test_examples_run(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text())))
+@pytest.fixture
+async def env():
     async with serve(Starlette(routes=[Route("/v1/chat/completions", complete, methods=["POST"])])) as url:
-        env = os.environ | {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
-        env |= {"OPENAI_API_KEY": "unused", "ANTHROPIC_API_KEY": "unused"}
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-c", RUN, cwd=tmp_path, env=env, stderr=asyncio.subprocess.PIPE
-        )
-        _, errors = await process.communicate()
-    assert process.returncode == 0, errors.decode()
+        keys = {"OPENAI_API_KEY": "unused", "ANTHROPIC_API_KEY": "unused"}
+        yield os.environ | keys | {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
 
 
-def test_links_between_pages_resolve():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text())]
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+def run(command, folder, env):
+    done = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0, f"{command[-1]}\n{done.stdout}"
+    return done.stdout
+
+
+def python_of(page):
+    return "\n".join(code for language, code in BLOCK.findall(page.read_text()) if language == "python")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if python_of(p) and p not in WALKTHROUGHS], ids=lambda p: p.name)
+async def test_examples_run(page, env, tmp_path):
+    (tmp_path / "page.py").write_text(python_of(page))
+    await asyncio.to_thread(run, [sys.executable, "-c", RUN], tmp_path, env)
+
+
+def commands_in(language, code):
+    """Each command of a shell block, with the lines of output that the page shows for it."""
+    code = code.replace("\\\n", "").replace("/path/to/roundel", str(ROOT))
+    if language == "sh":
+        return [(line.partition("  #")[0].strip(), []) for line in code.splitlines()]
+    assert language == "console", f"A block of {language!r} cannot be run."
+    return [(command, shown) for command, *shown in map(str.splitlines, re.split(r"(?m)^\$ ", code)[1:])]
+
+
+def scratch_environment(venv):
+    """Makes a venv that borrows this one's packages, so that pip installs only Roundel. Returns its variables."""
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    next(venv.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    path = os.pathsep.join([str(venv / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    return {"PATH": path, "ROUNDEL_VENV": str(venv)}
+
+
+def follow(page, folder, env):
+    """Does what a reader would. A server runs on a free port in place of 8000, until the next one starts."""
+    text, bash, port = page.read_text(), program("bash"), None
+    with ExitStack() as server:
+        for block in BLOCK.finditer(text):
+            language, code = block.groups()
+            if language == "python":
+                (folder / re.match(r"# (\w+\.py)\n", code)[1]).write_text(code)
+                continue
+            for command, shown in commands_in(language, code):
+                if command == "scripts/test":  # it is what runs this test
+                    assert command in (ROOT / ".ci/run").read_text()
+                elif command.startswith(SERVERS):
+                    server.close()
+                    port, cwd = free_port(), ROOT if command.startswith("scripts/") else folder
+                    server.enter_context(listening([bash, "-c", f"{command} --port {port}"], port, env=env, cwd=cwd))
+                    console = re.search(r"http://127.0.0.1:8000([\w/]*)", text[block.start() :])[1]
+                    assert "<html" in httpx.get(f"http://127.0.0.1:{port}{console}", timeout=500).text, command
+                else:
+                    output = run([bash, "-o", "pipefail", "-c", command.replace(":8000", f":{port}")], folder, env)
+                    parts = [re.escape(part.strip()) for line in shown for part in line.split("...")]
+                    assert re.search(".*".join(filter(None, parts)), output, re.DOTALL), f"{command}\n{output}"
+
+
+@pytest.mark.xdist_group("llama")
+@pytest.mark.timeout(600)  # the demo's first run downloads its model
+@pytest.mark.parametrize("page", WALKTHROUGHS, ids=lambda page: page.name)
+async def test_a_reader_can_follow_every_block(page, env, tmp_path):
+    program("curl")
+    await asyncio.to_thread(follow, page, tmp_path, env | scratch_environment(tmp_path / ".venv"))
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.+)", BLOCK.sub("", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_reach_their_pages_and_headings():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", BLOCK.sub("", page.read_text())):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken, "\n".join(broken)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_copilotkit_example_locks_the_versions_that_are_tested():
+    example, tested = (
+        json.loads((ROOT / folder / "package-lock.json").read_text())["packages"]
+        for folder in ("examples/copilotkit", "tests/node/agui")
+    )
+    for name in ("@ag-ui/client", "@copilotkit/core", "@copilotkit/runtime"):
+        assert example[f"node_modules/{name}"]["version"] == tested[f"node_modules/{name}"]["version"], name
+    assert [name for name, package in (example | tested).items() if "resolved" in package] == []
