@@ -15,6 +15,7 @@ from roundel.errors import UsageError
 
 T = TypeVar("T")
 Respond: TypeAlias = Callable[[Request, Emit], Awaitable[Response[Any]]]
+"""The shape of `respond`, and of the `call_next` that middleware is given."""
 Handler: TypeAlias = Callable[[Request, Emit, Respond], Awaitable[Response[Any]]]
 """What `use()` takes: `async (request, emit, call_next) -> Response`, as a function or a `Middleware`."""
 
