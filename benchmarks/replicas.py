@@ -238,6 +238,8 @@ async def run(site: Site, *, turns: int, rate: float, seed: int) -> dict[str, in
         arrivals = asyncio.create_task(arrive())
         while sum(len(customer.acknowledged) for customer in customers) < turns:
             await site.round(load)
+        while counts["freeze"] < 3 and not stale_saves(site.journal()):  # a freeze can miss its moment
+            await site.round(load)
         arrivals.cancel()
         load.give_up_at = time.monotonic() + PATIENCE
         await asyncio.gather(*customers.values())
