@@ -25,7 +25,11 @@ export function signInForm(problem, onKey) {
 /** `keys` has `[label, key]` pairs. */
 export function tenantSwitch(keys, current, onKey) {
   const buttons = keys.map(([label, key]) =>
-    h("button", { type: "button", "aria-pressed": key === current, onclick: () => key === current || onKey(key) }, label),
+    h(
+      "button",
+      { type: "button", "aria-pressed": key === current, onclick: () => key === current || onKey(key) },
+      label,
+    ),
   );
   return h("fieldset.tenants", {}, h("legend", {}, "Tenant"), h("div.segments", {}, buttons));
 }

@@ -28,7 +28,11 @@ export function chatView(conversation, { markdown, settings, caller, startNew })
   function welcome() {
     const { name, description } = conversation.agent;
     const suggestions = settings.suggestions.map((text) => button(text, () => conversation.send(text)));
-    const view = empty(`Talk to ${name}`, description ?? "Send a message to begin.", h("div.suggestions", {}, suggestions));
+    const view = empty(
+      `Talk to ${name}`,
+      description ?? "Send a message to begin.",
+      h("div.suggestions", {}, suggestions),
+    );
     view.prepend(logo());
     return view;
   }
@@ -37,16 +41,32 @@ export function chatView(conversation, { markdown, settings, caller, startNew })
     ready: welcome,
     loading: () => loading("Loading the conversation…"),
     missing: () =>
-      empty("There is no such conversation", "It was deleted, or it is someone else's.", button("Start a new one", startNew)),
-    failed: () => empty("The conversation did not load", conversation.error.message, button("Try again", conversation.error.retry)),
+      empty(
+        "There is no such conversation",
+        "It was deleted, or it is someone else's.",
+        button("Start a new one", startNew),
+      ),
+    failed: () =>
+      empty("The conversation did not load", conversation.error.message, button("Try again", conversation.error.retry)),
   };
   const drawPlaceholder = onChange((status) => fill(placeholder, status && PLACEHOLDERS[status]()));
 
   const drawNotes = onChange((error, unfinished, ...notices) => {
     const retry = error?.retry && button(error.label ?? "Try again", error.retry);
     const alert = error && h("div.error", { role: "alert" }, icon("alert"), h("span", {}, error.message), retry);
-    const goOn = unfinished && h("p.hint.unfinished", {}, "This turn has no answer.", button("Go on", () => conversation.goOn()));
-    fill(notes, notices.map((text) => h("p.hint", {}, text)), alert || goOn);
+    const goOn =
+      unfinished &&
+      h(
+        "p.hint.unfinished",
+        {},
+        "This turn has no answer.",
+        button("Go on", () => conversation.goOn()),
+      );
+    fill(
+      notes,
+      notices.map((text) => h("p.hint", {}, text)),
+      alert || goOn,
+    );
   });
 
   const drawActivity = onChange((text, busy) =>
@@ -69,7 +89,10 @@ export function chatView(conversation, { markdown, settings, caller, startNew })
     const unfinished = !run && !interrupts.length && ["user", "tool"].includes(transcript.messages.at(-1)?.role);
     drawNotes(status === "ready" && error, unfinished, ...notices);
     const idle = interrupts.length ? "The agent waits for your answer." : traces.length ? "The run has ended." : "";
-    drawActivity(!run ? idle : run.reconnecting ? "Reconnecting…" : run.stopping ? "Stopping…" : "Working…", Boolean(run));
+    drawActivity(
+      !run ? idle : run.reconnecting ? "Reconnecting…" : run.stopping ? "Stopping…" : "Working…",
+      Boolean(run),
+    );
     input.update();
     onRun(run, run?.accepted);
   }

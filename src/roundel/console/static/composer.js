@@ -13,7 +13,14 @@ export function composer(conversation, { settings: { bodyBytes }, caller }) {
   const send = h("button.icon-button.primary", { title: "Send", "aria-label": "Send" }, icon("send"));
   const stop = iconButton("stop", "Stop", () => conversation.stop(), ".primary");
   const [chips, problem] = [h("div.files"), h("p.problem", { role: "alert" })];
-  const row = h("div.row", {}, iconButton("attach", "Attach files", () => picker.click()), field, send, stop);
+  const row = h(
+    "div.row",
+    {},
+    iconButton("attach", "Attach files", () => picker.click()),
+    field,
+    send,
+    stop,
+  );
   const element = h("form.composer", { onsubmit }, problem, chips, row, picker);
 
   field.value = sessionStorage.getItem(draftKey()) ?? "";
@@ -34,8 +41,18 @@ export function composer(conversation, { settings: { bodyBytes }, caller }) {
   }
 
   function chip(file) {
-    const remove = () => write(field.value, files.filter((each) => each !== file));
-    return h("span.chip", {}, icon("file"), h("span", {}, file.name), iconButton("close", `Remove ${file.name}`, remove));
+    const remove = () =>
+      write(
+        field.value,
+        files.filter((each) => each !== file),
+      );
+    return h(
+      "span.chip",
+      {},
+      icon("file"),
+      h("span", {}, file.name),
+      iconButton("close", `Remove ${file.name}`, remove),
+    );
   }
 
   async function attach(chosen) {
@@ -62,7 +79,12 @@ export function composer(conversation, { settings: { bodyBytes }, caller }) {
     const [text, attached] = [field.value, files];
     write("", []);
     fill(problem);
-    const taken = await conversation.send(contentOf(text.trim(), attached.map((file) => file.part)));
+    const taken = await conversation.send(
+      contentOf(
+        text.trim(),
+        attached.map((file) => file.part),
+      ),
+    );
     if (!taken) write([text, field.value].filter(Boolean).join("\n"), [...attached, ...files]);
   }
 
@@ -72,7 +94,8 @@ export function composer(conversation, { settings: { bodyBytes }, caller }) {
     element.hidden = status === "missing" || status === "failed";
     [send.hidden, stop.hidden] = [Boolean(run), !run];
     stop.setAttribute("aria-disabled", Boolean(run?.stopping));
-    send.disabled = Boolean(run) || status !== "ready" || interrupts.length > 0 || !(field.value.trim() || files.length);
+    send.disabled =
+      Boolean(run) || status !== "ready" || interrupts.length > 0 || !(field.value.trim() || files.length);
     field.placeholder = interrupts.length && !run ? "Answer the request above" : `Message ${agent.name}`;
   }
 

@@ -58,7 +58,10 @@ export class Conversation extends EventTarget {
   redo(id, content) {
     const { messages } = this.transcript;
     const message = { id, role: "user", content };
-    const before = messages.slice(0, messages.findIndex((each) => each.id === id));
+    const before = messages.slice(
+      0,
+      messages.findIndex((each) => each.id === id),
+    );
     return this.#start({ messages: [message] }, [...before, message]);
   }
 

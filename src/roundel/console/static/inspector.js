@@ -3,7 +3,13 @@ import { arrange, button, empty, fill, h, keyed, onChange, pretty } from "./dom.
 import { iconButton } from "./icons.js";
 import { jsonField } from "./interrupts.js";
 
-const OUTCOMES = { success: "Finished", interrupt: "Paused", cancelled: "Stopped", error: "Failed", disconnected: "Lost" };
+const OUTCOMES = {
+  success: "Finished",
+  interrupt: "Paused",
+  cancelled: "Stopped",
+  error: "Failed",
+  disconnected: "Lost",
+};
 const seconds = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(ms < 10_000 ? 2 : 1)} s`);
 const noRuns = (what) => empty("No runs yet", `Send a message to see ${what}. Only runs that this page saw are shown.`);
 
@@ -75,7 +81,16 @@ function timelinePanel(conversation) {
     const element = h("div");
     const update = () => {
       const note = trace.rejoined && h("p.hint", {}, "Rejoined: what came before the rejoin has no timing.");
-      fill(element, h("ol.spans", {}, trace.spans.map((span) => spanRow(span, trace.now))), note, trace.usage.map(usageRow));
+      fill(
+        element,
+        h(
+          "ol.spans",
+          {},
+          trace.spans.map((span) => spanRow(span, trace.now)),
+        ),
+        note,
+        trace.usage.map(usageRow),
+      );
     };
     return { element, update };
   });
@@ -114,7 +129,13 @@ function eventsPanel(conversation) {
 
 function eventRow({ at, event }) {
   const gist = typeof event.delta === "string" ? event.delta : (event.toolCallName ?? event.stepName ?? event.name);
-  const summary = h("summary", {}, h("span.hint", {}, seconds(at)), h("code", {}, event.type), h("span.gist", {}, gist));
+  const summary = h(
+    "summary",
+    {},
+    h("span.hint", {}, seconds(at)),
+    h("code", {}, event.type),
+    h("span.gist", {}, gist),
+  );
   const json = h("pre");
   return h("details", { ontoggle: () => fill(json, pretty(event)) }, summary, json);
 }
@@ -128,7 +149,8 @@ function statePanel(conversation) {
     const { state, editedState } = conversation;
     const json = JSON.stringify(editedState ?? state, null, 2);
     const edit = button("Edit", () => showEditor(json));
-    if (json === "{}") return fill(element, empty("No shared state", "Tools share JSON with the page through ctx.state.", edit));
+    if (json === "{}")
+      return fill(element, empty("No shared state", "Tools share JSON with the page through ctx.state.", edit));
     const pending = editedState !== undefined;
     const note = pending ? "Your edit goes with the next message." : "Shared between this page and the agent's tools.";
     const discard = pending && button("Discard", () => conversation.editState(undefined));

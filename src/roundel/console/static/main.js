@@ -29,7 +29,10 @@ async function start() {
   } catch (error) {
     if (signal.aborted) return;
     if (error.status === 401) return askForKey(key && "That key or token was not accepted.");
-    const [title, hint] = error.status === 403 ? ["No access", "You may not use this console."] : ["The console did not load", error.message];
+    const [title, hint] =
+      error.status === 403
+        ? ["No access", "You may not use this console."]
+        : ["The console did not load", error.message];
     fill(root, empty(title, hint, button("Try again", start), key && button("Sign out", () => switchTo(null))));
   }
 }
@@ -43,7 +46,7 @@ function enter(api, key, { caller, agents }, signal) {
     showWorkspace(root, { api, agents, caller, settings, tenants, account: accountBar(caller, signOut), signal });
   } else {
     const hint = "The console lists the agents that are mapped with map_agui and that you may use.";
-    fill(root, empty(`There are no agents for ${caller.user}`, hint, tenants, signOut && button("Sign out", signOut)));
+    fill(root, empty("No agents to talk to", hint, tenants, signOut && button("Sign out", signOut)));
   }
 }
 

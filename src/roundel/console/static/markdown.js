@@ -73,7 +73,7 @@ class MarkdownView {
   /** The pause grows with the text, so that a long answer costs the host no more each second than a short one. */
   async #catchUp() {
     this.#rendering = true;
-    for (let text = this.#source; text !== this.text.trimEnd() && this.text.length <= MAX_CHARACTERS; ) {
+    for (let text = this.#source; text !== this.text.trimEnd() && this.text.length <= MAX_CHARACTERS;) {
       text = this.text.trimEnd();
       const html = await this.markdown.render(text);
       if (html !== undefined) this.#showHtml(text, html);

@@ -18,7 +18,10 @@ export function messageList(context) {
       if (message.role === "user") question = message;
       drawn[index].update(message, { transcript, question, last: !next, endsTurn: !next || next.role === "user" });
     });
-    arrange(element, drawn.map((view) => view.element));
+    arrange(
+      element,
+      drawn.map((view) => view.element),
+    );
   };
   return { element, update };
 }
@@ -89,7 +92,10 @@ function assistantView(context) {
     const made = message.toolCalls ?? [];
     const drawn = cards(made.map(({ id }) => [id, () => toolCard(conversation, () => messageList(context))]));
     drawn.forEach((card, index) => card.update(made[index], transcript.results.get(made[index].id)));
-    arrange(calls, drawn.map((card) => card.element));
+    arrange(
+      calls,
+      drawn.map((card) => card.element),
+    );
     const settled = endsTurn && !(last && (conversation.run || conversation.interrupts.length));
     drawFooter(settled && question, Boolean(message.content), message.metadata?.cutShort);
     footer.inert = Boolean(conversation.run);

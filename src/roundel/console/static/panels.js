@@ -45,7 +45,9 @@ export function panels({ sidebar, main, inspector, onToggle, signal }) {
     draw();
   };
   for (const room of [roomForSidebar, roomForInspector]) room.addEventListener("change", onResize, { signal });
-  addEventListener("keydown", ({ key }) => key === "Escape" && !document.querySelector("dialog") && uncover(), { signal });
+  addEventListener("keydown", ({ key }) => key === "Escape" && !document.querySelector("dialog") && uncover(), {
+    signal,
+  });
   draw();
   return { menuButton, inspectorButton, scrim, uncover, closeInspector: () => set("inspector", false) };
 }

@@ -4,7 +4,10 @@
 export function patched(document, operations) {
   const copy = structuredClone(document);
   for (const { op, path, value } of operations) {
-    const keys = path.split("/").slice(1).map((key) => key.replaceAll("~1", "/").replaceAll("~0", "~"));
+    const keys = path
+      .split("/")
+      .slice(1)
+      .map((key) => key.replaceAll("~1", "/").replaceAll("~0", "~"));
     const last = keys.pop();
     const parent = keys.reduce((node, key) => (Object.hasOwn(node, key) ? node[key] : {}), copy);
     if (Array.isArray(parent)) parent.splice(Number(last), op === "add" ? 0 : 1, ...(op === "remove" ? [] : [value]));

@@ -8,7 +8,12 @@ export const titleOf = (thread) => thread.title || "Untitled";
 /** `linkTo(id)` is a thread's address. `onLoaded` and `onDeleted(id)` report back. */
 export function threadList(api, agent, { linkTo, onLoaded, onDeleted }) {
   const [list, footer] = [h("ul"), h("div.list-footer", {}, h("p.hint", {}, "Loading…"))];
-  const heading = h("div.list-heading", {}, h("h2", {}, "Conversations"), iconButton("reload", "Reload the list", () => load()));
+  const heading = h(
+    "div.list-heading",
+    {},
+    h("h2", {}, "Conversations"),
+    iconButton("reload", "Reload the list", () => load()),
+  );
   const element = h("nav.threads", { "aria-label": "Conversations" }, heading, h("div.list", {}, list, footer));
   const rows = keyed();
   let [threads, current, latest] = [[], null, 0];
@@ -40,7 +45,12 @@ export function threadList(api, agent, { linkTo, onLoaded, onDeleted }) {
     const title = titleOf(thread);
     const time = h("time", { dateTime: thread.updatedAt }, when(new Date(thread.updatedAt)));
     const link = h("a", { href: linkTo(thread.id), title }, h("span", { dir: "auto" }, title), time);
-    return h("li", {}, link, iconButton("trash", `Delete ${title}`, () => confirmDeletion(thread)));
+    return h(
+      "li",
+      {},
+      link,
+      iconButton("trash", `Delete ${title}`, () => confirmDeletion(thread)),
+    );
   }
 
   function confirmDeletion(thread) {
@@ -61,7 +71,12 @@ export function threadList(api, agent, { linkTo, onLoaded, onDeleted }) {
       h("h2", {}, "Delete this conversation?"),
       h("p", {}, `“${titleOf(thread)}” will be gone for good.`),
       problem,
-      h("div.buttons", {}, button("Cancel", () => dialog.close()), button("Delete", remove, ".danger")),
+      h(
+        "div.buttons",
+        {},
+        button("Cancel", () => dialog.close()),
+        button("Delete", remove, ".danger"),
+      ),
     );
     document.body.append(dialog);
     dialog.showModal();

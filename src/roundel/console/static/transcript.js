@@ -3,7 +3,11 @@
 export const partsOf = (content) => (Array.isArray(content) ? content : [{ type: "text", text: content ?? "" }]);
 export const mediaOf = (content) => partsOf(content).filter((part) => part.type !== "text");
 export const textOf = (content) =>
-  typeof content === "string" ? content : partsOf(content).flatMap((part) => part.text ?? []).join("\n");
+  typeof content === "string"
+    ? content
+    : partsOf(content)
+        .flatMap((part) => part.text ?? [])
+        .join("\n");
 
 export class Transcript {
   constructor(messages = []) {

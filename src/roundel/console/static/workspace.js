@@ -13,7 +13,8 @@ const addressOf = (agent, thread) => `#${new URLSearchParams({ agent: agent.path
 /** Draws into `root` until `signal` aborts. `tenants` and `account` are parts of the sidebar. */
 export function showWorkspace(root, { api, agents, caller, settings, tenants, account, signal }) {
   const markdown = new Markdown(api);
-  const label = ({ name, path }) => (agents.filter((each) => each.name === name).length > 1 ? `${name} (${path})` : name);
+  const label = ({ name, path }) =>
+    agents.filter((each) => each.name === name).length > 1 ? `${name} (${path})` : name;
   const options = agents.map((agent) => h("option", {}, label(agent)));
   const picker = h("select", { onchange: () => go(agents[picker.selectedIndex]) }, options);
   const startNew = () => go(conversation.agent);
