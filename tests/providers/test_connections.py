@@ -255,3 +255,11 @@ async def test_a_certificate_is_trusted_only_if_the_ca_variable_names_it(tmp_pat
         env = os.environ | {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
         printed = await asyncio.to_thread(subprocess.check_output, [sys.executable, "-c", script, server.url], env=env)
     assert printed.split() == [b"False", b"Hello."]
+
+
+async def test_a_large_request_arrives_whole_with_its_length_also_when_it_is_retried(waits):
+    text = "".join(f"{n} é " for n in range(70_000))
+    async with upstream(Reply({"error": "Busy"}, 503), HELLO) as server:
+        assert (await server.client(Chat, max_retries=1).complete(text)).text == "Hello."
+    assert [body["messages"][0]["content"] == text for body in server.bodies] == [True, True]
+    assert all(request.content_length and "transfer-encoding" not in request.headers for request in server.requests)

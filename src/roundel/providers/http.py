@@ -5,7 +5,7 @@ import logging
 import random
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import urlsplit
@@ -29,6 +29,7 @@ _MAX_ERROR_BYTES = 64 << 10
 _MAX_MESSAGE = 2000
 _MAX_RETRY_AFTER = 60.0
 _WAIT_FOR_EOF = 0.5
+_PIECE_BYTES = 256 << 10
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
 _MIN_SECRET = 5  # a shorter key is a placeholder, and masking it would garble ordinary words
 
@@ -103,10 +104,13 @@ class Endpoint:
 
         reader = given if isinstance(given, Reader) else _ToTheEnd(given)
         session = await pool.http_session(self)
+        body: bytes | AsyncIterator[memoryview] = data
+        if len(data) > _PIECE_BYTES:
+            body, headers = _in_pieces(data), {**headers, "content-length": str(len(data))}
         try:
             async with (
                 asyncio.timeout(self._idle_timeout) as silence,
-                session.post(self._url, data=data, headers=headers, **self._request_settings()) as response,
+                session.post(self._url, data=body, headers=headers, **self._request_settings()) as response,
             ):
                 if response.status != 200:
                     hints["wait"] = _asked_wait(response.headers)
@@ -168,6 +172,13 @@ class Endpoint:
 
     async def aclose(self) -> None:
         await pool.release(self)
+
+
+async def _in_pieces(data: bytes) -> AsyncIterator[memoryview]:
+    """Written whole, a large body is copied several times and encrypted in one go, while every other stream waits."""
+    for start in range(0, len(data), _PIECE_BYTES):
+        yield memoryview(data)[start : start + _PIECE_BYTES]
+        await asyncio.sleep(0)
 
 
 async def _read_some(content: "aiohttp.StreamReader", limit: int) -> bytes:
