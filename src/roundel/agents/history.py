@@ -15,7 +15,7 @@ START = -1
 """The position before the first message."""
 
 
-class Ending(Struct, frozen=True, omit_defaults=True):
+class Ending(Struct, frozen=True, omit_defaults=True, gc=False):
     """How a hosted run ended. `code` and `message` are safe to show; `pending` names the caller's calls."""
 
     status: Literal["finished", "cancelled", "failed"]
@@ -26,7 +26,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     usages: list[Usage] = []
 
 
-class RunMark(Struct, frozen=True, array_like=True):
+class RunMark(Struct, frozen=True, array_like=True, gc=False):
     """Which hosted run wrote an entry, and how many of that run's messages were its input."""
 
     id: str
@@ -34,7 +34,7 @@ class RunMark(Struct, frozen=True, array_like=True):
     inputs: int
 
 
-class Entry(Struct, omit_defaults=True):
+class Entry(Struct, omit_defaults=True, gc=False):
     """Messages that follow the one at position `after`."""
 
     after: int
@@ -59,9 +59,7 @@ class History:
         self.saved = len(entries)  # how many entries are sealed
         self.nodes: list[Message] = []
         self._parents: list[int] = []
-        for entry in entries:
-            if entry.messages:
-                self._link(entry.after, entry.messages)
+        self._link(entries)
         self._run: RunMark | None = None
         self._call_ids: set[str] | None = None
         self.checkout(len(self.nodes) - 1)
@@ -96,7 +94,7 @@ class History:
                 new.append(message)
         if new:
             self._open_entry().messages.extend(new)
-            self._link(self.head, new)
+            self._link([Entry(self.head, new)])
             self._path += range(first, len(self.nodes))
             self.branch += new
             if self._call_ids is not None:
@@ -145,11 +143,14 @@ class History:
         last, mark = marked[-1]
         return PastRun(mark.token, [message for message in messages if message.role != "user"], last.ending)
 
-    def _link(self, after: int, messages: list[Message]) -> None:
-        first = len(self.nodes)
-        self.nodes += messages
-        self._parents.append(after)
-        self._parents += range(first, len(self.nodes) - 1)
+    def _link(self, entries: list[Entry]) -> None:
+        nodes, parents = self.nodes, self._parents
+        for entry in entries:
+            if messages := entry.messages:
+                parents.append(entry.after)
+                if len(messages) > 1:
+                    parents += range(len(nodes), len(nodes) + len(messages) - 1)
+                nodes += messages
 
     def _open_entry(self) -> Entry:
         if len(self.entries) > self.saved:

@@ -115,6 +115,11 @@ class Session:
     def state(self, value: Any) -> None:
         self.root._state = value
 
+    @property
+    def state_json(self) -> bytes:
+        """The state as JSON, for a reader who would only encode it again."""
+        return self.changed_state() or self._records.data.get("state", b"{}")
+
     def changed_state(self) -> bytes | None:
         """Take in changes to `state`, and return its JSON if there were any."""
         root = self.root

@@ -192,7 +192,8 @@ def record_writes(blob: str, changes: Changes) -> list[Statement]:
     writes: list[Statement] = [
         (
             "INSERT INTO roundel_records (thread, name, data) SELECT id, column1, column2 "
-            f"FROM held, (VALUES {marks(len(batch), f'(?, CAST(? AS {blob}))')}) AS v "
+            # In the other order, SQLite first copies the values to a temporary table.
+            f"FROM (VALUES {marks(len(batch), f'(?, CAST(? AS {blob}))')}) AS v CROSS JOIN held "
             "WHERE true ON CONFLICT (thread, name) DO UPDATE SET data = excluded.data",
             [value for row in batch for value in row],
         )

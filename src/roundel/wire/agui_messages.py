@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal, cast
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from roundel.agents.session import Session
 from roundel.chat.approvals import Answer, Approval
@@ -117,7 +117,7 @@ def reasoning_id(message_id: str) -> str:
 def write_thread(session: Session) -> Json:
     """What a client needs to show a conversation."""
     interrupts = [write_interrupt(approval) for approval in session.approvals]
-    return {"messages": write_messages(session.messages), "state": session.state, "interrupts": interrupts}
+    return {"messages": write_messages(session.messages), "state": Raw(session.state_json), "interrupts": interrupts}
 
 
 def write_messages(messages: Sequence[Message]) -> list[Json]:

@@ -65,7 +65,7 @@ def underlying(function: Any) -> Any:
 def digest(step: str, inputs: object) -> str:
     """What tells this use of a step from uses with other inputs."""
     try:
-        return hashlib.blake2s(_encode_inputs((step, inputs)), digest_size=12).hexdigest()
+        return hashlib.sha256(_encode_inputs((step, inputs))).hexdigest()[:24]
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"The arguments of step '{step}' must be plain data: {error}. "

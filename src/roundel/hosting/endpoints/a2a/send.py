@@ -197,4 +197,4 @@ def _for_history(given: wire.UserMessage, id: TaskId) -> Json:
 
 
 def _digest(value: object) -> str:
-    return hashlib.blake2s(json.encode(value, order="sorted"), digest_size=16).hexdigest()
+    return hashlib.sha256(json.encode(value, order="sorted")).hexdigest()[:32]
