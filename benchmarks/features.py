@@ -36,7 +36,7 @@ def cases() -> Iterator[tuple[str, str, Prepare]]:
 
 
 async def cost(prepare: Prepare, times: int, seconds: float, profile: cProfile.Profile | None) -> float | None:
-    """The median CPU ms of all this process's threads, after one run to warm up."""
+    """CPU ms of all threads, after one run to warm up. A median would leave out the garbage collections."""
     async with AsyncExitStack() as stack:
         if (act := await prepare(times, stack)) is None:
             return None
@@ -44,17 +44,17 @@ async def cost(prepare: Prepare, times: int, seconds: float, profile: cProfile.P
         gc.collect()
         samples: list[float] = []
         with profile or nullcontext():
-            while len(samples) < 3 or (sum(samples) < seconds and len(samples) < 200):
+            while len(samples) < 5 or (sum(samples) < seconds and len(samples) < 200):
                 began = time.process_time()
                 await act()
                 samples.append(time.process_time() - began)
-    return statistics.median(samples) * 1000
+    return statistics.mean(samples) * 1000
 
 
 async def measure(args: argparse.Namespace) -> list[str]:
     """Print the table, and return the rows that grew too fast."""
     print(f"{'job':19}{'through':19}{'CPU ms':>9}{'at 10x':>9}{'growth':>8}")
-    steep, profile = [], cProfile.Profile() if args.profile else None
+    steep, profile = [], cProfile.Profile(time.thread_time) if args.profile else None
     for job, name, prepare in cases():
         if not (any(word in job for word in args.jobs) and any(word in name for word in args.through)):
             continue

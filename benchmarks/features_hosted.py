@@ -66,17 +66,21 @@ def template(body: Json) -> list[bytes]:
     return json.dumps(body, ensure_ascii=False).encode().split(NEW_ID.encode())
 
 
-async def call(host: Host, path: str, body: list[bytes] | None, ending: bytes, tenant: int = 0) -> None:
+async def call(
+    host: Host, path: str, body: list[bytes] | None, ending: bytes, tenant: int = 0, method: str = ""
+) -> None:
     """GET, or POST a template, and check that `ending` is near the end of the answer."""
+    method = method or ("POST" if body else "GET")
     sent = [b"id%d" % next(serial)]
     incoming = [{"type": "http.request", "body": sent[0].join(body or [])}]
     headers = [(b"authorization", b"Bearer key%d" % tenant), (b"content-type", b"application/json")]
-    scope = {"type": "http", "method": "POST" if body else "GET", "path": path, "query_string": b"", "headers": headers}
+    scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": headers}
 
     async def receive() -> Json:
         return incoming.pop() if incoming else await asyncio.Future()
 
     async def send(message: Json) -> None:
+        assert message.get("status", 200) < 300, f"{path} answered {message['status']}"
         if data := message.get("body"):
             sent[0] = data
 
@@ -167,6 +171,16 @@ async def read_thread(store: str, times: int, stack: AsyncExitStack):
     return partial(call, host, "/agui/threads/long", None, b'"activeRunId"')
 
 
+async def save_and_delete(store: str, times: int, stack: AsyncExitStack):
+    host, records = await start(Job(), stack, store), await long_thread(200 * times)
+
+    async def act() -> None:
+        await put(host, thread := f"t{next(serial)}", records)
+        await call(host, f"/agui/threads/{thread}", None, b"", method="DELETE")
+
+    return act
+
+
 async def list_threads(store: str, times: int, stack: AsyncExitStack):
     host, records = await start(Job(), stack, store), await long_thread(1)
     await asyncio.gather(*(put(host, f"t{n}", records) for n in range(100 * times)))
@@ -188,6 +202,7 @@ HOSTED = {
 STORED = {
     "turn 2,000": next_turn,
     "read 2,000 turns": read_thread,
+    "save, delete 200": save_and_delete,
     "list 100 threads": list_threads,
     "1,000 tenants": many_tenants,
 }

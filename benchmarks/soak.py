@@ -15,7 +15,6 @@ import os
 import random
 import resource
 import signal
-import statistics
 import sys
 import tempfile
 import time
@@ -23,6 +22,7 @@ import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, aclosing
+from statistics import mean, median
 
 import aiohttp
 import features_inputs as inputs
@@ -136,7 +136,7 @@ async def hold(worker: Worker, args: argparse.Namespace) -> list[str]:
     print(f"{held['scopes']:,} streams open at once, {upstream:,} with a connection to the model. All ended rightly.")
     print(f"Each took {each_kib:.0f} KiB, and {each_ms:.2f} ms of CPU to open and end.")
     print(f"Holding them took {held['rss_mib']} MiB, and {(cpu[2] - cpu[1]) / args.seconds / 10:.1f}% of a core.")
-    return [name for name in ("tasks", "scopes") if after[name] > before[name]]
+    return left_open(before, after)
 
 
 def visits(worker: Worker, tenant: str, thread: str) -> dict[str, list]:
@@ -164,7 +164,7 @@ def visits(worker: Worker, tenant: str, thread: str) -> dict[str, list]:
 
 
 async def mixed(worker: Worker, args: argparse.Namespace) -> list[str]:
-    chance, done, samples = random.Random(0), Counter(), []
+    chance, done, samples, before = random.Random(0), Counter(), [], await worker.at_rest()
     large = [json.dumps(make()).encode() for make in LARGE_REQUESTS.values()]
 
     async def visit() -> None:
@@ -187,9 +187,14 @@ async def mixed(worker: Worker, args: argparse.Namespace) -> list[str]:
     print(", ".join(f"{number:,} {kind}" for kind, number in sorted(done.items())))
     # The first third fills caches and pools. Idle connections and feeds kept for rejoining come and go.
     third = max(1, len(samples) // 3)
-    early, late = samples[: -third or None][-third:], samples[-third:]
-    slack = {"blocks": 1.02, "rss_mib": 1.25, "files": 1.5, "tasks": 1, "scopes": 0}
-    return [name for name, most in slack.items() if min(s[name] for s in late) > most * max(s[name] for s in early)]
+    early, late = samples[-2 * third : -third] or samples, samples[-third:]
+    slack = {"blocks": 1.02, "rss_mib": 1.25, "files": 1.5}
+    grown = [name for name, most in slack.items() if mean(s[name] for s in late) > most * max(s[name] for s in early)]
+    return grown + left_open(before, samples[-1])
+
+
+def left_open(before: Json, after: Json) -> list[str]:
+    return [name for name in ("tasks", "scopes") if after[name] > before[name]]
 
 
 async def send_large(worker: Worker, fields: bytes) -> None:
@@ -228,7 +233,7 @@ async def stalls(worker: Worker, args: argparse.Namespace) -> list[str]:
                 gaps.clear()
                 await asyncio.gather(asyncio.sleep(0.5), *[send_large(worker, fields)] if name != "nothing" else [])
                 pauses.append(((await worker.stats())["busy"], max(gaps, default=0)))
-            busy, gap = (statistics.median(column) * 1000 for column in zip(*pauses, strict=True))
+            busy, gap = (median(column) * 1000 for column in zip(*pauses, strict=True))
             print(f"{name:22}{gap:15.0f}{busy:19.0f}", flush=True)
         for listener in listeners:
             listener.cancel()
