@@ -343,3 +343,11 @@ async def test_only_a_tool_declared_strict_is_sent_as_strict(api):
     assert (held["strict"], free.get("strict", False)) == (True, False)
     assert held.get("parameters", held.get("input_schema")) == schema | {"additionalProperties": False}
     assert free.get("parameters", free.get("input_schema")) == schema
+
+
+@pytest.mark.parametrize("api", [Chat, Responses])
+async def test_a_schema_written_for_openais_strict_mode_is_sent_unchanged(api):
+    fields = {"code": {"type": "string", "pattern": "^[A-Z]{3}$"}}
+    schema = {"type": "object", "properties": fields, "required": ["code"], "additionalProperties": False}
+    [tool] = (await body_for(api, tools=[ToolSpec("fly", "", schema, strict=True)]))["tools"]
+    assert tool.get("function", tool)["parameters"] == schema

@@ -52,7 +52,9 @@ def function_of(tool: ToolSpec, *, plain: bool = False) -> Json:
     if plain:
         function["parameters"] = plain_schema(schema)
     elif tool.strict:
-        return {**function, "parameters": strict_schema(schema) or schema, "strict": True}
+        # One that is closed was written for this mode, and rewriting it would stop its patterns being enforced.
+        closed = schema if schema.get("additionalProperties") is False else strict_schema(schema)
+        return {**function, "parameters": closed or schema, "strict": True}
     return function
 
 
