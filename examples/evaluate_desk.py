@@ -12,7 +12,7 @@ from _serving import serving
 
 from roundel import ChatClient, as_agent, as_chat_client
 from roundel.cli.demo.desk import create_desk
-from roundel.cli.demo.examples import EXAMPLES, TOOL_BIAS
+from roundel.cli.demo.examples import desk_client
 from roundel.evaluation import Correctness, Groundedness, Report, ToolCalls, evaluate
 from roundel.middleware import Cache
 from roundel.providers import client_for
@@ -48,9 +48,7 @@ async def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("desk-evaluation"), help="for the cache and the reports")
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
-    coaching = {"examples": EXAMPLES, "tool_bias": TOOL_BIAS, "max_tokens": 200}  # as `roundel demo` gives it
-    settings = coaching if given.model.startswith("local") else {}
-    async with client_for(given.model, **settings) as desk_model, client_for(given.judge) as judge_model:
+    async with desk_client(given.model) as desk_model, client_for(given.judge) as judge_model:
         await evaluate_desk(desk_model, judge_model, given.folder)
 
 

@@ -65,3 +65,16 @@ def test_at_a_keyboard_an_error_or_ctrl_c_ends_only_the_turn(cli):
             process.kill()
             os.close(ours)
             os.close(theirs)
+
+
+def test_a_logged_error_cannot_steer_the_terminal(cli):
+    cli.write(
+        "bad.py",
+        "from app import *\nhost.map_agui('/bad', as_agent(ScriptedClient(ValueError(f'a{chr(27)}[2Jb')), name='bad'))",
+    )
+    assert "a[2Jb" in cli.run("chat", "bad:host", "--key", "a", "--path", "bad", input="Hi\n", status=1).stderr
+
+
+def test_text_outside_the_terminals_encoding_gives_no_traceback(cli):
+    cli.env["PYTHONIOENCODING"] = "ascii"
+    assert cli.run("chat", "app:agent", input="é\n").stdout == "1: \\ufffd\\ufffd\n"

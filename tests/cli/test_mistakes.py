@@ -36,6 +36,7 @@ FILES = {
         ("demo --tenant initech", "acme or globex"),
         ("demo --chat --model gpt", "provider:model"),
         ("threads list", "no store at"),
+        ("threads list --store desk.db", "sqlite:///desk.db"),
     ],
 )
 def test_a_mistake_is_named(cli, command, cause):
@@ -57,6 +58,9 @@ def test_a_server_that_is_down_is_named(cli):
         cli.write("down.py", OPENAI.format(f", base_url='http://{address}/v1', max_retries=0"))
         assert address in cli.error("chat", "down:client", input="Hi\n")
         assert address in cli.error("chat", f"http://{address}/agent", input="Hi\n")
+        cli.env |= {"OPENAI_BASE_URL": f"http://{address}/v1", "OPENAI_API_KEY": "unused"}
+        greeting, error = cli.run("demo", "--chat", "--model", "openai:x", input="Hi\n", status=1).stderr.splitlines()
+        assert greeting.startswith("Talking to") and error.startswith("Error: ") and address in error
 
 
 def test_a_missing_extra_is_named(cli):

@@ -1,12 +1,11 @@
 """Joins the commands."""
 
-import logging
 from typing import Annotated
 
 import typer
 
 from roundel import __version__
-from roundel.cli import chat, check, evaluate, serve, store, threads
+from roundel.cli import chat, check, evaluate, output, serve, store, threads
 from roundel.cli.demo import command as demo
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -32,4 +31,4 @@ def roundel(
     ] = False,
 ) -> None:
     """Build AI agents, and serve them to many tenants."""
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    output.prepare()

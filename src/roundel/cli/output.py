@@ -1,5 +1,7 @@
 """Writes to the terminal. Results go to stdout and all else to stderr, so that results can be piped."""
 
+import io
+import logging
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -7,6 +9,21 @@ from collections.abc import Iterable, Sequence
 import typer
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))  # an error can quote a model's server
+
+
+def prepare() -> None:
+    """Set up the log and the standard streams, whose encoding may lack a character that a model or a file has."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter("%(levelname)s: %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    for stream, errors in ((sys.stdin, "replace"), (sys.stdout, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors)
 
 
 def plain(text: str) -> str:

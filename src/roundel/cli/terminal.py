@@ -1,7 +1,8 @@
 """A conversation with any agent, in the terminal."""
 
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +13,16 @@ from roundel.chat.updates import MessageDone, Notice, Progress, SubagentStarted
 from roundel.cli.background import Background
 from roundel.cli.output import ask, complain, is_yes, note, one_line, plain
 from roundel.errors import RemoteAgentError, UsageError
+from roundel.hosting import failures
 from roundel.remote import AGUIAgent
 
 
-def converse(agent: Agent, background: Background, session: Session | None = None) -> None:
+def converse(
+    agent: Agent,
+    background: Background,
+    session: Session | None = None,
+    explain: Callable[[RoundelError], RoundelError] = lambda error: error,
+) -> None:
     """Answer each line of input until it ends. At a keyboard, an error or Ctrl-C ends only the turn."""
     session = session or Session()
     if at_keyboard := sys.stdin.isatty():
@@ -26,27 +33,38 @@ def converse(agent: Agent, background: Background, session: Session | None = Non
         try:
             if line.strip():
                 _take_turn(agent, background, session, line.strip())
-        except (RoundelError, KeyboardInterrupt) as error:
+        except RoundelError as error:
+            if not at_keyboard:
+                raise explain(error) from None
+            complain(explain(error))
+        except KeyboardInterrupt:
             if not at_keyboard:
                 raise
-            if isinstance(error, RoundelError):
-                complain(error)
-            else:
-                note("Stopped.")
+            note("Stopped.")
 
 
 def converse_over_agui(url: str, headers: dict[str, str], background: Background, thread: str | None = None) -> None:
     """`converse`, with the agent at an AG-UI endpoint."""
     agent = AGUIAgent(url, headers=headers)
+    causes: list[RoundelError] = []
+
+    def keep_cause(record: logging.LogRecord) -> bool:
+        """A host tells only its log why a run failed. If it is in this process, that is the one line to show."""
+        reported = record.funcName == failures.report.__name__ and record.levelno >= logging.ERROR
+        found = [each for each in record.args or () if reported and isinstance(each, RoundelError)]
+        causes.extend(found)
+        return not found
+
+    def explain(error: RoundelError) -> RoundelError:
+        if isinstance(error, RemoteAgentError) and error.upstream_status == 401:
+            return UsageError(f"{url} refused the request (401). Pass a valid key with --key or ROUNDEL_API_KEY.")
+        return causes.pop() if causes else error
+
+    failures.log.addFilter(keep_cause)
     try:
-        converse(agent, background, agent.join(thread) if thread else None)
-    except RemoteAgentError as error:
-        if error.upstream_status == 401:
-            raise UsageError(
-                f"{url} refused the request (401). Pass a valid key with --key or ROUNDEL_API_KEY."
-            ) from error
-        raise
+        converse(agent, background, agent.join(thread) if thread else None, explain)
     finally:
+        failures.log.removeFilter(keep_cause)
         background.run(agent.aclose())
 
 

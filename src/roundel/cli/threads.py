@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated
 
 from msgspec import json
-from typer import Argument, Option, Typer
+from typer import Argument, Option, Typer, echo
 
 from roundel import Session, SessionKey, SessionStore
 from roundel.agents.store import SessionSummary
@@ -57,7 +57,7 @@ def export(thread: Thread = None, store: Store = DEFAULT_STORE, owner: Owner = N
                     "updatedAt": write_time(summary.updated_at),
                     **write_thread(Session.from_records(stored.records)),
                 }
-                print(json.encode(record).decode())
+                echo(json.encode(record))  # as bytes, since JSON is UTF-8 whatever the terminal's encoding
 
     asyncio.run(_with_threads(write, store, owner, agent, thread))
 
@@ -106,6 +106,8 @@ async def _with_threads(
 
 
 def _find_store(source: str) -> SessionStore:
+    if ":" not in source:
+        raise UsageError(f"--store takes a URL, such as sqlite:///{source}, or module:object.")
     found = store_from_url(source) if "://" in source else load(source, Host, SessionStore)
     store = found.store if isinstance(found, Host) else found
     if isinstance(store, SqliteStore) and not os.path.exists(store.path):  # opening it would make an empty one

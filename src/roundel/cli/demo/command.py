@@ -8,7 +8,7 @@ from roundel import ChatClient, providers
 from roundel.cli import server
 from roundel.cli.background import Background
 from roundel.cli.demo.desk import CALLERS, create_desk
-from roundel.cli.demo.examples import EXAMPLES, TOOL_BIAS
+from roundel.cli.demo.examples import desk_client
 from roundel.cli.output import note
 from roundel.cli.terminal import converse_over_agui
 from roundel.errors import UsageError
@@ -47,10 +47,8 @@ def demo(
 
 
 def _client(model: str) -> ChatClient:
-    if model.partition(":")[0] != "local":
-        return providers.client_for(model)
-    client = providers.client_for(model, examples=EXAMPLES, tool_bias=TOOL_BIAS, max_tokens=200)
-    assert isinstance(client, providers.Local)
-    note(f"Loading {client.model} ...")
-    client.load()
+    client = desk_client(model)
+    if isinstance(client, providers.Local):
+        note(f"Loading {client.model} ...")
+        client.load()
     return client

@@ -1,6 +1,7 @@
 """A made-up conversation that shows the embedded model when to use the desk's tools. Larger models need none."""
 
-from roundel import Message, ToolCall, ToolResult
+from roundel import ChatClient, Message, ToolCall, ToolResult
+from roundel.providers import client_for
 
 
 def _talk(question: str, answer: str) -> list[Message]:
@@ -40,3 +41,10 @@ EXAMPLES = [
 
 # After small talk the model tends to go on talking and make an order up. A needless call is the safer mistake.
 TOOL_BIAS = 1.8
+
+
+def desk_client(model: str) -> ChatClient:
+    """The client for "provider:model". Only an embedded model is given the examples."""
+    if model.partition(":")[0] != "local":
+        return client_for(model)
+    return client_for(model, examples=EXAMPLES, tool_bias=TOOL_BIAS, max_tokens=200)
