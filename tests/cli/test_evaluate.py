@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -49,3 +50,48 @@ def test_text_that_the_terminal_cannot_show_is_spelt_out(cli):
 )
 def test_a_mistake_is_one_line(cli, arguments, message):
     assert message in cli.error("eval", "app:agent", "cases.csv", *arguments)
+
+
+LIVE = """
+import os
+from roundel.remote import AGUIAgent
+
+def answer(question):
+    os.write(2, f"<{question}>".encode())
+    if os.access(f"crash-{question}", os.F_OK):
+        os._exit(9)
+    if os.access(f"down-{question}", os.F_OK):
+        raise ConnectionError
+    return question
+
+def remote(question, agent=AGUIAgent("http://127.0.0.1:9/never-called")):
+    return question
+"""
+
+
+def test_by_default_a_rerun_continues_an_unfinished_run_and_never_reuses_a_finished_one(cli):
+    cli.write("live.py", LIVE)
+    cli.write("cases.csv", "input\na\nb\nc\n")
+
+    def asked(trouble, status, *more):
+        cli.write(trouble, "")
+        done = cli.run("eval", "live:answer", "cases.csv", "-c", "regex=.", "--concurrency", 1, *more, status=status)
+        (cli.folder / trouble).unlink()
+        return "".join(re.findall("<(.)>", done.stderr))
+
+    assert asked("crash-b", 9) == "ab"
+    assert asked("down-c", 1) == "bc"
+    assert asked("down-c", 1, "--fresh") == "abc"
+    assert asked("nothing", 0) == "c"
+    assert asked("down-c", 0, "--threshold", 0.5) == "abc"
+    assert not list(cli.folder.glob(".roundel-eval*"))
+
+
+def test_a_target_that_no_journal_can_compare_runs_without_one(cli):
+    cli.write("live.py", LIVE)
+    assert "100.0%" in cli.run("eval", "live:remote", "cases.csv", "-c", "regex=.").stdout
+
+
+def test_a_target_that_cannot_be_asked_is_one_line(cli):
+    assert "For a Host" in cli.error("eval", "app:host", "cases.csv", "-c", "equals")
+    assert "app:as_agent" not in cli.error("eval", "app:agnet", "cases.csv", "-c", "equals")

@@ -218,3 +218,16 @@ async def test_a_mistake_is_refused_before_the_target_is_asked(changes, message)
     with pytest.raises(UsageError, match=message):
         await evaluate(**{"target": client, "cases": [Case("q", "a")], "evaluators": [Equals()]} | changes)
     assert not client.requests
+
+
+async def test_a_message_reaches_the_model_as_written_or_not_at_all():
+    inputs = [
+        [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
+        {"role": "nurse"},
+        [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
+        [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}, {"role": "user", "content": "And?"}],
+    ]
+    echo = ScriptedClient(otherwise=lambda request: request.messages[-1].text)
+    results = (await evaluate(echo, [Case(each) for each in inputs], lambda output: True)).results
+    assert [result.output for result in results] == ["Hi", '{"role":"nurse"}', None, None]
+    assert all("holds only text" in result.errors["target"] for result in results[2:])

@@ -37,6 +37,7 @@ def load(tmp_path):
         ("csv", ',id, input, expected,\n,a, "Open, today?", no,\n,b, Café, 007,\n'),
         ("jsonl", f"\ufeff{A}\r\n\r\n{B}"),
         ("jsonl", json.dumps([json.loads(A), json.loads(B)], indent=2)),
+        ("json", json.dumps({"cases": [json.loads(A), json.loads(B)]}, indent=2)),
         ("jsonl", f"# Ours\n{A},\n// and\n{B}\n"),
         ("csv", f"```csv\nid,input,expected\n{ROWS}```\n"),
         ("yaml", f"```yaml\n{YAML}```"),
@@ -68,6 +69,15 @@ def test_csv_cells_hold_tools_long_contexts_and_metadata(load):
     assert (len(cases[0].context), cases[0].metadata) == (200_000, {"topic": "t"})
 
 
+def test_a_table_inside_a_cell_is_not_taken_for_the_header(load):
+    table = "Our FAQ:\n| id | question | answer |\n| 1 | Open? | Yes |"
+    assert load("csv", f'input,context\nq,"{table}"\n') == [Case("q", context=table)]
+
+
+def test_a_column_that_only_resembles_a_field_is_metadata(load):
+    assert load("csv", "input,context_id,preference\nq,7,tea\n")[0].metadata == {"context_id": "7", "preference": "tea"}
+
+
 def test_another_encoding_is_named_and_never_guessed(load):
     data = ("id,input,expected\n" + ROWS).encode("cp1252")
     with pytest.raises(CasesError, match="line 3: This is not utf-8"):
@@ -95,6 +105,8 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ("jsonl", f'{A}\n{{"input": "q", "input": "r"}}', "line 2: The key 'input' is given twice"),
         ("jsonl", '{"input": "q", "expcted": "a"}', "line 1: 'expcted' looks like 'expected'"),
         ("jsonl", '{"input": "q", "tools": [{"name": "a", "args": {}}]}', "line 1: tools is a list"),
+        ("jsonl", '{"input": "q", "expected_ouput": "a"}', "line 1: 'expected_ouput' looks like"),
+        ("json", f'{{"cases": [\n{A},\n{{"id": "c"}}\n]}}', "line 3: The case has no input"),
         ("jsonl", f"{A}\n12", "line 2: A case is a mapping"),
         pytest.param("jsonl", '{"input":' + "[" * 100_000, "line 1: The case is nested too deeply", id="deep-json"),
         pytest.param("yaml", "[" * 1000, "line 1: The case is nested too deeply", id="deep-yaml"),

@@ -105,10 +105,20 @@ async def test_a_prompt_file_or_variable_that_the_target_reads_counts(reused, tm
     assert await reused(target) == [False] * 3
 
 
-@pytest.mark.parametrize("target", [AGUIAgent("http://127.0.0.1:9/a"), function("def f(q):\n import my_prompts")])
+PROXY = "class Lazy:\n __class__ = property(lambda self: 1 / 0)\ndef f(q, app=Lazy()): return q"
+
+
+@pytest.mark.parametrize(
+    "target", [AGUIAgent("http://127.0.0.1:9/a"), function("def f(q):\n import my_prompts"), function(PROXY)]
+)
 async def test_what_cannot_be_compared_needs_a_version(reused, target):
     with pytest.raises(UsageError, match="Give a version"):
         await reused(target)
+
+
+async def test_a_target_that_holds_a_models_weights_needs_a_version(reused):
+    with pytest.raises(UsageError, match="too much data"):
+        await reused(function("def f(q, weights=bytes(10**8)): return q"))
 
 
 async def test_a_file_cut_at_any_byte_loses_only_the_unfinished_line(reused, journal):

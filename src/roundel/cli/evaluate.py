@@ -1,8 +1,9 @@
 """`roundel eval`."""
 
-import sys
-from collections.abc import Callable
+import hashlib
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,9 +11,10 @@ from typer import Argument, Exit, Option
 
 from roundel import Agent, ChatClient, as_chat_client, evaluation, providers
 from roundel._util import run_blocking
-from roundel.cli.output import complain
+from roundel.cli.output import complain, note
 from roundel.cli.targets import load
 from roundel.errors import UsageError
+from roundel.evaluation.errors import JournalError
 from roundel.evaluation.report import checked_threshold, report_path
 
 _FUNCTION: Any = Callable
@@ -45,13 +47,19 @@ def evaluate(
     concurrency: Annotated[int, Option(help="How many to ask at once.")] = 8,
     timeout: Annotated[float, Option(help="Seconds for the target, and for each check.")] = 900,
     approve: Annotated[bool | None, Option("--approve/--refuse", help="The answer to every approval.")] = None,
-    journal: Annotated[Path | None, Option(help="Keep finished results here, and skip them on a rerun.")] = None,
+    journal: Annotated[Path | None, Option(help="Keep finished results here, and skip them on every rerun.")] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Do not continue an unfinished run.")] = False,
     target_version: Annotated[str | None, Option(help="Stands for what the journal cannot see.")] = None,
     encoding: Annotated[str, Option(help="That of the cases file.", show_default="UTF-8")] = "utf-8-sig",
 ) -> None:
-    """Score an agent, a client or a function on a file of cases."""
+    """Score an agent, a client or a function on a file of cases.
+
+    After a run that was cut short, or that failed with errors, the same command skips the finished cases.
+    """
     # Every mistake is found before the first model call is paid for.
     checked_threshold(threshold)
+    if fresh and journal:
+        raise UsageError("Give --fresh or --journal, not both. To start a journal again, delete its file.")
     paths = [report_path(path) for path in report or ()]
     if taken := {path.resolve() for path in paths} & {path.resolve() for path in (cases, journal) if path}:
         raise UsageError(f"A report would replace {taken.pop().name}. Give it another name.")
@@ -59,13 +67,17 @@ def evaluate(
     loaded = evaluation.load_cases(cases, encoding=encoding)
     found, judging = load(target, Agent, ChatClient, _FUNCTION), _judge(judge, judge_model)
     evaluators = [evaluator for each in check for evaluator in _evaluators(each, judging)]
+    unfinished = Path(f".roundel-eval-{hashlib.sha256(repr((target, cases.resolve())).encode()).hexdigest()[:12]}")
+    if fresh:
+        unfinished.unlink(missing_ok=True)
 
     async def run() -> evaluation.Report:
         async with AsyncExitStack() as clients:
             for each in (found, judging):
                 if isinstance(each, ChatClient):
                     await clients.enter_async_context(each)
-            return await evaluation.evaluate(
+            start = partial(
+                evaluation.evaluate,
                 found,
                 loaded,
                 evaluators,
@@ -73,19 +85,33 @@ def evaluate(
                 repeats=repeats,
                 timeout=timeout,
                 approve=approve,
-                journal=journal,
                 version=target_version,
                 name=target,
             )
+            return await (start(journal=journal) if journal else _continuing(start, unfinished))
 
     outcome = run_blocking(run)
-    # A model can answer in any script, and a pipe's encoding may lack it.
-    print(outcome.table(earlier).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    print(outcome.table(earlier))
     for path in paths:
         outcome.save(path, baseline=earlier)
-    if not outcome.passes(threshold):
+    passes, overall = outcome.passes(threshold), outcome.overall
+    if not journal and unfinished.exists():
+        # No journal can see a database or a server change, so one that nobody asked for must not outlive its run.
+        if passes or not 0 < overall.errors < len(outcome.results):
+            unfinished.unlink(missing_ok=True)
+        else:
+            note("The same command will try only the errors again. Add --fresh to ask every case.")
+    if not passes:
         complain(outcome.verdict(threshold))
         raise Exit(1)
+
+
+async def _continuing(start: Callable[..., Awaitable[evaluation.Report]], file: Path) -> evaluation.Report:
+    """Run with a journal if one can be kept. It cannot for a remote agent with no version, or in a read-only folder."""
+    try:
+        return await start(journal=file)
+    except JournalError:
+        return await start()
 
 
 def _judge(named: str | None, model: str | None) -> ChatClient | None:

@@ -22,7 +22,8 @@ def load(target: str, *kinds: type) -> Any:
         raise UsageError(f"{target!r} is not module:object. If it is a URL, begin it with http://.")
     module = _import(source)
     wanted = " or ".join(kind.__name__ for kind in kinds)
-    others = [f"{source}:{key}" for key, value in vars(module).items() if isinstance(value, kinds)]
+    own = {key: value for key, value in vars(module).items() if not _is_imported_code(value, module.__name__)}
+    others = [f"{source}:{key}" for key, value in own.items() if isinstance(value, kinds)]
     hint = f"Did you mean {' or '.join(others)}?" if others else f"It defines no {wanted}."
     found = module
     for part in name.split("."):
@@ -34,6 +35,10 @@ def load(target: str, *kinds: type) -> Any:
             f"{target} is of type {type(found).__name__}. This command takes: {wanted}.{f' {hint}' if others else ''}"
         )
     return found
+
+
+def _is_imported_code(value: object, module: str) -> bool:
+    return (inspect.isclass(value) or inspect.isroutine(value)) and getattr(value, "__module__", None) != module
 
 
 def _import(source: str) -> Any:

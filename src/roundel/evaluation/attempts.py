@@ -89,9 +89,23 @@ async def attempt(target: Target, case: Case, approve: Approve) -> Attempt:
 
 def _messages(given: Any) -> list[Message]:
     items = given if isinstance(given, list | tuple) else [given]
-    if not items or not all(isinstance(m, Message) or (isinstance(m, Mapping) and "role" in m) for m in items):
+    if not items or not all(map(_is_message, items)):
         return [Message("user", as_text(given))]
-    return [m if isinstance(m, Message) else Message(m["role"], as_text(m["content"])) for m in items]
+    return [each if isinstance(each, Message) else _message(each) for each in items]
+
+
+def _is_message(given: object) -> bool:
+    return isinstance(given, Message) or (isinstance(given, Mapping) and "role" in given and "content" in given)
+
+
+def _message(given: Mapping[str, Any]) -> Message:
+    """What cannot be sent as it was written is refused: the model would be scored on another question."""
+    content = given["content"]
+    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+        content = "\n".join(part["text"] for part in content)
+    if content is None or isinstance(content, list) or given.get("tool_calls") or given["role"] == "tool":
+        raise EvaluationError("A {role, content} message holds only text. For media or calls, give Message objects.")
+    return Message(given["role"], as_text(content))
 
 
 async def _converse(target: Agent | ChatClient, asked: list[Message], approve: Approve) -> Response[Any]:

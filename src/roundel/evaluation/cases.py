@@ -50,6 +50,7 @@ _NAMES = {
     "metadata": (),
 }
 _FIELDS = {name: field for field, others in _NAMES.items() for name in (field, *others)}
+_SHORT_NAME = 10
 
 
 @lru_cache(maxsize=1024)
@@ -73,9 +74,14 @@ def _assign(names: tuple[str, ...]) -> dict[str, str]:
         if found:
             chosen[field] = found[0]
     # A misspelt field would pass for metadata, and its check would silently leave the case out.
-    absent = [field for field in _NAMES if field not in chosen]
+    # Of the other names only the long ones count, as ordinary columns come near the short: preference, answerer.
+    absent = [
+        name for name, field in _FIELDS.items() if field not in chosen and (name == field or len(name) > _SHORT_NAME)
+    ]
     for name in names:
-        if not field_named(name) and (close := get_close_matches(_bare(name), absent, 1, 0.87)):
+        if field_named(name) or _bare(name).endswith(("id", "ids")):  # context_id is about the context
+            continue
+        if close := get_close_matches(_bare(name), absent, 1, 0.87):
             raise UsageError(f"{name!r} looks like {close[0]!r}. Correct it, or give it a name that differs more.")
     return chosen
 

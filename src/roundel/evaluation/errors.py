@@ -14,6 +14,10 @@ class RowError(CasesError):
         super().__init__(f"line {line}: {cause}")
 
 
+class JournalError(UsageError):
+    """No journal can be kept. Nothing has run yet."""
+
+
 class EvaluationError(RoundelError):
     """An attempt could not be scored."""
 

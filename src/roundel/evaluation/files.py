@@ -16,6 +16,7 @@ from roundel.evaluation.yaml_rows import yaml_rows
 
 _HEADER_WITHIN = 50
 _GAP = re.compile(r"(?:[\s,]+|(?:#|//).*)*+")
+_OPENING = re.compile(r'(\{\s*"cases"\s*:\s*)?\[', re.IGNORECASE)
 # What a chat model puts around a file that it writes.
 _FENCED = re.compile(r"(\s*)```\w*[ ]*(\n.*\n)```\s*", re.DOTALL)
 
@@ -62,11 +63,17 @@ def _cases(rows: Iterator[tuple[int, Any]]) -> Iterator[Case]:
 
 
 def _json_rows(text: str) -> Iterator[tuple[int, Any]]:
-    """Objects one after another, on one line each or several, bare or in one array. Comment lines are skipped."""
+    """Objects one after another, on one line each or several, bare, in one array, or in {"cases": [...]}.
+
+    Comment lines are skipped.
+    """
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-    if text.startswith("[", start) and text.endswith("]", 0, end):
-        start, end = start + 1, end - 1
+    if opening := _OPENING.match(text, start):
+        closer = "}" if opening[1] else ""
+        inner = text[:end].removesuffix(closer).rstrip()
+        if text.endswith(closer, 0, end) and inner.endswith("]"):
+            start, end = opening.end(), len(inner) - 1
     line, counted = 1, 0
     while (gap := _GAP.match(text, start)) and (start := gap.end()) < end:
         line, counted = line + text.count("\n", counted, start), start
@@ -128,13 +135,18 @@ def _records(lines: list[str], top: int, separator: str) -> Iterator[tuple[int, 
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
-    """The line and the separator that name the most fields, the input among them. What is above is a title."""
-    best, most = None, 0
+    """The first line, and its separator, that names the input and another field, or else the input alone.
+
+    What is above is a title. A later line never wins, since a cell can hold a table of its own.
+    """
+    best = None
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
         for separator in ",;\t|":
             fields = set(map(field_named, next(csv.reader([line], delimiter=separator), []))) - {None}
-            if "input" in fields and len(fields) > most:
-                best, most = (index, separator), len(fields)
+            if "input" in fields and len(fields) > 1:
+                return index, separator
+            if "input" in fields:
+                best = best or (index, separator)
     if best is None:
         raise RowError(1, "There is no header with an 'input' column. Add a row such as: id,input,expected")
     return best

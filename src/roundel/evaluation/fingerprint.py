@@ -24,6 +24,7 @@ from roundel.chat.client import ChatClient, DelegatingChatClient
 from roundel.tools.tool import FunctionTool
 
 _MOST_VALUES = 1_000_000
+_BYTES_PER_VALUE = 64  # so that a model's weights count as too much
 _SCALARS = (str, bytes, int, float, bool, complex, type(None))
 # They hold the state of the process, and nothing that shapes an answer.
 _MACHINERY = (logging.Logger, asyncio.AbstractEventLoop, asyncio.Future, threading.Thread, Executor, type(os.environ))
@@ -41,12 +42,22 @@ class Fingerprint:
     def __init__(self, root: object) -> None:
         self.unseen: str | None = None
         self._files = hashlib.sha256()
-        state, stack = hashlib.sha256(), [root]
+        self._state = hashlib.sha256()
+        try:
+            self._follow(root)
+        except Exception as error:  # a lazy proxy runs its own code as soon as it is looked at
+            self.unseen = f"looking into it raised {type(error).__name__}"
+        self.state, self.files = self._state.hexdigest(), self._files.hexdigest()
+
+    def _follow(self, root: object) -> None:
+        state, stack, left = self._state, [root], _MOST_VALUES
         seen: dict[int, tuple[int, object]] = {}  # holds each object, so that its id is not given to another
-        for _ in range(_MOST_VALUES):
-            if not stack:
-                break
+        while stack:
             value = stack.pop()
+            left -= 1 + (len(value) // _BYTES_PER_VALUE if type(value) is str or type(value) is bytes else 0)
+            if left < 0:
+                self.unseen = "it holds too much data to compare"
+                return
             if type(value) in _SCALARS:
                 state.update(f"{value!a},".encode())
             elif id(value) in seen:
@@ -57,9 +68,6 @@ class Fingerprint:
                 parts = list(self._parts(value))
                 state.update(f"{type(value).__qualname__}({len(parts)}".encode())
                 stack += parts
-        else:
-            self.unseen = "it holds too much data to compare"
-        self.state, self.files = state.hexdigest(), self._files.hexdigest()
 
     def _parts(self, value: Any) -> Iterable[object]:
         kind = type(value)

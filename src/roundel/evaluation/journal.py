@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from msgspec import DecodeError, Struct, json
 
-from roundel.errors import UsageError
+from roundel.evaluation.errors import JournalError
 from roundel.evaluation.fingerprint import Fingerprint
 from roundel.evaluation.results import Result
 
@@ -36,7 +36,7 @@ class Journal:
         self._file.seek(0)
         start = self._file.read(len(_HEADER))
         if not _HEADER.startswith(start):
-            raise UsageError(
+            raise JournalError(
                 f"{self._file.name} is not an evaluation's journal, so it was left alone. Name a new file."
             )
         self._write(_HEADER[len(start) :])
@@ -62,7 +62,7 @@ def open_journal(path: str | os.PathLike[str], setup: object, version: str | Non
     """The journal for a target and its evaluators, as they are now."""
     before = Fingerprint((setup, version))
     if before.unseen and version is None:
-        raise UsageError(
+        raise JournalError(
             f"A rerun could not tell whether the target or an evaluator has changed: {before.unseen}. "
             "Give a version (--target-version), and change it whenever they change."
         )
@@ -70,7 +70,7 @@ def open_journal(path: str | os.PathLike[str], setup: object, version: str | Non
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         file = open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
     except OSError as error:
-        raise UsageError(f"The journal {path} cannot be opened: {error.strerror}.") from None
+        raise JournalError(f"The journal {path} cannot be opened: {error.strerror}.") from None
     with file:
         journal = Journal(file, _name(before))
         try:

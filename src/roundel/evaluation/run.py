@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import hashlib
+import inspect
 import logging
 import os
 import sys
@@ -159,12 +160,27 @@ def _storable(text: str) -> str:
 def _check_settings(target: object, concurrency: int, repeats: int, timeout: float | None) -> None:
     if not isinstance(target, Agent | ChatClient) and not callable(target):
         raise UsageError(f"A target is an agent, a chat client or a function, not {type(target).__name__}.")
+    if not isinstance(target, Agent | ChatClient) and not _takes_one_argument(target):
+        raise UsageError(
+            "A target is an agent, a chat client, or a function of one argument: the case's input. "
+            "For a Host, evaluate one of its agents, or an AGUIAgent with its URL."
+        )
     refuse_shared_session(target)
     for setting, value in {"concurrency": concurrency, "repeats": repeats}.items():
         if not isinstance(value, int) or value < 1:
             raise UsageError(f"{setting} must be a whole number from 1 up, not {value!r}.")
     if timeout is not None and not timeout > 0:
         raise UsageError(f"timeout must be more than 0 seconds, or None, not {timeout!r}.")
+
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind("")
+    except TypeError:
+        return False
+    except ValueError:  # some built-in functions do not say
+        pass
+    return True
 
 
 def _by_name(given: Evaluators, cases: list[Case]) -> dict[str, Evaluator]:
