@@ -207,3 +207,10 @@ async def test_a_name_that_the_hub_lacks_is_named(tmp_path):
 def test_the_missing_extra_is_named():
     error = last_error("import sys; sys.modules['mistralrs'] = None; from roundel.providers import Local; Local()")
     assert "MissingExtraError" in error and "'local' extra" in error
+
+
+def test_a_model_that_lacks_a_shard_is_not_taken_for_whole(tmp_path):
+    for name in ("config.json", "tokenizer.json", "model-00001-of-00002.safetensors"):
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(UsageError, match="all its safetensors"):
+        Local(tmp_path).load()

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ os.environ.setdefault("RUST_LOG", "error")
 import mistralrs
 
 _FILES = ["config.json", "generation_config.json", "tokenizer*", "chat_template.*", "model*.safetensors*"]
+_SHARD = re.compile(r"-of-(\d+)\.safetensors$")
 _MOST_CHARACTERS_PER_TOKEN = 32  # on average over a whole context; prose has about four
 
 
@@ -142,7 +144,7 @@ def find_model(model: str) -> Path:
         folder = _download(model)
     if not _is_whole(folder):
         raise UsageError(
-            f"{model} is not a model that Local can run: it needs config.json, tokenizer.json and safetensors."
+            f"{model} is not a model that Local can run: it needs config.json, tokenizer.json and all its safetensors."
         )
     return folder
 
@@ -161,6 +163,8 @@ def _download(name: str) -> Path:
 
 
 def _is_whole(folder: Path) -> bool:
-    return (
-        (folder / "config.json").exists() and (folder / "tokenizer.json").exists() and any(folder.glob("*.safetensors"))
-    )
+    """A download that was cut short can leave only some of a large model's shards."""
+    weights = [file.name for file in folder.glob("*.safetensors")]
+    totals = Counter(int(shard[1]) for name in weights if (shard := _SHARD.search(name)))
+    described = (folder / "config.json").exists() and (folder / "tokenizer.json").exists()
+    return described and bool(weights) and all(found >= total for total, found in totals.items())
