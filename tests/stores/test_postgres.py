@@ -2,6 +2,7 @@ import asyncio
 import base64
 import subprocess
 import threading
+import traceback
 import uuid
 from contextlib import aclosing, nullcontext
 
@@ -16,6 +17,7 @@ from roundel.testing import StoreContract
 from tests.hosting.endpoints.agui.desk import Desk
 from tests.hosting.endpoints.agui.machine import check_conversations
 from tests.support.agui import user
+from tests.support.postgres import running_postgres
 from tests.support.serving import until
 
 pytestmark = pytest.mark.xdist_group("postgres")
@@ -149,6 +151,25 @@ async def test_a_client_that_freezes_inside_a_transaction_loses_its_locks(store,
     assert (await store.list_sessions(*key[:2])).sessions[0].title == ""
 
 
+async def test_saves_and_deletions_outlast_a_crash_of_a_server_that_does_not_sync_by_default():
+    with running_postgres(fsync="off", synchronous_commit="off", wal_writer_delay="10s") as server:
+
+        async def before_a_crash(work):
+            async with aclosing(PostgresStore(server.url("postgres"))) as store:
+                value = await work(store)
+            server.stop()
+            server.start()
+            return value
+
+        async def read_and_delete(store):
+            assert (await store.get_session(key)).records == {"a": b"1"}
+            await store.delete_session(key)
+
+        key = await before_a_crash(write)
+        await before_a_crash(read_and_delete)
+        assert server.sql("SELECT count(*) FROM roundel_records") == "0"
+
+
 async def test_a_cursor_that_postgresql_could_not_hold_is_bad_input(store):
     with pytest.raises(UsageError, match="cursor"):
         await store.list_sessions("acme", "support", cursor=base64.urlsafe_b64encode(rb'[1,"\u0000"]').decode())
@@ -198,7 +219,7 @@ async def test_an_error_names_the_cause_and_not_the_password(postgres, password,
     async with aclosing(store_from_url(url)) as store:
         with pytest.raises(StoreError, match=cause) as caught:
             await store.open()
-    assert "hunter2" not in str(caught.value)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize("option", ["pool_size=0", "pool_size=many", "timeout=-1", "timeout=nan"])

@@ -15,8 +15,17 @@ from roundel.stores.sql import Mode, SqlStore, Statement, Steps, check_version, 
 
 T = TypeVar("T")
 
+# A condition that always holds, and makes its transaction wait for the disk. A stronger setting is left as it is.
+# Set for the connection instead, it would not outlast a pooler's next transaction.
+_SYNCED = (
+    "CASE current_setting('synchronous_commit') WHEN 'off' "
+    "THEN set_config('synchronous_commit', 'on', true) = 'on' ELSE true END"
+)
 # The server ends the transaction of a client that has frozen, whose locks would otherwise stay for ever.
-_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '4s'"
+_BEGIN = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '4s'; "
+    f"SELECT WHERE {_SYNCED}"
+)
 _SCHEMA_LOCK = int.from_bytes(b"roundel")
 _SCAN_SECONDS = 600.0
 
@@ -25,7 +34,7 @@ def _at_once(first: Statement, others: Sequence[Statement]) -> Steps[Sequence[An
     """A chain as one statement: one round trip, and no lock is held while the client has the turn."""
     parts = "".join(f", w{number} AS ({statement})" for number, (statement, _) in enumerate(others))
     arguments = [value for _, values in (first, *others) for value in values]
-    return (yield f"WITH held AS ({first[0]}){parts} SELECT * FROM held", arguments)
+    return (yield f"WITH held AS ({first[0]}){parts} SELECT * FROM held WHERE {_SYNCED}", arguments)
 
 
 class PostgresStore(SqlStore):
@@ -34,7 +43,8 @@ class PostgresStore(SqlStore):
     The URL takes libpq's TLS options, and two of its own: `pool_size`, the most connections that a process opens
     (10), and `timeout`, the seconds that the database has to answer a statement (5).
 
-    Every write is synced. Were a crash of the server to lose a step, the run would go on and leave a gap in its turn.
+    Every save is synced, also where `synchronous_commit` is off. Were a crash of the server to lose a step, the run
+    would go on and leave a gap in its turn.
     """
 
     blob = "BYTEA"

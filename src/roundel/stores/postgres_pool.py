@@ -85,8 +85,6 @@ class Pool:
 
     def _failure(self, error: Exception, *, away: bool) -> StoreError:
         reason = "it did not answer in time" if isinstance(error, TimeoutError) else str(error)
-        if type(error) is ValueError:  # from a URL that did not parse, so it may quote the password
-            reason = "its URL is not valid. Check the port, and percent-encode the password."
         message = f"Cannot use the PostgreSQL store: {reason}"
         if away:
             self._trouble = message
@@ -116,6 +114,10 @@ class Pool:
         except RoundelError:
             raise
         except Exception as error:
+            if type(error) is ValueError:  # it may quote the password, which a traceback would show
+                raise StoreError(
+                    "The PostgreSQL store's URL is not valid. Check the port, and percent-encode the password."
+                ) from None
             # A server with no room for one more connection still serves those that are open.
             raise self._failure(error, away=not isinstance(error, asyncpg.TooManyConnectionsError)) from error
 
