@@ -93,6 +93,21 @@ async def test_threads_with_a_live_run_are_left_for_the_next_copy(stores):
     assert await records(target, "theirs") == {"a": b"live", "b": b"2"}
 
 
+async def test_a_last_save_in_the_same_tick_as_the_one_that_was_copied_is_fetched(stores):
+    source, target = stores
+
+    def stop_the_clock():
+        yield "UPDATE roundel_threads SET updated = 1700000000", ()
+
+    lease = await write(source, "t", {"a": b"1"}, release=False)
+    await source.transact(stop_the_clock, "write")
+    await copy(source, target)
+    await source.save(lease, {"b": b"2"}, release=True)
+    await source.transact(stop_the_clock, "write")
+    assert await copy(source, target) == {"copied": 1}
+    assert await records(target, "t") == {"a": b"1", "b": b"2"}
+
+
 async def test_an_approval_asked_on_sqlite_is_answered_on_postgresql(tmp_path, postgres_url):
     desk, file = Desk(call("refund", amount=5)), f"sqlite:///{tmp_path}/desk.db"
     async with desk.serve(store=file) as client:
@@ -108,3 +123,9 @@ def test_a_source_that_does_not_exist_is_an_error(tmp_path):
     done = command(f"sqlite:///{tmp_path}/typo.db", f"sqlite:///{tmp_path}/new.db")
     assert done.returncode == 1 and "There is no store at" in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_target_in_memory_is_an_error(tmp_path):
+    (tmp_path / "desk.db").touch()
+    done = command(f"sqlite:///{tmp_path}/desk.db", "sqlite://")
+    assert done.returncode == 1 and "in memory" in done.stderr

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Typer
 
 from roundel.cli.output import note
 from roundel.errors import UsageError
-from roundel.stores import SqliteStore, store_from_url
+from roundel.stores import MemoryStore, SqliteStore, store_from_url
 from roundel.stores.copy import Outcome, copy_sessions
 from roundel.stores.sql import SqlStore
 
@@ -35,6 +35,8 @@ def copy(
         raise UsageError("FROM and TO are the same store.")
     reading, writing = store_from_url(source), store_from_url(target)
     assert isinstance(reading, SqlStore) and isinstance(writing, SqlStore)
+    if isinstance(reading, MemoryStore) or isinstance(writing, MemoryStore):
+        raise UsageError("A store in memory ends with this command. Name a file, as in sqlite:///desk.db.")
     if isinstance(reading, SqliteStore) and not os.path.exists(reading.path):
         raise UsageError(f"There is no store at {reading.path}.")
     counts = asyncio.run(_copy(reading, writing))

@@ -1,6 +1,7 @@
 """Copies conversations from one SQL store to another."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
@@ -58,7 +59,7 @@ def _export(id: int) -> Steps[Sequence[Any]]:
     """One statement, so that the time is that of these very records."""
     return (
         yield (
-            "SELECT title, updated, deleted, name, data FROM roundel_threads t "
+            "SELECT title, updated, deleted, expires > {now}, name, data FROM roundel_threads t "
             f"LEFT JOIN roundel_records r ON r.thread = id WHERE id = ? AND {_CHANGED} IS NOT NULL",
             (id,),
         )
@@ -66,7 +67,9 @@ def _export(id: int) -> Steps[Sequence[Any]]:
 
 
 def _import(blob: str, key: Sequence[str], rows: Sequence[Any]) -> Steps[Outcome]:
-    title, updated, deleted, *_ = rows[0]
+    title, updated, deleted, live, *_ = rows[0]
+    if live:  # the run's last save may come within the same tick of the clock, and must still count as a change
+        updated = math.nextafter(updated, 0)
     claim = (
         "INSERT INTO roundel_threads AS t (isolation, agent, thread, title, updated, deleted) "
         "VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (isolation, agent, thread) DO UPDATE SET title = excluded.title, "
