@@ -63,7 +63,7 @@ async def test_a_run_that_has_just_ended_is_the_same_from_any_event_on(redis, ke
     async with replicas(Desk(call("look_up", order=1), "It has\n\nshipped."), redis) as (a, b):
         run = await a.run(user("u"), runId="r")
         await until(lambda: b"RUN_FINISHED" in relayed(keys))
-        for last in range(len(run.events)):
+        for last in range(len(run.events) + 1):
             async with rejoined(b, "r", last=last) as events:
                 assert [event async for event in events] == run.events[last:]
 
@@ -91,6 +91,21 @@ async def test_a_rejoin_that_loses_redis_closes_what_is_open_and_goes_on_from_th
             go_on.set()
             run = await finish(events, read)
         assert (run.last["type"], snapshot(run)[-2:]) == ("RUN_FINISHED", ["Half done.", "Done."])
+
+
+async def test_a_rejoin_that_loses_redis_also_closes_what_was_opened_before_it(redis, keys):
+    desk = Desk(["One ", second := asyncio.Event(), "two ", third := asyncio.Event(), "three."])
+    async with replicas(desk, redis) as (a, b):
+        seen = await start(a)
+        await until(lambda: b"One" in relayed(keys))
+        async with rejoined(b, "r", last=len(seen)) as events:
+            second.set()
+            seen += await read_until(events, TEXT)
+            redis.stop()
+            seen += await read_until(events, "MESSAGES_SNAPSHOT")
+            third.set()
+            run = await finish(events, seen)
+        assert len(run.of("TEXT_MESSAGE_END")) == 1 and snapshot(run)[-1] == "One two three."
 
 
 async def test_a_hung_redis_holds_up_neither_a_run_nor_a_rejoin(redis):

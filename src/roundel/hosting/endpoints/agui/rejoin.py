@@ -115,6 +115,15 @@ def _token(stored: StoredSession, run_id: str) -> str | None:
     return past.token if past else None
 
 
+async def _recall(relay: "Relay", token: str, count: int, spans: Spans) -> None:
+    """Go over the frames that a client had before it rejoined, as far as Redis still has them."""
+    seen = 0
+    while seen < count and (frames := await relay.read(token, seen, wait_for_stream=False)):
+        for frame in frames[: count - seen]:
+            spans.see(frame)
+        seen += len(frames)
+
+
 class _Follower:
     """Serves one client a run whose feed is not in this process. `begun` is a stream that has had its first events."""
 
@@ -142,14 +151,15 @@ class _Follower:
                     await self._reload()
                 if relay:
                     await self._wait_for_a_worker()
+                    await _recall(relay, token, after, spans)
                     await self._from_relay(relay, token, 1 if own else after, spans)  # RUN_STARTED goes out once
                     if self._feed.count > own and not spans.ended:  # a snapshot must not be older than what was relayed
                         await self._reload()
             finally:
-                for event in spans.closing():
-                    _push_unnumbered(self._feed, event)
-                relayed = self._feed.count - own
-                if not self._feed.count:
+                if relayed := self._feed.count - own:  # otherwise this is a new stream, with nothing open
+                    for event in spans.closing():
+                        _push_unnumbered(self._feed, event)
+                if not (self._feed.count or spans.ended):
                     self._writer.start()
             if not spans.ended:
                 await self._from_store(midway=bool(after or relayed))
