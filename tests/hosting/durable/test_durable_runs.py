@@ -1,6 +1,7 @@
 """The rules of conversations, for runs that go through the queue."""
 
 import asyncio
+import traceback
 from contextlib import asynccontextmanager
 
 import pytest
@@ -10,6 +11,7 @@ from roundel import Agent, SessionStore, as_agent, current_run, tool
 from roundel.errors import StoreError, UsageError
 from roundel.hosting import ApiKeys, Caller, Durable, Limits
 from roundel.hosting.durable import worker
+from roundel.hosting.durable.jobs import Jobs
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import workflow
@@ -66,7 +68,7 @@ async def started(client, *messages, **fields):
 
 async def test_turns_repeats_and_edits_behave_as_in_any_run(url):
     job = Job()
-    async with connect(durable_host(url, job.build)) as client:
+    async with connect(durable_host(f"{url}?pool_size=5&timeout=9", job.build)) as client:  # the store's own options
         assert [(await client.run(user("1", "a"), runId="r")).text for _ in range(2)] == ["a 3", "a 3"]
         assert (await client.run(user("2", "b"))).text == "b 3"
         assert (await client.run(user("2", "c"))).text == "c 3"
@@ -133,6 +135,39 @@ async def test_a_shutdown_leaves_the_run_to_the_next_worker_and_a_cancellation_i
         a, b = [Run([event async for event in events_of(response)]) for response in responses]
     assert (a.text, b.outcome["type"]) == ("wait a 3", "cancelled")
     assert job.ran[4:] == ["wait a 2", "wait a 3"]
+
+
+async def test_a_run_that_stalls_past_its_lease_while_it_is_accepted_never_holds_its_thread(url, monkeypatch):
+    job, store, add = Job(), MemoryStore(), Jobs.add
+
+    def expire():
+        yield "UPDATE roundel_threads SET expires = 1 WHERE thread = 't'", ()
+
+    async def renew_nothing(leases, ttl):
+        return ["held"] * len(leases)
+
+    async def add_and_stall(jobs, queued):
+        monkeypatch.setattr(Jobs, "add", add)
+        await store.transact(expire, "write")
+        await add(jobs, queued)
+        while await jobs.has_at_least(1, queued):
+            await asyncio.sleep(0.05)
+
+    monkeypatch.setattr(Jobs, "add", add_and_stall)
+    monkeypatch.setattr(store, "renew", renew_nothing)
+    async with connect(durable_host(url, job.build, host={"store": store})) as client, asyncio.timeout(60):
+        assert (await client.post(user("1", "stalled"))).is_error
+        assert (await client.run(user("2", "next"))).text == "next 3"
+
+
+async def test_a_run_whose_job_was_left_in_another_database_is_queued_again_by_the_next_request(url, tmp_path):
+    job, host = Job(), {"store": MemoryStore()}
+    old = durable_host(f"sqlite:///{tmp_path}/queue.db", job.build, host=host, concurrency=0)
+    async with connect(old) as client, started(client, user("1", "moved")):
+        pass
+    async with connect(durable_host(url, job.build, host=host)) as client:
+        assert (await client.post(user("2"))).status_code == 409
+        await until(lambda: "moved 3" in job.ran, 60)
 
 
 async def test_a_chat_agents_approval_runs_once_and_it_gets_the_requests_tools_and_context(url):
@@ -221,3 +256,10 @@ async def test_mistakes_are_named_at_start_up(url):
         with pytest.raises(UsageError, match="already in use"):
             async with durable_host(url, Job().build).lifespan():
                 pass
+
+
+@pytest.mark.parametrize("rest", ["x@hunter2@127.0.0.1/desk", "hunter2/desk", "x@127.0.0.1:hunter2/desk"])
+def test_a_url_that_does_not_parse_is_refused_without_its_password(rest):
+    with pytest.raises(UsageError, match="percent-encode") as caught:
+        Durable(f"postgresql://desk:{rest}", agents=["job"])
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))

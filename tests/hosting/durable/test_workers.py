@@ -13,7 +13,7 @@ from tests.support.agui import Client, Run, approve, events_of, user
 from tests.support.programs import free_port, listening
 from tests.support.serving import until
 
-pytestmark = pytest.mark.xdist_group("postgres")
+pytestmark = pytest.mark.xdist_group("workers")  # worth a server of their own, to run beside the other tests
 STEPS = ["look", "write", "pay", "ship"]
 
 
@@ -39,6 +39,9 @@ class Shop:
             Client(self._http, f"http://127.0.0.1:{port}/agui", f"key-of-{name}") for name in ("ada", "bob")
         )
         return process
+
+    async def start_front_and_worker(self, **env):
+        return await asyncio.gather(*(asyncio.to_thread(self.start, concurrency, **env) for concurrency in (0, 8)))
 
     @property
     def log(self):
@@ -80,7 +83,7 @@ def dump(postgres, url, schema):
 
 
 async def test_a_killed_workers_runs_finish_by_themselves_with_no_finished_step_repeated(shop, postgres):
-    front, first, both = shop.start(concurrency=0), shop.start(), ("acme", "globex")
+    (front, first), both = await shop.start_front_and_worker(), ("acme", "globex")
     clients = (front.ada, front.bob)
     for client in clients:
         await send_and_leave(client, user("1", "private words"), runId="one", forwardedProps={"auth": "props-secret"})
@@ -119,14 +122,14 @@ async def test_a_killed_workers_runs_finish_by_themselves_with_no_finished_step_
 
 
 async def test_one_stream_lasts_through_a_stopped_and_a_frozen_worker(shop, redis):
-    front, first = shop.start(concurrency=0, REDIS=redis.url), shop.start(REDIS=redis.url)
+    front, first = await shop.start_front_and_worker(REDIS=redis.url)
     async with front.ada.open(user("1")) as events:
         seen = [await anext(events)]
         while seen[-1].get("stepName") != "point":  # live, from the worker
             seen.append(await anext(events))
         first.terminate()
-        await until(lambda: first.poll() is not None, 60)
         second = shop.start(REDIS=redis.url)
+        await until(lambda: first.poll() is not None, 60)
         await shop.reached("written", second)
         shop.open("written")
         paused = Run(seen + [event async for event in events])

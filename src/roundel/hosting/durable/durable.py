@@ -69,7 +69,7 @@ class Durable:
 
     def reserving(self, store: SessionStore) -> SessionStore:
         """A durable agent's store, for endpoints."""
-        return ReservedStore(store, self._jobs.cancel, self._jobs.is_cancelled)
+        return ReservedStore(store, self._jobs)
 
     async def accept(self, gate: Gate, run: runs.Run, request: Request, *, legacy: bool) -> None:
         """Leave a run that has its lease to the workers. Once this returns, the run will come to an end."""

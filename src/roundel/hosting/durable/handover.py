@@ -1,7 +1,7 @@
 """A queued run as its thread keeps it, and as a job names it."""
 
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct, json
 
@@ -11,6 +11,9 @@ from roundel.chat.messages import Message
 from roundel.chat.options import ToolSpec
 from roundel.errors import SessionBusyError, UsageError
 from roundel.hosting.auth import Caller
+
+if TYPE_CHECKING:
+    from roundel.hosting.durable.jobs import Jobs
 
 HANDOVER = "handover"
 
@@ -86,19 +89,15 @@ def open_handover(records: Mapping[str, bytes]) -> Handover | None:
 class ReservedStore(SessionStore):
     """A store as endpoints see it: a durable run holds its thread also while it is queued or between two workers."""
 
-    def __init__(
-        self,
-        inner: SessionStore,
-        cancel: Callable[[Job], Awaitable[None]],
-        is_cancelled: Callable[[Job], Awaitable[bool]],
-    ) -> None:
-        self._inner, self._cancel, self._is_cancelled = inner, cancel, is_cancelled
+    def __init__(self, inner: SessionStore, jobs: "Jobs") -> None:
+        self._inner, self._jobs = inner, jobs
 
     async def acquire(self, lease: Lease, ttl: float) -> dict[str, bytes]:
         records = await self._inner.acquire(lease, ttl)
         if handover := open_handover(records):
             await self._inner.save(lease, {}, sync=False, release=True)
-            raise SessionBusyError(cancelling=await self._is_cancelled(handover.job))
+            await self._jobs.restore(handover.job)
+            raise SessionBusyError(cancelling=await self._jobs.is_cancelled(handover.job))
         return records
 
     async def get_session(self, key: SessionKey) -> StoredSession | None:
@@ -111,7 +110,7 @@ class ReservedStore(SessionStore):
         # A worker takes the lease and then looks for a cancellation, so in this order it cannot miss both.
         stored = await self._inner.get_session(key)
         if stored and (handover := open_handover(stored.records)) and handover.job.run_id == run_id:
-            await self._cancel(handover.job)
+            await self._jobs.cancel(handover.job)
         return await self._inner.request_cancel(key, run_id)
 
     async def save(

@@ -18,7 +18,8 @@ from roundel.hosting.durable.handover import Job
 with needs_extra("dbos"):
     from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, _dbos
     from dbos import error as dbos_errors
-    from sqlalchemy.exc import SQLAlchemyError
+    from sqlalchemy import make_url
+    from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 T = TypeVar("T")
 Finish: TypeAlias = Callable[[Job], Coroutine[Any, Any, float | None]]
@@ -31,6 +32,7 @@ _RUNS, _CANCELS = "roundel.runs", "roundel.cancels"  # apart, so that a cancella
 _VERSION = "roundel-1"
 _POLL_SECONDS = 0.25
 _PAGE = 1000
+_UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
 
 
 class Jobs:
@@ -39,7 +41,7 @@ class Jobs:
     _client: DBOSClient  # unlike DBOS itself, it can fail when the database is down, instead of waiting for it
 
     def __init__(self, url: str, concurrency: int) -> None:
-        self._url, self._concurrency = url, concurrency
+        self._url, self._concurrency = _for_dbos(url), concurrency
 
     async def start(self, executor: str, finish: Finish) -> None:
         """Create DBOS's tables if need be, and begin to take jobs under this executor id."""
@@ -103,6 +105,11 @@ class Jobs:
     async def add(self, job: Job) -> None:
         await self._enqueue(_RUNS, job)
 
+    async def restore(self, job: Job) -> None:
+        """Queue a job again if DBOS does not have it, as when its thread was copied here or came from a backup."""
+        if not await self._list(workflow_id_prefix=_id(_RUNS, job), status=_UNFINISHED, limit=1):
+            await self.add(job)
+
     async def cancel(self, job: Job) -> None:
         """Queue the job a second time. That entry ends the run if no worker has it, and is the record of the wish."""
         await self._enqueue(_CANCELS, job)
@@ -112,8 +119,7 @@ class Jobs:
 
     async def has_at_least(self, count: int, job: Job) -> bool:
         """Whether this job's caller has so many runs queued or running."""
-        unfinished = ["ENQUEUED", "DELAYED", "PENDING"]
-        return bool(await self._list(user=_owner(job), status=unfinished, queue_name=_RUNS, offset=count - 1, limit=1))
+        return bool(await self._list(user=_owner(job), status=_UNFINISHED, queue_name=_RUNS, offset=count - 1, limit=1))
 
     async def busy_executors(self) -> set[str]:
         return {each.executor_id for each in await self._list(status="PENDING")}
@@ -136,6 +142,19 @@ class Jobs:
 
     async def _list(self, **filters: Any) -> list[Any]:
         return await _in_thread(self._client.list_workflows, load_input=False, load_output=False, **filters)
+
+
+def _for_dbos(url: str) -> str:
+    """The store's own URL must serve here too, and DBOS's driver would refuse the options that size our pool."""
+    try:
+        parsed = make_url(url)
+    except (ArgumentError, ValueError):  # these may quote the password
+        parsed = None
+    if parsed is None or "@" in (parsed.host or ""):
+        raise UsageError("Durable's URL is not valid. Check the port, and percent-encode the password.")
+    if parsed.drivername == "sqlite":
+        return url
+    return parsed.difference_update_query(["pool_size", "timeout"]).render_as_string(hide_password=False)
 
 
 def _options(queue: str, id: str, job: Job) -> EnqueueOptions:

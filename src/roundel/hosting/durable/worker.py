@@ -7,6 +7,7 @@ from typing import Any
 
 from roundel.agents.agent import Agent
 from roundel.agents.history import Ending
+from roundel.agents.session import Session
 from roundel.agents.store import SessionStore
 from roundel.chat.ambient import HostedRun
 from roundel.chat.exchange import Request, Response
@@ -141,9 +142,16 @@ def _request(run: Run, handover: Handover) -> Request:
 
 
 async def _is_open(store: SessionStore, job: Job) -> bool:
-    """Whether the job's run has yet to end. A job is queued first, so the run may still be on its way to the store."""
+    """Whether the job's run may have yet to end.
+
+    A job is queued first, so its run may still be on its way to the store, even under a lease that has expired.
+    Only taking the thread's lease rules that out.
+    """
     if (stored := await store.get_session(job.key)) is None:
-        return False
+        return True
     if handover := open_handover(stored.records):
         return handover.job.token == job.token
-    return stored.lease is not None and stored.lease.token == job.token
+    if stored.lease:
+        return stored.lease.token == job.token
+    past = Session.from_records(stored.records).history.past_run(job.run_id)
+    return not past or past.token != job.token
