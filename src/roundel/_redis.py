@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from roundel.errors import RoundelError, UsageError, needs_extra
@@ -52,6 +54,20 @@ class RedisLink:
             raise RedisUnavailableError(f"Cannot use Redis: {reason}") from error
         self._rest_until = 0.0
         return value
+
+    async def for_keys(self, prefix: str, work: Callable[[list[bytes], Any], Awaitable[object]]) -> None:
+        """Give `work` all keys with this prefix, some at a time. This goes through the whole of Redis."""
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*"
+
+        async def step(cursor: int, redis: Any) -> int:
+            cursor, keys = await redis.scan(cursor, pattern, 1000)
+            if keys:
+                await work(keys, redis)
+            return int(cursor)
+
+        cursor = 0
+        while cursor := await self.call(partial(step, cursor)):
+            pass
 
     async def aclose(self) -> None:
         if client := self._clients.pop(asyncio.get_running_loop(), None):

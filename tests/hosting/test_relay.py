@@ -7,7 +7,7 @@ from redis import Redis
 
 from roundel import as_agent
 from roundel.errors import UsageError
-from roundel.hosting import Limits
+from roundel.hosting import ApiKeys, Caller, Limits
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from tests.hosting.endpoints.agui.desk import DETACH, Desk, contents, finish, idle, read_until, rejoined
@@ -162,6 +162,26 @@ async def test_a_stream_is_bounded_and_expires(redis, keys):
         assert 0 < keys.ttl(key) <= 60
         async with rejoined(b, "r") as events:
             assert len((await finish(events)).text) == 30 * 1001
+
+
+@pytest.mark.parametrize("how", ["delete", "erase"])
+async def test_a_deleted_threads_events_leave_redis_at_once_and_its_live_run_adds_none(redis, keys, how, caplog):
+    desk = Desk("Secret1", ["Secret2 ", go_on := asyncio.Event(), "Secret3"], otherwise="Not ada's.")
+    store, auth = MemoryStore(), ApiKeys({name: Caller(name) for name in ("ada", "bob")})
+    host = new_host(store=store, redis=redis.url, auth=auth)
+    host.map_agui("/agui", desk.agent)
+    async with connect(host) as b, replicas(desk, redis, 1, store, auth=auth) as (a,):
+        await a.run(user("first"))
+        await start(a)
+        await until(lambda: b"Secret1" in relayed(keys) and b"Secret2" in relayed(keys))
+        await Client(a.http, a.url, "bob").run(user("u"))
+        async with rejoined(b, "r") as events:
+            read = await read_until(events, TEXT)
+            await (b.request("DELETE", "/threads/t") if how == "delete" else host.erase(Caller("ada")))
+            go_on.set()
+            assert (await finish(events, read)).last["code"] == "thread_deleted"
+    assert b"Secret" not in relayed(keys) and b"ada's" in relayed(keys)
+    assert all(keys.ttl(key) > 0 for key in keys.scan_iter()) and "without Redis" not in caplog.text
 
 
 def test_a_url_that_is_not_redis_is_refused():

@@ -279,6 +279,7 @@ class Host:
             count = sum([await store.delete_all(isolation) for store in stores])
         await gate.runner.check([run for run in gate.runner.live.values() if run.lease.key.isolation == isolation])
         await erase_cached(isolation)
+        await self._recent.erase(isolation)
         return count
 
     async def issue_file(self, caller: Caller, file_id: str) -> None:

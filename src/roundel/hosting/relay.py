@@ -5,7 +5,10 @@ holds consecutive frames, and its id is the number of the last, so a reader can 
 """
 
 import asyncio
+import hashlib
+import logging
 import time
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +16,10 @@ from itertools import islice
 from typing import Any
 
 from roundel._redis import RedisLink, RedisUnavailableError, Refused
+from roundel.agents.store import Lease
 from roundel.hosting.feed import Feed
+
+log = logging.getLogger("roundel.hosting")
 
 KEEP_SECONDS = 60
 """How long a stream outlasts its run, or its replica."""
@@ -21,6 +27,7 @@ _GATHER_SECONDS = 0.02
 _WAIT_MS = 500
 _RUNS_AT_ONCE = 200
 _READERS = 1000
+_LAST_ID = f"{2**63}-0"
 
 
 @dataclass(slots=True, eq=False)
@@ -43,25 +50,33 @@ class Relay:
         self._due: dict[_Outgoing, None] = {}
         self._task: asyncio.Task[None] | None = None
 
-    def publish(self, token: str, feed: Feed) -> None:
+    def publish(self, lease: Lease, feed: Feed) -> None:
         """Copy a feed until it closes. Returns at once, and never fails."""
-        outgoing = _Outgoing(_key(token), feed)
+        outgoing = _Outgoing(_key(lease), feed)
         self._open.add(outgoing)
         self._due[outgoing] = None
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._pump())
 
-    async def read(self, token: str, after: int, *, wait_for_stream: bool) -> list[bytes] | None:
+    async def read(self, lease: Lease, after: int, *, wait_for_stream: bool) -> list[bytes] | None:
         """The frames after this number, or none after half a second of silence. None if Redis cannot supply them."""
         if self._readers >= _READERS:
             return None
         self._readers += 1
         try:
-            return await self._reading.call(partial(_read, _key(token), after, wait_for_stream))
+            return await self._reading.call(partial(_read, _key(lease), after, wait_for_stream))
         except RedisUnavailableError:
             return None
         finally:
             self._readers -= 1
+
+    async def erase(self, runs: Sequence[Lease]) -> None:
+        """Empty these runs' streams, for good: a run that is still going cannot add to its own."""
+        await _or_log(self._reading.call(partial(_seal, [_key(lease) for lease in runs])))
+
+    async def erase_all(self, isolation: str) -> None:
+        """Likewise, every stream under an isolation key."""
+        await _or_log(self._reading.for_keys(_prefix(isolation), _seal))
 
     async def aclose(self) -> None:
         """Send the last frames of runs that have ended, if Redis takes them soon."""
@@ -114,12 +129,13 @@ class Relay:
                 pipeline.execute_command("XADD", each.key, *trim, f"{last}-0", "frames", data)
                 reached.append((each, last))
             pipeline.execute_command("EXPIRE", each.key, KEEP_SECONDS)
-        try:
-            await pipeline.execute()
-        except Refused:  # Redis is full, or had this entry already. Sending it again would change neither.
-            _advance(reached)
-            raise
-        _advance(reached)
+        answers = await pipeline.execute(raise_on_error=False)
+        for each, last in reached:  # also if Redis refused: sending the entry again would not change that
+            each.sent = last
+        for answer in answers:
+            # Its id is too small if Redis had the entry already or the stream was erased, and neither is an outage.
+            if isinstance(answer, Refused) and "equal or smaller" not in str(answer):
+                raise answer
 
     def _trim(self, outgoing: _Outgoing, size: int) -> tuple[object, ...]:
         outgoing.bytes_since_mark += size
@@ -129,13 +145,29 @@ class Relay:
         return "MINID", oldest
 
 
-def _advance(reached: list[tuple[_Outgoing, int]]) -> None:
-    for outgoing, last in reached:
-        outgoing.sent = last
+def _prefix(isolation: str) -> str:
+    return f"roundel:run:{hashlib.sha256(isolation.encode()).hexdigest()[:32]}:"
 
 
-def _key(token: str) -> str:
-    return f"roundel:run:{token}"
+def _key(lease: Lease) -> str:
+    return _prefix(lease.key.isolation) + lease.token
+
+
+async def _seal(keys: Sequence[str | bytes], redis: Any) -> None:
+    """Leaves each stream empty, and past any id that its run could write."""
+    pipeline = redis.pipeline(transaction=True)
+    for key in keys:
+        pipeline.unlink(key)
+        pipeline.execute_command("XADD", key, "MAXLEN", 0, _LAST_ID, "frames", "")
+        pipeline.expire(key, KEEP_SECONDS)
+    await pipeline.execute()
+
+
+async def _or_log(erasure: Awaitable[None]) -> None:
+    try:
+        await erasure
+    except RedisUnavailableError as error:
+        log.error("Deleted threads' events could not be erased, so they last about %d s more: %s", KEEP_SECONDS, error)
 
 
 async def _read(key: str, after: int, wait_for_stream: bool, redis: Any) -> list[bytes] | None:

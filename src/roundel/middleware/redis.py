@@ -1,8 +1,6 @@
 """A cache, rate limits and budgets that all replicas share. Needs the `redis` extra."""
 
 import math
-import re
-from functools import partial
 from typing import Any
 
 from roundel._redis import RedisLink, RedisUnavailableError
@@ -56,17 +54,7 @@ class RedisCache(_InRedis, CacheStore):
         await self._link.call(lambda redis: redis.set(self._prefix + key, value, px=_milliseconds(ttl)))
 
     async def erase(self, prefix: str) -> None:
-        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", self._prefix + prefix) + "*"
-
-        async def erase_some(cursor: int, redis: Any) -> int:
-            cursor, keys = await redis.scan(cursor, pattern, 1000)
-            if keys:
-                await redis.unlink(*keys)
-            return int(cursor)
-
-        cursor = 0
-        while cursor := await self._link.call(partial(erase_some, cursor)):
-            pass
+        await self._link.for_keys(self._prefix + prefix, lambda keys, redis: redis.unlink(*keys))
 
 
 class RedisRates(_InRedis, RateStore):

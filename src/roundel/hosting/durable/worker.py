@@ -8,7 +8,7 @@ from typing import Any
 from roundel.agents.agent import Agent
 from roundel.agents.history import Ending
 from roundel.agents.session import Session
-from roundel.agents.store import SessionStore
+from roundel.agents.store import Lease, SessionStore
 from roundel.chat.ambient import HostedRun
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import NO_OPTIONS, ChatOptions
@@ -106,7 +106,7 @@ class Worker:
         try:
             if live:
                 writer.start()
-                self._recent.share(job.token, feed)
+                self._recent.share(Lease(job.key, job.run_id, job.token), feed)
             agent = _Registered(run, handover)
             ending = await run.execute(agent, _request(run, handover), writer.emit if live else discard, conclude)
             if ending is final and live:

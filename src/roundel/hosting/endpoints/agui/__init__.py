@@ -21,6 +21,6 @@ def routes(gate: Gate, mapping: Mapping, recent: RecentFeeds, *, detach: bool) -
         ("GET", f"{run}/events", partial(rejoin, recent=recent)),
         ("POST", f"{run}/cancel", threads.cancel_run),
         ("GET", thread, threads.read_thread),
-        ("DELETE", thread, threads.delete_thread),
+        ("DELETE", thread, partial(threads.delete_thread, delete=recent.delete_thread)),
     ]
     return [Route(path, Endpoint(gate, mapping, handler), methods=[method]) for method, path, handler in table]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from roundel.agents.history import Ending, PastRun
 from roundel.agents.session import Session
-from roundel.agents.store import SessionKey, SessionStore, StoredSession
+from roundel.agents.store import Lease, SessionKey, SessionStore, StoredSession
 from roundel.chat.announcer import Announcer
 from roundel.chat.updates import StateChanged
 from roundel.errors import RequestError, SessionDeletedError
@@ -23,6 +23,7 @@ from roundel.wire.agui_events import EventWriter
 if TYPE_CHECKING:
     from roundel.hosting.relay import Relay
 
+_RUNS_TO_ERASE = 1000  # a thread's runs take turns, so the streams of earlier ones have expired or soon will
 _INTERRUPTED = Ending(
     "failed", "run_interrupted", "The server stopped before the run ended. Its steps were saved.", 500
 )
@@ -38,10 +39,22 @@ class RecentFeeds:
         self._seconds, self._room, self.relay = seconds, size, relay
         self._feeds: dict[str, tuple[Feed, int]] = {}
 
-    def share(self, token: str, feed: Feed) -> None:
+    def share(self, lease: Lease, feed: Feed) -> None:
         """Let other replicas serve a run that is starting."""
         if self.relay:
-            self.relay.publish(token, feed)
+            self.relay.publish(lease, feed)
+
+    async def delete_thread(self, store: SessionStore, key: SessionKey) -> None:
+        """Delete a thread, and its events in Redis."""
+        stored = await store.get_session(key) if self.relay else None
+        await store.delete_session(key)
+        if self.relay and stored:
+            await self.relay.erase(_latest_runs(key, stored))
+
+    async def erase(self, isolation: str) -> None:
+        """Remove from Redis the events of all threads under an isolation key."""
+        if self.relay:
+            await self.relay.erase_all(isolation)
 
     async def aclose(self) -> None:
         if self.relay:
@@ -58,6 +71,12 @@ class RecentFeeds:
 
     def _forget(self, token: str) -> None:
         self._room += self._feeds.pop(token)[1]
+
+
+def _latest_runs(key: SessionKey, stored: StoredSession) -> list[Lease]:
+    marks = dict.fromkeys(entry.run for entry in Session.from_records(stored.records).history.entries)
+    runs = [Lease(key, mark.id, mark.token) for mark in marks if mark][-_RUNS_TO_ERASE:]
+    return [*runs, stored.lease] if stored.lease else runs
 
 
 def new_writer(feed: Feed, thread_id: str, run_id: str, *, legacy: bool = False, numbered: bool = True) -> EventWriter:
@@ -115,10 +134,10 @@ def _token(stored: StoredSession, run_id: str) -> str | None:
     return past.token if past else None
 
 
-async def _recall(relay: "Relay", token: str, count: int, spans: Spans) -> None:
+async def _recall(relay: "Relay", lease: Lease, count: int, spans: Spans) -> None:
     """Go over the frames that a client had before it rejoined, as far as Redis still has them."""
     seen = 0
-    while seen < count and (frames := await relay.read(token, seen, wait_for_stream=False)):
+    while seen < count and (frames := await relay.read(lease, seen, wait_for_stream=False)):
         for frame in frames[: count - seen]:
             spans.see(frame)
         seen += len(frames)
@@ -151,8 +170,9 @@ class _Follower:
                     await self._reload()
                 if relay:
                     await self._wait_for_a_worker()
-                    await _recall(relay, token, after, spans)
-                    await self._from_relay(relay, token, 1 if own else after, spans)  # RUN_STARTED goes out once
+                    lease = Lease(self._key, self._run_id, token)
+                    await _recall(relay, lease, after, spans)
+                    await self._from_relay(relay, lease, 1 if own else after, spans)  # RUN_STARTED goes out once
                     if self._feed.count > own and not spans.ended:  # a snapshot must not be older than what was relayed
                         await self._reload()
             finally:
@@ -179,10 +199,10 @@ class _Follower:
             await asyncio.sleep(POLL_SECONDS)
             await self._reload()
 
-    async def _from_relay(self, relay: "Relay", token: str, after: int, spans: Spans) -> None:
+    async def _from_relay(self, relay: "Relay", lease: Lease, after: int, spans: Spans) -> None:
         while not spans.ended and not self._left.is_set():
             self._check_accepting()
-            frames = await relay.read(token, after, wait_for_stream=self._running)
+            frames = await relay.read(lease, after, wait_for_stream=self._running)
             # The lease is released before the last events are sent, so only a silence after that is the end.
             if frames is None or not (frames or self._running):
                 return

@@ -36,7 +36,7 @@ async def run_agent(visit: Visit, *, recent: RecentFeeds, detach: bool) -> None:
             return visit.stream(feed)
         if not durable:
             run.feed = feed
-            recent.share(run.lease.token, feed)
+            recent.share(run.lease, feed)
             visit.stream(feed, on_leave=None if detach else run.cancel)
             writer.end(await run.execute(agent, request, writer.emit), run.session.approvals)
             if detach:

@@ -1,8 +1,11 @@
 """The routes that list, read and delete threads, and cancel runs. None of them builds an agent or calls a model."""
 
+from collections.abc import Awaitable, Callable
+
 from starlette.responses import Response
 
 from roundel.agents.session import Session
+from roundel.agents.store import SessionKey, SessionStore
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
@@ -53,10 +56,10 @@ async def read_thread(visit: Visit) -> Response:
     )
 
 
-async def delete_thread(visit: Visit) -> Response:
+async def delete_thread(visit: Visit, *, delete: Callable[[SessionStore, SessionKey], Awaitable[None]]) -> Response:
     await visit.choose()
     key, runner = visit.key(path_ids(visit)[0]), visit.gate.runner
-    await (await visit.store()).delete_session(key)
+    await delete(await visit.store(), key)
     await runner.check([run for run in runner.live.values() if run.lease.key == key])
     return Response(status_code=204)
 
