@@ -74,7 +74,7 @@ class Writer:
         self._store, self._lease, self._records, self._title = store, lease, records, title
         self._last: asyncio.Task[Exception | None] | None = None
         self._queued = False  # whether `_last` has yet to collect its changes
-        self._sync = False
+        self._sync = self._titled = False
 
     def start(self, *, sync: bool) -> "asyncio.Task[Exception | None]":
         """Begin a save, or join one that has not collected its changes yet. Its result is its error, if it fails.
@@ -111,9 +111,11 @@ class Writer:
             return error
         changes, records.changed = records.changed, {}
         if changes or release:
+            title = "" if self._titled else self._title()
             try:
-                await self._store.save(self._lease, changes, title=self._title(), sync=sync, release=release)
+                await self._store.save(self._lease, changes, title=title, sync=sync, release=release)
             except Exception as error:
                 records.changed = changes | records.changed
                 return error
+            self._titled |= bool(title)
         return None

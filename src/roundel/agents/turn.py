@@ -96,7 +96,8 @@ async def _kept(agent: Responder, session: Session, request: Request, emit: Emit
     finally:
         if len(session.history.nodes) == before:
             session.add([*request.messages, *done])
-        for message in request.messages:
+        as_given = session.history.nodes[before : before + len(request.messages)] == request.messages
+        for message in () if as_given else request.messages:
             if message.id not in session.history.on_branch:  # middleware put another in its place
                 session.put(f"replaced/{message.id}", True)
     session.add(response.messages)

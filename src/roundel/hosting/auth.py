@@ -1,7 +1,6 @@
 """Who is calling."""
 
 import asyncio
-import hashlib
 import ipaddress
 import logging
 import time
@@ -47,12 +46,12 @@ class ApiKeys:
     def __init__(self, callers: Mapping[str, Caller]) -> None:
         if not all(isinstance(key, str) and key.strip() and isinstance(c, Caller) for key, c in callers.items()):
             raise UsageError("ApiKeys maps keys that are not blank to Callers. Is an environment variable unset?")
-        # Looked up by digest, so that the time taken says nothing about a key.
-        self._callers = {hashlib.sha256(key.encode()).digest(): caller for key, caller in callers.items()}
+        # A dict compares characters only once a salted hash has matched, so the time taken says nothing about a key.
+        self._callers = dict(callers)
 
     async def __call__(self, request: Request) -> Caller | None:
         key = bearer_token(request) or request.headers.get("x-api-key", "")
-        return self._callers.get(hashlib.sha256(key.encode()).digest())
+        return self._callers.get(key)
 
 
 class Jwt:

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import DecodeError, Raw, json
+from msgspec import json
 from starlette import types as asgi
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -19,6 +19,7 @@ from roundel.chat.ambient import HostedRun
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.agents import Choice, Directory, Mapping, forbidden
 from roundel.hosting.auth import Auth, Caller
+from roundel.hosting.body import bounded, read_json
 from roundel.hosting.context import Authorize, RequestContext
 from roundel.hosting.failures import Failure, failure_response, report
 from roundel.hosting.feed import Feed, FeedResponse, disconnected
@@ -26,7 +27,6 @@ from roundel.hosting.limits import Limits, invalid
 from roundel.hosting.media import MediaPolicy
 from roundel.hosting.runs import Run, Runner
 from roundel.hosting.services import Key, Scope, Services
-from roundel.wire.json_limits import check_shape
 
 if TYPE_CHECKING:
     from roundel.hosting.durable.durable import Durable
@@ -35,7 +35,6 @@ T = TypeVar("T")
 log = logging.getLogger("roundel.hosting")
 
 ISOLATION_KEY: Key = ("isolation key", None)
-_PARSE_IN_THREAD = 1 << 20
 
 Handler = Callable[["Visit"], Awaitable[asgi.ASGIApp | None]]
 """Handles one request. It returns the response, or gives it early through `Visit.stream` and keeps running."""
@@ -112,7 +111,7 @@ class Endpoint:
         self._gate, self._mapping, self._handler, self._refuse = gate, mapping, handler, refuse
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        request = Request(scope, _limited(receive, self._gate.limits.body_bytes))
+        request = Request(scope, bounded(receive, self._gate.limits.body_bytes))
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[asgi.ASGIApp] = loop.create_future()
         self._gate.visits.add(loop.create_task(self._handle(request, answer)))
@@ -136,7 +135,7 @@ class Endpoint:
                 if scope:
                     await scope.aclose()
             finally:  # after the scope, so that a client that has its whole answer can rely on the clean-up
-                self._gate.visits.discard(asyncio.current_task())  # type: ignore[arg-type]
+                self._gate.visits.discard(asyncio.current_task())
                 if visit and visit.feed:
                     visit.feed.close()
                 if not answer.done():
@@ -211,16 +210,8 @@ class Visit:
             run.cancel()
 
     async def read_json(self, decoder: "json.Decoder[T]") -> T:
-        """The body, within the limits. It needs a JSON content type, which a foreign page cannot send unasked."""
-        headers, limits = self.request.headers, self.gate.limits
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise RequestError(415, "unsupported_media_type", "Send the body with Content-Type: application/json.")
-        if (length := headers.get("content-length", "")).isdecimal() and int(length) > limits.body_bytes:
-            raise _too_large(limits.body_bytes)
-        body = await self.request.body()
-        if len(body) < _PARSE_IN_THREAD:
-            return _parse(body, decoder, limits)
-        return await asyncio.to_thread(_parse, body, decoder, limits)
+        """The body, within the limits."""
+        return await read_json(self.request, decoder, self.gate.limits)
 
     def new_feed(self) -> Feed:
         """A feed for this request's events. It is closed once the request's services are."""
@@ -251,42 +242,3 @@ class Visit:
             run.cancel()
 
         return asyncio.create_task(watch())
-
-
-def _parse(body: bytes, decoder: "json.Decoder[T]", limits: Limits) -> T:
-    try:
-        if len(body) >= _PARSE_IN_THREAD:
-            _check_syntax(body, limits)
-        check_shape(body, nesting=limits.nesting, values=limits.json_values)
-        return decoder.decode(body)
-    except (DecodeError, UnicodeDecodeError) as error:
-        text = str(error)
-        raise invalid(
-            f"The body is not valid: {text if len(text) < 300 else f'{text[:150]} ... {text[-150:]}'}"
-        ) from None
-
-
-def _check_syntax(body: bytes, limits: Limits) -> None:
-    """Refuses a large malformed body before any object is built. One that is too deep or dense shows it early."""
-    check_shape(body[: 4 * limits.json_values], nesting=limits.nesting, values=limits.json_values)
-    with suppress(RecursionError):  # the full check names the limit
-        json.decode(body, type=Raw)
-
-
-def _limited(receive: asgi.Receive, limit: int) -> asgi.Receive:
-    """Bounds the body for whoever reads it, a selector or `auth` included."""
-    size = 0
-
-    async def limited() -> Any:
-        nonlocal size
-        message = await receive()
-        size += len(message.get("body", b""))
-        if size > limit:
-            raise _too_large(limit)
-        return message
-
-    return limited
-
-
-def _too_large(limit: int) -> RequestError:
-    return RequestError(413, "body_too_large", f"The body is larger than {limit:,} bytes.")

@@ -35,8 +35,9 @@ class SqliteStore(SqlStore):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
-        self._jobs: SimpleQueue[_Job | None] | None = None
+        self._jobs: SimpleQueue[list[_Job] | None] | None = None
         self._thread: threading.Thread | None = None
+        self._gathering: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
 
     async def open(self) -> None:
         await self.renew([], 0)
@@ -48,6 +49,16 @@ class SqliteStore(SqlStore):
             await asyncio.to_thread(thread.join)
 
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
+        loop = asyncio.get_running_loop()
+        if (jobs := self._gathering.get(loop)) is None:
+            # Waking the thread costs more than a statement, so one turn of the loop wakes it once.
+            jobs = self._gathering[loop] = []
+            loop.call_soon(self._hand_over, loop)
+        future: asyncio.Future[T] = loop.create_future()
+        jobs.append(_Job(operation, mode, future))
+        return await future
+
+    def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
         if self._jobs is None:
             self._jobs = SimpleQueue()
             self._thread = threading.Thread(
@@ -55,9 +66,7 @@ class SqliteStore(SqlStore):
             )
             self._thread.start()
             weakref.finalize(self, self._jobs.put, None)
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._jobs.put(_Job(operation, mode, future))
-        return await future
+        self._jobs.put(self._gathering.pop(loop))
 
 
 class MemoryStore(SqlStore):
@@ -143,14 +152,14 @@ def _drive(connection: sqlite3.Connection, steps: Steps[Any]) -> _Outcome:
         return None, error
 
 
-def _serve(database: Database, jobs: "SimpleQueue[_Job | None]") -> None:
+def _serve(database: Database, jobs: "SimpleQueue[list[_Job] | None]") -> None:
     closing = False
     while not closing:
         waiting = [jobs.get()]
         while not jobs.empty():
             waiting.append(jobs.get())
         closing = None in waiting
-        if batch := [job for job in waiting if job]:
+        if batch := [job for each in waiting for job in each or ()]:
             _commit(database, batch)
         del waiting, batch  # they hold conversations, and the store that must be collected to end this thread
     database.close()

@@ -7,10 +7,13 @@ from roundel.errors import RequestError
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _CHUNK = 1 << 16
+_SMALL = 1 << 12
 
 
 def check_shape(body: bytes, *, nesting: int, values: int) -> None:
     """Refuse a body that nests too deeply, or has so many values that its objects would dwarf its text."""
+    if len(body) <= min(values, _SMALL) and body.count(b"[") + body.count(b"{") <= nesting:
+        return
     depth = count = 0
     in_string = escaped = False
     for start in range(0, len(body), _CHUNK):

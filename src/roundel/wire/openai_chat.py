@@ -1,5 +1,9 @@
 """Writes a Chat Completions request, in the dialect of one server."""
 
+from typing import Any
+
+from msgspec import Struct, to_builtins
+
 from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall
 from roundel.chat.options import ToolSpec
 from roundel.chat.output import OutputFormat, output_format
@@ -67,15 +71,22 @@ def _tools(prompt: Prompt, server: Server) -> Json:
     return fields
 
 
-def _messages(prompt: Prompt, instructions: str, server: Server) -> list[Json]:
-    sent: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+class _Plain(Struct, gc=False):
+    """Most of a long history. It is cheaper than a dict to build and to encode."""
+
+    role: str
+    content: str
+
+
+def _messages(prompt: Prompt, instructions: str, server: Server) -> list[Any]:
+    sent: list[Any] = [{"role": "system", "content": instructions}] if instructions else []
     shown: list[Json] = []  # a tool's message holds only text, so its attachments follow the last result
     for message in prompt.messages:
         if shown and message.role != "tool":
             sent.append({"role": "user", "content": shown})
             shown = []
         if type(message.content) is str:
-            sent.append({"role": message.role, "content": message.content})
+            sent.append(_Plain(message.role, message.content))
         elif message.role == "assistant":
             sent.append(_assistant(message, prompt.issuer, server))
         elif message.role == "tool":
@@ -91,7 +102,7 @@ def _messages(prompt: Prompt, instructions: str, server: Server) -> list[Json]:
             sent.append({"role": message.role, "content": "\n\n".join(texts)})
     if shown:
         sent.append({"role": "user", "content": shown})
-    return _alternating(sent, server) if server.alternates else sent
+    return _alternating(to_builtins(sent), server) if server.alternates else sent
 
 
 def _assistant(message: Message, issuer: str, server: Server) -> Json:
