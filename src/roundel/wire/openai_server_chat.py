@@ -81,7 +81,7 @@ class ChatRequest(Struct):
 
     async def read_messages(self, admit: Admit) -> list[Message]:
         messages = [
-            Message(m.role, m.content)  # type: ignore[arg-type]
+            Message(m.role, m.content)
             if type(m.content) is str and m.role in ("user", "assistant") and not m.tool_calls
             else await _read_message(m, index, admit)
             for index, m in enumerate(self.messages)
