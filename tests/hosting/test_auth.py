@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
@@ -206,3 +207,12 @@ async def test_a_run_needs_a_json_content_type(kind, status):
     async with hosted(agent()) as client:
         response = await client.post(user("1"), headers={"content-type": kind})
     assert response.status_code == status
+
+
+async def test_auth_may_refuse_with_starlettes_http_exception():
+    async def auth(request):
+        raise HTTPException(401, "Sign in first.")
+
+    async with hosted(as_agent(ScriptedClient()), auth=auth) as client:
+        response = await client.post(user("u1"))
+    assert (response.status_code, response.json()["error"]["message"]) == (401, "Sign in first.")

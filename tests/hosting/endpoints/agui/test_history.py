@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from roundel import Reasoning, ToolCall, as_agent
-from roundel.errors import ProviderError
+from roundel.errors import ProviderError, StoreError
+from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from tests.hosting.endpoints.agui.desk import Desk, contents, idle, notices, read_until, refusal, result
 from tests.support.agui import approve, hosted, user
@@ -234,3 +235,18 @@ async def test_a_repeated_frontend_result_is_answered_from_the_store():
         picked = {"id": "r1", "role": "tool", "toolCallId": call_id, "content": "red"}
         answers = [(await client.run(picked, tools=tools)).text for _ in range(2)]
     assert (answers, len(model.requests)) == (["Red it is."] * 2, 2)
+
+
+async def test_a_turn_is_saved_although_the_store_fails_for_a_moment_at_its_end():
+    class Blinking(MemoryStore):
+        failures = 2
+
+        async def save(self, lease, changes, **options):
+            if options["release"] and self.failures:
+                self.failures -= 1
+                raise StoreError("down")
+            await super().save(lease, changes, **options)
+
+    async with hosted(as_agent(ScriptedClient("Hi.")), store=(store := Blinking())) as client:
+        run, thread = await client.run(user("u1")), await client.thread()
+    assert (run.last["type"], store.failures, thread["messages"][-1]["content"]) == ("RUN_FINISHED", 0, "Hi.")
