@@ -4,7 +4,6 @@ import asyncio
 import base64
 import re
 import time
-from contextlib import asynccontextmanager
 
 import jwt
 import pytest
@@ -13,60 +12,17 @@ from playwright.async_api import expect
 
 from roundel import Reasoning, ToolContext, as_agent, tool
 from roundel.cli.demo.desk import create_desk
-from roundel.hosting import ApiKeys, Caller, Host, Jwt, Limits, SingleUser
+from roundel.hosting import ApiKeys, Caller, Host, Jwt, Limits
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import Flow, workflow
-from tests.support.serving import serve, until
+from tests.console.driving import answers, button, field, local, opened, repeat_result, say, sign_in
+from tests.support.serving import until
 
 pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="module")]
 
 MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1>"
 PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
-
-
-@asynccontextmanager
-async def opened(page, app, path="/"):
-    async with serve(app) as url:
-        await page.goto(url + path)
-        try:
-            yield url
-        finally:
-            await page.goto("about:blank")
-
-
-def local(agent, **options):
-    host = Host(auth=SingleUser(), store=MemoryStore(), drain_seconds=0, **options)
-    host.map_agui("/agent", agent)
-    host.map_console()
-    return host
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def field(page):
-    return page.get_by_label("Message", exact=True)
-
-
-def answers(page):
-    return page.locator(".column > .messages > .assistant > .markdown:visible")
-
-
-async def say(page, text):
-    await field(page).fill(text)
-    await expect(button(page, "Send")).to_be_enabled()
-    await field(page).press("Enter")
-
-
-async def sign_in(page, key):
-    await page.get_by_label("API key or token").fill(key)
-    await page.keyboard.press("Enter")
-
-
-def repeat_result(request):
-    return request.messages[-1].tool_results[0].content
 
 
 async def test_the_first_ten_minutes_on_the_demo_desk(page):

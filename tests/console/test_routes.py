@@ -1,5 +1,6 @@
 """The console's routes, without a browser."""
 
+import asyncio
 import re
 from contextlib import asynccontextmanager
 
@@ -158,3 +159,28 @@ async def test_too_much_markdown_is_refused(host, texts):
     async with client_of(host) as client:
         response = await client.post("/_console/api/markdown", json={"texts": texts})
     assert response.status_code == 400 and "texts" in response.json()["error"]["message"]
+
+
+async def test_text_that_is_too_intricate_to_parse_cheaply_stays_text_and_long_prose_does_not(host):
+    host.map_console()
+    async with client_of(host) as client:
+        texts = ["<b>" + "![" * 24_000, "Some **bold** words, `code` and a [link](https://a.invalid).\n\n" * 700]
+        intricate, prose = [
+            (await client.post("/_console/api/markdown", json={"texts": [text]})).json()["html"][0] for text in texts
+        ]
+    assert intricate.startswith("<pre>&lt;b&gt;![![")
+    assert prose.count("<strong>") == 700
+
+
+async def test_one_callers_markdown_does_not_wait_behind_all_of_anothers(host):
+    host.map_console()
+    served = []
+
+    async def ask(key):
+        body, headers = {"texts": ["- a\n" * 500]}, {"authorization": f"Bearer {key}"}
+        (await client.post("/_console/api/markdown", json=body, headers=headers)).raise_for_status()
+        served.append(key)
+
+    async with client_of(host) as client:
+        await asyncio.gather(*map(ask, ["ada"] * 8 + ["bob"]))
+    assert served.index("bob") < 4

@@ -1,10 +1,15 @@
 """Markdown as HTML that runs nothing and loads nothing. The text is a model's or a user's, so it is not trusted."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from html import escape
+from weakref import WeakValueDictionary
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from msgspec import Struct, json
 from starlette.responses import Response
@@ -15,16 +20,33 @@ from roundel.hosting.limits import invalid
 
 MAX_TEXTS, MAX_CHARACTERS = 200, 50_000
 """For one request. markdown.js keeps within them."""
+_MAX_STEPS = 30_000
+"""For one request too. Prose takes a step for every few characters, and unclosed brackets take more than one each."""
 
 
 class _Texts(Struct):
     texts: list[str]
 
 
+class _TooIntricateError(Exception):
+    pass
+
+
+def _pace(state: StateBlock | StateInline, *_: object) -> bool:
+    """A rule that matches nothing. It runs at each step of the parser, to bound the work and to share the GIL."""
+    if (step := next(state.env["steps"], None)) is None:
+        raise _TooIntricateError
+    if not step % 32:
+        time.sleep(0)  # or the event loop would wait 5 ms for the GIL after each of its system calls
+    return False
+
+
 class _Parser(MarkdownIt):
     def __init__(self, *extensions: str) -> None:
         super().__init__("commonmark", {"html": False, "breaks": True})
         self.enable(["strikethrough", *extensions])
+        self.block.ruler.before("table", "pace", _pace)
+        self.inline.ruler.before("text", "pace", _pace)
 
     def validateLink(self, url: str) -> bool:
         # Not relative ones either: they would lead into the host, with whatever cookies the user has there.
@@ -35,6 +57,8 @@ _decoder = json.Decoder(_Texts)
 _with_tables, _without_tables = _Parser("table"), _Parser()
 # One thread of its own, so that however much is asked for, tools and stores still get theirs.
 _worker = ThreadPoolExecutor(1, "roundel-markdown")
+# A caller has one request at a time in the worker's queue, so nobody waits behind all of another's.
+_turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
 async def render_markdown(visit: Visit) -> Response:
@@ -42,15 +66,20 @@ async def render_markdown(visit: Visit) -> Response:
     texts = (await visit.read_json(_decoder)).texts
     if len(texts) > MAX_TEXTS or sum(map(len, texts)) > MAX_CHARACTERS:
         raise invalid(f"texts may have {MAX_TEXTS} items and {MAX_CHARACTERS:,} characters in all.")
-    html = await asyncio.get_running_loop().run_in_executor(_worker, lambda: [_render(text) for text in texts])
+    loop, caller, steps = asyncio.get_running_loop(), visit.ctx.caller, iter(range(_MAX_STEPS))
+    async with _turns.setdefault((loop, caller.tenant, caller.user), asyncio.Lock()):
+        html = await loop.run_in_executor(_worker, lambda: [_render(text, steps) for text in texts])
     return respond(json.encode({"html": html}))
 
 
-def _render(text: str) -> str:
+def _render(text: str, steps: Iterator[int]) -> str:
     # Short rows are padded to the header's width, so a few kilobytes could ask for millions of cells.
     lines = text.replace("\r", "\n").split("\n")
     parser = _with_tables if len(lines) * max(line.count("|") for line in lines) <= 2 * len(text) else _without_tables
-    tokens = parser.parse(text)
+    try:
+        tokens = parser.parse(text, {"steps": steps})
+    except _TooIntricateError:
+        return f"<pre>{escape(text)}</pre>"
     room = 10 * len(text)
     for token in tokens:
         if style := token.attrs.pop("style", None):  # a column's alignment: the page's policy forbids inline styles

@@ -29,9 +29,15 @@ export class Api {
   }
 
   async get(url, options) {
-    return (await this.request("GET", url, options)).json();
+    return parseJson(await (await this.request("GET", url, options)).text());
   }
 }
+
+/** An integer that a number would round, such as a 64-bit id, keeps its digits where the browser has `rawJSON`. */
+export const parseJson = (text) =>
+  JSON.parse(text, (_, value, context) =>
+    context && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value,
+  );
 
 export const consoleUrl = (name) => new URL(`api/${name}`, import.meta.url);
 
@@ -44,8 +50,8 @@ export const newId = () =>
   Array.from(crypto.getRandomValues(new Uint8Array(16)), (byte) => byte.toString(16).padStart(2, "0")).join("");
 
 /** The `{id, event}` of each frame that the host writes. EventSource cannot send a key or a body. */
-export async function* readEvents(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+export async function* readEvents(response, signal) {
+  const reader = response.body.pipeThrough(new TextDecoderStream(), { signal }).getReader();
   let rest = "";
   let id = null;
   for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
@@ -54,7 +60,7 @@ export async function* readEvents(response) {
     rest = lines.pop();
     for (const line of lines) {
       if (line.startsWith("id: ")) id = line.slice(4);
-      else if (line.startsWith("data: ")) yield { id, event: JSON.parse(line.slice(6)) };
+      else if (line.startsWith("data: ")) yield { id, event: parseJson(line.slice(6)) };
     }
   }
 }

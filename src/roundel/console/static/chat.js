@@ -65,7 +65,8 @@ export function chatView(conversation, { markdown, settings, caller, startNew })
     fill(
       notes,
       notices.map((text) => h("p.hint", {}, text)),
-      alert || goOn,
+      alert,
+      !retry && goOn,
     );
   });
 
@@ -87,7 +88,8 @@ export function chatView(conversation, { markdown, settings, caller, startNew })
     const card = (each) => () => interruptCard(each, (...answer) => conversation.answer(each.id, ...answer));
     arrange(asks, cards((run ? [] : interrupts).map((each) => [each.id, card(each)])));
     const unfinished = !run && !interrupts.length && ["user", "tool"].includes(transcript.messages.at(-1)?.role);
-    drawNotes(status === "ready" && error, unfinished, ...notices);
+    drawNotes(error, unfinished, ...notices);
+    notes.hidden = status !== "ready";
     const idle = interrupts.length ? "The agent waits for your answer." : traces.length ? "The run has ended." : "";
     drawActivity(
       !run ? idle : run.reconnecting ? "Reconnecting…" : run.stopping ? "Stopping…" : "Working…",

@@ -1,5 +1,5 @@
 // Where a message is written and files are attached. An unsent text outlives a reload.
-import { fill, h } from "./dom.js";
+import { fill, h, unlessDoubleClick } from "./dom.js";
 import { icon, iconButton } from "./icons.js";
 import { readFile } from "./media.js";
 import { contentOf, submitOnEnter } from "./messages.js";
@@ -11,7 +11,8 @@ export function composer(conversation, { settings: { bodyBytes }, caller }) {
   const field = h("textarea", { rows: 1, dir: "auto", "aria-label": "Message", onkeydown: submitOnEnter });
   const picker = h("input", { type: "file", multiple: true, hidden: true, onchange: () => attach(picker.files) });
   const send = h("button.icon-button.primary", { title: "Send", "aria-label": "Send" }, icon("send"));
-  const stop = iconButton("stop", "Stop", () => conversation.stop(), ".primary");
+  const onStop = unlessDoubleClick(() => conversation.stop());
+  const stop = iconButton("stop", "Stop", onStop, ".primary");
   const [chips, problem] = [h("div.files"), h("p.problem", { role: "alert" })];
   const row = h(
     "div.row",

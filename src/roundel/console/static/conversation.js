@@ -23,6 +23,7 @@ export class Conversation extends EventTarget {
   /** `{message, retry}` */
   error = null;
   #left = new AbortController();
+  #loading = false;
 
   /** With no `id`, it is a new thread. `status` is "loading", "ready", "missing" or "failed". */
   constructor(api, agent, id) {
@@ -37,6 +38,9 @@ export class Conversation extends EventTarget {
 
   /** Read the thread, and rejoin its run if it has one. */
   async load() {
+    // Two listeners to one run would each add its words.
+    if (this.run || this.#loading) return;
+    this.#loading = true;
     try {
       const thread = await this.#read();
       this.#set({ status: "ready", error: null });
@@ -44,6 +48,8 @@ export class Conversation extends EventTarget {
     } catch (error) {
       const status = error.status === 404 ? "missing" : this.status === "ready" ? "ready" : "failed";
       this.#set({ status, error: { message: error.message, retry: () => this.load() } });
+    } finally {
+      this.#loading = false;
     }
   }
 
@@ -96,14 +102,15 @@ export class Conversation extends EventTarget {
   }
 
   async #start(input, shown = this.transcript.messages) {
-    if (this.run) return false;
+    if (this.run || this.#loading) return false;
     const { interrupts, editedState, transcript } = this;
     const before = transcript.messages;
     const run = this.#begin(newId(), false);
     transcript.replace(shown);
     this.#set({ interrupts: [] });
     const body = { threadId: this.id, runId: run.id, protocolVersion: "1.0", state: editedState, ...input };
-    const options = { body, headers: { "X-Roundel-Detach": "true" }, signal: this.#left.signal };
+    // Leaving does not abort this request: nobody would know whether the host had taken the message.
+    const options = { body, headers: { "X-Roundel-Detach": "true" } };
     let response;
     try {
       response = await this.api.request("POST", this.agent.url, options);
@@ -130,13 +137,15 @@ export class Conversation extends EventTarget {
   }
 
   async #follow(run, response, resume) {
+    let ending;
     try {
-      const ending = await this.#listen(run, response);
+      ending = await this.#listen(run, response);
       const retry = () => this.goOn(resume);
       this.error = ending.type === "RUN_ERROR" ? { message: ending.message, retry } : null;
       await this.#read();
     } catch (error) {
       run.trace.close("disconnected");
+      if (ending?.code === "lease_lost" && error.status === 404) this.status = "missing";
       this.error ??= { message: error.message, retry: () => this.load(), label: "Reconnect" };
     }
     this.#set({ run: null });
@@ -153,7 +162,7 @@ export class Conversation extends EventTarget {
         response ??= await this.api.request("GET", url, { headers, signal });
         run.reconnecting = false;
         let ending;
-        for await (const { id, event } of readEvents(response)) {
+        for await (const { id, event } of readEvents(response, signal)) {
           if (id) [run.lastEventId, failures] = [id, 0];
           this.#apply(event, run.trace);
           if (event.type === "RUN_FINISHED" || event.type === "RUN_ERROR") ending = event;

@@ -49,6 +49,9 @@ export function keyed() {
 
 export const logo = () => h("img.logo", { src: new URL("logo.svg", import.meta.url), alt: "" });
 
+/** For a button that can appear under the pointer between the two clicks of a double click that meant another. */
+export const unlessDoubleClick = (onclick) => (event) => event.detail > 1 || onclick();
+
 export const button = (label, onclick, kind = "") => h(`button.button${kind}`, { type: "button", onclick }, label);
 
 /** What stands in for content that is missing: a heading, a hint, and perhaps something to do. */

@@ -1,4 +1,5 @@
 // The side panel: a timeline with token use, the raw events, and the shared state.
+import { parseJson } from "./api.js";
 import { arrange, button, empty, fill, h, keyed, onChange, pretty } from "./dom.js";
 import { iconButton } from "./icons.js";
 import { jsonField } from "./interrupts.js";
@@ -166,7 +167,7 @@ function statePanel(conversation) {
     };
     const onsubmit = (event) => {
       event.preventDefault();
-      const state = JSON.parse(field.value);
+      const state = parseJson(field.value);
       if (state === null || pretty(state) === "{}") {
         field.setCustomValidity("The host takes an empty state for no change. Keep at least one key.");
         return field.reportValidity();

@@ -1,5 +1,6 @@
 // What a paused run asks: to approve a call, to confirm, or to give a value.
-import { button, h, pretty } from "./dom.js";
+import { parseJson } from "./api.js";
+import { button, h, pretty, unlessDoubleClick } from "./dom.js";
 import { icon } from "./icons.js";
 
 /** `answer(status, payload)` resumes the run. */
@@ -22,8 +23,10 @@ function decision(call, answer) {
     h("dd", {}, typeof value === "string" ? value : pretty(value)),
   ]);
   const reason = h("input", { placeholder: "Reason, if you refuse", "aria-label": "Reason for refusing" });
-  const refuse = () => answer("resolved", { approved: false, reason: reason.value.trim() || undefined });
-  const approve = () => answer("resolved", { approved: true });
+  const refuse = unlessDoubleClick(() =>
+    answer("resolved", { approved: false, reason: reason.value.trim() || undefined }),
+  );
+  const approve = unlessDoubleClick(() => answer("resolved", { approved: true }));
   return [
     call && h("div.call", {}, h("code", {}, call.tool), rows.length > 0 && h("dl", {}, rows)),
     h("div.buttons", {}, reason, button("Refuse", refuse), button("Approve", approve, ".primary")),
@@ -36,7 +39,8 @@ function valueForm(schema, answer) {
     event.preventDefault();
     answer("resolved", read());
   };
-  const buttons = [button("Decline", () => answer("cancelled")), h("button.button.primary", {}, "Answer")];
+  const decline = unlessDoubleClick(() => answer("cancelled"));
+  const buttons = [button("Decline", decline), h("button.button.primary", {}, "Answer")];
   return h("form", { onsubmit }, element, h("div.buttons", {}, buttons));
 }
 
@@ -51,7 +55,7 @@ function objectField({ properties, required = [] }) {
 function field(label, schema, required) {
   const choices = schema.enum ?? (schema.type === "boolean" && [true, false]);
   let control;
-  let parse = JSON.parse;
+  let parse = parseJson;
   if (choices) {
     const name = (value) => (typeof value === "boolean" ? (value ? "Yes" : "No") : String(value));
     const options = choices.map((value) => h("option", { value: JSON.stringify(value) }, name(value)));

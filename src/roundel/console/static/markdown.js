@@ -6,6 +6,8 @@ import { h } from "./dom.js";
 const MAX_TEXTS = 200;
 const MAX_CHARACTERS = 50_000;
 
+const RETRY_MS = 3000;
+
 const policy = globalThis.trustedTypes?.createPolicy("markdown", { createHTML: (html) => html });
 
 /** Renders for all views, in batches, one request at a time. */
@@ -73,11 +75,12 @@ class MarkdownView {
   /** The pause grows with the text, so that a long answer costs the host no more each second than a short one. */
   async #catchUp() {
     this.#rendering = true;
-    for (let text = this.#source; text !== this.text.trimEnd() && this.text.length <= MAX_CHARACTERS;) {
-      text = this.text.trimEnd();
+    while (this.#source !== this.text.trimEnd() && this.text.length <= MAX_CHARACTERS) {
+      const text = this.text.trimEnd();
       const html = await this.markdown.render(text);
       if (html !== undefined) this.#showHtml(text, html);
-      await new Promise((resolve) => setTimeout(resolve, 200 + text.length / 20));
+      await new Promise((resolve) => setTimeout(resolve, html === undefined ? RETRY_MS : 200 + text.length / 20));
+      if (!this.element.isConnected) break;
     }
     this.#rendering = false;
   }

@@ -1,8 +1,9 @@
 // The part of JSON Patch that the host writes: add, replace and remove.
+import { parseJson } from "./api.js";
 
 /** A changed copy of `document`. */
 export function patched(document, operations) {
-  const copy = structuredClone(document);
+  const copy = parseJson(JSON.stringify(document));
   for (const { op, path, value } of operations) {
     const keys = path
       .split("/")

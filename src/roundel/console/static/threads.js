@@ -78,7 +78,7 @@ export function threadList(api, agent, { linkTo, onLoaded, onDeleted }) {
         button("Delete", remove, ".danger"),
       ),
     );
-    document.body.append(dialog);
+    element.closest(".workspace").append(dialog); // so that it goes when the caller does
     dialog.showModal();
   }
 

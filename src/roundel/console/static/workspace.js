@@ -63,8 +63,8 @@ export function showWorkspace(root, { api, agents, caller, settings, tenants, ac
     const opened = (conversation = new Conversation(api, agent, address.get("thread") || null));
     opened.addEventListener("change", drawSoon);
     opened.addEventListener("saved", () => {
-      if (opened !== conversation || signal.aborted) return;
-      history.replaceState(null, "", addressOf(agent, opened.id));
+      if (signal.aborted) return;
+      if (opened === conversation) history.replaceState(null, "", addressOf(agent, opened.id));
       threads.reload();
     });
     // The host names a thread when it first saves it, which is after it has taken the request.
