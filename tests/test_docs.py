@@ -163,3 +163,7 @@ def test_the_copilotkit_example_locks_the_versions_that_are_tested():
     for name in ("@ag-ui/client", "@copilotkit/core", "@copilotkit/runtime"):
         assert example[f"node_modules/{name}"]["version"] == tested[f"node_modules/{name}"]["version"], name
     assert [name for name, package in (example | tested).items() if "resolved" in package] == []
+
+
+def test_the_reference_is_current():
+    run([sys.executable, ROOT / "scripts/reference", "--check"], ROOT, None)
