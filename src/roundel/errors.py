@@ -139,6 +139,6 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"{error.name} is not installed. Install Roundel with its '{extra}' extra: "
-            f'pip install ".[{extra}]" in its checkout.'
+            f"{error.name} is not installed. Install Roundel with its '{extra}' extra, from where you got it: "
+            f'pip install "/path/to/roundel[{extra}]".'
         ) from error
