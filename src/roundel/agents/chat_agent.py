@@ -50,9 +50,12 @@ class ChatAgent(Agent):
         options = self.options.merge(request.options)
         tools = await resolve_tools(options.tools)
         session = request.session or Session()
-        session.in_tool_loop = True
+        loop, session.in_tool_loop = Loop(self.client, options, tools, request, session, emit), True
         try:
-            return await Loop(self.client, options, tools, request, session, emit).run(self.max_model_calls)
+            return await loop.run(self.max_model_calls)
+        except BaseException:
+            loop.abandon()
+            raise
         finally:
             session.in_tool_loop = False
 

@@ -22,6 +22,7 @@ from roundel.errors import ConversationExpiredError, LimitError
 from roundel.tools.tool import Tool
 
 DEFAULT_MODEL_CALLS = 40
+_NO_REPLY: Response[Any] = Response()
 
 
 class _Conversation(Struct):
@@ -51,22 +52,12 @@ class Loop:
         self._announcer = Announcer(emit, self._calls.record)
 
     async def run(self, max_model_calls: int | None) -> Response[Any]:
-        try:
-            return await self._run(max_model_calls)
-        except BaseException:
-            for call_id in self._announcer.calls:  # the client has seen these ids, so no later call may have one
-                if self._session.accepts_call_id(call_id):
-                    self._session.root.put(f"abandoned/{call_id}", True)
-            raise
-
-    async def _run(self, max_model_calls: int | None) -> Response[Any]:
         session, calls = self._session, self._calls
         has_input = bool(session.add(self._request.messages))
         if has_input:
             session.save_soon()
         await calls.settle()
-        reply: Response[Any] = Response()
-        made = 0
+        reply, made = _NO_REPLY, 0
         while self._needs_model(has_input or bool(calls.produced), first=not made):
             made += 1
             self._count_model_call(made, max_model_calls)
@@ -80,6 +71,12 @@ class Loop:
         return Response(
             calls.produced, reason, calls.usages, approvals, pending, reply.conversation_id, reply.response_id
         )
+
+    def abandon(self) -> None:
+        """After a failure. The client has seen the ids of calls that were not stored, so none may be used again."""
+        for call_id in self._announcer.calls:
+            if self._session.accepts_call_id(call_id):
+                self._session.root.put(f"abandoned/{call_id}", True)
 
     def _needs_model(self, has_news: bool, *, first: bool) -> bool:
         calls, branch = self._calls, self._session.history.branch

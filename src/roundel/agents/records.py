@@ -118,4 +118,6 @@ class Writer:
                 records.changed = changes | records.changed
                 return error
             self._titled |= bool(title)
+        if self._last is asyncio.current_task():  # an open stream need not keep its finished saves
+            self._last = None
         return None

@@ -29,7 +29,7 @@ class Announcer:
     def __init__(self, emit: Emit, on_done: Callable[[Message], None] | None = None) -> None:
         self._emit, self._on_done = emit, on_done
         self._open: dict[str, list[str]] = {}
-        self._done: set[str] = set()
+        self._done: dict[str, None] = {}  # an empty set is several times the size
         self.calls: list[str] = []  # the ids of the calls that began
 
     def emit(self, update: Update) -> None:
@@ -50,7 +50,7 @@ class Announcer:
         """Emit whatever has not been said about these messages."""
         for message in messages:
             if message.id not in self._done:
-                self._done.add(message.id)
+                self._done[message.id] = None
                 if self._open.pop(message.id, None) is None:
                     spell_out(message, self._emit)
                 if self._on_done:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -45,6 +46,7 @@ class Run:
         self.stop: Stop | None = None
         self.released = store is None
         self.checked = asyncio.get_running_loop().time()
+        self.deadline = math.inf
         self._runner = runner
         self._working: asyncio.Task[Any] | None = None
         self._worked = False
@@ -95,7 +97,7 @@ class Run:
         task = asyncio.current_task()
         assert task
         seconds = self._runner.limits.run_seconds
-        deadline = task.get_loop().call_later(seconds, self.cancel, "timed_out")
+        self.deadline = task.get_loop().time() + seconds
         token = hosted_run.set(self.hosted)
         self._working = task
         try:
@@ -113,7 +115,6 @@ class Run:
         finally:
             self._working, self._worked = None, True
             task.uncancel()
-            deadline.cancel()
             hosted_run.reset(token)
         if request.session:
             request.session.changed_state()
@@ -175,12 +176,15 @@ class Runner:
                 await run.store.save(run.lease, {}, sync=False, release=True)
 
     async def keep_leases(self) -> None:
-        """Renew leases, and pass on what other workers did to them, until cancelled."""
+        """Renew leases, pass on what other workers did to them, and stop runs that are overdue, until cancelled."""
         loop = asyncio.get_running_loop()
         while True:
             await asyncio.sleep(POLL_SECONDS)
+            now = loop.time()
+            for run in [run for run in self.live.values() if run.deadline < now]:
+                run.cancel("timed_out")
             # With many runs open, each is looked at less often, so that this stays a small share of the work.
-            due = loop.time() - min(len(self.live) / 5000, 1.5) - POLL_SECONDS / 2
+            due = now - min(len(self.live) / 5000, 1.5) - POLL_SECONDS / 2
             for store, runs in _by_store(run for run in self.live.values() if run.checked < due):
                 if id(store) not in self._checking:  # one store that hangs must not cost the others their leases
                     self._checking.add(id(store))

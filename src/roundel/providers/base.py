@@ -122,15 +122,17 @@ class HttpClient(ChatClient):
         reply = ReplyBuilder(request, emit, self._issuer)
         new_reader = partial(self._reader, reply, name, prompt.model, options.max_tokens)
         while True:
-            body = _merged(_merged(self._body(prompt, request), self._extra_body), options.extra_body)
             headers = await self._headers_with(options.extra_headers)
             try:
-                return await self._endpoint.stream(body, headers, reply, new_reader)
+                return await self._endpoint.stream(self._whole_body(prompt, request), headers, reply, new_reader)
             except ProviderError as error:
                 if reply.started or (lighter := _without_the_cause(str(error), prompt.messages, emit)) is None:
                     raise
                 log.warning("Asking again without the part of the history that was refused. %s", error)
                 prompt = structs.replace(prompt, messages=lighter)
+
+    def _whole_body(self, prompt: Prompt, request: Request) -> Json:
+        return _merged(_merged(self._body(prompt, request), self._extra_body), request.options.extra_body)
 
     async def _headers_with(self, extra: Mapping[str, str] | None) -> Mapping[str, str]:
         headers = self._headers

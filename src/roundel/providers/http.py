@@ -83,6 +83,7 @@ class Endpoint:
             data, attempt = json.encode(body), 0
         except (TypeError, ValueError) as error:
             raise UsageError(f"The request cannot be sent as JSON: {error}") from error
+        del body  # an open stream keeps its request once, as bytes, in case of a retry
         while True:
             hints: dict[str, float] = {}
             try:
@@ -140,6 +141,7 @@ class Endpoint:
             if not (chunk := await content.readany()):
                 return
             reader.feed(chunk)
+            del chunk
         if not content.is_eof():  # the connection can be used again only if its body has ended
             silence.reschedule(clock() + _WAIT_FOR_EOF)
             await content.wait_eof()
