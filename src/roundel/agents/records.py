@@ -77,12 +77,13 @@ class Writer:
         self._sync = self._titled = False
 
     def start(self, *, sync: bool) -> "asyncio.Task[Exception | None]":
-        """Begin a save, or join one that has not collected its changes yet. Its result is its error, if it fails.
+        """Begin a save, or join one that covers the changes. Its result is its error, if it fails.
 
         A failure that nobody awaits loses nothing: its changes go out, or fail again, with the next save.
         """
         self._sync |= sync
-        if self._last is None or not self._queued:
+        under_way = self._queued or not (sync or self._records.changed or self._records.grown)
+        if self._last is None or not under_way:
             self._queued = True
             self._last = asyncio.create_task(self._write_after(self._last))
         return self._last

@@ -43,8 +43,9 @@ def _parse(body: bytes, decoder: "json.Decoder[T]", limits: Limits) -> T:
 
 
 def _check_syntax(body: bytes, limits: Limits) -> None:
-    """Refuses a large malformed body before any object is built. One that is too deep or dense shows it early."""
-    check_shape(body[: 4 * limits.json_values], nesting=limits.nesting, values=limits.json_values)
+    """Refuses a large malformed body before any object is built. One with too many values shows it early."""
+    if (start := body[: 4 * limits.json_values]).count(b",") > limits.json_values:
+        check_shape(start, nesting=limits.nesting, values=limits.json_values)
     with suppress(RecursionError):  # the full check names the limit
         json.decode(body, type=Raw)
 

@@ -42,7 +42,7 @@ class _Speaker:
 class EventWriter:
     """Translates one run. Each event goes to `send` as JSON.
 
-    Text waits in the writer until `flush`, and `wake` is called to ask for that. So deltas that are ready together
+    Text and arguments wait in the writer until `flush`, and `wake` is called to ask for that. So deltas that are ready together
     leave as one event, and none is held back. A `legacy` client, from before 1.0, gets only events that it can read.
     Messages whose id is in `known` are not streamed, since a client would append them to the copy that it has.
     """
@@ -54,7 +54,9 @@ class EventWriter:
         self._send, self._wake, self._legacy = send, wake, legacy
         self._agent = _Speaker()
         self._subagents: dict[str, _Speaker] = {}
-        self._speaking: str | None = None  # the agent's message that `_text` continues
+        # What `_text` continues: one of the agent's messages, or the arguments of one of its calls.
+        self._speaking: str | None = None
+        self._calling: str | None = None
         self._text: list[str] = []
         self._state = _UNSENT
         self._ended = False
@@ -69,14 +71,20 @@ class EventWriter:
             if not self._text:
                 self._wake()
             self._text.append(update.text)
+        elif type(update) is u.CallDelta and update.call_id == self._calling:
+            self._wake()
+            self._text.append(update.delta)
         else:
             self._write(update, self._agent)
 
     def flush(self) -> None:
-        if self._text:
-            delta = "".join(self._text)
-            self._text.clear()
-            self._send(_encode({"type": "TEXT_MESSAGE_CONTENT", "messageId": self._speaking, "delta": delta}))
+        delta = "".join(self._text)
+        self._text.clear()
+        if delta:
+            if self._calling:
+                self._send(_encode({"type": "TOOL_CALL_ARGS", "toolCallId": self._calling, "delta": delta}))
+            else:
+                self._send(_encode({"type": "TEXT_MESSAGE_CONTENT", "messageId": self._speaking, "delta": delta}))
 
     def snapshot(self, messages: Sequence[Message]) -> None:
         """Replace the client's messages."""
@@ -124,7 +132,7 @@ class EventWriter:
             self._event({"type": "TEXT_MESSAGE_START", "messageId": id, "role": "assistant"}, speaker)
         self._event({"type": "TEXT_MESSAGE_CONTENT", "messageId": id, "delta": update.text}, speaker)
         if speaker is self._agent:
-            self._speaking = id
+            self._speaking, self._calling = id, None
 
     def _on_reasoning(self, update: u.ReasoningDelta, speaker: _Speaker) -> None:
         if self._legacy or not update.delta:
@@ -147,6 +155,8 @@ class EventWriter:
         if update.delta and update.call_id in speaker.calls:
             speaker.calls[update.call_id] = True
             self._event({"type": "TOOL_CALL_ARGS", "toolCallId": update.call_id, "delta": update.delta}, speaker)
+            if speaker is self._agent:
+                self._speaking, self._calling = None, update.call_id
 
     def _on_message(self, update: u.MessageDone, speaker: _Speaker) -> None:
         message = update.message
@@ -234,6 +244,8 @@ class EventWriter:
     def _close_call(self, id: str, speaker: _Speaker) -> None:
         if speaker.calls.pop(id, None) is not None:
             self._event({"type": "TOOL_CALL_END", "toolCallId": id}, speaker)
+            if id == self._calling:
+                self._calling = None
 
     def _close_all(self, speaker: _Speaker) -> None:
         for id in [id for id, subagent in self._subagents.items() if subagent.parent is speaker]:
