@@ -50,14 +50,7 @@ class ChatAgent(Agent):
         options = self.options.merge(request.options)
         tools = await resolve_tools(options.tools)
         session = request.session or Session()
-        loop, session.in_tool_loop = Loop(self.client, options, tools, request, session, emit), True
-        try:
-            return await loop.run(self.max_model_calls)
-        except BaseException:
-            loop.abandon()
-            raise
-        finally:
-            session.in_tool_loop = False
+        return await Loop(self.client, options, tools, request, session, emit).run(self.max_model_calls)
 
     def get_service(self, service_type: type[T], key: object = None) -> T | None:
         return super().get_service(service_type, key) or self.client.get_service(service_type, key)

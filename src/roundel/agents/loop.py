@@ -56,23 +56,30 @@ class Loop:
         has_input = bool(session.add(self._request.messages))
         if has_input:
             session.save_soon()
-        await calls.settle()
-        reply, made = _NO_REPLY, 0
-        while self._needs_model(has_input or bool(calls.produced), first=not made):
-            made += 1
-            self._count_model_call(made, max_model_calls)
-            reply = await self._ask_model()
-            new = [call for call in reply.tool_calls if call.id not in calls.open]
-            if not new:
-                break
-            await calls.start(next(m for m in reversed(session.history.branch) if m.role == "assistant"), new)
+        session.in_tool_loop = True
+        try:
+            await calls.settle()
+            reply, made = _NO_REPLY, 0
+            while self._needs_model(has_input or bool(calls.produced), first=not made):
+                made += 1
+                self._count_model_call(made, max_model_calls)
+                reply = await self._ask_model()
+                new = [call for call in reply.tool_calls if call.id not in calls.open]
+                if not new:
+                    break
+                await calls.start(next(m for m in reversed(session.history.branch) if m.role == "assistant"), new)
+        except BaseException:
+            self._abandon()
+            raise
+        finally:
+            session.in_tool_loop = False
         approvals, pending = [*calls.approvals, *calls.model_approvals], calls.pending
         reason: FinishReason = "approval" if approvals else "tool_calls" if pending else reply.finish_reason
         return Response(
             calls.produced, reason, calls.usages, approvals, pending, reply.conversation_id, reply.response_id
         )
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         """After a failure. The client has seen the ids of calls that were not stored, so none may be used again."""
         for call_id in self._announcer.calls:
             if self._session.accepts_call_id(call_id):

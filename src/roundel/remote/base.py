@@ -47,11 +47,7 @@ class RemoteAgent(Agent):
         tools = await self._tools(request)
         options = ChatOptions(response_format=request.options.response_format)
         session = request.session or Session()
-        session.in_tool_loop = True
-        try:
-            return await Loop(_AsModel(self), options, tools, request, session, emit).run(self.max_requests)
-        finally:
-            session.in_tool_loop = False
+        return await Loop(_AsModel(self), options, tools, request, session, emit).run(self.max_requests)
 
     async def _tools(self, request: Request) -> Mapping[str, Tool | ToolSpec]:
         return {}

@@ -43,6 +43,7 @@ class SqliteStore(SqlStore):
         await self.renew([], 0)
 
     async def aclose(self) -> None:
+        await asyncio.sleep(0)  # so that what was gathered in this turn of the loop is handed over first
         jobs, thread, self._jobs = self._jobs, self._thread, None
         if jobs and thread:
             jobs.put(None)
@@ -59,14 +60,19 @@ class SqliteStore(SqlStore):
         return await future
 
     def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
-        if self._jobs is None:
-            self._jobs = SimpleQueue()
-            self._thread = threading.Thread(
-                target=_serve, args=(Database(self.path), self._jobs), name="roundel-sqlite", daemon=True
-            )
-            self._thread.start()
-            weakref.finalize(self, self._jobs.put, None)
-        self._jobs.put(self._gathering.pop(loop))
+        jobs = self._gathering.pop(loop)
+        try:
+            (self._jobs or self._start()).put(jobs)
+        except RuntimeError as error:  # the process may start no more threads
+            _deliver([(job.future, (None, StoreError(f"Cannot use the store: {error}"))) for job in jobs])
+
+    def _start(self) -> "SimpleQueue[list[_Job] | None]":
+        jobs: SimpleQueue[list[_Job] | None] = SimpleQueue()
+        thread = threading.Thread(target=_serve, args=(Database(self.path), jobs), name="roundel-sqlite", daemon=True)
+        thread.start()
+        weakref.finalize(self, jobs.put, None)
+        self._jobs, self._thread = jobs, thread
+        return jobs
 
 
 class MemoryStore(SqlStore):

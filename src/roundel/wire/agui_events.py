@@ -42,8 +42,10 @@ class _Speaker:
 class EventWriter:
     """Translates one run. Each event goes to `send` as JSON.
 
-    Text and arguments wait in the writer until `flush`, and `wake` is called to ask for that. So deltas that are ready together
-    leave as one event, and none is held back. A `legacy` client, from before 1.0, gets only events that it can read.
+    Text and arguments wait in the writer until `flush`, and `wake` is called to ask for that. So deltas that are ready
+    together leave as one event, and none is held back.
+
+    A `legacy` client, from before 1.0, gets only events that it can read.
     Messages whose id is in `known` are not streamed, since a client would append them to the copy that it has.
     """
 
