@@ -50,6 +50,8 @@ def test_at_a_keyboard_an_error_or_ctrl_c_ends_only_the_turn(cli):
         shown = shown.partition(text)[2]
 
     ends = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    # A test run that was started in the background would pass on its ignored SIGINT.
+    ends["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([*cli.command, "chat", "slow:client"], cwd=cli.folder, **ends) as process:
         try:
             for answer in (b"Thinking", b"Error: Broken", b"Fine"):

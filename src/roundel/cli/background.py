@@ -40,7 +40,8 @@ class Background:
 
         try:  # Ctrl-C can come at any point, also before `start` has been scheduled
             self._loop.call_soon_threadsafe(start)
-            done.wait()
+            while not done.wait(0.2):  # a signal that reaches another thread does not end an untimed wait
+                pass
         except KeyboardInterrupt:
             self._loop.call_soon_threadsafe(lambda: started[0].cancel() if started else done.set())
             done.wait()
