@@ -14,9 +14,9 @@ from features_inputs import Json
 from features_jobs import Job
 
 from roundel import Agent, Message, Session, SessionKey
-from roundel.agents.history import Ending
-from roundel.agents.store import Lease
 from roundel.hosting import ApiKeys, Caller, Host, Limits
+from roundel.sessions.history import Ending
+from roundel.sessions.store import Lease
 from roundel.stores import MemoryStore
 
 LIMITS = Limits()

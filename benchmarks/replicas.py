@@ -30,9 +30,9 @@ import aiohttp
 import faults
 from faults import TENANTS, Customer, Json, Load, Workers
 
-from roundel.agents.store import Changes, Lease
 from roundel.errors import LeaseLostError
 from roundel.hosting import Host
+from roundel.sessions.store import Changes, Lease
 from roundel.stores import PostgresStore
 
 sys.path.append(str(Path(__file__).parents[1]))

@@ -6,8 +6,6 @@ from roundel._util import lazy_exports
 from roundel.agents.adapter import as_chat_client
 from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.agents.chat_agent import ChatAgent, as_agent
-from roundel.agents.session import Session
-from roundel.agents.store import SessionKey, SessionStore
 from roundel.chat.ambient import HostedRun, current_run
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.builder import ReplyBuilder
@@ -20,15 +18,17 @@ from roundel.chat.responder import Middleware, Respond
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, Update
 from roundel.errors import RoundelError, ToolError
+from roundel.sessions.session import Session
+from roundel.sessions.store import SessionKey, SessionStore
 from roundel.tools.context import ToolContext
 from roundel.tools.tool import Tool, ToolSource, tool
 
 if TYPE_CHECKING:
-    from roundel.agents.codeact import CodeAct
+    from roundel.codeact.tool import CodeAct
     from roundel.hosting.in_process import as_openai, as_openai_sync
 
 __getattr__ = lazy_exports(
-    __name__, {"CodeAct": "agents.codeact", "as_openai": "hosting.in_process", "as_openai_sync": "hosting.in_process"}
+    __name__, {"CodeAct": "codeact.tool", "as_openai": "hosting.in_process", "as_openai_sync": "hosting.in_process"}
 )
 __version__ = "0.1.0"
 

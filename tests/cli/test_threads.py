@@ -4,8 +4,8 @@ import json
 import pytest
 
 from roundel import SessionKey
-from roundel.agents.store import Lease
 from roundel.hosting import Caller, Host, SingleUser
+from roundel.sessions.store import Lease
 from roundel.stores import SqliteStore
 
 ADA, BO = '["acme","ada"]', '["globex","bo"]'

@@ -16,8 +16,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from roundel.errors import ProviderConnectionError, ProviderError, UsageError
+from roundel.protocols.servers import ANTHROPIC, SERVERS
 from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses, client_for, http
-from roundel.wire.servers import ANTHROPIC, SERVERS
 from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, chunk, sse, upstream
 from tests.support.programs import free_port
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from roundel import Message, Session, as_agent
 from roundel.chat.messages import Media, Reasoning, Text, ToolCall, ToolResult
 from roundel.errors import ProviderError
-from roundel.wire.servers import SERVERS
+from roundel.protocols.servers import SERVERS
 from tests.providers.upstream import Chat, body_for, chunk, sse, upstream
 
 DONE = b"data: [DONE]\n\n"

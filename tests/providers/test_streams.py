@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from roundel import Message
 from roundel.errors import ContextOverflowError, ProviderConnectionError, ProviderError
-from roundel.wire import reader
+from roundel.protocols import reader
 from tests.providers.upstream import Chat, Messages, Reply, Responses, chunk, sse, upstream
 
 RECORDINGS = Path(__file__).parent / "recordings"

@@ -14,11 +14,11 @@ from aiohttp import web
 from roundel import ChatOptions
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.exchange import Request
+from roundel.protocols.anthropic.reader import MessagesReader
+from roundel.protocols.openai.chat_reader import ChatReader
+from roundel.protocols.openai.responses_reader import ResponsesReader
+from roundel.protocols.prompt import Prompt
 from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses
-from roundel.wire.anthropic_reader import MessagesReader
-from roundel.wire.openai_chat_reader import ChatReader
-from roundel.wire.openai_responses_reader import ResponsesReader
-from roundel.wire.prompt import Prompt
 
 KEY = "sk-secret-0123456789"
 

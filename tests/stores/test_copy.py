@@ -7,8 +7,8 @@ from contextlib import aclosing
 import pytest
 
 from roundel import SessionKey
-from roundel.agents.store import Lease
 from roundel.errors import SessionDeletedError
+from roundel.sessions.store import Lease
 from roundel.stores import PostgresStore, SqliteStore
 from roundel.stores.copy import copy_sessions
 from roundel.testing import call

@@ -10,8 +10,8 @@ import asyncpg
 import pytest
 
 from roundel import SessionKey
-from roundel.agents.store import Lease
 from roundel.errors import LeaseLostError, StoreError, UsageError
+from roundel.sessions.store import Lease
 from roundel.stores import PostgresStore, store_from_url
 from roundel.testing import StoreContract
 from tests.hosting.endpoints.agui.desk import Desk

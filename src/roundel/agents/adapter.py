@@ -8,7 +8,6 @@ from msgspec import structs
 
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import ChatAgent
-from roundel.agents.session import Session
 from roundel.agents.turn import as_new_turn, take_turn
 from roundel.chat.ambient import current_run
 from roundel.chat.client import AGENT_PROVIDER, ChatClient, ClientInfo
@@ -17,6 +16,7 @@ from roundel.chat.options import ChatOptions
 from roundel.chat.responder import respond_announced
 from roundel.chat.updates import Emit, Update, discard
 from roundel.errors import UsageError
+from roundel.sessions.session import Session
 
 T = TypeVar("T")
 log = logging.getLogger("roundel.agents")

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any, TypeVar, Unpack
 
 from roundel._util import run_blocking
-from roundel.agents.session import Session
 from roundel.agents.subagent import AgentTool
 from roundel.agents.turn import as_new_turn, take_turn
 from roundel.chat.approvals import Answer
@@ -15,6 +14,7 @@ from roundel.chat.responder import Handler, Layer, Responder, make_request
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
 from roundel.errors import UsageError
+from roundel.sessions.session import Session
 from roundel.tools.tool import Tool, ToolSettings
 
 T = TypeVar("T")

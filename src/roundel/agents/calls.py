@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from roundel._util import new_id, uninterrupted
 from roundel.agents import ledger
-from roundel.agents.session import Session
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.exchange import Request, Usage
 from roundel.chat.messages import Message, ToolCall, ToolResult
@@ -19,6 +18,7 @@ from roundel.chat.options import ToolSpec
 from roundel.chat.pairing import results_by_call
 from roundel.chat.updates import Emit, MessageDone
 from roundel.errors import LeaseLostError, LimitError, StoreError, ToolError
+from roundel.sessions.session import Session
 from roundel.tools.context import Paused, ToolContext
 from roundel.tools.results import error_result, from_exception, to_result, unknown_outcome
 from roundel.tools.tool import Arguments, Tool

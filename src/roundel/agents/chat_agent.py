@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
-from roundel.agents.session import Session
 from roundel.chat.client import ChatClient
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
 from roundel.chat.updates import Emit
 from roundel.errors import UsageError
+from roundel.sessions.session import Session
 from roundel.tools.tool import FunctionTool, ToolSource, as_tool, resolve_tools
 
 T = TypeVar("T")

@@ -7,11 +7,11 @@ from msgspec import DecodeError, json
 
 from roundel._util import new_id
 from roundel.agents.calls import Calls
-from roundel.agents.session import Session
 from roundel.chat.exchange import Request, Usage
 from roundel.chat.messages import Message, ToolCall
 from roundel.chat.updates import Emit, MessageDone
 from roundel.errors import ToolError, UsageError
+from roundel.sessions.session import Session
 from roundel.tools.context import Paused, ToolContext
 from roundel.tools.results import to_result, unknown_outcome
 from roundel.tools.tool import Arguments, Tool

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from roundel.agents.session import Session
 from roundel.chat.messages import Message, ToolCall, labelled_data
+from roundel.sessions.session import Session
 
 _MAX_RESULT = 2000
 

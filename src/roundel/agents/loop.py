@@ -9,7 +9,6 @@ from msgspec import Struct, structs
 from roundel._util import new_id
 from roundel.agents import ledger
 from roundel.agents.calls import Calls
-from roundel.agents.session import Session
 from roundel.chat.ambient import current_run
 from roundel.chat.announcer import Announcer, checked
 from roundel.chat.client import AGENT_PROVIDER, ChatClient, for_this_run
@@ -19,6 +18,7 @@ from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.pairing import paired, with_background
 from roundel.chat.updates import Emit
 from roundel.errors import ConversationExpiredError, LimitError
+from roundel.sessions.session import Session
 from roundel.tools.tool import Tool
 
 DEFAULT_MODEL_CALLS = 40

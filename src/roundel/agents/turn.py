@@ -9,7 +9,6 @@ from msgspec import Struct, structs
 
 from roundel._util import new_id
 from roundel.agents.calls import callers_calls, waiting_for
-from roundel.agents.session import Session
 from roundel.chat.announcer import Announcer
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
@@ -17,6 +16,7 @@ from roundel.chat.messages import Message
 from roundel.chat.responder import Responder, respond_announced
 from roundel.chat.updates import Emit
 from roundel.errors import UsageError
+from roundel.sessions.session import Session
 
 _turns: ContextVar[Sequence[object]] = ContextVar("roundel.turns", default=())
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from roundel.agents.session import Session
-    from roundel.agents.store import SessionKey
+    from roundel.chat.caller import Caller
     from roundel.chat.responder import Handler
-    from roundel.hosting.auth import Caller
-    from roundel.hosting.services import Scope
+    from roundel.runtime.services import Scope
+    from roundel.sessions.session import Session
+    from roundel.sessions.store import SessionKey
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.pairing import unanswered
 
 if TYPE_CHECKING:
-    from roundel.agents.session import Session
+    from roundel.sessions.session import Session
     from roundel.tools.tool import ToolHook
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from roundel.cli.output import table
 from roundel.cli.targets import load
 from roundel.hosting import Host
 from roundel.hosting.agents import Mapping
-from roundel.hosting.services import Key, type_name
+from roundel.runtime.services import Key, type_name
 
 
 def check(target: Annotated[str, Argument(help="module:object, for a Host.")]) -> None:

@@ -9,14 +9,14 @@ from msgspec import json
 from typer import Argument, Option, Typer, echo
 
 from roundel import Session, SessionKey, SessionStore
-from roundel.agents.store import SessionSummary
 from roundel.cli.output import ask, is_yes, note, table
 from roundel.cli.targets import DEFAULT_STORE, load
 from roundel.errors import UsageError
 from roundel.hosting import Host
 from roundel.hosting.media import ISSUED_FILES
+from roundel.protocols.agui.messages import write_thread, write_time
+from roundel.sessions.store import SessionSummary
 from roundel.stores import SqliteStore, store_from_url
-from roundel.wire.agui_messages import write_thread, write_time
 
 app = Typer(no_args_is_help=True, help="List, export and delete stored conversations.")
 

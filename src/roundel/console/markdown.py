@@ -16,7 +16,7 @@ from starlette.responses import Response
 
 from roundel.console.responses import respond
 from roundel.hosting.gate import Visit
-from roundel.hosting.limits import invalid
+from roundel.runtime.limits import invalid
 
 MAX_TEXTS, MAX_CHARACTERS = 200, 50_000
 """For one request. markdown.js keeps within them."""

@@ -14,7 +14,6 @@ from roundel._util import resolved
 from roundel.agents.adapter import AgentClient
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import as_agent
-from roundel.agents.session import Session
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.client import AGENT_PROVIDER, ChatClient, DelegatingChatClient
 from roundel.chat.exchange import Response, Usage
@@ -22,6 +21,7 @@ from roundel.chat.messages import Message, ToolCall
 from roundel.errors import UsageError
 from roundel.evaluation.cases import Case, as_text
 from roundel.evaluation.errors import EvaluationError
+from roundel.sessions.session import Session
 
 Target: TypeAlias = Agent | ChatClient | Callable[[Any], Any]
 Approve: TypeAlias = bool | Callable[[Approval], bool | Answer | Awaitable[bool | Answer]] | None

@@ -1,13 +1,14 @@
 """Serves agents to many tenants."""
 
+from roundel.chat.caller import Caller
 from roundel.errors import RequestError
 from roundel.hosting.agents import HostedAgent
-from roundel.hosting.auth import ApiKeys, Caller, Jwt, SingleUser
+from roundel.hosting.auth import ApiKeys, Jwt, SingleUser
 from roundel.hosting.context import RequestContext
 from roundel.hosting.durable.durable import Durable
 from roundel.hosting.host import Host
-from roundel.hosting.limits import Limits
-from roundel.hosting.services import Scope
+from roundel.runtime.limits import Limits
+from roundel.runtime.services import Scope
 
 __all__ = [
     "ApiKeys",

@@ -8,7 +8,7 @@ from roundel._util import resolved
 from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.context import Authorize, RequestContext
-from roundel.hosting.services import Lifetime, Scope
+from roundel.runtime.services import Lifetime, Scope
 
 
 @dataclass(frozen=True)

@@ -5,30 +5,15 @@ import ipaddress
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
+from roundel.chat.caller import Caller
 from roundel.errors import RequestError, UsageError
 
 log = logging.getLogger("roundel.hosting")
-
-
-@dataclass(frozen=True)
-class Caller:
-    """An authenticated caller. By default, conversations are private to one tenant's one user."""
-
-    user: str
-    tenant: str | None = None
-    scopes: Collection[str] = frozenset()
-    claims: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-
-    def __post_init__(self) -> None:
-        # In a string, `"admin" in caller.scopes` would match part of another word.
-        scopes = self.scopes.split() if isinstance(self.scopes, str) else self.scopes
-        object.__setattr__(self, "scopes", frozenset(scopes))
 
 
 Auth: TypeAlias = Callable[[Request], Awaitable[Caller | None]]

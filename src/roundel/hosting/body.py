@@ -9,8 +9,8 @@ from starlette import types as asgi
 from starlette.requests import Request
 
 from roundel.errors import RequestError
-from roundel.hosting.limits import Limits, invalid
-from roundel.wire.json_limits import check_shape
+from roundel.protocols.json_limits import check_shape
+from roundel.runtime.limits import Limits, invalid
 
 T = TypeVar("T")
 _PARSE_IN_THREAD = 1 << 20

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from starlette.requests import Request
 
-from roundel.hosting.auth import Caller
-from roundel.hosting.services import Scope
+from roundel.chat.caller import Caller
+from roundel.runtime.services import Scope
 
 
 @dataclass(frozen=True, slots=True)

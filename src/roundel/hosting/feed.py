@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from starlette.types import Receive, Scope, Send
 
-from roundel.wire.sse import HEARTBEAT
+from roundel.protocols.sse import HEARTBEAT
 
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
 

@@ -14,19 +14,20 @@ from starlette.requests import ClientDisconnect, Request
 
 from roundel._util import resolved
 from roundel.agents.agent import Agent
-from roundel.agents.store import SessionKey, SessionStore
 from roundel.chat.ambient import HostedRun
+from roundel.chat.caller import Caller
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.agents import Choice, Directory, Mapping, forbidden
-from roundel.hosting.auth import Auth, Caller
+from roundel.hosting.auth import Auth
 from roundel.hosting.body import bounded, read_json
 from roundel.hosting.context import Authorize, RequestContext
 from roundel.hosting.failures import Failure, failure_response, report
 from roundel.hosting.feed import Feed, FeedResponse, disconnected
-from roundel.hosting.limits import Limits, invalid
 from roundel.hosting.media import MediaPolicy
 from roundel.hosting.runs import Run, Runner
-from roundel.hosting.services import Key, Scope, Services
+from roundel.runtime.limits import Limits, invalid
+from roundel.runtime.services import Key, Scope, Services
+from roundel.sessions.store import SessionKey, SessionStore
 
 if TYPE_CHECKING:
     from roundel.hosting.durable.durable import Durable

@@ -7,9 +7,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from roundel.agents.store import SessionKey
 from roundel.errors import UsageError
 from roundel.hosting.gate import Gate
+from roundel.sessions.store import SessionKey
 
 log = logging.getLogger("roundel.hosting")
 

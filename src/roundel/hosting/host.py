@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.routing import BaseRoute, Router
 
 from roundel.agents.agent import Agent
-from roundel.agents.store import SessionStore
+from roundel.chat.caller import Caller
 from roundel.errors import UsageError
 from roundel.hosting.agents import HostedAgent, Mapping, Select, Target, check_name
-from roundel.hosting.auth import Auth, Caller
+from roundel.hosting.auth import Auth
 from roundel.hosting.context import Authorize, RequestContext
 from roundel.hosting.durable.durable import Durable
 from roundel.hosting.endpoints import agui
@@ -22,11 +22,12 @@ from roundel.hosting.endpoints.agui.rejoin import RecentFeeds
 from roundel.hosting.gate import ISOLATION_KEY, Gate
 from roundel.hosting.health import health_routes
 from roundel.hosting.lifespan import running
-from roundel.hosting.limits import Limits
 from roundel.hosting.media import MediaPolicy
 from roundel.hosting.runs import Runner
-from roundel.hosting.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
 from roundel.middleware.cache import erase_cached
+from roundel.runtime.limits import Limits
+from roundel.runtime.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
+from roundel.sessions.store import SessionStore
 from roundel.stores import store_from_url
 
 F = TypeVar("F", bound=Callable[..., Any])

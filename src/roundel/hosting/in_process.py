@@ -13,16 +13,16 @@ from roundel._util import uninterrupted
 from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.agents.chat_agent import as_agent
 from roundel.chat.ambient import current_run, hosted_run
+from roundel.chat.caller import Caller
 from roundel.chat.client import ChatClient
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Media
 from roundel.chat.updates import Emit
 from roundel.errors import UsageError, needs_extra
-from roundel.hosting.auth import Caller
 from roundel.hosting.host import Host
-from roundel.hosting.limits import Limits
 from roundel.hosting.media import MediaPolicy
-from roundel.hosting.services import Scope
+from roundel.runtime.limits import Limits
+from roundel.runtime.services import Scope
 from roundel.stores import MemoryStore
 
 with needs_extra("openai"):

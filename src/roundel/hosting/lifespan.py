@@ -10,11 +10,11 @@ from types import FrameType
 from typing import Any
 
 from roundel.agents.agent import Agent
-from roundel.agents.store import SessionStore
 from roundel.errors import UsageError
 from roundel.hosting.agents import named
 from roundel.hosting.gate import Gate
-from roundel.hosting.services import Scope
+from roundel.runtime.services import Scope
+from roundel.sessions.store import SessionStore
 
 log = logging.getLogger("roundel.hosting")
 _LAST_WAIT = 150.0  # an approved call in flight may take its whole time-out

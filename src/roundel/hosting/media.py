@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from roundel._util import new_id
-from roundel.agents.store import Lease, SessionKey, SessionStore
 from roundel.chat.messages import Media, Text
 from roundel.chat.updates import Notice
 from roundel.errors import SessionBusyError
+from roundel.sessions.store import Lease, SessionKey, SessionStore
 
 ISSUED_FILES = "/roundel/files"
 # Stricter than any URL parser, so that the model's server cannot read another host out of it than we do.

@@ -16,8 +16,8 @@ from itertools import islice
 from typing import Any
 
 from roundel._redis import RedisLink, RedisUnavailableError, Refused
-from roundel.agents.store import Lease
 from roundel.hosting.feed import Feed
+from roundel.sessions.store import Lease
 
 log = logging.getLogger("roundel.hosting")
 

@@ -10,9 +10,6 @@ from typing import Any, Literal
 
 from roundel._util import new_id
 from roundel.agents.agent import Agent
-from roundel.agents.history import Ending
-from roundel.agents.session import Session
-from roundel.agents.store import Lease, SessionStore
 from roundel.agents.turn import take_turn
 from roundel.chat.ambient import HostedRun, hosted_run
 from roundel.chat.exchange import Request, Response, usage_by_model
@@ -20,7 +17,10 @@ from roundel.chat.updates import Emit
 from roundel.errors import EmptyReplyError, LeaseLostError, LimitError, RequestError, SessionBusyError, StoreError
 from roundel.hosting.failures import report
 from roundel.hosting.feed import Feed
-from roundel.hosting.limits import Limits
+from roundel.runtime.limits import Limits
+from roundel.sessions.history import Ending
+from roundel.sessions.session import Session
+from roundel.sessions.store import Lease, SessionStore
 
 log = logging.getLogger("roundel.hosting")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from urllib.parse import SplitResult, urlsplit
 
 from roundel.errors import UsageError
-from roundel.wire.servers import SERVERS, Server, server_at
+from roundel.protocols.servers import SERVERS, Server, server_at
 
 ApiKey: TypeAlias = str | Callable[[], str | Awaitable[str]]
 """A key, or a function that gives a bearer token. The function is called for each request, and may block."""

@@ -5,11 +5,11 @@ from typing import ClassVar, Literal, Unpack
 
 from roundel.chat.exchange import Request
 from roundel.errors import UsageError
+from roundel.protocols.anthropic.reader import MessagesReader
+from roundel.protocols.anthropic.request import MEDIA, VERSION, request_body
+from roundel.protocols.prompt import Json, Prompt
+from roundel.protocols.servers import ANTHROPIC
 from roundel.providers.base import HttpClient, Settings
-from roundel.wire.anthropic import MEDIA, VERSION, request_body
-from roundel.wire.anthropic_reader import MessagesReader
-from roundel.wire.prompt import Json, Prompt
-from roundel.wire.servers import ANTHROPIC
 
 
 class Anthropic(HttpClient):

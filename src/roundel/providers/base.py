@@ -20,13 +20,13 @@ from roundel.chat.messages import Message, Reasoning
 from roundel.chat.pairing import paired
 from roundel.chat.updates import Emit
 from roundel.errors import ProviderError, UsageError
+from roundel.protocols.attachments import fit_attachments, has_media
+from roundel.protocols.prompt import Json, Prompt
+from roundel.protocols.reader import Reader
+from roundel.protocols.servers import Server
 from roundel.providers.address import ApiKey, checked_key, locate
 from roundel.providers.http import Endpoint
 from roundel.tools.tool import tool_specs
-from roundel.wire.attachments import fit_attachments, has_media
-from roundel.wire.prompt import Json, Prompt
-from roundel.wire.reader import Reader
-from roundel.wire.servers import Server
 
 log = logging.getLogger("roundel.providers")
 

@@ -15,11 +15,11 @@ from msgspec import json
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.exchange import Response
 from roundel.errors import ContextOverflowError, ProviderConnectionError, ProviderError, UsageError
+from roundel.protocols.failures import provider_error
+from roundel.protocols.reader import Reader
+from roundel.protocols.sse import MAX_EVENT_BYTES, Event, EventReader
 from roundel.providers import pool
 from roundel.providers.address import parse_url
-from roundel.wire.failures import provider_error
-from roundel.wire.reader import Reader
-from roundel.wire.sse import MAX_EVENT_BYTES, Event, EventReader
 
 if TYPE_CHECKING:
     import aiohttp

@@ -5,7 +5,7 @@ from typing import Any
 from roundel import providers
 from roundel.chat.client import ChatClient
 from roundel.errors import UsageError
-from roundel.wire.servers import SERVERS
+from roundel.protocols.servers import SERVERS
 
 _RESPONSES = {"openai-responses": None, "azure-responses": "azure"}
 

@@ -4,11 +4,11 @@ from collections.abc import Container
 from typing import Unpack
 
 from roundel.chat.exchange import Request
+from roundel.protocols.openai.chat import request_body
+from roundel.protocols.openai.chat_reader import ChatReader
+from roundel.protocols.prompt import Json, Prompt
 from roundel.providers.address import named_server
 from roundel.providers.base import HttpClient, Settings
-from roundel.wire.openai_chat import request_body
-from roundel.wire.openai_chat_reader import ChatReader
-from roundel.wire.prompt import Json, Prompt
 
 
 class OpenAIChat(HttpClient):

@@ -5,11 +5,11 @@ from typing import Any, Unpack
 
 from roundel.chat.exchange import Request, Response
 from roundel.chat.updates import Emit
+from roundel.protocols.openai.responses import MEDIA, request_body
+from roundel.protocols.openai.responses_reader import ResponsesReader
+from roundel.protocols.prompt import Json, Prompt
 from roundel.providers.address import named_server
 from roundel.providers.base import HttpClient, Settings
-from roundel.wire.openai_responses import MEDIA, request_body
-from roundel.wire.openai_responses_reader import ResponsesReader
-from roundel.wire.prompt import Json, Prompt
 
 
 class OpenAIResponses(HttpClient):

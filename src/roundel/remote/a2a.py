@@ -11,13 +11,13 @@ from typing import Any, cast
 from msgspec import DecodeError
 
 from roundel._util import uninterrupted
-from roundel.agents.session import Session
 from roundel.chat.exchange import Request, Response
 from roundel.chat.updates import Emit
 from roundel.errors import RemoteAgentError, needs_extra
 from roundel.remote.a2a_exchange import Exchange, Link
 from roundel.remote.a2a_reader import BUSY, TaskReader
 from roundel.remote.base import Headers, RemoteAgent, link_name
+from roundel.sessions.session import Session
 
 with needs_extra("a2a"):
     import httpx

@@ -7,15 +7,15 @@ from typing import Any, cast
 
 from msgspec import Struct, field, json, to_builtins
 
-from roundel.agents.session import Session
 from roundel.chat.approvals import Approval
 from roundel.chat.exchange import FinishReason, Request, Response
 from roundel.chat.messages import Media, Message, labelled_data
 from roundel.errors import RemoteAgentError, UsageError, needs_extra
+from roundel.protocols.a2a import messages as wire
+from roundel.protocols.agui.messages import Json
 from roundel.remote.a2a_reader import BUSY, PAUSED, State, TaskReader, wire_parts
 from roundel.remote.base import Question, Questions, format_request, link_name, wanted_format
-from roundel.wire import a2a_messages as wire
-from roundel.wire.agui_messages import Json
+from roundel.sessions.session import Session
 
 with needs_extra("a2a"):
     from a2a import types

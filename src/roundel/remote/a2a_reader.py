@@ -8,7 +8,7 @@ from roundel._util import new_id
 from roundel.chat.messages import Media, Message, Text
 from roundel.chat.updates import Custom, Emit, MessageDone, Notice, TextDelta
 from roundel.errors import needs_extra
-from roundel.wire import a2a_messages as wire
+from roundel.protocols.a2a import messages as wire
 
 with needs_extra("a2a"):
     from a2a import types

@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from roundel.agents.session import Session
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.exchange import FinishReason, Request, Response
 from roundel.chat.messages import Message, ToolCall
@@ -14,13 +13,14 @@ from roundel.chat.options import ToolSpec
 from roundel.chat.pairing import unanswered
 from roundel.chat.updates import Emit, StateChanged, discard
 from roundel.errors import ProviderError, RemoteAgentError
+from roundel.protocols.agui.input import read_interrupt, write_answer, write_transcript
+from roundel.protocols.agui.messages import PROTOCOL_VERSION, Json
+from roundel.protocols.agui.reader import RunReader
+from roundel.protocols.sse import Event
 from roundel.providers.http import Endpoint
 from roundel.remote.base import Headers, Question, Questions, RemoteAgent, format_request, link_name, wanted_format
+from roundel.sessions.session import Session
 from roundel.tools.tool import Tool, as_tool, resolve_tools
-from roundel.wire.agui_input import read_interrupt, write_answer, write_transcript
-from roundel.wire.agui_messages import PROTOCOL_VERSION, Json
-from roundel.wire.agui_reader import RunReader
-from roundel.wire.sse import Event
 
 _HEADERS = {"content-type": "application/json", "accept": "text/event-stream"}
 

@@ -11,7 +11,6 @@ from msgspec import Struct, json
 from roundel._util import resolved
 from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
-from roundel.agents.session import Session
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.client import ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
@@ -19,6 +18,7 @@ from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import output_format
 from roundel.chat.updates import Emit
 from roundel.errors import RemoteAgentError, UsageError
+from roundel.sessions.session import Session
 from roundel.tools.tool import Tool
 
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from roundel._util import lazy_exports
-from roundel.agents.store import SessionStore
 from roundel.errors import UsageError
+from roundel.sessions.store import SessionStore
 from roundel.stores.sqlite import MemoryStore, SqliteStore
 
 if TYPE_CHECKING:

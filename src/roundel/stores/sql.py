@@ -15,7 +15,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from msgspec import Meta, json
 
-from roundel.agents.store import (
+from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError, StoreError, UsageError
+from roundel.sessions.store import (
     Changes,
     Lease,
     LeaseStatus,
@@ -25,7 +26,6 @@ from roundel.agents.store import (
     SessionSummary,
     StoredSession,
 )
-from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError, StoreError, UsageError
 
 T = TypeVar("T")
 Statement: TypeAlias = tuple[str, Sequence[Any]]

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from roundel._util import new_id
-from roundel.agents.store import Lease, SessionKey, SessionStore, StoredSession
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError, UsageError
+from roundel.sessions.store import Lease, SessionKey, SessionStore, StoredSession
 
 _KEY = SessionKey("acme", "support", "thread")
 _LONG = 600.0  # a lease that outlasts any test

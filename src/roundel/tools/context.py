@@ -16,8 +16,8 @@ from roundel.chat.updates import Custom, Emit, Progress, StateChanged, StepFinis
 from roundel.errors import RoundelError
 
 if TYPE_CHECKING:
-    from roundel.agents.session import Session
-    from roundel.hosting.auth import Caller
+    from roundel.chat.caller import Caller
+    from roundel.sessions.session import Session
     from roundel.tools.tool import ToolHook
 
 

@@ -13,7 +13,6 @@ from pydantic_core import to_jsonable_python
 from roundel._util import new_id, resolved
 from roundel.agents.agent import Agent
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
-from roundel.agents.session import Session
 from roundel.agents.subagent import run_subagent
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.exchange import Request, Response, Usage
@@ -22,6 +21,7 @@ from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.output import describe_problems, respond_typed
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
 from roundel.errors import EmptyReplyError, UsageError
+from roundel.sessions.session import Session
 from roundel.tools.context import Paused
 from roundel.tools.tool import FunctionTool, Tool
 from roundel.workflows.data import Codec, codec_for, digest, result_codec, underlying

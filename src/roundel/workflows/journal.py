@@ -15,9 +15,9 @@ from msgspec import Raw, Struct
 
 from roundel._util import uninterrupted
 from roundel.agents.direct import RefusedError
-from roundel.agents.session import Session
 from roundel.chat.approvals import Approval
 from roundel.errors import LeaseLostError, LimitError, StoreError, UsageError
+from roundel.sessions.session import Session
 from roundel.tools.context import Paused
 from roundel.workflows.errors import CheckpointError, StepError, StepRefusedError
 from roundel.workflows.pacing import CALM_TURNS, Pacer

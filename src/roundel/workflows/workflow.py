@@ -11,13 +11,13 @@ from pydantic_core import to_jsonable_python
 
 from roundel._util import new_id
 from roundel.agents.agent import Agent
-from roundel.agents.session import Session
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Media, Message, Text
 from roundel.chat.output import OutputFormat, respond_typed
 from roundel.chat.updates import Emit, MessageDone
 from roundel.errors import OutputError, ProviderError, UsageError
+from roundel.sessions.session import Session
 from roundel.tools.context import Paused
 from roundel.workflows.data import underlying
 from roundel.workflows.errors import StepError

@@ -9,7 +9,6 @@ from starlette.requests import Request as HttpRequest
 
 from roundel._util import new_id
 from roundel.agents.agent import Agent
-from roundel.agents.store import Lease, SessionKey, SessionStore
 from roundel.chat.exchange import Request
 from roundel.chat.options import ToolSpec
 from roundel.errors import LeaseLostError, RequestError, SessionBusyError, StoreError, UsageError
@@ -19,7 +18,8 @@ from roundel.hosting.durable.handover import HANDOVER, Handover, Job, ReservedSt
 from roundel.hosting.durable.worker import Worker
 from roundel.hosting.endpoints.agui.rejoin import RecentFeeds
 from roundel.hosting.gate import Gate
-from roundel.hosting.services import Key, Services, type_name
+from roundel.runtime.services import Key, Services, type_name
+from roundel.sessions.store import Lease, SessionKey, SessionStore
 
 log = logging.getLogger("roundel.hosting")
 

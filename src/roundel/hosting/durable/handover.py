@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct, json
 
-from roundel.agents.store import Changes, Lease, LeaseStatus, SessionKey, SessionPage, SessionStore, StoredSession
 from roundel.chat.approvals import Answer
+from roundel.chat.caller import Caller
 from roundel.chat.messages import Message
 from roundel.chat.options import ToolSpec
 from roundel.errors import SessionBusyError, UsageError
-from roundel.hosting.auth import Caller
+from roundel.sessions.store import Changes, Lease, LeaseStatus, SessionKey, SessionPage, SessionStore, StoredSession
 
 if TYPE_CHECKING:
     from roundel.hosting.durable.jobs import Jobs

@@ -6,9 +6,6 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from roundel.agents.agent import Agent
-from roundel.agents.history import Ending
-from roundel.agents.session import Session
-from roundel.agents.store import Lease, SessionStore
 from roundel.chat.ambient import HostedRun
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import NO_OPTIONS, ChatOptions
@@ -20,7 +17,10 @@ from roundel.hosting.endpoints.agui.rejoin import RecentFeeds, new_writer
 from roundel.hosting.feed import Feed
 from roundel.hosting.gate import Gate
 from roundel.hosting.runs import POLL_SECONDS, Run
-from roundel.hosting.services import Scope
+from roundel.runtime.services import Scope
+from roundel.sessions.history import Ending
+from roundel.sessions.session import Session
+from roundel.sessions.store import Lease, SessionStore
 
 log = logging.getLogger("roundel.hosting")
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from msgspec import json
 from starlette.responses import Response
 
-from roundel.agents.store import SessionKey, SessionStore, SessionSummary
 from roundel.hosting.endpoints.a2a.rpc import Call, invalid_params
 from roundel.hosting.endpoints.a2a.tasks import TaskId, Tasks, read_tasks
 from roundel.hosting.gate import Visit
-from roundel.wire.a2a_messages import ListParams, State
+from roundel.protocols.a2a.messages import ListParams, State
+from roundel.sessions.store import SessionKey, SessionStore, SessionSummary
 
 _MAX_THREADS = 50_000
 _SETTLED = 2.0  # a thread written this recently could be written again under the same time

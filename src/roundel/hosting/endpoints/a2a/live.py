@@ -3,8 +3,8 @@
 import asyncio
 
 from roundel.chat.updates import MessageDone, TextDelta, Update
-from roundel.wire.a2a_events import TaskWriter
-from roundel.wire.agui_messages import Json
+from roundel.protocols.a2a.events import TaskWriter
+from roundel.protocols.agui.messages import Json
 
 
 class Broadcast:

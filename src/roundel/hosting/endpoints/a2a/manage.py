@@ -8,7 +8,6 @@ from starlette.responses import Response as HttpResponse
 
 from roundel._util import new_id
 from roundel.agents.agent import Agent
-from roundel.agents.store import SessionStore
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Message
 from roundel.chat.pairing import unanswered
@@ -27,9 +26,10 @@ from roundel.hosting.endpoints.a2a.tasks import (
 )
 from roundel.hosting.gate import Visit
 from roundel.hosting.runs import POLL_SECONDS, failed
+from roundel.protocols.a2a.events import TaskWriter
+from roundel.protocols.a2a.messages import TaskParams
+from roundel.sessions.store import SessionStore
 from roundel.tools.results import error_result
-from roundel.wire.a2a_events import TaskWriter
-from roundel.wire.a2a_messages import TaskParams
 
 _WAIT_FOR_CANCELLED = 5.0
 

@@ -9,8 +9,8 @@ from roundel.errors import RequestError, needs_extra
 from roundel.hosting.failures import Failure, json_response
 from roundel.hosting.feed import Feed
 from roundel.hosting.gate import Visit
-from roundel.wire.a2a_events import TaskWriter
-from roundel.wire.agui_messages import Json
+from roundel.protocols.a2a.events import TaskWriter
+from roundel.protocols.agui.messages import Json
 
 with needs_extra("a2a"):
     from a2a.utils import errors

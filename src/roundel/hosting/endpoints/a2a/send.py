@@ -9,7 +9,6 @@ from msgspec import UNSET, Struct, json, to_builtins
 from starlette.responses import Response as HttpResponse
 
 from roundel.agents.agent import Agent
-from roundel.agents.history import Ending
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Media, Message, Text, labelled_data
@@ -20,10 +19,11 @@ from roundel.hosting.endpoints.a2a.live import Broadcast
 from roundel.hosting.endpoints.a2a.rpc import Call, invalid_params, protocol_error
 from roundel.hosting.endpoints.a2a.tasks import INPUT_REQUIRED, Record, TaskId, Tasks, failed_status
 from roundel.hosting.gate import Visit
-from roundel.hosting.limits import Limits
 from roundel.hosting.runs import Run, failed
-from roundel.wire import a2a_messages as wire
-from roundel.wire.agui_messages import Json
+from roundel.protocols.a2a import messages as wire
+from roundel.protocols.agui.messages import Json
+from roundel.runtime.limits import Limits
+from roundel.sessions.history import Ending
 
 
 class _Seen(Struct):

@@ -9,18 +9,18 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from roundel.agents.history import Ending
-from roundel.agents.session import Session
-from roundel.agents.store import SessionStore, StoredSession
 from roundel.agents.turn import led_to
 from roundel.chat.approvals import Answer
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.a2a.rpc import protocol_error
 from roundel.hosting.gate import Visit
-from roundel.hosting.limits import Limits
-from roundel.wire.a2a_events import write_artifact
-from roundel.wire.a2a_messages import State, write_approvals
-from roundel.wire.agui_messages import Json, write_time
+from roundel.protocols.a2a.events import write_artifact
+from roundel.protocols.a2a.messages import State, write_approvals
+from roundel.protocols.agui.messages import Json, write_time
+from roundel.runtime.limits import Limits
+from roundel.sessions.history import Ending
+from roundel.sessions.session import Session
+from roundel.sessions.store import SessionStore, StoredSession
 
 WORKING: State = "TASK_STATE_WORKING"
 INPUT_REQUIRED: State = "TASK_STATE_INPUT_REQUIRED"

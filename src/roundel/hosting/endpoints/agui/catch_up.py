@@ -1,12 +1,12 @@
 """Sends a client what an earlier run saved and it did not get."""
 
-from roundel.agents.session import Session
 from roundel.agents.turn import led_to
 from roundel.chat.announcer import Announcer
 from roundel.chat.exchange import Request
 from roundel.chat.messages import Message
-from roundel.wire.agui_events import EventWriter
-from roundel.wire.agui_messages import RunInput
+from roundel.protocols.agui.events import EventWriter
+from roundel.protocols.agui.messages import RunInput
+from roundel.sessions.session import Session
 
 
 def catch_up(writer: EventWriter, session: Session, given: RunInput, request: Request) -> None:

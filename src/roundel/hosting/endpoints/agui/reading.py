@@ -2,17 +2,17 @@
 
 from msgspec import json
 
-from roundel.agents.session import Session
 from roundel.chat.exchange import Request
 from roundel.chat.messages import Media, Message, Text, ToolResult, labelled_data
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
 from roundel.chat.updates import Notice, StateChanged, Update
 from roundel.hosting.endpoints.agui.reconcile import reconcile
 from roundel.hosting.gate import Visit
-from roundel.hosting.limits import Limits, invalid
 from roundel.hosting.runs import Run
+from roundel.protocols.agui.messages import InputMessage, RunInput, read_answer, read_part
+from roundel.runtime.limits import Limits, invalid
+from roundel.sessions.session import Session
 from roundel.tools.tool import VALID_NAME
-from roundel.wire.agui_messages import InputMessage, RunInput, read_answer, read_part
 
 
 def validate(given: RunInput, limits: Limits) -> None:

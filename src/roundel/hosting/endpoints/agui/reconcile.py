@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from roundel.agents.calls import callers_calls
-from roundel.agents.session import Session
 from roundel.chat.messages import Text
-from roundel.hosting.limits import invalid
-from roundel.wire.agui_messages import InputMessage, read_part
+from roundel.protocols.agui.messages import InputMessage, read_part
+from roundel.runtime.limits import invalid
+from roundel.sessions.session import Session
 
 
 def reconcile(session: Session, given: Sequence[InputMessage], *, resuming: bool) -> list[InputMessage]:

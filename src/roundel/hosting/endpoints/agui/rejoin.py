@@ -5,9 +5,6 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING
 
-from roundel.agents.history import Ending, PastRun
-from roundel.agents.session import Session
-from roundel.agents.store import Lease, SessionKey, SessionStore, StoredSession
 from roundel.chat.announcer import Announcer
 from roundel.chat.updates import StateChanged
 from roundel.errors import RequestError, SessionDeletedError
@@ -16,9 +13,12 @@ from roundel.hosting.endpoints.agui.spans import Spans
 from roundel.hosting.endpoints.agui.threads import path_ids
 from roundel.hosting.feed import Feed
 from roundel.hosting.gate import Visit
-from roundel.hosting.limits import invalid
 from roundel.hosting.runs import POLL_SECONDS, Run, failed
-from roundel.wire.agui_events import EventWriter
+from roundel.protocols.agui.events import EventWriter
+from roundel.runtime.limits import invalid
+from roundel.sessions.history import Ending, PastRun
+from roundel.sessions.session import Session
+from roundel.sessions.store import Lease, SessionKey, SessionStore, StoredSession
 
 if TYPE_CHECKING:
     from roundel.hosting.relay import Relay

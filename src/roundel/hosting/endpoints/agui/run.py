@@ -10,8 +10,8 @@ from roundel.hosting.endpoints.agui.reading import read_request, validate
 from roundel.hosting.endpoints.agui.rejoin import RecentFeeds, follow_queued, new_writer, replay
 from roundel.hosting.gate import Visit
 from roundel.hosting.runs import Run
-from roundel.wire.agui_events import EventWriter
-from roundel.wire.agui_messages import RunInput
+from roundel.protocols.agui.events import EventWriter
+from roundel.protocols.agui.messages import RunInput
 
 _decoder = json.Decoder(RunInput)
 

@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable
 
 from starlette.responses import Response
 
-from roundel.agents.session import Session
-from roundel.agents.store import SessionKey, SessionStore
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
-from roundel.hosting.limits import invalid
-from roundel.wire.agui_messages import write_thread, write_time
+from roundel.protocols.agui.messages import write_thread, write_time
+from roundel.runtime.limits import invalid
+from roundel.sessions.session import Session
+from roundel.sessions.store import SessionKey, SessionStore
 
 _PAGE, _MAX_PAGE = 50, 200
 

@@ -12,7 +12,7 @@ from roundel.hosting.endpoints.openai.completions import complete
 from roundel.hosting.endpoints.openai.responses import create_response
 from roundel.hosting.failures import report
 from roundel.hosting.gate import Endpoint, Gate, Handler, Visit
-from roundel.wire.openai_server import ParameterError
+from roundel.protocols.openai.server import ParameterError
 
 
 def routes(gate: Gate, mapping: Mapping, *, detach: bool) -> list[Route]:

@@ -13,9 +13,9 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct, json
 
-from roundel.agents.history import START, Ending
-from roundel.agents.session import Session
-from roundel.wire.openai_server import Json
+from roundel.protocols.openai.server import Json
+from roundel.sessions.history import START, Ending
+from roundel.sessions.session import Session
 
 _ID = re.compile(r"resp_([0-9a-f]{24})([0-9a-f]{24})([A-Za-z0-9_-]+)")
 _RECORDS, _SETTINGS, _DELETED = "openai/responses/", "openai/settings/", "openai/deleted/"

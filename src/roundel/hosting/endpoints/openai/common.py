@@ -10,14 +10,14 @@ from starlette.responses import Response
 
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import ChatAgent
-from roundel.agents.history import Ending
 from roundel.chat.options import ChatOptions
 from roundel.chat.updates import Notice
 from roundel.errors import RequestError
 from roundel.hosting.failures import Failure, json_response
 from roundel.hosting.gate import Visit
 from roundel.hosting.runs import Run, failed
-from roundel.wire.openai_server import Admit, Json, ParameterError, ending_error, error_object, unsupported
+from roundel.protocols.openai.server import Admit, Json, ParameterError, ending_error, error_object, unsupported
+from roundel.sessions.history import Ending
 
 _decoder = json.Decoder(dict[str, Any])
 

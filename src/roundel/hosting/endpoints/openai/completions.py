@@ -10,8 +10,8 @@ from roundel.chat.updates import Notice, discard
 from roundel.hosting.endpoints.openai import common
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
-from roundel.wire.openai_server import read_body
-from roundel.wire.openai_server_chat import ChatRequest, ChunkWriter, completion, completion_head
+from roundel.protocols.openai.server import read_body
+from roundel.protocols.openai.server_chat import ChatRequest, ChunkWriter, completion, completion_head
 
 
 async def complete(visit: Visit) -> Response | None:

@@ -5,16 +5,16 @@ from contextlib import AsyncExitStack
 from typing import NamedTuple
 
 from roundel._util import new_id
-from roundel.agents.session import Session
-from roundel.agents.store import SessionStore
 from roundel.chat.approvals import Answer
 from roundel.errors import SessionBusyError, SessionDeletedError
 from roundel.hosting.endpoints.openai.chain import Address, Chain, Record
 from roundel.hosting.endpoints.openai.stored import INTERRUPTED
 from roundel.hosting.gate import Visit
 from roundel.hosting.runs import Run
-from roundel.wire.openai_server import ParameterError
-from roundel.wire.openai_server_events import failed
+from roundel.protocols.openai.server import ParameterError
+from roundel.protocols.openai.server_events import failed
+from roundel.sessions.session import Session
+from roundel.sessions.store import SessionStore
 
 
 class Place(NamedTuple):

@@ -6,7 +6,7 @@ from roundel.errors import RequestError
 from roundel.hosting.endpoints.openai.common import choose, model_name
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
-from roundel.wire.openai_server import Json
+from roundel.protocols.openai.server import Json
 
 
 async def list_models(visit: Visit) -> Response:

@@ -5,7 +5,6 @@ from contextlib import AsyncExitStack
 
 from starlette.responses import Response
 
-from roundel.agents.history import Ending
 from roundel.chat.exchange import Request
 from roundel.chat.messages import Message
 from roundel.chat.updates import Notice, discard
@@ -15,9 +14,10 @@ from roundel.hosting.endpoints.openai.continuing import check_answers, find_plac
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.hosting.runs import Run
-from roundel.wire.openai_server import Json, ParameterError, check_results
-from roundel.wire.openai_server_events import ResponseWriter, begun
-from roundel.wire.openai_server_responses import ResponsesRequest, echoed, numbered, read_request
+from roundel.protocols.openai.server import Json, ParameterError, check_results
+from roundel.protocols.openai.server_events import ResponseWriter, begun
+from roundel.protocols.openai.server_responses import ResponsesRequest, echoed, numbered, read_request
+from roundel.sessions.history import Ending
 
 
 async def create_response(visit: Visit, *, detach: bool) -> Response | None:

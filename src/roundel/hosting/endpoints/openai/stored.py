@@ -6,16 +6,16 @@ import time
 from starlette.responses import Response
 
 from roundel._util import new_id
-from roundel.agents.history import Ending
-from roundel.agents.session import Session
 from roundel.errors import RequestError, SessionBusyError, SessionDeletedError
 from roundel.hosting.endpoints.openai.chain import Address, Chain
 from roundel.hosting.endpoints.openai.common import choose
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.hosting.runs import POLL_SECONDS
-from roundel.wire.openai_server import Json, unsupported
-from roundel.wire.openai_server_events import failed
+from roundel.protocols.openai.server import Json, unsupported
+from roundel.protocols.openai.server_events import failed
+from roundel.sessions.history import Ending
+from roundel.sessions.session import Session
 
 _WAIT_FOR_THREAD = 30.0
 INTERRUPTED = Ending("failed", "interrupted", "The server stopped before the response ended.", 500)

@@ -1,0 +1,1 @@
+"""Lets a model call tools from code that runs in a sandbox."""

@@ -1,0 +1,1 @@
+"""A2A, for the client and the server."""

@@ -1,0 +1,93 @@
+"""Writes a run's updates as the events of an A2A task."""
+
+from collections.abc import Callable, Iterable
+
+from roundel._util import new_id
+from roundel.chat import updates as u
+from roundel.chat.messages import Media, Message
+from roundel.protocols.a2a.messages import write_parts
+from roundel.protocols.agui.messages import Json
+
+
+def write_artifact(message: Message) -> Json | None:
+    """An assistant's message as an artifact, if it says anything. What it said before a tool call is `interim`."""
+    if message.role != "assistant" or not (parts := write_parts(message.parts)):
+        return None
+    marks = {"interim": bool(message.tool_calls), "cutShort": message.cut_short}
+    metadata = {name: value for name, value in marks.items() if value}
+    return {"artifactId": message.id, "parts": parts} | ({"metadata": metadata} if metadata else {})
+
+
+class TaskWriter:
+    """Translates a task for one reader, beginning with the task as it is now. Each result goes to `send`.
+
+    Text waits until `flush`, and `wake` is called to ask for that, so deltas that are ready together leave as one
+    event: an SDK's client spends far more on each event than on its text.
+    """
+
+    def __init__(self, task: Json, send: Callable[[Json], None], wake: Callable[[], None]) -> None:
+        self._ids = {"taskId": task["id"], "contextId": task["contextId"]}
+        self._send, self._wake = send, wake
+        self._done = {artifact["artifactId"] for artifact in task.get("artifacts", ())}
+        self._open: set[str] = set()
+        self._waiting: dict[str, list[str]] = {}
+        send({"task": task})
+
+    def emit(self, update: u.Update) -> None:
+        if type(update) is u.TextDelta:
+            if pieces := self._waiting.get(update.message_id):
+                pieces.append(update.text)
+            elif update.message_id not in self._done:
+                self._waiting[update.message_id] = [update.text]
+                self._wake()
+        elif type(update) is u.MessageDone:
+            self._finish(update.message)
+        elif type(update) is u.Notice:
+            self._report(update.message, {"notice": update.code})
+        elif type(update) is u.Progress:
+            self._report(update.message, {"progress": update.data})
+        elif type(update) is u.StepStarted:
+            self._report(update.name, {"step": update.name})
+
+    def flush(self) -> None:
+        while self._waiting:
+            id = next(iter(self._waiting))
+            self._chunk({"artifactId": id, "parts": [{"text": "".join(self._waiting.pop(id))}]}, last=False)
+
+    def catch_up(self, artifacts: Iterable[Json]) -> None:
+        """Send those of a saved task's artifacts that the reader lacks."""
+        for artifact in artifacts:
+            if artifact["artifactId"] not in self._done:
+                self._open.discard(artifact["artifactId"])
+                self._waiting.pop(artifact["artifactId"], None)
+                self._chunk(artifact, last=True)
+
+    def end(self, status: Json) -> None:
+        """Close what is open, and send the status that ends the stream."""
+        self.flush()
+        for id in list(self._open):
+            self._chunk({"artifactId": id, "parts": [{"text": ""}]}, last=True)
+        self._send({"statusUpdate": {**self._ids, "status": status}})
+
+    def _finish(self, message: Message) -> None:
+        if message.id in self._done or not (artifact := write_artifact(message)):
+            return
+        text = "".join(self._waiting.pop(message.id, ()))
+        if message.id in self._open:
+            artifact["parts"] = [{"text": text}, *write_parts(p for p in message.parts if type(p) is Media)]
+        self._chunk(artifact, last=True)
+
+    def _chunk(self, artifact: Json, *, last: bool) -> None:
+        id = artifact["artifactId"]
+        self._send(
+            {"artifactUpdate": {**self._ids, "artifact": artifact, "append": id in self._open, "lastChunk": last}}
+        )
+        if last:
+            self._open.discard(id)
+        (self._done if last else self._open).add(id)
+
+    def _report(self, text: str, metadata: Json) -> None:
+        self.flush()
+        message = {"messageId": new_id(), **self._ids, "role": "ROLE_AGENT", "parts": [{"text": text}]}
+        status = {"state": "TASK_STATE_WORKING", "message": message | {"metadata": metadata}}
+        self._send({"statusUpdate": {**self._ids, "status": status}})

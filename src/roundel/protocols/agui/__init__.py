@@ -1,0 +1,1 @@
+"""AG-UI, for the client and the server."""

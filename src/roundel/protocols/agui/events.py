@@ -1,0 +1,283 @@
+"""Writes a run's updates as AG-UI events, and closes whatever it opens."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from msgspec import json
+
+from roundel.chat import updates as u
+from roundel.chat.approvals import Approval
+from roundel.chat.messages import Message
+from roundel.protocols.agui.messages import (
+    PROTOCOL_VERSION,
+    Json,
+    reasoning_id,
+    result_content,
+    write_interrupt,
+    write_messages,
+    write_usage,
+)
+from roundel.protocols.agui.state_patch import state_patch
+from roundel.sessions.history import Ending
+
+_encode = json.Encoder().encode
+_UNSENT: Any = object()
+
+
+class _Speaker:
+    """What the agent, or one subagent, has open."""
+
+    __slots__ = ("calls", "parent", "reasoning", "steps", "tag", "texts")
+
+    def __init__(self, id: str | None = None, parent: "_Speaker | None" = None) -> None:
+        self.tag = {"subagentRunId": id} if id else {}
+        self.parent = parent
+        self.texts: dict[str, None] = {}
+        self.reasoning: str | None = None
+        self.calls: dict[str, bool] = {}  # whether each has had any arguments
+        self.steps: Counter[str] | None = None
+
+
+class EventWriter:
+    """Translates one run. Each event goes to `send` as JSON.
+
+    Text and arguments wait in the writer until `flush`, and `wake` is called to ask for that. So deltas that are ready
+    together leave as one event, and none is held back.
+
+    A `legacy` client, from before 1.0, gets only events that it can read.
+    Messages whose id is in `known` are not streamed, since a client would append them to the copy that it has.
+    """
+
+    def __init__(
+        self, thread_id: str, run_id: str, send: Callable[[bytes], None], wake: Callable[[], None], *, legacy: bool
+    ) -> None:
+        self._ids = {"threadId": thread_id, "runId": run_id}
+        self._send, self._wake, self._legacy = send, wake, legacy
+        self._agent = _Speaker()
+        self._subagents: dict[str, _Speaker] = {}
+        # What `_text` continues: one of the agent's messages, or the arguments of one of its calls.
+        self._speaking: str | None = None
+        self._calling: str | None = None
+        self._text: list[str] = []
+        self._state = _UNSENT
+        self._ended = False
+        self.known: Collection[str] = ()
+
+    def start(self, parent_run_id: str | None = None) -> None:
+        parent = {"parentRunId": parent_run_id} if parent_run_id else {}
+        self._event({"type": "RUN_STARTED", **self._ids, "protocolVersion": PROTOCOL_VERSION, **parent})
+
+    def emit(self, update: u.Update) -> None:
+        if type(update) is u.TextDelta and update.message_id == self._speaking:
+            if not self._text:
+                self._wake()
+            self._text.append(update.text)
+        elif type(update) is u.CallDelta and update.call_id == self._calling:
+            self._wake()
+            self._text.append(update.delta)
+        else:
+            self._write(update, self._agent)
+
+    def flush(self) -> None:
+        delta = "".join(self._text)
+        self._text.clear()
+        if delta:
+            if self._calling:
+                self._send(_encode({"type": "TOOL_CALL_ARGS", "toolCallId": self._calling, "delta": delta}))
+            else:
+                self._send(_encode({"type": "TEXT_MESSAGE_CONTENT", "messageId": self._speaking, "delta": delta}))
+
+    def snapshot(self, messages: Sequence[Message]) -> None:
+        """Replace the client's messages."""
+        written = [each for each in write_messages(messages) if not (self._legacy and each["role"] == "reasoning")]
+        self._event({"type": "MESSAGES_SNAPSHOT", "messages": written})
+
+    def end(self, ending: Ending, approvals: Sequence[Approval]) -> None:
+        """Close what is open, and send the one terminal event."""
+        self._close_all(self._agent)
+        event: Json = {"type": "RUN_FINISHED", **self._ids}
+        if ending.status == "failed":
+            event = {"type": "RUN_ERROR", "message": ending.message, "code": ending.code}
+        elif ending.status == "cancelled" and self._legacy:
+            event = {"type": "RUN_ERROR", "message": "The run was cancelled.", "code": "cancelled"}
+        elif ending.status == "cancelled":
+            event["outcome"] = {"type": "cancelled"}
+        elif approvals:
+            event["outcome"] = {"type": "interrupt", "interrupts": [write_interrupt(each) for each in approvals]}
+        elif ending.pending and not self._legacy:
+            event["outcome"] = {"type": "success", "pendingToolCallIds": ending.pending}
+        if ending.usages:
+            event["usage"] = [write_usage(usage) for usage in ending.usages]
+        self._event(event)
+        self._ended = True
+
+    def _event(self, event: Json, speaker: _Speaker | None = None) -> None:
+        if self._text:
+            self.flush()
+        if not self._ended:
+            self._send(_encode(event | speaker.tag if speaker and speaker.tag else event))
+
+    def _write(self, update: u.Update, speaker: _Speaker) -> None:
+        if self.known and _message_id(update) in self.known:
+            return
+        if write := _WRITERS.get(type(update)):
+            write(self, update, speaker)
+
+    def _on_text(self, update: u.TextDelta, speaker: _Speaker) -> None:
+        if not update.text or self._ended:
+            return
+        id = update.message_id
+        self._close_reasoning(speaker)
+        if id not in speaker.texts:
+            speaker.texts[id] = None
+            self._event({"type": "TEXT_MESSAGE_START", "messageId": id, "role": "assistant"}, speaker)
+        self._event({"type": "TEXT_MESSAGE_CONTENT", "messageId": id, "delta": update.text}, speaker)
+        if speaker is self._agent:
+            self._speaking, self._calling = id, None
+
+    def _on_reasoning(self, update: u.ReasoningDelta, speaker: _Speaker) -> None:
+        if self._legacy or not update.delta:
+            return
+        id = reasoning_id(update.message_id)
+        if speaker.reasoning != id:
+            self._close_reasoning(speaker)
+            speaker.reasoning = id
+            self._event({"type": "REASONING_START", "messageId": id}, speaker)
+            self._event({"type": "REASONING_MESSAGE_START", "messageId": id, "role": "reasoning"}, speaker)
+        self._event({"type": "REASONING_MESSAGE_CONTENT", "messageId": id, "delta": update.delta}, speaker)
+
+    def _on_call(self, update: u.CallStarted, speaker: _Speaker) -> None:
+        self._close_reasoning(speaker)
+        speaker.calls[update.call_id] = False
+        call = {"toolCallId": update.call_id, "toolCallName": update.name, "parentMessageId": update.message_id}
+        self._event({"type": "TOOL_CALL_START", **call}, speaker)
+
+    def _on_arguments(self, update: u.CallDelta, speaker: _Speaker) -> None:
+        if update.delta and update.call_id in speaker.calls:
+            speaker.calls[update.call_id] = True
+            self._event({"type": "TOOL_CALL_ARGS", "toolCallId": update.call_id, "delta": update.delta}, speaker)
+            if speaker is self._agent:
+                self._speaking, self._calling = None, update.call_id
+
+    def _on_message(self, update: u.MessageDone, speaker: _Speaker) -> None:
+        message = update.message
+        if speaker.reasoning == reasoning_id(message.id):
+            self._close_reasoning(speaker)
+        if message.id in speaker.texts:
+            self._close_text(message.id, speaker, message.cut_short)
+        for call in message.tool_calls:
+            if speaker.calls.get(call.id) is False:
+                self._on_arguments(u.CallDelta(call.id, call.arguments_json), speaker)
+            self._close_call(call.id, speaker)
+        for result in message.tool_results:
+            content = result.content if self._legacy else result_content(result)
+            event = {"type": "TOOL_CALL_RESULT", "messageId": message.id, "toolCallId": result.call_id}
+            failed = {"metadata": {"error": True}} if result.is_error and not self._legacy else {}
+            self._event({**event, "content": content, **failed}, speaker)
+
+    def _on_state(self, update: u.StateChanged, speaker: _Speaker) -> None:
+        before, self._state = self._state, update.state
+        patch = None if before is _UNSENT else state_patch(before, update.state)
+        if patch is None:
+            self._event({"type": "STATE_SNAPSHOT", "snapshot": update.state})
+        elif patch:
+            self._event({"type": "STATE_DELTA", "delta": patch})
+
+    def _on_progress(self, update: u.Progress, speaker: _Speaker) -> None:
+        content = {**update.data, "toolCallId": update.call_id, "message": update.message}
+        activity = {"messageId": f"{update.call_id}-progress", "activityType": "progress", "content": content}
+        self._event({"type": "ACTIVITY_SNAPSHOT", **activity}, speaker)
+
+    def _on_step(self, update: u.StepStarted | u.StepFinished, speaker: _Speaker) -> None:
+        # Parallel work can be in one step twice, and a client rejects opening what is open.
+        steps = speaker.steps = speaker.steps or Counter()
+        was_open = steps[update.name] > 0
+        steps[update.name] += 1 if type(update) is u.StepStarted else -was_open
+        if was_open != (steps[update.name] > 0):
+            self._event({"type": "STEP_FINISHED" if was_open else "STEP_STARTED", "stepName": update.name}, speaker)
+
+    def _on_custom(self, update: u.Custom, speaker: _Speaker) -> None:
+        self._event({"type": "CUSTOM", "name": update.name, "value": update.value}, speaker)
+
+    def _on_notice(self, update: u.Notice, speaker: _Speaker) -> None:
+        self._on_custom(u.Custom("roundel.notice", {"code": update.code, "message": update.message}), speaker)
+
+    def _on_subagent(self, update: u.SubagentStarted, speaker: _Speaker) -> None:
+        if self._legacy:
+            return
+        self._subagents[update.subagent_id] = subagent = _Speaker(update.subagent_id, speaker)
+        optional = {
+            "description": update.description,
+            "parentToolCallId": update.call_id,
+            "parentSubagentRunId": speaker.tag.get("subagentRunId"),
+        }
+        given = {name: value for name, value in optional.items() if value}
+        self._event({"type": "SUBAGENT_STARTED", "name": update.name, **given}, subagent)
+
+    def _on_subagent_update(self, update: u.SubagentUpdate, speaker: _Speaker) -> None:
+        inner = update.update
+        if subagent := self._subagents.get(update.subagent_id):
+            self._write(inner, subagent)
+        elif type(inner) in (u.StateChanged, u.SubagentUpdate):  # a legacy client still shares the state
+            self._write(inner, speaker)
+
+    def _on_subagent_end(self, update: u.SubagentFinished, speaker: _Speaker) -> None:
+        if subagent := self._subagents.pop(update.subagent_id, None):
+            self._close_all(subagent)
+            if update.outcome == "failed":
+                self._event({"type": "SUBAGENT_ERROR", "message": "The agent did not finish."}, subagent)
+            else:
+                self._event({"type": "SUBAGENT_FINISHED", "outcome": {"type": update.outcome}}, subagent)
+
+    def _close_reasoning(self, speaker: _Speaker) -> None:
+        if id := speaker.reasoning:
+            speaker.reasoning = None
+            self._event({"type": "REASONING_MESSAGE_END", "messageId": id}, speaker)
+            self._event({"type": "REASONING_END", "messageId": id}, speaker)
+
+    def _close_text(self, id: str, speaker: _Speaker, cut_short: str | None = None) -> None:
+        del speaker.texts[id]
+        marked = {"metadata": {"cutShort": cut_short}} if cut_short and not self._legacy else {}
+        self._event({"type": "TEXT_MESSAGE_END", "messageId": id, **marked}, speaker)
+        if id == self._speaking:
+            self._speaking = None
+
+    def _close_call(self, id: str, speaker: _Speaker) -> None:
+        if speaker.calls.pop(id, None) is not None:
+            self._event({"type": "TOOL_CALL_END", "toolCallId": id}, speaker)
+            if id == self._calling:
+                self._calling = None
+
+    def _close_all(self, speaker: _Speaker) -> None:
+        for id in [id for id, subagent in self._subagents.items() if subagent.parent is speaker]:
+            self._on_subagent_end(u.SubagentFinished(id, "failed"), speaker)
+        self._close_reasoning(speaker)
+        for id in list(speaker.texts):
+            self._close_text(id, speaker)
+        for id in list(speaker.calls):
+            self._close_call(id, speaker)
+        for name in +speaker.steps if speaker.steps else ():
+            self._event({"type": "STEP_FINISHED", "stepName": name}, speaker)
+
+
+def _message_id(update: u.Update) -> str:
+    return update.message.id if type(update) is u.MessageDone else getattr(update, "message_id", "")
+
+
+_WRITERS: dict[type[u.Update], Callable[[EventWriter, Any, _Speaker], None]] = {
+    u.TextDelta: EventWriter._on_text,
+    u.ReasoningDelta: EventWriter._on_reasoning,
+    u.CallStarted: EventWriter._on_call,
+    u.CallDelta: EventWriter._on_arguments,
+    u.MessageDone: EventWriter._on_message,
+    u.StateChanged: EventWriter._on_state,
+    u.Progress: EventWriter._on_progress,
+    u.StepStarted: EventWriter._on_step,
+    u.StepFinished: EventWriter._on_step,
+    u.Custom: EventWriter._on_custom,
+    u.Notice: EventWriter._on_notice,
+    u.SubagentStarted: EventWriter._on_subagent,
+    u.SubagentUpdate: EventWriter._on_subagent_update,
+    u.SubagentFinished: EventWriter._on_subagent_end,
+}

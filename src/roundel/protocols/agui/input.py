@@ -1,0 +1,62 @@
+"""A client's side of AG-UI: the transcript that it sends back, and the interrupts that it answers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+
+from roundel._util import new_id
+from roundel.chat.approvals import Answer, Approval
+from roundel.chat.messages import Message, Reasoning, ToolCall
+from roundel.protocols.agui.messages import Json, write_messages
+from roundel.protocols.agui.reader import Interrupt
+
+
+def write_transcript(messages: Sequence[Message], provider: str, origin_of: Callable[[str], Json | None]) -> list[Json]:
+    """A branch as the remote `provider` knows it: under its own ids, and with no reasoning but its own."""
+    by_id = {message.id: message for message in messages}
+    calls = {call.id: call.opaque for message in messages for call in message.tool_calls if call.provider == provider}
+    written: list[Json] = [{"id": m.id, "role": "system", "content": m.text} for m in messages if m.role == "system"]
+    for entry in write_messages(messages):
+        if entry["role"] == "assistant":
+            written += [
+                {"role": "reasoning", "content": part.text, **(part.opaque or {"id": new_id()})}
+                for part in by_id[entry["id"]].parts
+                if type(part) is Reasoning and part.provider == provider
+            ]
+            for call in entry.get("toolCalls", ()):
+                call.update(calls.get(call["id"], ()))
+        elif entry.get("toolCallId") in calls:
+            entry["toolCallId"] = calls[entry["toolCallId"]]["id"]
+        if entry["role"] != "reasoning":
+            written.append(entry | (origin_of(entry["id"]) or {}))
+    return written
+
+
+def read_interrupt(interrupt: Interrupt, calls: Mapping[str, ToolCall]) -> Approval:
+    """An interrupt as an approval, under a new id. `calls` is by the remote's ids."""
+    schema, about = interrupt.response_schema, interrupt.metadata or {}
+    call = calls.get(interrupt.tool_call_id or "")
+    if call is None and isinstance(about.get("tool"), str) and isinstance(about.get("arguments"), dict):
+        call = ToolCall(f"call_{new_id()}", about["tool"], about["arguments"])
+    if interrupt.reason not in ("tool_call", "confirmation") or (schema and schema.get("required") != ["approved"]):
+        schema = schema or {}
+    else:
+        schema = None
+    return Approval(call=call, message=interrupt.message, schema=schema, expires_at=_read_time(interrupt.expires_at))
+
+
+def write_answer(interrupt_id: str, approval: Approval, answer: Answer) -> Json:
+    """The resume entry for an answer."""
+    if approval.expired or (approval.schema is not None and not answer.approved):
+        return {"interruptId": interrupt_id, "status": "cancelled"}
+    payload = answer.value
+    if approval.schema is None:
+        payload = {"approved": answer.approved is True} | ({"reason": answer.reason} if answer.reason else {})
+    return {"interruptId": interrupt_id, "status": "resolved", "payload": payload}
+
+
+def _read_time(text: str | None) -> float | None:
+    try:
+        moment = datetime.fromisoformat(text or "")
+    except ValueError:
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

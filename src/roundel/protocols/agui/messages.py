@@ -1,0 +1,214 @@
+"""AG-UI's requests and messages, and their translation to and from ours."""
+
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any, Literal, cast
+
+from msgspec import Raw, Struct
+
+from roundel.chat.approvals import Answer, Approval
+from roundel.chat.exchange import Usage
+from roundel.chat.messages import Media, MediaKind, Message, Reasoning, Text, ToolResult
+from roundel.chat.pairing import results_by_call
+from roundel.sessions.session import Session
+
+Json = dict[str, Any]
+PROTOCOL_VERSION = "1.0"
+_MEDIA_KINDS = ("image", "audio", "video", "document")
+_YES_OR_NO = {
+    "type": "object",
+    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
+    "required": ["approved"],
+}
+
+
+class Source(Struct, rename="camel", omit_defaults=True):
+    type: Literal["data", "url", "file"]
+    value: str
+    mime_type: str | None = None
+    provider: str | None = None
+
+
+class InputPart(Struct, rename="camel", omit_defaults=True):
+    """A content part. The fields after `source` belong to the "binary" parts of clients before 1.0."""
+
+    type: str
+    text: str | None = None
+    source: Source | None = None
+    mime_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+    filename: str | None = None
+
+
+class InputMessage(Struct, rename="camel", omit_defaults=True, gc=False):
+    """A message from a client. Its calls are not read: they never count."""
+
+    id: str
+    role: Literal["user", "assistant", "tool", "system", "developer", "reasoning", "activity"]
+    content: str | list[InputPart] | dict[str, Any] | None = None
+    tool_call_id: str | None = None
+    error: str | None = None
+    subagent_run_id: str | None = None
+
+
+class InputTool(Struct):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ContextEntry(Struct):
+    description: str
+    value: str
+
+
+class ResumeEntry(Struct, rename="camel"):
+    interrupt_id: str
+    status: Literal["resolved", "cancelled"]
+    payload: Any = None
+
+
+class RunInput(Struct, rename="camel", omit_defaults=True):
+    thread_id: str
+    run_id: str
+    messages: list[InputMessage]
+    protocol_version: str | None = None
+    parent_run_id: str | None = None
+    state: Any = None
+    tools: list[InputTool] | None = None
+    context: list[ContextEntry] | None = None
+    forwarded_props: Any = None
+    resume: list[ResumeEntry] | None = None
+
+
+def read_part(part: InputPart) -> Text | Media | None:
+    """Our form of a content part, or None for one that we do not know."""
+    if part.type == "text":
+        return None if part.text is None else Text(part.text)
+    if part.type == "binary" and (part.data or part.url):
+        major = (part.mime_type or "").partition("/")[0]
+        kind = cast(MediaKind, major if major in _MEDIA_KINDS else "document")
+        return Media(kind, part.mime_type, part.data, None if part.data else part.url, name=part.filename)
+    if part.type not in _MEDIA_KINDS or (source := part.source) is None:
+        return None
+    place = {"data": "data", "url": "url", "file": "file_id"}[source.type]
+    return Media(cast(MediaKind, part.type), source.mime_type, provider=source.provider, **{place: source.value})
+
+
+def read_answer(entry: ResumeEntry, asked: Approval | None) -> Answer | None:
+    """What a resume entry says. Only `{"approved": true}` is a yes, and a payload that says neither is no answer."""
+    payload = entry.payload
+    if entry.status == "cancelled":
+        return Answer(entry.interrupt_id, False)
+    if asked is None or asked.schema is not None:
+        return Answer(entry.interrupt_id, asked is not None, value=payload)
+    if not isinstance(payload, dict) or not isinstance(payload.get("approved"), bool):
+        return None
+    reason = payload.get("reason")
+    return Answer(entry.interrupt_id, payload["approved"], reason if isinstance(reason, str) else None)
+
+
+def reasoning_id(message_id: str) -> str:
+    """A client folds reasoning into any message that shares its id, so it needs one of its own."""
+    return f"{message_id}-reasoning"
+
+
+def write_thread(session: Session) -> Json:
+    """What a client needs to show a conversation."""
+    interrupts = [write_interrupt(approval) for approval in session.approvals]
+    return {"messages": write_messages(session.messages), "state": Raw(session.state_json), "interrupts": interrupts}
+
+
+def write_messages(messages: Sequence[Message]) -> list[Json]:
+    """A branch as a client holds it: each result directly behind its call."""
+    results = results_by_call(messages)
+    arrival = {call_id: order for order, call_id in enumerate(results)}
+    written: list[Json] = []
+    for message in messages:
+        if message.role == "assistant":
+            written += _write_assistant(message)
+            answered = sorted((call.id for call in message.tool_calls if call.id in results), key=arrival.__getitem__)
+            written += [_write_result(results[call_id]) for call_id in answered]
+        elif message.role == "user":
+            content = message.content
+            parts = content if isinstance(content, str) else _write_parts(content)
+            written.append({"id": message.id, "role": "user", "content": parts})
+    return written
+
+
+def _write_assistant(message: Message) -> list[Json]:
+    written: Json = {"id": message.id, "role": "assistant"}
+    if text := message.text:
+        written["content"] = text
+    if calls := message.tool_calls:
+        written["toolCalls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_json}}
+            for call in calls
+        ]
+    if message.author:
+        written["name"] = message.author
+    if message.cut_short:
+        written["metadata"] = {"cutShort": message.cut_short}
+    if thinking := "".join([part.text for part in message.parts if type(part) is Reasoning]):
+        return [{"id": reasoning_id(message.id), "role": "reasoning", "content": thinking}, written]
+    return [written]
+
+
+def _write_result(message: Message) -> Json:
+    [result] = message.tool_results
+    written = {"id": message.id, "role": "tool", "toolCallId": result.call_id, "content": result_content(result)}
+    return written | {"error": result.content} if result.is_error else written
+
+
+def result_content(result: ToolResult) -> str | list[Json]:
+    """A result's text, or its parts if it has media."""
+    return _write_parts([Text(result.content), *result.media]) if result.media else result.content
+
+
+def _write_parts(parts: Iterable[object]) -> list[Json]:
+    written: list[Json] = []
+    for part in parts:
+        if type(part) is Text:
+            written.append({"type": "text", "text": part.text})
+        elif type(part) is Media:
+            kind, value = (
+                ("url", part.url) if part.url else ("file", part.file_id) if part.file_id else ("data", part.data)
+            )
+            source = {"type": kind, "value": value, "mimeType": part.media_type or "application/octet-stream"}
+            written.append({"type": part.kind, "source": source})
+    return written
+
+
+def write_interrupt(approval: Approval) -> Json:
+    """An approval as an interrupt. Its metadata has the call, which a client may not have seen streamed."""
+    call = approval.call
+    written: Json = {
+        "id": approval.id,
+        "reason": "tool_call" if call else "confirmation" if approval.schema is None else "input_required",
+        "message": approval.message or (f"Allow {call.name}?" if call else "Continue?"),
+        "responseSchema": _YES_OR_NO if approval.schema is None else approval.schema,
+    }
+    if call:
+        written |= {"toolCallId": call.id, "metadata": {"tool": call.name, "arguments": call.arguments}}
+    if approval.expires_at is not None:
+        written["expiresAt"] = write_time(approval.expires_at)
+    return written
+
+
+def write_time(seconds: float) -> str:
+    """Unix time in ISO 8601."""
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def write_usage(usage: Usage) -> Json:
+    """One model's token counts."""
+    optional = {
+        "provider": usage.provider,
+        "model": usage.model,
+        "cachedInputTokens": usage.cached_input_tokens,
+        "cacheWriteInputTokens": usage.cache_write_tokens,
+        "reasoningTokens": usage.reasoning_tokens,
+    }
+    counts = {"inputTokens": usage.input_tokens, "outputTokens": usage.output_tokens, "totalTokens": usage.total_tokens}
+    return counts | {name: value for name, value in optional.items() if value}

@@ -1,0 +1,122 @@
+"""Writes a request to OpenAI's Responses API."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from roundel.chat.output import output_format
+from roundel.protocols.attachments import url_of
+from roundel.protocols.openai.chat import function_of, json_schema_format
+from roundel.protocols.prompt import TOOL_MODES, Json, Prompt, result_text, wire_id, wire_name
+from roundel.protocols.servers import Server
+
+MEDIA = ("image", "image_url", "image_file", "pdf", "pdf_url", "pdf_file")
+_CALL_IDS = r".{1,64}"
+_NEVER_REASONS = re.compile(r"(ft:)?(gpt-[34]|chatgpt-)")
+
+
+def request_body(prompt: Prompt, server: Server, *, store: bool, held_ids: Mapping[str, str]) -> Json:
+    """A streaming request. `held_ids` gives the server's own id for each call that it holds and we renamed."""
+    options, output = prompt.options, output_format(prompt.options.response_format)
+    items = [item for message in prompt.messages for item in _items(message, prompt.issuer, held_ids)]
+    body: Json = {"model": prompt.model, "input": items, "stream": True, "store": store}
+    body |= prompt.settings("temperature", "top_p")
+    # Other servers take a schema and then ignore it.
+    if instructions := prompt.instructions(output if output and output.schema and server.output != "strict" else None):
+        body["instructions"] = instructions
+    if not _NEVER_REASONS.match(prompt.model):  # those models refuse the field
+        body["include"] = ["reasoning.encrypted_content"]
+    if options.max_tokens is not None:
+        body["max_output_tokens"] = options.max_tokens
+    if options.reasoning_effort:
+        body["reasoning"] = {"effort": options.reasoning_effort}
+    if options.conversation_id:
+        body["previous_response_id"] = options.conversation_id
+    if prompt.tools:
+        body |= _tools(prompt)
+    if output and output.schema:
+        body["text"] = {"format": {"type": "json_schema", "strict": False, **json_schema_format(output, server)}}
+    elif output:
+        body["text"] = {"format": {"type": "json_object"}}
+        items.insert(0, {"role": "system", "content": "Answer in JSON."})  # the word must be in `input` itself
+    return body
+
+
+def _tools(prompt: Prompt) -> Json:
+    # Unless told otherwise, this API makes a tool strict, and so every optional argument required.
+    tools = [{"type": "function", "strict": False, **function_of(tool)} for tool in prompt.tools]
+    fields: Json = {"tools": tools, **prompt.settings("parallel_tool_calls")}
+    if choice := prompt.options.tool_choice:
+        fields["tool_choice"] = choice if choice in TOOL_MODES else {"type": "function", "name": choice}
+    return fields
+
+
+def _items(message: Message, issuer: str, held_ids: Mapping[str, str]) -> list[Json]:
+    if type(message.content) is str:
+        return [{"type": "message", "role": message.role, "content": message.content}]
+    if message.role == "assistant":
+        return _output_items(message.parts, issuer)
+    if message.role == "tool":
+        return [_result(result, held_ids) for result in message.tool_results]
+    return [{"type": "message", "role": message.role, "content": _content(message.parts) or ""}]
+
+
+def _output_items(parts: Sequence[Part], issuer: str) -> list[Json]:
+    """The API refuses reasoning without the item that followed it, and that item's id without the reasoning.
+
+    So a reply goes back either whole, with its ids, or with neither ids nor reasoning.
+    """
+    items: list[Json] = []
+    heading: Json = {}
+    for part in parts:
+        if type(part) is Reasoning and part.provider == issuer:
+            if part.opaque and part.opaque["type"] == "message":
+                heading = part.opaque
+            else:
+                items.append(part.opaque or {"type": "reasoning"})
+        elif type(part) is Text and part.text:
+            items.append({"type": "message", "role": "assistant", "content": part.text, **heading})
+            heading = {}
+        elif type(part) is ToolCall:
+            call = {"call_id": wire_id(part.id, _CALL_IDS), "name": wire_name(part.name)}
+            id = part.opaque["id"] if part.provider == issuer else None
+            items.append({"type": "function_call", "id": id, **call, "arguments": part.arguments_json})
+    while items and items[-1]["type"] == "reasoning":
+        items.pop()
+    thoughts = [item for item in items if item["type"] == "reasoning"]
+    if thoughts and all(item.get("id") for item in items) and all(item.get("encrypted_content") for item in thoughts):
+        return [_as_output(item) if item["type"] == "message" else item for item in items]
+    return [{key: item[key] for key in item if key != "id"} for item in items if item["type"] != "reasoning"]
+
+
+def _as_output(message: Json) -> Json:
+    text = {"type": "output_text", "text": message["content"], "annotations": []}
+    return {**message, "status": "completed", "content": [text]}
+
+
+def _result(result: ToolResult, held_ids: Mapping[str, str]) -> Json:
+    text = result_text(result)
+    return {
+        "type": "function_call_output",
+        "call_id": held_ids.get(result.call_id) or wire_id(result.call_id, _CALL_IDS),
+        "output": _content([Text(text), *result.media]) if result.media else text,
+    }
+
+
+def _content(parts: Sequence[Part]) -> list[Json]:
+    content: list[Json] = []
+    for part in parts:
+        if type(part) is Text and part.text:
+            content.append({"type": "input_text", "text": part.text})
+        elif type(part) is Media:
+            content.append(_media(part))
+    return content
+
+
+def _media(media: Media) -> Json:
+    url = url_of(media)
+    if media.kind == "image":
+        return {"type": "input_image", "detail": "auto", **({"image_url": url} if url else {"file_id": media.file_id})}
+    if media.data:
+        return {"type": "input_file", "filename": media.name or "document.pdf", "file_data": url}
+    return {"type": "input_file", **({"file_url": url} if url else {"file_id": media.file_id})}

@@ -1,0 +1,218 @@
+"""Reads a reply from OpenAI's Responses API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType, convert, json, to_builtins
+
+from roundel.chat.builder import Draft, ReplyBuilder
+from roundel.errors import ProviderError
+from roundel.protocols.failures import UNREADABLE, provider_error
+from roundel.protocols.prompt import Json
+from roundel.protocols.reader import OpenAIUsage, Reader
+from roundel.protocols.sse import Event
+
+
+class _Event(Struct, gc=False):
+    """New kinds of event appear all the time, so what only some of them hold is checked where it is used."""
+
+    type: str = ""
+    delta: Any = None
+    output_index: int | None = None
+    item_id: str | None = None
+    summary_index: int | None = None
+    item: Any = None
+    response: Any = None
+    error: Any = None
+
+
+class _Piece(Struct, omit_defaults=True):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Item(Struct):
+    type: str
+    id: str | None = None
+    phase: str | None = None
+    content: list[_Piece] | None = None
+    summary: list[_Piece] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _Incomplete(Struct):
+    reason: str | None = None
+
+
+class _Response(Struct):
+    id: str | None = None
+    status: str | None = None
+    output: list[Json] | None = None
+    usage: OpenAIUsage | None = None
+    incomplete_details: _Incomplete | UnsetType | None = UNSET
+    error: Any = None
+
+
+class _Open:
+    """An output item that is arriving. `heard` says that some of its content was streamed."""
+
+    __slots__ = ("done", "draft", "heard", "item")
+
+    def __init__(self, item: _Item) -> None:
+        self.item = item
+        self.draft: Draft | None = None
+        self.done = self.heard = False
+
+
+_decode_event = json.Decoder(_Event).decode
+_KIND_OF_DELTA = {
+    "response.output_text.delta": "message",
+    "response.refusal.delta": "message",
+    "response.reasoning_summary_text.delta": "reasoning",
+    "response.reasoning_text.delta": "reasoning",
+    "response.function_call_arguments.delta": "function_call",
+}
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class ResponsesReader(Reader):
+    """A `Reasoning` part's `opaque` is the item to send back, and a call's holds the server's ids for it.
+
+    Text has no `opaque`, so a message's id and phase, where they matter, are kept in an empty `Reasoning` before it.
+    """
+
+    def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
+        super().__init__(reply, provider, model, max_tokens)
+        self._known: dict[tuple[str, int | str], _Open] = {}
+        self._latest: dict[str, _Open] = {}
+
+    def _read(self, events: Sequence[Event]) -> None:
+        for name, data in events:
+            try:
+                event = _decode_event(data)
+            except UNREADABLE as error:
+                if data.strip() != b"[DONE]":
+                    self._skip_unreadable(name, data, error)
+                continue
+            type_ = event.type or name.decode()
+            if kind := _KIND_OF_DELTA.get(type_):
+                if type_ == "response.refusal.delta":
+                    self._reason = "refusal"
+                delta = event.delta if type(event.delta) is str else convert(event.delta, str | None)
+                self._add(self._find(kind, event.output_index, event.item_id), delta)
+            elif type_ == "response.output_item.added" or type_ == "response.output_item.done":
+                self._read_item(event.item, event.output_index, done=type_.endswith("done"))
+            elif type_ == "response.reasoning_summary_part.added" and event.summary_index:
+                self._add(self._find("reasoning", event.output_index, event.item_id), "\n\n")
+            elif type_ in _ENDINGS:
+                return self._read_response(convert(event.response or {}, _Response), type_.removeprefix("response."))
+            elif type_ == "error" or name == b"error" or event.error:
+                raise provider_error(data)
+
+    def _read_whole(self, body: bytes) -> None:
+        response = json.decode(body, type=_Response)
+        if response.output is None:
+            raise provider_error(body)
+        self._read_response(response, "completed")
+
+    def _find(self, kind: str, index: int | None, id: str | None) -> _Open:
+        """The item that an event names. Some servers leave out the index, and some change the id as they go."""
+        found = self._named(kind, index, id) or self._latest.get(kind)
+        return found if found and not found.done else self._begin(_Item(kind, id), index)
+
+    def _named(self, kind: str, index: int | None, id: str | None) -> _Open | None:
+        return self._known.get((kind, id or "")) or (None if index is None else self._known.get((kind, index)))
+
+    def _begin(self, item: _Item, index: int | None) -> _Open:
+        self._count_item()
+        opened = self._latest[item.type] = _Open(item)
+        for key in (index, item.id or None, item.call_id or None):
+            if key is not None:
+                self._known[item.type, key] = opened
+        return opened
+
+    def _read_item(self, given: object, index: int | None, *, done: bool) -> None:
+        if not isinstance(given, dict) or given.get("type") not in ("message", "reasoning", "function_call"):
+            return  # the record of a tool that the server ran itself
+        item = convert(given, _Item)
+        if not done:
+            opened = self._begin(item, index)
+            if item.name:
+                self._call(opened)
+            return
+        opened = self._named(item.type, index, item.id or item.call_id) or self._find(item.type, index, item.id)
+        if opened.done:
+            opened = self._begin(item, index)
+        self._complete(opened, item)
+
+    def _complete(self, opened: _Open, item: _Item) -> None:
+        """Take from the finished item whatever was not streamed."""
+        opened.item, opened.done = item, True
+        pieces = item.summary or item.content or ()
+        if any(piece.refusal for piece in pieces):
+            self._reason = "refusal"
+        if item.type == "function_call":
+            self._call(opened)
+        if not opened.heard:
+            texts = [piece.text or piece.refusal or "" for piece in pieces]
+            self._add(opened, item.arguments or ("\n\n" if item.summary else "").join(texts))
+        if item.type == "reasoning":
+            kept = {"id": item.id, "summary": item.summary or [], "encrypted_content": item.encrypted_content}
+            opened.draft = opened.draft or self._reply.reasoning(new=True)
+            opened.draft.opaque = {"type": "reasoning", **to_builtins(kept)}
+        elif item.type == "message" and opened.draft:
+            opened.draft.opaque = _heading(item)
+
+    def _add(self, opened: _Open, delta: str | None) -> None:
+        if not delta:
+            return
+        item, is_first, opened.heard = opened.item, not opened.heard, True
+        if item.type == "message":
+            if is_first and (item.phase or "reasoning" in self._latest):
+                opened.draft = self._reply.reasoning(new=True)
+                opened.draft.opaque = _heading(item)
+            self._reply.text(delta)
+        elif item.type == "reasoning":
+            opened.draft = self._reply.reasoning(delta, new=is_first)
+        elif opened.draft or item.name:
+            self._reply.arguments(self._call(opened), delta)
+        else:
+            opened.heard = False  # the name is still to come, and the finished item repeats the arguments
+
+    def _call(self, opened: _Open) -> Draft:
+        item = opened.item
+        opened.draft = opened.draft or self._reply.call(item.name or "", item.call_id)
+        opened.draft.opaque = {"id": item.id, "call_id": item.call_id}
+        return opened.draft
+
+    def _read_response(self, response: _Response, status: str) -> None:
+        status = (response.status or status) if status == "completed" else status
+        if response.error:
+            raise provider_error(json.encode({"error": response.error}))
+        if status not in ("completed", "incomplete"):
+            raise ProviderError(f"The model's server did not complete its reply: its status is {status}.")
+        streamed = set(self._latest)
+        for index, given in enumerate(response.output or ()):
+            kind, id = str(given.get("type")), given.get("id") or given.get("call_id")
+            opened = self._named(kind, None, id if type(id) is str else None)
+            if kind not in streamed or (opened and not opened.done):
+                self._read_item(given, None if opened else index, done=True)
+        self._id, self._usage = (
+            response.id,
+            response.usage.read(self._provider, self._model) if response.usage else None,
+        )
+        if status == "completed":
+            # llama.cpp calls every reply complete, and has no field to say otherwise, so only the count tells.
+            used_up = self._usage and self._max_tokens and self._usage.output_tokens >= self._max_tokens
+            self._end("length" if used_up and response.incomplete_details is UNSET else "stop")
+        else:
+            filtered = (response.incomplete_details or _Incomplete()).reason == "content_filter"
+            self._end("refusal" if filtered else "length")
+
+
+def _heading(message: _Item) -> Json:
+    return {"type": "message", "id": message.id} | ({"phase": message.phase} if message.phase else {})

@@ -1,0 +1,170 @@
+"""Writes a run as a Responses API object, and as the events that build it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import json
+
+from roundel.chat.approvals import Approval
+from roundel.chat.exchange import Response, Usage
+from roundel.protocols.openai.server import AnswerWriter, Json, ending_error
+from roundel.sessions.history import Ending
+
+_encode = json.Encoder().encode
+_INCOMPLETE = {"length": "max_output_tokens", "refusal": "content_filter"}
+_BEGUN: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "output": [], "usage": None}
+_DELTA = (
+    b'event: response.output_text.delta\ndata: {"type":"response.output_text.delta","sequence_number":%d,'
+    b'%b,"delta":%b,"logprobs":[]}\n\n'
+)
+
+
+def begun(id: str, model: str, created_at: int) -> Json:
+    """A response with no output yet."""
+    return {"id": id, "object": "response", "created_at": created_at, "model": model, **_BEGUN}
+
+
+def failed(response: Json, ending: Ending) -> Json:
+    """The response, marked as one whose run did not finish."""
+    status, error = ending_error(ending)
+    code = "server_error" if status >= 500 else "invalid_prompt"  # the format has a closed list of these
+    return response | {"status": ending.status, "error": {"code": code, "message": error["message"]}}
+
+
+class ResponseWriter(AnswerWriter):
+    """Builds one response. With no `send`, it writes no events.
+
+    The caller's calls come at the end: until then, the agent may take one as its own.
+    """
+
+    def __init__(
+        self, response: Json, send: Callable[[bytes], None] | None = None, wake: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(send or (lambda frame: None), wake)
+        self.response, self._streams = response, send is not None
+        self._output: list[Json] = []
+        self._said: list[str] = []
+        self._place: Json = {}  # of the open message's text
+        self._place_json = b""
+        self._sequence = 0
+
+    def start(self) -> None:
+        self._event("response.created", {"response": self.response})
+        self._event("response.in_progress", {"response": self.response})
+
+    def conclude(self, ending: Ending, reply: Response[Any] | None) -> None:
+        """Complete `response`. The terminal event waits for `end`, since the response must be saved first."""
+        if reply is None or ending.status != "finished":
+            self._finish_text(None)
+            self.response = failed(self.response | {"output": self._output}, ending)
+            return
+        self._finish_text(reply)
+        for call in reply.tool_calls:
+            item = {"id": f"fc_{call.id}", "type": "function_call", "status": "completed", "call_id": call.id}
+            self._whole({**item, "name": call.name, "arguments": call.arguments_json})
+        for approval in reply.approvals:
+            self._whole(_approval_request(approval, self.response["model"]))
+        reason = _INCOMPLETE.get(reply.finish_reason)
+        self.response = self.response | {
+            "status": "incomplete" if reason else "completed",
+            "incomplete_details": {"reason": reason} if reason else None,
+            "output": self._output,
+            "usage": _write_usage(reply.usage),
+        }
+
+    def end(self, ending: Ending) -> None:
+        """Send the terminal event."""
+        if ending.status == "finished":
+            return self._event(f"response.{self.response['status']}", {"response": self.response})
+        # The official SDKs raise on an event with `error`, and pass over `response.failed` in silence.
+        error = ending_error(ending)[1]
+        self._event("error", {"code": error["code"], "message": error["message"], "param": None, "error": error})
+        return self._event("response.failed", {"response": failed(self.response, ending)})
+
+    def replay(self, response: Json) -> None:
+        """Send the rest of the events of a response that finished earlier."""
+        for item in response["output"]:
+            self._whole(item)
+        self.response = response
+        self.end(Ending("finished"))
+
+    def _whole(self, item: Json) -> None:
+        if item["type"] == "message":
+            self._open(item["id"].removeprefix("msg_"))
+            self._delta(item["content"][0]["text"])
+            return self._close(whole=item["status"] == "completed")
+        place = {"item_id": item["id"], "output_index": len(self._output)}
+        if item["type"] == "function_call":
+            self._add(item | {"status": "in_progress", "arguments": ""})
+            self._event("response.function_call_arguments.delta", {**place, "delta": item["arguments"]})
+            done = {**place, "name": item["name"], "arguments": item["arguments"]}
+            self._event("response.function_call_arguments.done", done)
+        else:
+            self._add(item)
+        return self._complete(item)
+
+    def _open(self, message_id: str) -> None:
+        self._place = {"item_id": f"msg_{message_id}", "output_index": len(self._output), "content_index": 0}
+        self._place_json, self._said = _encode(self._place)[1:-1], []
+        self._add(self._message("in_progress", []))
+        self._event("response.content_part.added", {**self._place, "part": _text_part("")})
+
+    def _delta(self, text: str) -> None:
+        self._said.append(text)
+        self._send(_DELTA % (self._sequence, self._place_json, _encode(text)))
+        self._sequence += 1
+
+    def _close(self, *, whole: bool) -> None:
+        part = _text_part("".join(self._said))
+        self._event("response.output_text.done", {**self._place, "text": part["text"], "logprobs": []})
+        self._event("response.content_part.done", {**self._place, "part": part})
+        self._complete(self._message("completed" if whole else "incomplete", [part]))
+
+    def _message(self, status: str, parts: list[Json]) -> Json:
+        return {
+            "id": self._place["item_id"],
+            "type": "message",
+            "role": "assistant",
+            "status": status,
+            "content": parts,
+        }
+
+    def _add(self, item: Json) -> None:
+        self._event("response.output_item.added", {"output_index": len(self._output), "item": item})
+
+    def _complete(self, item: Json) -> None:
+        self._event("response.output_item.done", {"output_index": len(self._output), "item": item})
+        self._output.append(item)
+
+    def _event(self, kind: str, fields: Json) -> None:
+        if self._streams:
+            data = _encode({"type": kind, "sequence_number": self._sequence, **fields})
+            self._send(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
+            self._sequence += 1
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _approval_request(approval: Approval, model: str) -> Json:
+    """The API's only approval item is made for MCP servers, so the agent stands as the server."""
+    call = approval.call
+    return {
+        "id": f"mcpr_{approval.id}",
+        "type": "mcp_approval_request",
+        "server_label": model,
+        "name": call.name if call else "confirm",
+        "arguments": call.arguments_json if call else _encode({"message": approval.message}).decode(),
+    }
+
+
+def _write_usage(usage: Usage) -> Json:
+    details = {"cached_tokens": usage.cached_input_tokens, "cache_write_tokens": usage.cache_write_tokens}
+    return {
+        "input_tokens": usage.input_tokens,
+        "input_tokens_details": details,
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.total_tokens,
+    }

@@ -1,0 +1,123 @@
+"""What the readers of the three APIs share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+
+from roundel.chat.builder import ReplyBuilder
+from roundel.chat.exchange import FinishReason, Response, Usage
+from roundel.errors import ProviderConnectionError, ProviderError
+from roundel.protocols.failures import UNREADABLE, provider_error
+from roundel.protocols.sse import Event, EventReader
+
+MAX_STREAM_BYTES = 128 << 20
+MAX_ITEMS = 4096
+
+
+class MalformedError(ProviderError):
+    """The server sent something that is not in its API's format."""
+
+
+class Reader(ABC):
+    """Reads one response into a reply. Whatever the bytes, it gives a response or raises a `ProviderError`.
+
+    `ended` says that the server has marked the end, so that nothing more need be read.
+    """
+
+    def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
+        self._reply, self._provider, self._model, self._max_tokens = reply, provider, model, max_tokens
+        self._events = EventReader()
+        self._room, self._items_left = MAX_STREAM_BYTES, MAX_ITEMS
+        self._reason: FinishReason | None = None
+        self._usage: Usage | None = None
+        self._id: str | None = None
+        self.ended = False
+
+    def feed(self, chunk: bytes) -> None:
+        """Read more of an event stream."""
+        self._room -= len(chunk)
+        if self._room < 0:
+            raise ProviderError(f"The model's stream went on for over {MAX_STREAM_BYTES >> 20} MiB.")
+        try:
+            self._read(self._events.feed(chunk))
+        except UNREADABLE as error:
+            raise MalformedError(f"The model's server sent a malformed event: {error}") from None
+
+    def feed_whole(self, body: bytes) -> None:
+        """Read the JSON of a server that did not stream."""
+        try:
+            self._read_whole(body)
+        except UNREADABLE:
+            raise provider_error(body) from None
+
+    def finish(self) -> Response[Any]:
+        """The response, once there is no more to read."""
+        if not self.ended:
+            with suppress(MalformedError):  # some servers do not close their last event; half of one is dropped
+                self.feed(b"\n\n")
+        if not (reason := self._reason if self.ended else self._reason_so_far()):
+            raise ProviderConnectionError("The model's stream ended before its reply did.")
+        self._close()
+        return self._reply.finish(reason, usage=self._usage, response_id=self._id)
+
+    @abstractmethod
+    def _read(self, events: Sequence[Event]) -> None: ...
+
+    @abstractmethod
+    def _read_whole(self, body: bytes) -> None: ...
+
+    def _reason_so_far(self) -> FinishReason | None:
+        """How a reply ended whose stream lacks the final mark. None if it may have been cut off."""
+        return None
+
+    def _close(self) -> None:
+        """Put what was gathered into the reply."""
+
+    def _end(self, reason: FinishReason = "stop") -> None:
+        self._reason, self.ended = self._reason or reason, True
+
+    def _count_item(self) -> None:
+        self._items_left -= 1
+        if self._items_left < 0:
+            raise ProviderError(f"The model's reply has over {MAX_ITEMS} calls and blocks.")
+
+    def _skip_unreadable(self, name: bytes, data: bytes, error: Exception) -> None:
+        """Raise, unless an event that did not decode is only a keep-alive."""
+        if name == b"error":
+            raise provider_error(data) from None
+        if data.strip() and name not in (b"ping", b"keepalive"):
+            raise error
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class OpenAIUsage(Struct, gc=False):
+    """Token counts, under the names of either OpenAI API."""
+
+    prompt_tokens: int | None = None
+    input_tokens: int | None = None
+    completion_tokens: int | None = None
+    output_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+
+    def read(self, provider: str, model: str) -> Usage:
+        """As our own `Usage`."""
+        sent = self.prompt_tokens or self.input_tokens or 0
+        # Gemini counts its thinking in the total alone.
+        made = max(self.completion_tokens or self.output_tokens or 0, (self.total_tokens or 0) - sent if sent else 0)
+        inputs = self.prompt_tokens_details or self.input_tokens_details or _Details()
+        outputs = self.completion_tokens_details or self.output_tokens_details or _Details()
+        cached = inputs.cached_tokens or self.prompt_cache_hit_tokens or 0
+        return Usage(sent, made, cached, inputs.cache_write_tokens or 0, outputs.reasoning_tokens or 0, provider, model)

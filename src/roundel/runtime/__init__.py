@@ -1,0 +1,1 @@
+"""Callers, services and runs. It knows nothing of HTTP."""
