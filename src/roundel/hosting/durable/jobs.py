@@ -14,12 +14,12 @@ from msgspec import convert, json, to_builtins
 from roundel._util import new_id
 from roundel.errors import StoreError, UsageError, needs_extra
 from roundel.hosting.durable.handover import Job
+from roundel.stores.postgres_url import url_for_dbos
 
 with needs_extra("dbos"):
     from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, _dbos
     from dbos import error as dbos_errors
-    from sqlalchemy import make_url
-    from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+    from sqlalchemy.exc import SQLAlchemyError
 
 T = TypeVar("T")
 Finish: TypeAlias = Callable[[Job], Coroutine[Any, Any, float | None]]
@@ -41,7 +41,7 @@ class Jobs:
     _client: DBOSClient  # unlike DBOS itself, it can fail when the database is down, instead of waiting for it
 
     def __init__(self, url: str, concurrency: int) -> None:
-        self._url, self._concurrency = _for_dbos(url), concurrency
+        self._url, self._concurrency = url_for_dbos(url), concurrency
 
     async def start(self, executor: str, finish: Finish) -> None:
         """Create DBOS's tables if need be, and begin to take jobs under this executor id."""
@@ -142,19 +142,6 @@ class Jobs:
 
     async def _list(self, **filters: Any) -> list[Any]:
         return await _in_thread(self._client.list_workflows, load_input=False, load_output=False, **filters)
-
-
-def _for_dbos(url: str) -> str:
-    """The store's own URL must serve here too, and DBOS's driver would refuse the options that size our pool."""
-    try:
-        parsed = make_url(url)
-    except (ArgumentError, ValueError):  # these may quote the password
-        parsed = None
-    if parsed is None or "@" in (parsed.host or ""):
-        raise UsageError("Durable's URL is not valid. Check the port, and percent-encode the password.")
-    if parsed.drivername == "sqlite":
-        return url
-    return parsed.difference_update_query(["pool_size", "timeout"]).render_as_string(hide_password=False)
 
 
 def _options(queue: str, id: str, job: Job) -> EnqueueOptions:
