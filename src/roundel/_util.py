@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import random
+import re
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from importlib import import_module
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from roundel.errors import UsageError
 
 T = TypeVar("T")
 
+_CREDENTIAL_HEADER = re.compile(r"authorization|.*(api-?key|-token)", re.IGNORECASE)
 _random = random.Random()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_random.seed)
@@ -49,6 +51,13 @@ def run_blocking(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
     else:
         raise UsageError("A blocking call would stall the running event loop. Await the async form instead.")
     return asyncio.run(start())
+
+
+def refuse_blank_credentials(headers: Mapping[str, str]) -> None:
+    """Raises for a header that should hold a key and holds none, as when one is filled in from an empty field."""
+    for name, value in headers.items():
+        if _CREDENTIAL_HEADER.fullmatch(name) and str(value).strip().lower() in ("", "bearer", "basic"):
+            raise UsageError(f"The key in the header {name!r} is blank. Give it a key, or leave the header out.")
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:

@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from roundel.errors import ProviderConnectionError, ProviderError, UsageError
 from roundel.protocols.servers import ANTHROPIC, SERVERS
 from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses, client_for, http
+from roundel.remote import A2AAgent, AGUIAgent
 from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, chunk, sse, upstream
 from tests.support.programs import free_port
 
@@ -71,6 +72,41 @@ async def test_no_key_from_the_environment_goes_to_a_given_address(provider):
     async with upstream((Messages if provider == "anthropic" else Chat).says("Hello.")) as server:
         await client_for(f"{provider}:model", base_url=server.url).complete("Hi")
     assert "key-of" not in str(server.requests[0].headers)
+
+
+@pytest.mark.parametrize("blank", ["", " ", "\n"])
+@pytest.mark.parametrize("provider", ALL)
+def test_a_blank_key_never_stands_for_the_environments(provider, blank, environment):
+    environment.setenv("AZURE_OPENAI_ENDPOINT", "http://127.0.0.1:1")
+    with pytest.raises(UsageError, match="blank"):
+        client_for(f"{provider}:model", api_key=blank)
+
+
+@pytest.mark.parametrize("provider", ALL)
+def test_a_blank_address_never_stands_for_the_environments(provider):
+    with pytest.raises(UsageError, match="base_url"):
+        client_for(f"{provider}:model", base_url="")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"api_key": lambda: ""}, {"extra_headers": {"Authorization": "Bearer "}}, {"extra_headers": {"x-api-key": ""}}],
+)
+async def test_a_blank_token_or_key_header_is_never_sent(settings):
+    async with upstream(HELLO) as server:
+        with pytest.raises(UsageError, match="blank"):
+            await server.client(Chat, **settings).complete("Hi")
+    assert server.requests == []
+
+
+@pytest.mark.parametrize("kind", [AGUIAgent, A2AAgent])
+async def test_a_remote_agent_refuses_a_blank_key(kind):
+    blank = {"Authorization": "Bearer "}
+    async with upstream() as server:
+        with pytest.raises(UsageError, match="blank"):
+            kind(server.url, headers=blank)
+        with pytest.raises(UsageError, match="blank"):
+            await kind(server.url, headers=lambda: blank).run("Hi")
 
 
 @pytest.mark.parametrize("provider", [name for name in ALL if ALL[name].needs_key and ALL[name].url])

@@ -1,7 +1,7 @@
 """Finds a server's address and key, so that a key from the environment goes only where the environment says."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple, TypeAlias
 from urllib.parse import SplitResult, urlsplit
 
@@ -33,8 +33,9 @@ def locate(server: Server | None, base_url: str | None, api_key: ApiKey | None) 
     home = server or SERVERS["openai"]
     if base_url is None:
         base_url = _url_from_environment(home)
-        api_key = api_key or next(filter(None, map(os.environ.get, home.key_variables)), None)
-        if home.needs_key and not api_key and base_url == (home.url or base_url):
+        if api_key is None:
+            api_key = _first_set(home.key_variables)
+        if home.needs_key and api_key is None and base_url == (home.url or base_url):
             raise UsageError(f"{home.name} needs a key. Set {home.key_variables[0]}, or pass api_key=.")
     url = parse_url(base_url)
     server = server or server_at(url.hostname or "")
@@ -49,7 +50,15 @@ def checked_key(key: object) -> str:
     """The key without the line break that a file leaves on it."""
     if not isinstance(key, str) or not (key.strip().isascii() and key.strip().isprintable()):
         raise UsageError("An API key or token must be a string of printable ASCII characters.")
+    if not key.strip():
+        raise UsageError("The API key is blank. Pass a key, or leave api_key out to use the one in the environment.")
     return key.strip()
+
+
+def _first_set(variables: Iterable[str]) -> str | None:
+    """A blank variable counts as unset, since that is how Compose and CI pass on one that is missing."""
+    values = (os.environ.get(name, "").strip() for name in variables)
+    return next(filter(None, values), None)
 
 
 def _url_from_environment(server: Server) -> str:

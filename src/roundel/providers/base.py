@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypedDict, Unpack
 
 from msgspec import structs
 
-from roundel._util import resolved
+from roundel._util import refuse_blank_credentials, resolved
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
@@ -83,7 +83,7 @@ class HttpClient(ChatClient):
         )
         self._token = key if callable(key) else None
         self._headers = {"content-type": "application/json", **self._api_headers}
-        if key and not self._token:
+        if key is not None and not self._token:
             header = self._server.key_header
             self._headers[header] = f"Bearer {checked_key(key)}" if header == "authorization" else checked_key(key)
         extra_headers = _checked_headers(settings.get("extra_headers"))
@@ -150,6 +150,7 @@ def _checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
     for name, value in (headers or {}).items():
         if not (isinstance(value, str) and f"{name}{value}".isprintable()):
             raise UsageError(f"The header {name!r} must be one line of text.")
+    refuse_blank_credentials(headers or {})
     return {name.lower(): value for name, value in (headers or {}).items()}
 
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct, json
 
-from roundel._util import resolved
+from roundel._util import refuse_blank_credentials, resolved
 from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
 from roundel.chat.approvals import Answer, Approval
@@ -37,6 +37,8 @@ class RemoteAgent(Agent):
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise UsageError("A remote agent's URL must begin with http:// or https:// and name a host.")
+        if headers and not callable(headers):
+            refuse_blank_credentials(headers)
         super().__init__(name, description)
         self.url, self._headers = url, headers or {}
         # A URL may hold a key, so it is neither stored nor shown whole.
@@ -58,6 +60,7 @@ class RemoteAgent(Agent):
 
     async def _given_headers(self) -> dict[str, str]:
         headers = await resolved(self._headers()) if callable(self._headers) else self._headers
+        refuse_blank_credentials(headers)
         return {name.lower(): value for name, value in headers.items()}
 
     def _failure(self, cause: object, status: int | None = None, code: str | None = None) -> RemoteAgentError:
