@@ -205,7 +205,11 @@ class ToolSource(ABC):
         """The tools for the current run."""
 
 
-def as_tool(given: Any) -> Tool | ToolSpec | ToolSource:
+ToolLike: TypeAlias = Callable[..., Any] | Tool | ToolSpec | ToolSource | dict[str, Any]
+"""What a `tools` list may hold."""
+
+
+def as_tool(given: ToolLike) -> Tool | ToolSpec | ToolSource:
     """One entry of a `tools` list. A dict with `name`, `description` and `parameters` declares a tool."""
     if type(given) is types.FunctionType and "<locals>" not in given.__qualname__:
         made: FunctionTool | None = given.__dict__.get("_roundel_tool")
