@@ -11,7 +11,7 @@ from roundel.chat.approvals import Answer, Approval
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ChatClient, ClientInfo, DelegatingChatClient
 from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Media, Message, Reasoning, Text, ToolCall, ToolResult
+from roundel.chat.messages import Citation, Media, Message, ProviderStep, Reasoning, Text, ToolCall, ToolResult
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import OutputFormat
 from roundel.chat.responder import Middleware, Respond
@@ -39,6 +39,7 @@ __all__ = [
     "ChatAgent",
     "ChatClient",
     "ChatOptions",
+    "Citation",
     "ClientInfo",
     "CodeAct",
     "DelegatingAgent",
@@ -49,6 +50,7 @@ __all__ = [
     "Message",
     "Middleware",
     "OutputFormat",
+    "ProviderStep",
     "Reasoning",
     "ReplyBuilder",
     "Request",

@@ -58,6 +58,44 @@ class ProviderConnectionError(ProviderError):
     """The model's server could not be reached, went silent, or stopped before its reply ended."""
 
 
+class ProviderTimeoutError(ProviderConnectionError):
+    """The model's server took too long to connect or to answer."""
+
+    code = "provider_timeout"
+    status = 504
+    public = "The model took too long to answer."
+
+
+class ProviderAuthError(ProviderError):
+    """The provider refused the key, or does not let it use this model."""
+
+    code = "provider_auth"
+    public = "The model's provider refused this server's key."
+
+
+class ProviderQuotaError(ProviderError):
+    """The account's credit or spending limit is used up, so waiting will not help."""
+
+    code = "provider_quota"
+    public = "The account with the model's provider has no credit left."
+
+
+class ProviderRateLimitError(ProviderError):
+    """The provider asks for fewer requests or tokens for now."""
+
+    code = "provider_rate_limit"
+    status = 503
+    public = "The model has too many requests right now. Try again soon."
+
+
+class AttachmentRefusedError(ProviderError):
+    """The provider refused the request because of an attachment in it: one that is faulty or too large, say."""
+
+    code = "attachment_refused"
+    status = 400
+    public = "The model could not read an attachment."
+
+
 class RemoteAgentError(ProviderError):
     """A remote agent failed, could not be reached, or stopped before its run ended. `remote_code` is its own code."""
 

@@ -57,6 +57,13 @@ async def test_text_and_reasoning_stream_and_usage_is_counted_alike(api):
     assert (used.input_tokens, used.cached_input_tokens, used.output_tokens, used.reasoning_tokens) == (10, 4, 5, 2)
 
 
+async def test_usage_names_the_model_that_served_the_call(api):
+    named = api.says("Hello.").replace(b'"id": "reply"', b'"id": "reply", "model": "dated-2026"')
+    async with upstream(named, api.says("Hello.")) as server:
+        models = [(await server.client(api, "alias").complete("Hi")).usage.model for _ in range(2)]
+    assert models == ["dated-2026", "alias"]
+
+
 async def test_parallel_calls_run_and_their_results_go_back(api):
     async with upstream(
         api.says("Looking.", [PARIS, ("call_2", "weather", '{"city": "Rome"}')]), api.says("Fine.")

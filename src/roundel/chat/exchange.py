@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVa
 from msgspec import Struct, structs
 
 from roundel.chat.approvals import Answer, Approval
-from roundel.chat.messages import Message, ToolCall
+from roundel.chat.messages import Citation, Message, ToolCall
 from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.pairing import unanswered
 
@@ -19,7 +19,10 @@ FinishReason: TypeAlias = Literal["stop", "length", "refusal", "tool_calls", "ap
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
-    """Tokens used. Input includes cached and cache-write tokens, and output includes reasoning."""
+    """Tokens used. Input includes cached and cache-write tokens, and output includes reasoning.
+
+    `model` is the one that served the call, where the server names it, and not the alias or deployment asked for.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -104,6 +107,11 @@ class Response(Struct, Generic[T], frozen=True):
     def tool_calls(self) -> list[ToolCall]:
         """The calls that the caller must answer. Those that an agent ran itself are in `messages`."""
         return unanswered(self.messages) if self.pending is None else list(self.pending)
+
+    @property
+    def citations(self) -> list[Citation]:
+        """The sources that its messages cite, in order."""
+        return [citation for message in self.messages for citation in message.citations]
 
     @property
     def usage(self) -> Usage:

@@ -72,13 +72,39 @@ class ToolResult(Struct, frozen=True, omit_defaults=True, tag="result"):
     media: tuple[Media, ...] = ()
 
 
-Part: TypeAlias = Text | Media | Reasoning | ToolCall | ToolResult
+class ProviderStep(Struct, frozen=True, omit_defaults=True, tag="step"):
+    """The use of a provider's own tool, such as "web_search". The provider ran it, so it needs no result.
+
+    `opaque` is the provider's record of it, which goes back only to `provider`.
+    """
+
+    name: str
+    provider: str | None = None
+    opaque: Any = None
+
+
+Part: TypeAlias = Text | Media | Reasoning | ToolCall | ToolResult | ProviderStep
+
+
+class Citation(Struct, frozen=True, omit_defaults=True):
+    """A source of an answer: a page at `url`, or the document `document_id`. `quote` is the source's own words.
+
+    `span` is the start and end of what it supports in the message's `text`. `opaque` goes back only to `provider`.
+    """
+
+    title: str | None = None
+    url: str | None = None
+    document_id: str | None = None
+    quote: str | None = None
+    span: tuple[int, int] | None = None
+    provider: str | None = None
+    opaque: Any = None
 
 
 class Message(Struct, frozen=True, omit_defaults=True, gc=False):
     """One message. `content` is a string or a list of parts; `parts` and `text` read either.
 
-    `cut_short` says why an assistant's message is not a whole answer.
+    `cut_short` says why an assistant's message is not a whole answer, and `citations` are its sources.
     """
 
     role: Role
@@ -86,6 +112,7 @@ class Message(Struct, frozen=True, omit_defaults=True, gc=False):
     id: str = field(default_factory=new_id)
     author: str | None = None
     cut_short: Literal["length", "refusal", "cancelled"] | None = None
+    citations: tuple[Citation, ...] = ()
 
     @property
     def parts(self) -> Sequence[Part]:

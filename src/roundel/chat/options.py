@@ -25,7 +25,8 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
 
     `tools` holds functions, `Tool`s, `ToolSpec`s or `ToolSource`s. `tool_choice` is "auto", "none", "required" or a
     tool's name. `response_format` is a type, a JSON Schema or an `OutputFormat`. `extra_body` and `extra_headers`
-    are added to the provider's request as they are.
+    are added to the provider's request as they are. `provider_tools` are those that the provider runs itself:
+    "web_search", "code_execution", or a dict in the provider's own format.
     """
 
     instructions: str | None = None
@@ -39,6 +40,7 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
     reasoning_effort: str | None = None
     stop: Sequence[str] = ()
     tools: Sequence[Any] = ()
+    provider_tools: Sequence[str | Mapping[str, Any]] = ()
     tool_choice: str | None = None
     parallel_tool_calls: bool | None = None
     response_format: Any = None
@@ -49,6 +51,8 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
             structs.force_setattr(self, "stop", (self.stop,))
+        if self.provider_tools and isinstance(self.provider_tools, str | Mapping):
+            structs.force_setattr(self, "provider_tools", (self.provider_tools,))
 
     def replace(self, **changes: Any) -> "ChatOptions":
         """A copy with some fields changed."""
@@ -66,6 +70,9 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
         changes["instructions"] = "\n\n".join(filter(None, (self.instructions, call.instructions))) or None
         changes["tools"] = (*self.tools, *(call.tools or ()))
         changes["stop"] = tuple(dict.fromkeys((*(self.stop or ()), *(call.stop or ()))))
+        if call.provider_tools and self.provider_tools:
+            added = [each for each in call.provider_tools if each not in self.provider_tools]
+            changes["provider_tools"] = (*self.provider_tools, *added)
         for name in ("extra_body", "extra_headers"):
             if name in changes:
                 changes[name] = {**(getattr(self, name) or {}), **changes[name]}

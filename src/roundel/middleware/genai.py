@@ -9,7 +9,7 @@ from msgspec import json
 
 from roundel.chat.client import ClientInfo
 from roundel.chat.exchange import Request, Response
-from roundel.chat.messages import Media, Message, Part, Reasoning, ToolCall, ToolResult
+from roundel.chat.messages import Media, Message, Part, ProviderStep, Reasoning, ToolCall, ToolResult
 from roundel.chat.options import ChatOptions
 
 Attributes = dict[str, Any]
@@ -89,6 +89,8 @@ def _part(part: Part) -> Attributes:
         return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.arguments}
     if isinstance(part, ToolResult):
         return {"type": "tool_call_response", "id": part.call_id, "response": part.content}
+    if isinstance(part, ProviderStep):
+        return {"type": "server_tool_call", "name": part.name, "server_tool_call": {"type": part.name}}
     if isinstance(part, Media):  # named only: its bytes would swamp a trace, and its URL may be signed
         return present({"type": "media", "modality": part.kind, "mime_type": part.media_type})
     return {"type": "reasoning" if isinstance(part, Reasoning) else "text", "content": part.text}

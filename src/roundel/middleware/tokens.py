@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import json
 
-from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall
+from roundel.chat.messages import Media, Message, Part, ProviderStep, Reasoning, Text, ToolCall
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import output_format
 from roundel.tools.tool import tool_specs
@@ -34,6 +34,8 @@ def _parts_tokens(parts: Sequence[Part]) -> int:
             total += _PER_MESSAGE + text_tokens(part.name + part.arguments_json)
         elif isinstance(part, Media):  # providers scale an image down, but read all of a document
             total += _PER_MEDIA if part.kind == "image" else max(_PER_MEDIA, len(part.data or "") // 100)
+        elif isinstance(part, ProviderStep):
+            total += len(json.encode(part.opaque)) // BYTES_PER_TOKEN
         else:
             total += text_tokens(part.content) + _parts_tokens(part.media)
     return total

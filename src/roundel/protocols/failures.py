@@ -5,19 +5,70 @@ from typing import Any
 
 from msgspec import DecodeError, json
 
-from roundel.errors import ContextOverflowError, ConversationExpiredError, ProviderError
+from roundel.errors import (
+    AttachmentRefusedError,
+    ContextOverflowError,
+    ConversationExpiredError,
+    ProviderAuthError,
+    ProviderError,
+    ProviderQuotaError,
+    ProviderRateLimitError,
+    ProviderTimeoutError,
+)
 
 UNREADABLE = (DecodeError, RecursionError, UnicodeDecodeError)
 """What decoding a server's JSON can raise."""
 
-_OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long|maximum model length"
-    r"|exceeds? (the )?(available )?context|input token count .{0,20}exceeds|reduce the length of the messages"
+
+def _any_of(*wordings: str) -> re.Pattern[str]:
+    return re.compile("|".join(wordings), re.IGNORECASE)
+
+
+_OVERFLOW = _any_of(
+    r"context[_ ](length|window|size)[_ ](has been )?exceeded|exceed_context_size|context window exceeds",
+    r"(maximum|max) (context|model|prompt|allowed input) length",
+    r"(prompt|input) (is )?too long",
+    r"exceeds? (the )?(available |model.s )?context",
+    r"(longer|greater) than the (model.s )?context length",
+    r"(input|prompt) token count .{0,30}exceeds",
+    r"too many input tokens|input tokens exceed|exceeded model token limit",
+    r"reduce the length of the messages",
 )
+# Gemini words its limit for a minute as "exceeded your current quota", so only OpenAI's codes count.
+_QUOTA = _any_of(
+    r"insufficient[_ ](quota|balance|credits)|credit[_ ]balance[_ ](is too low|exhausted)",
+    r"billing_(error|hard_limit_reached)|(spend|usage)_limit_(exceeded|reached)",
+    r"reached your specified .{0,20}API usage limits",
+)
+# Gemini and xAI answer a wrong key with 400.
+_BAD_KEY = _any_of(r"API key (not valid|expired)|incorrect API key|API_KEY_INVALID")
+NO_MEDIA = _any_of(
+    r"(image|audio) input is not supported|support (image|audio|vision|multimodal|file content)",
+    r"not a multimodal model|image_url is only supported|content must be a string",
+    r"(unknown variant|invalid value:) .(image_url|file|input_audio)\b",
+)
+"""Says that the model takes no attachments of some kind, and not that one of them is faulty."""
+_BAD_MEDIA = _any_of(
+    NO_MEDIA.pattern,
+    r"invalid_image|image_parse_error|image_too_large|invalid_base64|unsupported_(image|file)|invalid_file",
+    r"(could not|unable to|failed to|cannot) (process|download|load|decode|identify) (the |input )?(image|audio|file)",
+    r"(invalid|unsupported|a valid) (image|pdf|audio)|image (exceeds|dimensions|is not valid)|too many images",
+    r"(error|timeout) while downloading|file .{0,40}(badly formatted|corrupted)|PDF pages|document has no pages",
+    r"\.(image|pdf|document)\.source\b|\.(image_url|file_data|file_url)\b",
+)
+_KIND_OF_STATUS: dict[int | None, type[ProviderError]] = {
+    401: ProviderAuthError,
+    403: ProviderAuthError,
+    408: ProviderTimeoutError,
+    504: ProviderTimeoutError,
+}
 # An error inside a 200 has no status of its own, but its name says whether it may pass.
 _STATUS_OF = {
     "api_error": 500,
+    "authentication_error": 401,
+    "invalid_api_key": 401,
     "overloaded_error": 529,
+    "permission_error": 403,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
     "server_error": 500,
@@ -41,12 +92,30 @@ def provider_error(body: bytes, status: int | None = None) -> ProviderError:
     if isinstance(detail, dict):
         status, detail = status or _status_in(detail), _message_in(detail)
     message = detail if isinstance(detail, str) and detail else text
-    kind = ProviderError
-    if "previous_response_not_found" in text:
-        kind = ConversationExpiredError
-    elif status != 429 and _OVERFLOW.search(text):
-        kind = ContextOverflowError
+    kind = _kind_of(text, status)
     return kind(f"The model's server failed{f' ({status})' if status else ''}: {message}", upstream_status=status)
+
+
+def _kind_of(text: str, status: int | None) -> type[ProviderError]:
+    if status == 402 or _QUOTA.search(text):
+        return ProviderQuotaError
+    if status == 429:
+        return ProviderRateLimitError
+    if "previous_response_not_found" in text:
+        return ConversationExpiredError
+    if _OVERFLOW.search(text):
+        return ContextOverflowError
+    if _BAD_KEY.search(text):
+        return ProviderAuthError
+    if status == 413 or _BAD_MEDIA.search(text):
+        return AttachmentRefusedError
+    return _KIND_OF_STATUS.get(status, ProviderError)
+
+
+def without_attachments(error: AttachmentRefusedError) -> ProviderError:
+    """What a refusal that reads like an attachment's means, when the request had none."""
+    kind = ContextOverflowError if error.upstream_status == 413 else ProviderError
+    return kind(str(error), upstream_status=error.upstream_status)
 
 
 def _status_in(error: dict[str, Any]) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.exchange import FinishReason, Response, Usage
@@ -61,6 +61,8 @@ class Reader(ABC):
         if not (reason := self._reason if self.ended else self._reason_so_far()):
             raise ProviderConnectionError("The model's stream ended before its reply did.")
         self._close()
+        if self._usage and self._usage.model != self._model:
+            self._usage = structs.replace(self._usage, model=self._model)
         return self._reply.finish(reason, usage=self._usage, response_id=self._id)
 
     @abstractmethod
@@ -75,6 +77,13 @@ class Reader(ABC):
 
     def _close(self) -> None:
         """Put what was gathered into the reply."""
+
+    def _identify(self, id: object, model: object) -> None:
+        """Note the reply's id and the model that served it, where the server gives them."""
+        if id and type(id) is str:
+            self._id = id
+        if model and type(model) is str:
+            self._model = model
 
     def _end(self, reason: FinishReason = "stop") -> None:
         self._reason, self.ended = self._reason or reason, True

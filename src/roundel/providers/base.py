@@ -19,8 +19,9 @@ from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Message, Reasoning
 from roundel.chat.pairing import paired
 from roundel.chat.updates import Emit
-from roundel.errors import ProviderError, UsageError
+from roundel.errors import AttachmentRefusedError, ProviderError, UsageError
 from roundel.protocols.attachments import fit_attachments, has_media
+from roundel.protocols.failures import NO_MEDIA, without_attachments
 from roundel.protocols.prompt import Json, Prompt
 from roundel.protocols.reader import Reader
 from roundel.protocols.servers import Server
@@ -30,13 +31,8 @@ from roundel.tools.tool import tool_specs
 
 log = logging.getLogger("roundel.providers")
 
-# Two refusals that would recur on every later turn, since their cause is in the stored history.
+# It would recur on every later turn, since its cause is in the stored history.
 _STALE_REASONING = re.compile(r"Invalid .signature. in .thinking|encrypted content .{0,200}could not be", re.IGNORECASE)
-_NO_MEDIA = re.compile(
-    r"(image|audio) input is not supported|support (image|audio|vision|multimodal)|not a multimodal model"
-    r"|image_url is only supported|unknown variant .(image_url|file|input_audio)|content must be a string",
-    re.IGNORECASE,
-)
 
 
 class Settings(TypedDict, total=False):
@@ -126,6 +122,8 @@ class HttpClient(ChatClient):
             try:
                 return await self._endpoint.stream(self._whole_body(prompt, request), headers, reply, new_reader)
             except ProviderError as error:
+                if isinstance(error, AttachmentRefusedError) and not any(map(has_media, prompt.messages)):
+                    raise without_attachments(error) from None
                 if reply.started or (lighter := _without_the_cause(str(error), prompt.messages, emit)) is None:
                     raise
                 log.warning("Asking again without the part of the history that was refused. %s", error)
@@ -164,7 +162,7 @@ def _merged(body: Json, extra: Mapping[str, Any] | None) -> Json:
 
 def _without_the_cause(error: str, messages: Sequence[Message], emit: Emit) -> list[Message] | None:
     """The history without what the server refused, or None if the error has another cause."""
-    if _NO_MEDIA.search(error) and any(map(has_media, messages)):
+    if NO_MEDIA.search(error) and any(map(has_media, messages)):
         return fit_attachments(messages, (), "", emit)
     if _STALE_REASONING.search(error):
         lighter = [_without_reasoning(message) for message in messages]

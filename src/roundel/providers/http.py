@@ -14,7 +14,15 @@ from msgspec import json
 
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.exchange import Response
-from roundel.errors import ContextOverflowError, ProviderConnectionError, ProviderError, UsageError
+from roundel.errors import (
+    AttachmentRefusedError,
+    ContextOverflowError,
+    ProviderConnectionError,
+    ProviderError,
+    ProviderQuotaError,
+    ProviderTimeoutError,
+    UsageError,
+)
 from roundel.protocols.failures import provider_error
 from roundel.protocols.reader import Reader
 from roundel.protocols.sse import MAX_EVENT_BYTES, Event, EventReader
@@ -30,6 +38,7 @@ _MAX_MESSAGE = 2000
 _MAX_RETRY_AFTER = 60.0
 _WAIT_FOR_EOF = 0.5
 _PIECE_BYTES = 256 << 10
+_LASTING = (AttachmentRefusedError, ContextOverflowError, ProviderQuotaError)  # whatever their status
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
 _MIN_SECRET = 5  # a shorter key is a placeholder, and masking it would garble ordinary words
 
@@ -126,7 +135,8 @@ class Endpoint:
                     if silence.expired()
                     else str(error) or type(error).__name__
                 )
-                raise ProviderConnectionError(f"The connection to {self.host} failed: {cause}") from None
+                kind = ProviderTimeoutError if isinstance(error, TimeoutError) else ProviderConnectionError
+                raise kind(f"The connection to {self.host} failed: {cause}") from None
         return reader.finish()
 
     async def _read_stream(
@@ -194,7 +204,7 @@ def _retry_delay(error: ProviderError, attempt: int, asked: float) -> float | No
     """Seconds to wait, or None if trying again would not help soon."""
     status = error.upstream_status or 0
     passing = isinstance(error, ProviderConnectionError) or status in (408, 429) or status >= 500
-    if not passing or isinstance(error, ContextOverflowError) or asked > _MAX_RETRY_AFTER:
+    if not passing or isinstance(error, _LASTING) or asked > _MAX_RETRY_AFTER:
         return None
     return asked + random.uniform(0.1, 0.5) * 2.0 ** min(attempt, 4)
 

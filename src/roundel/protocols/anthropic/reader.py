@@ -53,6 +53,7 @@ class _Delta(Struct, gc=False):
 
 class _Message(Struct, gc=False):
     id: str | None = None
+    model: Any = None
     content: list[_Block] | None = None
     stop_reason: str | None = None
     usage: _Usage | None = None
@@ -116,7 +117,7 @@ class MessagesReader(Reader):
         self._end()
 
     def _read_message(self, message: _Message) -> None:
-        self._id = message.id
+        self._identify(message.id, message.model)
         for index, block in enumerate(message.content or ()):
             self._begin(index, block)
         self._read_ending(message.stop_reason, message.usage)

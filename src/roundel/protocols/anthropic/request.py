@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from roundel.chat.messages import Media, Message, Part, ProviderStep, Reasoning, Text, ToolCall, ToolResult
 from roundel.chat.output import output_format
 from roundel.errors import UsageError
 from roundel.protocols.prompt import Json, Prompt, wire_id, wire_name
@@ -160,6 +160,8 @@ def _block(part: Part, issuer: str) -> Json | None:
         if part.provider != issuer or not part.opaque:
             return None
         return {**part.opaque, "thinking": part.text} if part.opaque["type"] == "thinking" else dict(part.opaque)
+    if isinstance(part, ProviderStep):
+        return part.opaque if part.provider == issuer else None
     return {"type": "image" if part.kind == "image" else "document", "source": _source(part)}
 
 

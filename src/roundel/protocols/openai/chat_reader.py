@@ -68,8 +68,14 @@ class _Groq(Struct, gc=False):
     error: Any = None
 
 
+class _Head(Struct, gc=False):
+    """What every chunk repeats, and so is read only from the one that ends the reply."""
+
+    id: Any = None
+    model: Any = None
+
+
 class _Chunk(Struct, gc=False):
-    id: str | None = None
     choices: list[_Choice] | None = None
     usage: OpenAIUsage | None = None
     x_groq: _Groq | None = None
@@ -78,6 +84,7 @@ class _Chunk(Struct, gc=False):
 
 
 _decode_chunk = json.Decoder(_Chunk).decode
+_decode_head = json.Decoder(_Head).decode
 
 
 class ChatReader(Reader):
@@ -115,7 +122,7 @@ class ChatReader(Reader):
                         self._read_rest(delta)
                 if choice.finish_reason or choice.error:
                     self._read_finish(choice)
-                    self._id = chunk.id
+                    self._read_head(data)
             if chunk.usage or chunk.x_groq:
                 self._read_usage(chunk)
 
@@ -127,7 +134,12 @@ class ChatReader(Reader):
             call.index = index
         chunk.choices = [_Choice(0, message, None, chunk.choices[0].finish_reason or "stop", chunk.choices[0].error)]
         self._read([(b"", json.encode(chunk))])
+        self._read_head(body)
         self._end()
+
+    def _read_head(self, data: bytes) -> None:
+        head = _decode_head(data)
+        self._identify(head.id, head.model)
 
     def _read_reasoning(self, delta: _Delta) -> None:
         details = delta.reasoning_details or ()

@@ -50,6 +50,7 @@ class _Incomplete(Struct):
 
 class _Response(Struct):
     id: str | None = None
+    model: Any = None
     status: str | None = None
     output: list[Json] | None = None
     usage: OpenAIUsage | None = None
@@ -201,10 +202,9 @@ class ResponsesReader(Reader):
             opened = self._named(kind, None, id if type(id) is str else None)
             if kind not in streamed or (opened and not opened.done):
                 self._read_item(given, None if opened else index, done=True)
-        self._id, self._usage = (
-            response.id,
-            response.usage.read(self._provider, self._model) if response.usage else None,
-        )
+        self._identify(response.id, response.model)
+        if response.usage:
+            self._usage = response.usage.read(self._provider, self._model)
         if status == "completed":
             # llama.cpp calls every reply complete, and has no field to say otherwise, so only the count tells.
             used_up = self._usage and self._max_tokens and self._usage.output_tokens >= self._max_tokens
