@@ -118,7 +118,7 @@ async def issuer(monkeypatch):
     """A key server on loopback, and a clock that the test moves."""
     keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("old", "new")}
     issuer = SimpleNamespace(published=["old"], fetches=0, now=0.0)
-    monkeypatch.setattr("roundel.hosting.auth.time", SimpleNamespace(monotonic=lambda: issuer.now))
+    monkeypatch.setattr("roundel.hosting.signing_keys.time", SimpleNamespace(monotonic=lambda: issuer.now))
 
     async def app(scope, receive, send):
         issuer.fetches += 1

@@ -1,20 +1,23 @@
 """Who is calling."""
 
-import asyncio
 import ipaddress
 import logging
-import time
+import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
 from roundel.chat.caller import Caller
-from roundel.errors import RequestError, UsageError
+from roundel.errors import UsageError
+from roundel.hosting.claims import CallerReader, Claims, RefusedTokenError
+from roundel.hosting.signing_keys import PublishedKeys, SigningKey
 
 log = logging.getLogger("roundel.hosting")
 
+_DIRECTORY = "{tenantid}"  # as Entra's own metadata writes it
+_GUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 Auth: TypeAlias = Callable[[Request], Awaitable[Caller | None]]
 
@@ -40,10 +43,23 @@ class ApiKeys:
 
 
 class Jwt:
-    """Bearer tokens signed with `key`, or with a key from `jwks_url`. They need `exp`, the issuer and the audience.
+    """Signed bearer tokens. Each needs `exp`, the issuer, and the `audience` or `client` that it was made for.
 
-    Scopes come from `scope` or `scp`. A token must have `tenant_claim` if you name one; otherwise its "tenant"
-    claim is used if it has one.
+    In the name of a claim, a dot leads into an object: "realm_access.roles".
+
+    Args:
+        key: The secret or public key that tokens are signed with.
+        issuer: What `iss` must be. `{tenantid}` in it stands for the token's `tid`, which is then the tenant.
+        algorithms: Those that a token may be signed with, such as ["RS256"].
+        audience: What `aud` must name: this, or one of these. Without it, a token that has `aud` is refused.
+        client: What `azp`, or else `client_id`, must be: this, or one of these.
+        jwks_url: Where the issuer publishes its keys, in place of `key`.
+        user_claim: The claim that names the user.
+        tenant_claim: The claim that names the tenant. Until you name one, "tenant" is used if the token has it, and
+            a token that names an organisation in another claim is refused. False lets such a token pass.
+        require_tenant: Whether a token must have the `tenant_claim`. If not, a user outside any has no tenant.
+        scope_claims: The claims that together give the caller's scopes.
+        leeway: Seconds by which the issuer's clock may differ.
     """
 
     def __init__(
@@ -51,72 +67,86 @@ class Jwt:
         key: Any = None,
         *,
         issuer: str,
-        audience: str,
         algorithms: Sequence[str],
+        audience: str | Sequence[str] | None = None,
+        client: str | Sequence[str] | None = None,
         jwks_url: str | None = None,
         user_claim: str = "sub",
-        tenant_claim: str | None = None,
-        leeway: float = 0,
+        tenant_claim: str | Literal[False] | None = None,
+        require_tenant: bool = True,
+        scope_claims: Sequence[str] = ("scope", "scp"),
+        leeway: float = 5,
     ) -> None:
-        import jwt
-
         if bool(key) == bool(jwks_url):
             raise UsageError("Jwt needs either key or jwks_url.")
-        if not (issuer and audience):
-            raise UsageError("Jwt needs an issuer and an audience, or tokens made for other services would pass.")
+        if not issuer or (audience is None and client is None):
+            raise UsageError(
+                "Jwt needs an issuer, and an audience or a client, or tokens made for other services would pass."
+            )
         if isinstance(algorithms, str) or not algorithms or "none" in map(str.lower, algorithms):
             raise UsageError('Jwt needs a list of signing algorithms, such as ["RS256"].')
-        self._key, self._user_claim, self._tenant_claim = key, user_claim, tenant_claim
-        self._keys = _KeySet(jwt.PyJWKClient(jwks_url, cache_jwk_set=False, timeout=10)) if jwks_url else None
-        required = ["exp", "iss", "aud", user_claim, *([tenant_claim] if tenant_claim else [])]
-        self._checks: dict[str, Any] = {"issuer": issuer, "audience": audience, "algorithms": list(algorithms)}
-        self._checks |= {"leeway": leeway, "options": {"require": required}}
+        if _DIRECTORY in issuer:
+            # Any directory can issue a token, and says what it likes in the other claims.
+            if tenant_claim not in (None, "tid"):
+                raise UsageError(f'Jwt needs tenant_claim="tid" where the issuer has {_DIRECTORY}.')
+            tenant_claim = "tid"
+        self._key = SigningKey(key)
+        self._published = PublishedKeys(jwks_url) if jwks_url else None
+        self._issuer = issuer
+        self._clients = _accepted("client", client)
+        self._reader = CallerReader(issuer, user_claim, tenant_claim, require_tenant, scope_claims)
+        self._checks: dict[str, Any] = {
+            "audience": _accepted("audience", audience),
+            "algorithms": list(algorithms),
+            "leeway": leeway,
+            "options": {"require": ["exp", "iss"]},
+        }
 
     async def __call__(self, request: Request) -> Caller | None:
         import jwt
 
-        if not (token := bearer_token(request)):
+        token = bearer_token(request)
+        if not token:
             return None
         try:
-            key = await self._keys.get(jwt.get_unverified_header(token).get("kid")) if self._keys else self._key
-            claims = jwt.decode(token, key, **self._checks) if key else {}
-        except jwt.PyJWTError as error:
+            key: SigningKey | None = self._key
+            if self._published:
+                key = await self._published.get(jwt.get_unverified_header(token).get("kid"))
+            if key is None:
+                raise RefusedTokenError("The issuer does not publish the key that it names.")
+            claims = jwt.decode(token, key.key, **self._checks)
+            self._check_issuer(claims, key)
+            self._check_use(claims)
+            return self._reader.read(claims)
+        except (jwt.PyJWTError, RefusedTokenError) as error:
             log.info("A token was refused: %s", error)
             return None
-        user, tenant = claims.get(self._user_claim), claims.get(self._tenant_claim or "tenant")
-        scopes = claims.get("scope") or claims.get("scp") or []
-        if type(user) not in (str, int) or type(tenant) not in (str, int, type(None)):
-            return None
-        if not isinstance(scopes, str | list) or not all(isinstance(scope, str) for scope in scopes):
-            return None
-        return Caller(str(user), None if tenant is None else str(tenant), scopes, claims)
+
+    def _check_issuer(self, claims: Claims, key: SigningKey) -> None:
+        expected = {self._issuer}
+        if _DIRECTORY in self._issuer:
+            directory = claims.get("tid")
+            if not isinstance(directory, str) or not _GUID.fullmatch(directory):
+                raise RefusedTokenError("Its 'tid' claim is not a GUID.")
+            expected = {each.replace(_DIRECTORY, directory) for each in (self._issuer, key.issuer) if each}
+        if any(claims["iss"] != each for each in expected):
+            raise RefusedTokenError("It comes from another issuer.")
+
+    def _check_use(self, claims: Claims) -> None:
+        if self._clients is not None and claims.get("azp", claims.get("client_id")) not in self._clients:
+            raise RefusedTokenError("Its 'azp' or 'client_id' claim is missing, or names another client.")
+        # Clerk issues a token before the user has finished a required step, such as setting up a second factor.
+        if claims.get("sts") == "pending":
+            raise RefusedTokenError("Its user has not finished signing in.")
 
 
-class _KeySet:
-    """An issuer's keys. Unknown key ids cause a fetch at most every ten seconds, so strangers cannot force many."""
-
-    def __init__(self, client: Any) -> None:
-        self._client = client
-        self._keys: dict[str | None, Any] = {}
-        self._tried = self._fetched = -float("inf")
-        self._lock = asyncio.Lock()
-
-    async def get(self, key_id: str | None) -> Any:
-        if key_id not in self._keys or time.monotonic() - self._fetched > 300:
-            async with self._lock:
-                if time.monotonic() - self._tried > 10:
-                    await self._fetch()
-        if time.monotonic() - self._fetched > 3600:
-            raise RequestError(503, "auth_unavailable", "Tokens cannot be checked right now.")
-        return self._keys.get(key_id)
-
-    async def _fetch(self) -> None:
-        try:
-            self._keys = {key.key_id: key for key in await asyncio.to_thread(self._client.get_signing_keys)}
-            self._fetched = time.monotonic()
-        except Exception:
-            log.exception("The token issuer's keys could not be fetched.")
-        self._tried = time.monotonic()
+def _accepted(setting: str, given: str | Sequence[str] | None) -> list[str] | None:
+    if given is None:
+        return None
+    values = [given] if isinstance(given, str) else list(given)
+    if not values or not all(isinstance(value, str) and value.strip() for value in values):
+        raise UsageError(f"Jwt needs its {setting} not to be blank. Is an environment variable unset?")
+    return values
 
 
 class SingleUser:
