@@ -86,7 +86,7 @@ async def test_the_picker_lists_only_what_the_caller_may_use(host):
     host.map_agui(
         "/agents/{a}", select=lambda ctx: {"help": "help", "payroll": "payroll"}.get(ctx.request.path_params["a"])
     )
-    host.map_openai("/v1")
+    host.map_openai("/v1", "unmapped")
     host.map_console()
     async with client_of(host) as client:
         everyones = [("help", "/help"), ("judge", "/instance")]

@@ -1,5 +1,6 @@
 """Which agent a request is for, and the name that its conversations are kept under."""
 
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,6 +10,8 @@ from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.context import Authorize, RequestContext
 from roundel.runtime.services import Lifetime, Scope
+
+log = logging.getLogger("roundel.hosting")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ class Mapping:
     target: Target | None = None
     select: Select | None = None
     authorize: Authorize | None = None
+
+    @property
+    def is_catch_all(self) -> bool:
+        """Whether the request itself names the agent, and may name any that is registered."""
+        return self.target is None and self.select is None
+
+    def keeps_out_more_than(self, other: "Mapping") -> bool:
+        """Whether its `authorize` may refuse a caller whom `other` lets in."""
+        return self.authorize is not None and self.authorize != other.authorize
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +90,7 @@ class Directory:
     def __init__(self) -> None:
         self.agents: dict[str, HostedAgent] = {}
         self.mappings: list[Mapping] = []
+        self._by_name: dict[str, list[Mapping]] = {}  # the mappings that name each agent
         self._unnamed: dict[int, str] = {}  # the first path of each unnamed instance, which `mappings` keeps alive
 
     def add(self, mapping: Mapping) -> None:
@@ -90,6 +103,8 @@ class Directory:
             check_name(target.name)
         elif isinstance(target, Agent):
             self._unnamed.setdefault(id(target), mapping.path or "/")
+        if name := target.name if isinstance(target, Agent | HostedAgent) else target:
+            self._by_name.setdefault(name, []).append(mapping)
         self.mappings.append(mapping)
 
     def check(self, with_stores: Iterable[str]) -> None:
@@ -107,6 +122,16 @@ class Directory:
                         f"{mapping.path or '/'} is mapped to agent '{name}', which is not registered "
                         f'(registered: {", ".join(self.agents) or "none"}). Add @host.agent("{name}").'
                     )
+            if mapping.is_catch_all:
+                self._check_catch_all(mapping)
+
+    def _check_catch_all(self, catch_all: Mapping) -> None:
+        # An agent that no mapping names may be behind any of the others.
+        unnamed = [each for each in self.mappings if each.target is None and each is not catch_all]
+        guarded = [each for each in unnamed if each.keeps_out_more_than(catch_all)]
+        for name in self.agents:
+            if problem := _way_round(catch_all, name, self._by_name.get(name, guarded)):
+                raise UsageError(problem)
 
     async def choose(self, mapping: Mapping, ctx: RequestContext, default: str | None = None) -> Choice:
         """The mapping's agent for this request, or 404, or 403 if its registration does not let the caller use it.
@@ -128,12 +153,35 @@ class Directory:
             raise UsageError(f"A selector returns an Agent, a registered name or None, not {type(target).__name__}.")
         if not await self.allows(choice.identity, ctx):
             raise forbidden()
+        if mapping.select:
+            self._check_selection(mapping, choice.identity)
         return choice
+
+    def _check_selection(self, mapping: Mapping, name: str) -> None:
+        """A selector may be a catch-all too, but what it returns is not known at start-up."""
+        registration = self.agents.get(name)
+        if registration and registration.authorize:
+            return
+        if problem := _way_round(mapping, name, self._by_name.get(name, [])):
+            log.warning("The request was refused. %s", problem)
+            raise forbidden()
 
     async def allows(self, identity: str, ctx: RequestContext) -> bool:
         """An instance that bears a registered name shares its conversations, and so its `authorize` too."""
         registration = self.agents.get(identity)
         return not (registration and registration.authorize) or bool(await resolved(registration.authorize(ctx)))
+
+
+def _way_round(mapping: Mapping, name: str, others: list[Mapping]) -> str | None:
+    """What is wrong, if `mapping` serves an agent that each of its `others` puts behind another `authorize`."""
+    if not others or not all(other.keeps_out_more_than(mapping) for other in others):
+        return None
+    path, other = mapping.path or "/", others[0].path or "/"
+    return (
+        f"{path} would serve agent '{name}' to callers whom the authorize of {other} refuses. "
+        f'Move that authorize to @host.agent("{name}", authorize=...), give the same one to {path}, '
+        f"or map {path} to the agents that it is meant for."
+    )
 
 
 def forbidden() -> RequestError:
