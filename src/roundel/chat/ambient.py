@@ -1,6 +1,7 @@
 """The hosted run that the current code serves, for tools and middleware that must know their caller."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,14 @@ if TYPE_CHECKING:
     from roundel.runtime.services import Scope
     from roundel.sessions.session import Session
     from roundel.sessions.store import SessionKey
+
+
+@dataclass(slots=True)
+class HostMemory:
+    """What a host keeps for middleware that is built anew for each request. `since` is when it began to serve."""
+
+    since: float = field(default_factory=time.perf_counter)
+    kept: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -29,6 +38,7 @@ class HostedRun:
     context: list[dict[str, str]] = field(default_factory=list)
     props: Any = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    host_memory: HostMemory | None = field(default=None, repr=False)
 
 
 hosted_run: ContextVar[HostedRun | None] = ContextVar("roundel.hosted_run", default=None)

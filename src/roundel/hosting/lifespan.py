@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from roundel.agents.agent import Agent
+from roundel.chat.ambient import HostMemory
 from roundel.errors import UsageError
 from roundel.hosting.agents import named
 from roundel.hosting.gate import Gate
@@ -39,6 +40,7 @@ async def running(
         singletons = Scope(gate.services)
         stack.push_async_callback(singletons.aclose)
         stores = await _build_singletons(gate, singletons)
+        gate.runner.memory = HostMemory()
         if also:
             await stack.enter_async_context(also)
         chores = [asyncio.create_task(gate.runner.keep_leases())]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from roundel._util import new_id
 from roundel.agents.agent import Agent
 from roundel.agents.turn import take_turn
-from roundel.chat.ambient import HostedRun, hosted_run
+from roundel.chat.ambient import HostedRun, HostMemory, hosted_run
 from roundel.chat.exchange import Request, Response, usage_by_model
 from roundel.chat.updates import Emit
 from roundel.errors import EmptyReplyError, LeaseLostError, LimitError, RequestError, SessionBusyError, StoreError
@@ -137,6 +137,7 @@ class Runner:
         self.limits = limits
         self.live: dict[str, Run] = {}  # by lease token
         self.accepting = True
+        self.memory: HostMemory | None = None  # set once the singletons are built
         self._per_caller: Counter[tuple[str | None, str]] = Counter()
         self._checking: set[int] = set()  # the ids of stores with a renewal under way
         self._chores: set[asyncio.Task[None]] = set()
@@ -149,6 +150,7 @@ class Runner:
             raise RequestError(503, "shutting_down", "The server is shutting down.")
         if self._per_caller[who] >= self.limits.runs_per_caller or len(self.live) >= self.limits.runs_per_process:
             raise RequestError(429, "too_many_runs", "Too many runs are open. Try again when some have ended.")
+        hosted.host_memory = self.memory
         run = Run(self, hosted, store)
         self.live[run.lease.token] = run
         self._per_caller[who] += 1

@@ -14,6 +14,7 @@ from roundel.chat.responder import Respond
 from roundel.chat.updates import CallDelta, Emit, ReasoningDelta, TextDelta, Update
 from roundel.errors import LimitError, ProviderError
 from roundel.middleware.base import ModelMiddleware, require_positive
+from roundel.middleware.lasting import Lasting
 from roundel.middleware.limits import Allowance, Per
 from roundel.middleware.tokens import message_tokens, options_tokens, text_tokens
 
@@ -43,17 +44,18 @@ class MemoryBudgets(BudgetStore):
     """This process's own counts."""
 
     def __init__(self) -> None:
-        self._counts: OrderedDict[str, tuple[int, float]] = OrderedDict()
+        self._lasting = Lasting(OrderedDict[str, tuple[int, float]]())
 
     async def add(self, key: str, tokens: int, seconds: float) -> int:
+        counts = self._lasting.get()
         now = time.monotonic()
-        while self._counts and next(iter(self._counts.values()))[1] <= now:
-            self._counts.popitem(last=False)
-        count, ends = self._counts.get(key, (0, now))
+        while counts and next(iter(counts.values()))[1] <= now:
+            counts.popitem(last=False)
+        count, ends = counts.get(key, (0, now))
         if ends <= now:
             count, ends = 0, now + seconds
-            self._counts.pop(key, None)
-        self._counts[key] = (count := max(0, count + tokens), ends)
+            counts.pop(key, None)
+        counts[key] = (count := max(0, count + tokens), ends)
         return count
 
 

@@ -16,6 +16,7 @@ from roundel.chat.responder import Middleware, Respond
 from roundel.chat.updates import Emit
 from roundel.errors import LimitError, UsageError
 from roundel.middleware.base import require_positive
+from roundel.middleware.lasting import Lasting
 
 Per: TypeAlias = Literal["all", "tenant", "caller"] | Callable[[HostedRun], str]
 """Who shares one allowance. Outside a host there is no caller, and all calls share one."""
@@ -66,14 +67,17 @@ class ConcurrencyLimit(Middleware):
 
     cache_key = ()
 
-    def __init__(self, limit: int, *, per: Per = "all", max_wait: float | None = None) -> None:
+    def __init__(
+        self, limit: int, *, per: Per = "all", max_wait: float | None = None, name: str = "concurrency"
+    ) -> None:
         require_positive(limit=limit)
-        self.limit, self._allowance, self._max_wait = limit, Allowance("concurrency", per), max_wait
-        self._slots: dict[tuple[asyncio.AbstractEventLoop, str], _Slots] = {}
+        self.limit, self._allowance, self._max_wait = limit, Allowance(name, per), max_wait
+        self._lasting = Lasting(dict[tuple[asyncio.AbstractEventLoop, str], _Slots]())
 
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        in_use = self._lasting.get()
         place = (asyncio.get_running_loop(), self._allowance.key())
-        slots = self._slots.get(place) or self._slots.setdefault(place, _Slots(self.limit))
+        slots = in_use.get(place) or in_use.setdefault(place, _Slots(self.limit))
         if slots in _held.get():
             return await call_next(request, emit)
         slots.users += 1
@@ -88,7 +92,7 @@ class ConcurrencyLimit(Middleware):
         finally:
             slots.users -= 1
             if not slots.users:
-                del self._slots[place]
+                del in_use[place]
 
     async def _acquire(self, slots: _Slots) -> None:
         try:
@@ -113,21 +117,22 @@ class MemoryRates(RateStore):
     """This process's own record of starts."""
 
     def __init__(self) -> None:
-        self._starts: OrderedDict[str, deque[float]] = OrderedDict()  # as the times at which each stops counting
+        self._lasting = Lasting(OrderedDict[str, deque[float]]())  # as the times at which each stops counting
 
     async def reserve(self, key: str, limit: int, seconds: float, max_wait: float | None) -> float | None:
+        starts = self._lasting.get()
         now = time.monotonic()
-        while self._starts and next(iter(self._starts.values()))[-1] <= now:
-            self._starts.popitem(last=False)
-        ends = self._starts.get(key) or deque()
-        while ends and (ends[0] <= now or len(ends) > limit):
+        while starts and next(iter(starts.values()))[-1] <= now:
+            starts.popitem(last=False)
+        ends = starts.get(key) or deque()
+        while ends and ends[0] <= now:
             ends.popleft()
-        wait = ends[0] - now if len(ends) == limit else 0.0
+        wait = ends[-limit] - now if len(ends) >= limit else 0.0
         if max_wait is not None and wait > max_wait:
             return None
         ends.append(now + wait + seconds)
-        self._starts[key] = ends
-        self._starts.move_to_end(key)
+        starts[key] = ends
+        starts.move_to_end(key)
         return wait
 
 
