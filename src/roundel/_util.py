@@ -7,11 +7,13 @@ import random
 import re
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, Never, TypeAlias, TypeVar
 
 from roundel.errors import UsageError
 
 T = TypeVar("T")
+Class: TypeAlias = type[T] | type[Never]
+"""A class that may be abstract. For a plain `type[T]`, mypy takes only concrete ones."""
 
 _CREDENTIAL_HEADER = re.compile(r"authorization|.*(api-?key|-token)", re.IGNORECASE)
 _random = random.Random()

@@ -234,3 +234,16 @@ def test_mistakes_in_building_an_agent_name_the_fix():
 async def test_options_and_sessions_of_the_wrong_type_are_refused(given, wanted):
     with pytest.raises(UsageError, match=wanted):
         await as_agent(ScriptedClient("Ok")).run("Hi", **given)
+
+
+@pytest.mark.parametrize("names", [("営業", "修理"), ("Café", "Cafè"), ("x" * 70 + "1", "x" * 70 + "2")])
+async def test_agents_with_any_distinct_names_are_distinct_tools(names):
+    first, second = (as_agent(ScriptedClient(f"From {name}"), name=name, description="Helps.") for name in names)
+    model = ScriptedClient(call(second.as_tool().name, task="Go"), "Done")
+    await as_agent(model, tools=[first.as_tool(), second.as_tool()]).run("Go")
+    assert model.requests[1].messages[-1].tool_results[0].content == f"From {names[1]}"
+
+
+def test_a_model_sees_the_name_that_an_agents_tool_cannot_show():
+    sales = as_agent(ScriptedClient(), name="営業", description="Sells.")
+    assert sales.as_tool().spec.description == "Ask 営業. Sells."

@@ -101,3 +101,12 @@ async def test_a_manager_picks_the_speakers_and_ends_the_chat():
 def test_a_pattern_that_cannot_work_is_refused(build):
     with pytest.raises(RoundelError):
         build()
+
+
+@pytest.mark.parametrize("names", [("営業", "修理"), ("a b", "a.b"), ("x" * 70 + "1", "x" * 70 + "2")])
+async def test_members_with_any_distinct_names_can_be_handed_to(names):
+    def to_the_second(request):
+        return call(next(each.name for each in request.options.tools if names[1] in each.description))
+
+    desk = handoff([member("triage", to_the_second), member(names[0], "First"), member(names[1], "Second")])
+    assert (await desk.run("Go")).text == "Second"

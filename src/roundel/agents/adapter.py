@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
+from roundel._util import Class
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import ChatAgent
 from roundel.agents.turn import as_new_turn, take_turn
@@ -60,8 +61,8 @@ class AgentClient(ChatClient):
     def info(self) -> ClientInfo:
         return ClientInfo(AGENT_PROVIDER, self.agent.name, self._id)
 
-    def get_service(self, service_type: type[T], key: object = None) -> T | None:
-        if key is None and issubclass(service_type, ChatClient) and isinstance(self, service_type):
+    def get_service(self, service_type: Class[T], key: object = None) -> T | None:
+        if key is None and isinstance(self, service_type) and issubclass(service_type, ChatClient):
             return self
         return self.agent.get_service(service_type, key)
 

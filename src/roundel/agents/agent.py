@@ -3,13 +3,16 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar, Unpack
 
-from roundel._util import run_blocking
+from typing_extensions import TypeForm
+
+from roundel._util import Class, run_blocking
 from roundel.agents.subagent import AgentTool
 from roundel.agents.turn import as_new_turn, take_turn
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Messages
 from roundel.chat.options import ChatOptions
+from roundel.chat.output import NO_OUTPUT, Value
 from roundel.chat.responder import Handler, Layer, Responder, make_request
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
@@ -36,9 +39,9 @@ class Agent(Responder):
         session: Session | None = None,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: type[T] | None = None,
+        output: TypeForm[Value] = NO_OUTPUT,
         output_retries: int = 2,
-    ) -> Response[T]:
+    ) -> Response[Value]:
         """Take one turn. If the response has `approvals`, the run paused: call again with `resume`.
 
         With `output`, the response's `value` is the answer parsed as that type. An invalid answer is sent back
@@ -53,16 +56,29 @@ class Agent(Responder):
         session: Session | None = None,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: type[T] | None = None,
+        output: TypeForm[Value] = NO_OUTPUT,
         output_retries: int = 2,
-    ) -> Stream[T]:
+    ) -> Stream[Value]:
         """Like `run`, with updates as they come."""
         request = make_request(messages, options, resume, session)
         return Stream(lambda emit: self._ask(request, emit, output, output_retries))
 
-    def run_sync(self, messages: Messages = None, **arguments: Any) -> Response[Any]:
+    def run_sync(
+        self,
+        messages: Messages = None,
+        *,
+        session: Session | None = None,
+        options: ChatOptions | None = None,
+        resume: Iterable[Answer] = (),
+        output: TypeForm[Value] = NO_OUTPUT,
+        output_retries: int = 2,
+    ) -> Response[Value]:
         """`run`, for scripts that have no event loop."""
-        return run_blocking(lambda: self.run(messages, **arguments))
+        return run_blocking(
+            lambda: self.run(
+                messages, session=session, options=options, resume=resume, output=output, output_retries=output_retries
+            )
+        )
 
     def use(self, *middleware: Handler) -> "Agent":
         """A new agent that runs this one inside the middleware, the first outermost."""
@@ -93,7 +109,7 @@ class DelegatingAgent(Agent):
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         return await self.inner.respond(request, emit)
 
-    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+    def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return super().get_service(service_type, key) or self.inner.get_service(service_type, key)
 
 
@@ -107,5 +123,5 @@ class LayeredAgent(DelegatingAgent):
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         return await self.layer.respond(request, emit)
 
-    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+    def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return self.layer.get_service(service_type, key) or super().get_service(service_type, key)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from roundel._util import Class
 from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
 from roundel.chat.client import ChatClient
@@ -52,7 +53,7 @@ class ChatAgent(Agent):
         session = request.session or Session()
         return await Loop(self.client, options, tools, request, session, emit).run(self.max_model_calls)
 
-    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+    def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return super().get_service(service_type, key) or self.client.get_service(service_type, key)
 
 

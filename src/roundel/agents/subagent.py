@@ -1,5 +1,6 @@
 """One agent working for another."""
 
+import hashlib
 import re
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -8,6 +9,7 @@ from roundel.agents.turn import take_turn
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Message
 from roundel.chat.options import ToolSpec
+from roundel.chat.outcome import outcome_of
 from roundel.chat.updates import Emit, SubagentFinished, SubagentStarted, SubagentUpdate
 from roundel.errors import ToolError, UsageError
 from roundel.tools.context import Paused, ToolContext
@@ -47,11 +49,15 @@ class AgentTool(Tool):
     def __init__(
         self, agent: "Agent", name: str | None, description: str | None, **settings: Unpack[ToolSettings]
     ) -> None:
-        name = name or re.sub(r"[^A-Za-z0-9_-]", "_", agent.name or "")
+        description = description or agent.description
+        if not name and agent.name:
+            name = tool_name(agent.name)
+            if not agent.name.isascii():  # instructions may call the agent by a name that its tool cannot show
+                description = f"Ask {agent.name}. {description or ''}".strip()
         if not name:
             raise UsageError("An agent needs a name to be a tool. Name the agent, or pass as_tool(name=...).")
         settings.setdefault("timeout", None)
-        super().__init__(ToolSpec(name, description or agent.description or f"Ask {name}.", _TASK), **settings)
+        super().__init__(ToolSpec(name, description or f"Ask {name}.", _TASK), **settings)
         self.agent = agent
 
     def validate(self, arguments: Arguments) -> Arguments:
@@ -71,8 +77,24 @@ class AgentTool(Tool):
         ctx.usages += response.usages
         if response.approvals:
             raise Paused(response.approvals)
-        # After a crash, the agent may have answered already.
-        answer = response.text or Response(session.history.branch[-1:]).text
-        if not answer or response.finish_reason == "empty":  # any text is then from before its last calls
-            raise ToolError(f"{self.name} gave no answer.")
-        return f"{answer}\n[cut off at the token limit]" if response.finish_reason == "length" else answer
+        if not response.messages:  # after a crash, the agent may have answered already
+            response = response.replace(messages=session.history.branch[-1:])
+        outcome = outcome_of(response)
+        if outcome.reason == "length" and outcome.text:
+            return f"{outcome.text}\n[cut off at the token limit]"
+        if outcome.shortfall:
+            said = outcome.text if outcome.reason == "refusal" else ""
+            raise ToolError(f"{self.name} {outcome.shortfall}. {said}".strip())
+        return outcome.text
+
+
+def tool_name(name: str, *, marked: bool = False) -> str:
+    """A name in the 64 ASCII characters that providers allow a tool.
+
+    If that loses letters, or `marked` is set, it ends in a digest of the whole name, which keeps it distinct.
+    """
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if name.isascii() and len(name) <= 64 and not marked:
+        return plain
+    digest = hashlib.blake2s(name.encode(), digest_size=4).hexdigest()
+    return f"{plain[:55].strip('_') or 'agent'}_{digest}"

@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from typing import Any, Self, TypeVar
 
 from msgspec import Struct
+from typing_extensions import TypeForm
 
-from roundel._util import run_blocking
+from roundel._util import Class, run_blocking
 from roundel.chat.ambient import model_middleware
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Messages
 from roundel.chat.options import ChatOptions
+from roundel.chat.output import NO_OUTPUT, Value
 from roundel.chat.responder import Handler, Layer, Responder, make_request, respond_announced
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
@@ -47,9 +49,9 @@ class ChatClient(Responder):
         *,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: type[T] | None = None,
+        output: TypeForm[Value] = NO_OUTPUT,
         output_retries: int = 2,
-    ) -> Response[T]:
+    ) -> Response[Value]:
         """Get the whole response. With `output`, its `value` is the answer parsed as that type."""
         return await self._ask(make_request(messages, options, resume, None), discard, output, output_retries)
 
@@ -59,16 +61,28 @@ class ChatClient(Responder):
         *,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: type[T] | None = None,
+        output: TypeForm[Value] = NO_OUTPUT,
         output_retries: int = 2,
-    ) -> Stream[T]:
+    ) -> Stream[Value]:
         """Like `complete`, with updates as they come."""
         request = make_request(messages, options, resume, None)
         return Stream(lambda emit: self._ask(request, emit, output, output_retries))
 
-    def complete_sync(self, messages: Messages = None, **arguments: Any) -> Response[Any]:
+    def complete_sync(
+        self,
+        messages: Messages = None,
+        *,
+        options: ChatOptions | None = None,
+        resume: Iterable[Answer] = (),
+        output: TypeForm[Value] = NO_OUTPUT,
+        output_retries: int = 2,
+    ) -> Response[Value]:
         """`complete`, for scripts that have no event loop."""
-        return run_blocking(lambda: self.complete(messages, **arguments))
+        return run_blocking(
+            lambda: self.complete(
+                messages, options=options, resume=resume, output=output, output_retries=output_retries
+            )
+        )
 
     def use(self, *middleware: Handler) -> "ChatClient":
         """A new client that runs this one inside the middleware, the first outermost."""
@@ -109,7 +123,7 @@ class DelegatingChatClient(ChatClient):
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         return await self.inner.respond(request, emit)
 
-    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+    def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return super().get_service(service_type, key) or self.inner.get_service(service_type, key)
 
     async def aclose(self) -> None:
@@ -126,5 +140,5 @@ class LayeredClient(DelegatingChatClient):
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         return await self.layer.respond(request, emit)
 
-    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+    def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return self.layer.get_service(service_type, key) or super().get_service(service_type, key)

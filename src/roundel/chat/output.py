@@ -6,13 +6,20 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from typing_extensions import TypeVar
 
 from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Message
+from roundel.chat.outcome import outcome_of
 from roundel.errors import OutputError, UsageError
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter, ValidationError
+
+Value = TypeVar("Value", default=None)
+"""The type that `output=` names, and None without it."""
+NO_OUTPUT: Any = None
+"""The default of `output=`. In a union with None, mypy would not read `Verdict | None` as a type."""
 
 _FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
 
@@ -81,13 +88,13 @@ async def respond_typed(
         response = await send(request)
         usages += response.usages
         response = response.replace(usages=usages)
-        if response.approvals or response.tool_calls:
+        outcome = outcome_of(response)
+        if outcome.reason in ("approval", "tool_calls"):
             return response
-        if response.finish_reason in ("refusal", "length"):
-            raise OutputError(f"The model did not finish its answer ({response.finish_reason}): {response.text[:200]}")
-        fenced = _FENCED.fullmatch(response.text.strip())
+        if outcome.reason in ("refusal", "length"):
+            raise OutputError(f"The model did not finish its answer ({outcome.reason}): {outcome.text[:200]}")
         try:
-            value = output.adapter.validate_json(fenced[1] if fenced else response.text)
+            value = output.adapter.validate_json(_json_in(outcome.text))
         except ValidationError as error:
             problems = describe_problems(error)
             if (retries := retries - 1) < 0:
@@ -100,3 +107,12 @@ async def respond_typed(
         request = request.replace(messages=[*earlier, feedback], resume=())
         if response.conversation_id and not request.session:
             request = request.replace(options=request.options.replace(conversation_id=response.conversation_id))
+
+
+def _json_in(answer: str) -> str:
+    answer = answer.strip()
+    # Some chat templates open the block of thinking themselves, so that the reply has only its end.
+    if not answer.startswith(("{", "```")):
+        answer = answer.split("</think>", 1)[-1].strip()
+    fenced = _FENCED.fullmatch(answer)
+    return fenced[1] if fenced else answer

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
+from roundel._util import Class
 from roundel.chat.announcer import Announcer, checked
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
@@ -30,7 +31,7 @@ class Responder(ABC):
         Streaming is optional: messages that were only returned are emitted afterwards.
         """
 
-    def get_service(self, service_type: type[T], key: object = None) -> T | None:
+    def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         """This object, or one that it wraps, of the given type."""
         return self if key is None and isinstance(self, service_type) else None
 
@@ -93,5 +94,5 @@ class Layer:
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         return checked(await self._handler(request, emit, self._next), self.middleware)
 
-    def get_service(self, service_type: type[T], key: object) -> T | None:
+    def get_service(self, service_type: Class[T], key: object) -> T | None:
         return self.middleware if key is None and isinstance(self.middleware, service_type) else None

@@ -37,7 +37,7 @@ class Observer(ModelMiddleware):
     def bind(self, target: Responder) -> Handler:
         if is_model(target):
             return self.bind_model(target)
-        return partial(self._observe, target.get_service(Agent))  # type: ignore[type-abstract]
+        return partial(self._observe, target.get_service(Agent))
 
     def bind_model(self, client: ChatClient) -> Handler:
         return partial(self.model_call, client.info)

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Collection, Generator, Ite
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from roundel._util import Class
 from roundel.errors import UsageError
 
 T = TypeVar("T")
@@ -168,7 +169,7 @@ class Scope:
         for kind, value in values.items():
             self._built[kind, None] = value
 
-    async def get(self, kind: type[T], name: str | None = None) -> T:
+    async def get(self, kind: Class[T], name: str | None = None) -> T:
         """The service of this type. An agent or its store is asked for by name: `get(Agent, "support")`."""
         return await self.resolve((kind, name))  # type: ignore[no-any-return]
 

@@ -4,11 +4,12 @@ import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, overload
 
 from msgspec import json, structs
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
+from typing_extensions import TypeForm, TypeVar
 
 from roundel._util import new_id, resolved
 from roundel.agents.agent import Agent
@@ -18,9 +19,10 @@ from roundel.chat.approvals import Answer, Approval
 from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Message, Messages, Part, Text, to_messages
 from roundel.chat.options import NO_OPTIONS, ChatOptions
+from roundel.chat.outcome import outcome_of
 from roundel.chat.output import describe_problems, respond_typed
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
-from roundel.errors import EmptyReplyError, UsageError
+from roundel.errors import EmptyReplyError, OutputError, UsageError
 from roundel.sessions.session import Session
 from roundel.tools.context import Paused
 from roundel.tools.tool import FunctionTool, Tool
@@ -29,6 +31,7 @@ from roundel.workflows.errors import CheckpointError
 from roundel.workflows.journal import PREFIX, Checkpoints
 
 T = TypeVar("T")
+Reply = TypeVar("Reply", default=str)
 P = ParamSpec("P")
 _OUTPUT_RETRIES = 2
 _MASKED = b'"**********"'  # how pydantic writes a SecretStr
@@ -62,7 +65,7 @@ class Flow:
     async def step(self, agent: Agent, messages: Messages, /, *, options: ChatOptions | None = None) -> str: ...
     @overload
     async def step(
-        self, agent: Agent, messages: Messages, /, *, output: type[T], options: ChatOptions | None = None
+        self, agent: Agent, messages: Messages, /, *, output: TypeForm[T], options: ChatOptions | None = None
     ) -> T: ...
     @overload
     async def step(self, tool: Tool, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -92,14 +95,24 @@ class Flow:
         return await self._step(function.__name__, (args, kwargs), result_codec(function), call)
 
     async def reply(self, agent: Agent, messages: Messages, *, options: ChatOptions | None = None) -> Message:
-        """An agent's step that gives a message: its text, its name, and its calls to tools that were only declared."""
+        """An agent's step that gives a message: its text, its name, and its calls to tools that were only declared.
+
+        Unlike `step`, it also gives a reply that was cut off or refused, which `cut_short` then says.
+        """
+        return await self._reply(agent, messages, options, must_answer=False)
+
+    async def _reply(
+        self, agent: Agent, messages: Messages, options: ChatOptions | None, *, must_answer: bool
+    ) -> Message:
         given = to_messages(messages)
 
         async def call(key: str) -> Message:
             response = await self._send(agent, self._opening(key, given, options))
-            text, calls = response.text, response.tool_calls
-            content: str | list[Part] = [Text(text), *calls] if calls else text
-            cut_short = response.messages[-1].cut_short if response.messages else None
+            if must_answer:
+                _require_answer(agent, response)
+            outcome, calls = outcome_of(response), response.tool_calls
+            content: str | list[Part] = [Text(outcome.text), *calls] if calls else outcome.text
+            cut_short = outcome.reason if outcome.reason in ("length", "refusal") else None
             return Message("assistant", content, author=agent.name, cut_short=cut_short)
 
         reply: Message = await self._step(agent.name or "agent", _said(given), codec_for(Message), call)
@@ -113,14 +126,14 @@ class Flow:
 
         return bool(await self._step("confirm", message, codec_for(bool), call))
 
-    async def ask(self, message: str, kind: type[T] = str, *, expires_in: float | None = None) -> T:  # type: ignore[assignment]
+    async def ask(self, message: str, kind: TypeForm[Reply] = str, *, expires_in: float | None = None) -> Reply:  # type: ignore[assignment]
         """Pause for a value from a person, and ask again while it is not a valid `kind`.
 
         Raises `StepRefusedError` if they decline, or the question expires.
         """
 
-        async def call(key: str) -> T:
-            adapter = TypeAdapter(kind)
+        async def call(key: str) -> Reply:
+            adapter: TypeAdapter[Reply] = TypeAdapter(kind)
             schema = adapter.json_schema()
             answer = self._answer(key, message, schema, expires_in)
             if not answer.approved:
@@ -131,7 +144,7 @@ class Flow:
                 again = f"{message}\n\nThat answer is not valid: {describe_problems(error)}"
                 raise self._question(key, again, schema, expires_in) from None
 
-        value: T = await self._step("ask", message, codec_for(kind), call)  # type: ignore[arg-type]
+        value: Reply = await self._step("ask", message, codec_for(kind), call)  # type: ignore[arg-type]
         return value
 
     async def _step(self, name: str, inputs: object, codec: Codec, call: Callable[[str], Awaitable[Any]]) -> Any:
@@ -168,12 +181,14 @@ class Flow:
         self, agent: Agent, messages: Messages, *, output: Any = None, options: ChatOptions | None = None
     ) -> Any:
         if output is None:
-            return (await self.reply(agent, messages, options=options)).text
+            return (await self._reply(agent, messages, options, must_answer=True)).text
         given = to_messages(messages)
 
         async def call(key: str) -> Any:
             request = self._opening(key, given, options)
-            return (await respond_typed(lambda each: self._send(agent, each), request, output, _OUTPUT_RETRIES)).value
+            response = await respond_typed(lambda each: self._send(agent, each), request, output, _OUTPUT_RETRIES)
+            _require_answer(agent, response)
+            return response.value
 
         return await self._step(agent.name or "agent", _said(given), codec_for(output), call)
 
@@ -233,6 +248,12 @@ class Flow:
         question = Approval(message=message, schema=schema, expires_at=expires_at)
         self._workspace(key).put("question", question)
         return Paused([question])
+
+
+def _require_answer(agent: Agent, response: Response[Any]) -> None:
+    outcome = outcome_of(response)
+    if outcome.reason not in ("stop", "empty"):  # a workflow may return None, and a model's empty reply has raised
+        raise OutputError(f"Agent '{agent.name}' {outcome.shortfall}: {outcome.text[:200]}")
 
 
 def _said(messages: Sequence[Message]) -> object:

@@ -2,15 +2,19 @@
 
 import asyncio
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import create_model
 
 from roundel.agents.agent import Agent
+from roundel.agents.subagent import tool_name
+from roundel.chat.exchange import Response
 from roundel.chat.messages import Message, labelled_data
 from roundel.chat.options import ChatOptions, ToolSpec
-from roundel.errors import LimitError, UsageError
+from roundel.chat.outcome import outcome_of
+from roundel.errors import LimitError, OutputError, UsageError
 from roundel.workflows.flow import Flow
 from roundel.workflows.workflow import Workflow
 
@@ -23,7 +27,7 @@ def sequential(agents: Iterable[Agent], *, name: str = "sequential", description
         messages = list(flow.messages)
         for agent in earlier:
             messages.append(_heard(await flow.reply(agent, messages)))
-        return await flow.reply(last, messages, options=_answering(flow))
+        return _final(await flow.reply(last, messages, options=_answering(flow)))
 
     return Workflow(run, name=name, description=description)
 
@@ -44,11 +48,11 @@ def concurrent(
     async def run(flow: Flow) -> Any:
         replies = await asyncio.gather(*(flow.reply(agent, flow.messages) for agent in members.values()))
         if isinstance(aggregator, Agent):
-            return await flow.reply(aggregator, [*flow.messages, *map(_heard, replies)], options=_answering(flow))
-        texts = {member: reply.text for member, reply in zip(members, replies, strict=True)}
+            messages = [*flow.messages, *map(_heard, replies)]
+            return _final(await flow.reply(aggregator, messages, options=_answering(flow)))
         if aggregator:
-            return await flow.step(aggregator, texts)
-        return "\n\n".join(f"{member}:\n{text}" for member, text in texts.items())
+            return await flow.step(aggregator, dict(zip(members, map(_whole_text, replies), strict=True)))
+        return "\n\n".join(f"{reply.author}:\n{_marked_text(reply)}" for reply in replies)
 
     return Workflow(run, name=name, description=description)
 
@@ -73,9 +77,8 @@ def handoff(
     }
     if unknown := set(routes or ()).union(*targets.values()) - members.keys():
         raise UsageError(f"routes names {sorted(unknown)}, but the agents are {list(members)}.")
-    tools = {member: _transfer_tool(member, agent) for member, agent in members.items()}
-    if len({tool.name for tool in tools.values()}) < len(tools):
-        raise UsageError(f"The names {list(members)} must differ in their first 52 ASCII letters and digits.")
+    names = _transfer_names(members)
+    tools = {member: _transfer_tool(names[member], agent) for member, agent in members.items()}
 
     async def run(flow: Flow) -> Message:
         messages = list(flow.messages)
@@ -86,7 +89,7 @@ def handoff(
             reply = await flow.reply(members[active], messages, options=options)
             call = next((call for call in reply.tool_calls if call.name in offered), None)
             if call is None:
-                return reply
+                return _final(reply)
             note = {"from": active, "to": offered[call.name], "said": reply.text, "note": call.arguments.get("note")}
             messages.append(labelled_data("The conversation was handed over", note))
             active = offered[call.name]
@@ -133,7 +136,7 @@ def group_chat(
                 messages.append(Message("user", "Go on."))
             # Any reply may turn out to be the last, so each must have the form that the caller asked for.
             replies.append(await flow.reply(members[speaker], messages, options=_answering(flow)))
-        return replies[-1]
+        return _final(replies[-1])
 
     return Workflow(run, name=name, description=description)
 
@@ -151,17 +154,49 @@ def _members(agents: Iterable[Agent]) -> dict[str, Agent]:
 
 def _heard(reply: Message) -> Message:
     """Another member's reply. As an assistant message, a model would take it for its own, and have nothing to add."""
-    return labelled_data(f"What the agent '{reply.author}' said", reply.text)
+    return labelled_data(f"What the agent '{reply.author}' said", _marked_text(reply))
+
+
+def _shortfall(reply: Message) -> str | None:
+    """Why a reply is no whole answer. One with no words is what a workflow gives that returned None."""
+    return outcome_of(Response([reply])).shortfall if reply.cut_short or reply.tool_calls else None
+
+
+def _marked_text(reply: Message) -> str:
+    shortfall = _shortfall(reply)
+    return f"{reply.text}\n[The agent {shortfall}.]" if shortfall else reply.text
+
+
+def _whole_text(reply: Message) -> str:
+    if shortfall := _shortfall(reply):
+        raise OutputError(f"Agent '{reply.author}' {shortfall}: {reply.text[:200]}")
+    return reply.text
+
+
+def _final(reply: Message) -> Message:
+    """The pattern's answer. Its caller learns that it was cut off or refused, but could never answer its calls."""
+    if reply.tool_calls:
+        raise OutputError(f"Agent '{reply.author}' {_shortfall(reply)}: {reply.tool_calls[0].name}.")
+    return reply
 
 
 def _answering(flow: Flow) -> ChatOptions:
     return ChatOptions(response_format=flow.options.response_format)
 
 
-def _transfer_tool(member: str, agent: Agent) -> ToolSpec:
+def _transfer_names(members: Iterable[str]) -> dict[str, str]:
+    names = {member: f"transfer_to_{re.sub(r'[^A-Za-z0-9_-]', '_', member)}"[:64] for member in members}
+    uses = Counter(names.values())
+    return {
+        member: name if uses[name] == 1 else tool_name(f"transfer_to_{member}", marked=True)
+        for member, name in names.items()
+    }
+
+
+def _transfer_tool(name: str, agent: Agent) -> ToolSpec:
     note = {"type": "string", "description": "What they need to know. They do not see your tools' results."}
     return ToolSpec(
-        f"transfer_to_{re.sub(r'[^A-Za-z0-9_-]', '_', member)}"[:64],
-        f"Pass the conversation to {member}. {agent.description or ''}".strip(),
+        name,
+        f"Pass the conversation to {agent.name}. {agent.description or ''}".strip(),
         {"type": "object", "properties": {"note": note}},
     )

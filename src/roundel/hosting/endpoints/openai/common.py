@@ -57,7 +57,7 @@ def streams_text(chat: ChatAgent | None, options: ChatOptions) -> bool:
     """Whether text may be sent as it comes. Words before one of the agent's own calls would spoil a JSON answer."""
     if options.response_format is None:
         return True
-    return chat is not None and not chat.options.tools and chat.client.get_service(Agent) is None  # type: ignore[type-abstract]
+    return chat is not None and not chat.options.tools and chat.client.get_service(Agent) is None
 
 
 def admitter(visit: Visit, notices: list[Notice]) -> Admit:

@@ -1,0 +1,55 @@
+"""Whether a run ended in an answer, for code that goes on to use it as one."""
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from roundel.chat.exchange import FinishReason, Response
+
+# Servers that do not parse a model's thinking leave it at the start of the text. One that was cut off has no end tag.
+_THINKING = re.compile(r"\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
+_SHORTFALLS = {
+    "length": "was cut off at the token limit",
+    "refusal": "declined to answer",
+    "tool_calls": "ended in a call to a tool that was only declared",
+    "approval": "waits for an approval",
+    "empty": "gave no answer",
+}
+
+
+class Outcome(Struct, frozen=True):
+    """A run's last words. They are its answer only if `reason` is "stop"."""
+
+    text: str
+    reason: FinishReason
+
+    @property
+    def shortfall(self) -> str | None:
+        """What happened instead of an answer, to follow the agent's name. None if it answered."""
+        return _SHORTFALLS.get(self.reason)
+
+
+def outcome_of(response: Response[Any]) -> Outcome:
+    """How a run ended. Words that came before a tool's result, and the model's thinking, are never its text."""
+    last = response.messages[-1] if response.messages else None
+    if last is None or last.role != "assistant":
+        text, cut_short = "", None
+    else:
+        text, cut_short = _without_thinking(last.text), last.cut_short
+    if response.approvals:
+        return Outcome(text, "approval")
+    if response.tool_calls:
+        return Outcome(text, "tool_calls")
+    # A saved reply that is given again has only its own mark.
+    for reason in (response.finish_reason, cut_short):
+        if reason == "length" or reason == "refusal":
+            return Outcome(text, reason)
+    if response.finish_reason == "empty" or not text.strip():
+        return Outcome("", "empty")
+    return Outcome(text, "stop")
+
+
+def _without_thinking(text: str) -> str:
+    thinking = _THINKING.match(text)
+    return text[thinking.end() :] if thinking else text
