@@ -12,7 +12,7 @@ for order in late:
 print(f"Refunded {len(late)} late order.")
 """
 
-# Stands in for a model, such as OpenAIChat("gpt-4.1-mini"): it writes the code, then repeats what that printed.
+# Stands in for a model, such as client_for("openai:gpt-6-luna"): it writes the code, then repeats what that printed.
 model = ScriptedClient(call("run_code", code=CODE), lambda request: request.messages[-1].tool_results[0].content)
 
 

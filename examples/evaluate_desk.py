@@ -1,7 +1,7 @@
 """Evaluates the demo desk on model-labelled cases, with a judge agent behind a cache.
 
 Run `python examples/evaluate_desk.py` twice: for answers that it has graded, the judge is not called again.
-The embedded model needs no key, but it is a poor judge. Name a better one with `--judge openai:gpt-4.1-mini`.
+The embedded model needs no key, but it is a poor judge. Name a better one with `--judge openai:gpt-6-luna`.
 """
 
 import argparse

@@ -7,7 +7,7 @@ from roundel import Session, as_agent, tool
 from roundel.testing import ScriptedClient
 from roundel.workflows import Flow, workflow
 
-# Stands in for a model, such as OpenAIChat("gpt-4.1-mini").
+# Stands in for a model, such as client_for("openai:gpt-6-luna").
 writer = as_agent(ScriptedClient("Sorry about the lamp. Your money is on its way."), name="writer")
 
 

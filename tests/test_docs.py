@@ -1,6 +1,7 @@
 """Runs the manual's examples in an empty folder, in front of a scripted model."""
 
 import asyncio
+import inspect
 import json
 import os
 import re
@@ -11,11 +12,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
+import openai.types.shared.chat_model
 import pytest
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tests.providers.upstream import Responses
+from tests.support import models
 from tests.support.programs import ROOT, free_port, listening, program
 from tests.support.serving import serve
 
@@ -63,9 +67,27 @@ async def complete(request):
     return Response(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
 
 
+async def respond(request):
+    """The same answers in the Responses API."""
+    body = await request.json()
+    last = body["input"][-1]
+    asked = {
+        "messages": [{"role": last.get("role", "tool"), "content": last.get("content", last.get("output"))}],
+        "tools": [{"function": each} for each in body.get("tools", []) if each["type"] == "function"],
+        "response_format": {"json_schema": body.get("text", {}).get("format", {})},
+    }
+    delta = answer(asked)
+    calls = [("call", each["function"]["name"], each["function"]["arguments"]) for each in delta.get("tool_calls", [])]
+    return Response(Responses.says([delta["content"]] if not calls else "", calls), media_type="text/event-stream")
+
+
 @pytest.fixture
 async def env():
-    async with serve(Starlette(routes=[Route("/v1/chat/completions", complete, methods=["POST"])])) as url:
+    routes = [
+        Route("/v1/chat/completions", complete, methods=["POST"]),
+        Route("/v1/responses", respond, methods=["POST"]),
+    ]
+    async with serve(Starlette(routes=routes)) as url:
         keys = {"OPENAI_API_KEY": "unused", "ANTHROPIC_API_KEY": "unused"}
         yield os.environ | keys | {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
 
@@ -148,6 +170,19 @@ def test_links_reach_their_pages_and_headings():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert not broken, "\n".join(broken)
+
+
+def test_examples_name_only_the_current_models():
+    named = set()
+    for path in [*PAGES, *ROOT.glob("examples/*.py")]:
+        named.update(re.findall(r"\b(?:gpt|claude)-[\w.-]*\w", path.read_text()))
+    assert named == {models.OPENAI, models.CLAUDE}
+
+
+def test_openai_has_announced_no_end_for_the_manuals_model():
+    current, _, deprecated = inspect.getsource(openai.types.shared.chat_model).partition("Deprecated values")
+    assert f'"{models.OPENAI}"' in current
+    assert f'"{models.OPENAI}"' not in deprecated
 
 
 def test_the_readme_lists_every_page():

@@ -27,6 +27,6 @@ def client_for(name: str, **settings: Any) -> ChatClient:
         return providers.OpenAIChat(model, provider=None if provider == "openai" else provider, **settings)
     known = ", ".join(sorted([*SERVERS, *_RESPONSES, "anthropic", "local"]))
     raise UsageError(
-        f'{name!r} does not name a model. Write "provider:model", such as "openai:gpt-4.1-mini". '
+        f'{name!r} does not name a model. Write "provider:model", such as "openai:gpt-6-luna". '
         f"The providers are {known}."
     )
