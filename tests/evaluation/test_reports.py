@@ -4,8 +4,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from roundel import Message, Response, Usage
 from roundel.errors import UsageError
-from roundel.evaluation import Case, Check, Equals, Report, Score, assert_passes, evaluate
+from roundel.evaluation import Case, Check, Equals, Relevance, Report, Result, Score, ToolCalls, assert_passes, evaluate
+from roundel.testing import ScriptedClient
 
 MARKUP = "</title></style></dd>\"'><script>alert(1)</script><img src=x>]]>&amp;[bold]"
 HOSTILE = MARKUP + "\x1b[2J\x00\r\u202e\ud800\uffff"
@@ -44,7 +46,7 @@ async def test_no_results_or_only_errors_reach_no_threshold():
     for report in (await run("!!"), Report("empty", "", [], [])):
         with pytest.raises(AssertionError, match="Nothing could be scored"):
             assert_passes(report, 0)
-        assert "not scored" in report.to_html(report)
+        assert "no attempt gave one" in report.to_html(report)
 
 
 async def test_a_saved_report_is_compared_case_by_case(tmp_path):
@@ -98,3 +100,41 @@ async def test_hostile_text_stays_text_in_every_report(tmp_path):
         assert MARKUP + r"\x1b[2J\x00\r\u202e\ud800\uffff" in text
         assert text.replace("\n", "").isprintable()
     assert json.loads(hostile.to_json())["results"][0]["output"].startswith(MARKUP + "\x1b")
+
+
+async def test_the_ids_in_a_comparison_stay_text():
+    earlier = await evaluate(answer, [Case("a", "a", HOSTILE)], Equals())
+    report = await evaluate(answer, [Case("b", "b")], Equals())
+    assert MARKUP in Page(report.to_html(earlier)).text
+    assert report.table(earlier).replace("\n", "").isprintable()
+
+
+async def test_a_case_with_no_answer_counts_against_the_checks_that_apply_to_it():
+    cases = [Case("y", "y"), *(Case(f"!{n}", "y") for n in range(3)), Case("!tools", tools=[])]
+    report = await evaluate(answer, cases, [Equals(), ToolCalls()])
+    assert [(rate.passed, rate.errors) for rate in report.rates.values()] == [(1, 3), (0, 1)]
+    assert "1 of 4, 3 errors" in report.to_html()
+
+
+def test_the_median_is_over_the_attempts_that_gave_an_answer():
+    answered = [Result(str(s), str(s), 1, "q", output="a", seconds=s) for s in (0.02, 0.1, 2.1, 2.2)]
+    crashed = [Result(str(n), str(n), 1, "q", errors={"target": "Down."}) for n in range(8)]
+    assert "Median answer1.1 s" in Page(Report("r", "", [], answered + crashed).to_html()).text
+    assert "Median answernone" in Page(Report("r", "", [], crashed).to_html()).text
+
+
+async def test_the_tokens_in_all_include_every_try_of_a_judge():
+    def costing(text, tokens):
+        return Response([Message("assistant", text)], usages=[Usage(tokens)])
+
+    grades = [costing("No grade.", 10)] * 4 + [costing('{"reason": "", "grade": 5}', 10)]
+    target = ScriptedClient(otherwise=costing("Hi.", 100))
+    report = await evaluate(target, ["a", "b"], Relevance(ScriptedClient(*grades)), concurrency=1)
+    assert [(result.status, result.judge_tokens) for result in report.results] == [("error", 30), ("passed", 20)]
+    assert "250 tokens in all" in report.to_html()
+
+
+async def test_with_repeats_the_filter_counts_the_cases_that_the_summary_counts():
+    text = Page((await run("nny", repeats=3)).to_html(await run("yyy", repeats=3))).text
+    assert "2 got worse" in text
+    assert "Worse 2 cases" in text

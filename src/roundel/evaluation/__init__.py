@@ -3,11 +3,12 @@
 from roundel.evaluation.attempts import Attempt
 from roundel.evaluation.cases import Case
 from roundel.evaluation.checks import Check, Contains, Equals, Evaluator, Regex, Schema, Score, ToolCalls
+from roundel.evaluation.comparison import Comparison
 from roundel.evaluation.errors import CasesError, ThresholdError
 from roundel.evaluation.files import load_cases
 from roundel.evaluation.judges import Coherence, Correctness, Groundedness, Judged, Relevance, Rubric
 from roundel.evaluation.report import Report, assert_passes
-from roundel.evaluation.results import Comparison, Rate, Result
+from roundel.evaluation.results import Rate, Result
 from roundel.evaluation.run import evaluate, evaluate_sync
 
 __all__ = [

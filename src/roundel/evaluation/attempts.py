@@ -32,13 +32,17 @@ _threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="roundel-eval
 
 
 class Attempt(Struct, frozen=True):
-    """What a target answered. `value` is what a function returned, and otherwise the same as `text`."""
+    """What a target answered. `value` is what a function returned, and otherwise the same as `text`.
+
+    An evaluator that calls a model adds what that used to `judge_usages`, for the report's count of tokens.
+    """
 
     case: Case
     text: str
     value: Any
     messages: Sequence[Message] = ()
     usage: Usage = Usage()
+    judge_usages: list[Usage] = []
 
     @property
     def tool_calls(self) -> list[ToolCall]:

@@ -6,9 +6,12 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Struct, json, structs
 
+from roundel.chat.messages import Message
 from roundel.errors import UsageError
+
+SCORED_FIELDS = ("expected", "context", "tools", "rubric")
 
 
 class Case(Struct, frozen=True):
@@ -130,6 +133,15 @@ def as_cases(given: Iterable[Case | Mapping[str, Any] | str]) -> list[Case]:
         except UsageError as error:
             raise UsageError(f"Case {number}: {error}") from None
     return cases
+
+
+def without_ids(asked: Any) -> Any:
+    """A case's input, less the ids of its messages, which are new in each process."""
+    if isinstance(asked, Message):
+        return structs.replace(asked, id="")
+    if isinstance(asked, list | tuple) and any(isinstance(each, Message) for each in asked):
+        return [without_ids(each) for each in asked]
+    return asked
 
 
 def as_text(value: object) -> str:

@@ -3,7 +3,8 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from numbers import Real
 from operator import attrgetter
 from typing import Any
@@ -14,7 +15,7 @@ from roundel.chat.messages import ToolCall
 from roundel.chat.output import describe_problems
 from roundel.errors import UsageError, needs_extra
 from roundel.evaluation.attempts import Attempt, call_function
-from roundel.evaluation.cases import Case, as_text
+from roundel.evaluation.cases import SCORED_FIELDS, Case, as_text
 from roundel.evaluation.errors import EvaluationError
 
 
@@ -38,6 +39,11 @@ class Evaluator(ABC):
     def __init__(self, name: str | None = None) -> None:
         self.name = name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
 
+    @property
+    def reads(self) -> Collection[str]:
+        """The fields, beside the input, that it may read. A case is not compared across a change to one of them."""
+        return SCORED_FIELDS
+
     def applies(self, case: Case) -> bool:
         return self.needs is None or getattr(case, self.needs) is not None
 
@@ -46,7 +52,15 @@ class Evaluator(ABC):
         """Judge one attempt."""
 
 
-class _Comparison(Evaluator):
+class OneFieldEvaluator(Evaluator):
+    """One that reads no field of a case but the input and the one that it `needs`."""
+
+    @property
+    def reads(self) -> Collection[str]:
+        return [self.needs] if self.needs else []
+
+
+class _Comparison(OneFieldEvaluator):
     def __init__(self, expected: Any = None, *, ignore_case: bool = False, name: str | None = None) -> None:
         super().__init__(name)
         self.expected, self.ignore_case = expected, ignore_case
@@ -107,13 +121,24 @@ class Regex(_Comparison):
         return _PASS if pattern.search(attempt.text) else Score(False, f"No match for {pattern.pattern}")
 
 
-class Schema(Evaluator):
+class Schema(OneFieldEvaluator):
     """The answer is JSON that fits a type, with no coercion, or a JSON Schema (which needs the `schema` extra)."""
 
     def __init__(self, schema: Any, *, name: str | None = None) -> None:
         super().__init__(name)
         self.cache_key = (self.name, schema)
+        self._schema = schema
         self._problem = _schema_checker(schema) if isinstance(schema, dict) else _type_checker(schema)
+
+    @property
+    def settings(self) -> object:
+        """The type or schema, with the constraints that a type keeps inside pydantic's own objects."""
+        from pydantic import PydanticUserError, TypeAdapter
+
+        if not isinstance(self._schema, dict):
+            with suppress(PydanticUserError):  # not every type has a JSON Schema
+                return TypeAdapter(self._schema).json_schema()
+        return self._schema
 
     async def score(self, attempt: Attempt) -> Score:
         problem = self._problem(attempt.text)
@@ -160,7 +185,7 @@ def _schema_checker(schema: dict[str, Any]) -> Callable[[str], str | None]:
     return problem
 
 
-class ToolCalls(Evaluator):
+class ToolCalls(OneFieldEvaluator):
     """The model asked for these calls, by default the case's `tools`. An empty list expects none.
 
     Only the arguments that are given are compared. Other calls are allowed unless `exact`, and any order unless
@@ -252,6 +277,12 @@ class Check(Evaluator):
                 self._first = True
             elif each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
                 raise UsageError(f"The check {self.name} asks for {each.name!r}. It can have: {', '.join(_OFFERED)}.")
+
+    @property
+    def reads(self) -> Collection[str]:
+        if "case" in self._names or "attempt" in self._names:
+            return SCORED_FIELDS
+        return [name for name in self._names if name in SCORED_FIELDS]
 
     async def score(self, attempt: Attempt) -> Score:
         named = {name: _OFFERED[name](attempt) for name in self._names}

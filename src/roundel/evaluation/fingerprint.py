@@ -86,9 +86,9 @@ class Fingerprint:
         if isinstance(value, staticmethod | classmethod | property | cached_property):
             return [getattr(value, name, None) for name in ("__func__", "fget", "func")]
         if isinstance(value, types.ModuleType):
-            return [value.__name__, _source(value.__name__)] if _is_library(value.__name__) else _members(value)
+            return [value.__name__, _source(value.__name__)] if is_library(value.__name__) else _members(value)
         if isinstance(value, type):
-            if _is_library(value.__module__):
+            if is_library(value.__module__):
                 return [value.__qualname__, _source(value.__module__)]
             return [value.__qualname__, value.__bases__, *_members(value)]
         return [] if isinstance(value, _MACHINERY) else [kind, *self._instance(value)]
@@ -115,17 +115,17 @@ class Fingerprint:
         return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
 
     def _function(self, function: types.FunctionType) -> list[object]:
-        held = [_content(cell) for cell in function.__closure__ or ()]
+        held = held_by(function)
         parts = [function.__code__, function.__defaults__, function.__kwdefaults__, *held]
         module = function.__globals__.get("__name__", "")
-        if _is_library(module):
+        if is_library(module):
             return [*parts, _source(module)]
         codes = list(_codes(function.__code__))
         steps = [step for code in codes for step in dis.get_instructions(code)]
         names = dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
         named = [function.__globals__.get(name) for name in names]
         for step in steps:
-            if step.opname == "IMPORT_NAME" and not _is_library(step.argval.partition(".")[0]):
+            if step.opname == "IMPORT_NAME" and not is_library(step.argval.partition(".")[0]):
                 self.unseen = f"{function.__qualname__} imports your own code only when it runs"
         constants = [constant for code in codes for constant in code.co_consts]
         words = [each for each in (*constants, *named, *held) if isinstance(each, str | Path)]
@@ -143,6 +143,11 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _codes(constant)
+
+
+def held_by(function: types.FunctionType) -> list[object]:
+    """The values in a function's closure."""
+    return [_content(cell) for cell in function.__closure__ or ()]
 
 
 def _content(cell: types.CellType) -> object:
@@ -167,7 +172,8 @@ def _file(module: str) -> str | None:
     return spec.origin if spec else None
 
 
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
+    """Whether a module is Python's, Roundel's or installed, and not the user's own."""
     if (file := _file(module)) in (None, "built-in", "frozen"):
         return module.partition(".")[0] in sys.stdlib_module_names
     return str(file).startswith(_LIBRARIES) or "site-packages" in str(file) or "dist-packages" in str(file)

@@ -1,17 +1,20 @@
 """Evaluators that ask a model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from roundel.agents.agent import Agent
 from roundel.chat.client import ChatClient
-from roundel.chat.exchange import Response
+from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Message, labelled_data
 from roundel.chat.options import ChatOptions
+from roundel.chat.responder import Respond
+from roundel.chat.updates import Emit
 from roundel.errors import UsageError
 from roundel.evaluation.attempts import Attempt, refuse_shared_session
 from roundel.evaluation.cases import as_text
-from roundel.evaluation.checks import Evaluator, Score
+from roundel.evaluation.checks import Evaluator, OneFieldEvaluator, Score
 from roundel.evaluation.errors import EvaluationError
 
 _INSTRUCTIONS = """\
@@ -61,22 +64,27 @@ class Judged(Evaluator):
         return self.criterion
 
     async def score(self, attempt: Attempt) -> Score:
+        async def count(request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+            response = await call_next(request, emit)
+            attempt.judge_usages.extend(response.usages)  # each try, since one that gives no grade is paid for too
+            return response
+
         options = ChatOptions(instructions=_INSTRUCTIONS.format(criterion=self._criterion(attempt)))
         shown = labelled_data("Material to grade", self.material(attempt))
-        reply: Response[Verdict] = await self.judge.complete(shown, options=options, output=Verdict)
+        reply: Response[Verdict] = await self.judge.use(count).complete(shown, options=options, output=Verdict)
         if reply.approvals or reply.tool_calls:
             raise EvaluationError("The judge stopped for an approval or a tool call, and gave no grade.")
         grade = reply.value.grade
         return Score(grade >= self.at_least, reply.value.reason, (grade - 1) / 4)
 
 
-class Relevance(Judged):
+class Relevance(Judged, OneFieldEvaluator):
     """The answer addresses the question."""
 
     criterion = "The answer addresses what was asked, all of it, without straying. Whether it is true does not matter."
 
 
-class Coherence(Judged):
+class Coherence(Judged, OneFieldEvaluator):
     """The answer is clear and consistent."""
 
     criterion = "The answer is clear, in a sensible order, and does not contradict itself. Truth does not matter."
@@ -90,13 +98,17 @@ class Groundedness(Judged):
         "An answer that claims nothing meets this."
     )
 
+    @property
+    def reads(self) -> Collection[str]:
+        return ["context"]
+
     def material(self, attempt: Attempt) -> dict[str, Any]:
         given = [] if attempt.case.context is None else [as_text(attempt.case.context)]
         results = [result.content for message in attempt.messages for result in message.tool_results]
         return super().material(attempt) | {"evidence": given + results}
 
 
-class Correctness(Judged):
+class Correctness(Judged, OneFieldEvaluator):
     """The answer agrees with the case's `expected`."""
 
     needs = "expected"
@@ -106,7 +118,7 @@ class Correctness(Judged):
         return super().material(attempt) | {"reference": as_text(attempt.case.expected)}
 
 
-class Rubric(Judged):
+class Rubric(Judged, OneFieldEvaluator):
     """The answer meets a criterion of your own, by default the case's `rubric`."""
 
     def __init__(

@@ -3,18 +3,34 @@
 from collections import Counter
 from html import escape
 from importlib.resources import files
+from statistics import median
 
+from roundel.evaluation.comparison import Comparison
 from roundel.evaluation.report import Report
-from roundel.evaluation.results import Comparison, Rate, Result, percent, visible
+from roundel.evaluation.results import Rate, Result, percent, visible
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _ORDER = {"error": 0, "failed": 1, "passed": 2}
-_FILTERS = {"failed": "Failed", "error": "Errors", "passed": "Passed", "worse": "Worse", "better": "Better"}
+_FILTERS = {
+    "all": "All",
+    "failed": "Failed",
+    "error": "Errors",
+    "passed": "Passed",
+    "worse": "Worse",
+    "better": "Better",
+}
 
 
 def page(report: Report, baseline: Report | None) -> str:
-    overall, comparison = report.overall, report.compare(baseline) if baseline else None
-    facts = [_count(overall.cases, "case"), _count(len(report.results), "attempt"), _date(report)]
+    comparison = None
+    since = ""
+    earlier: dict[str, Rate] = {}
+    if baseline:
+        comparison = report.compare(baseline)
+        paragraphs = "".join(f"<p>{_text(line)}</p>" for line in str(comparison).splitlines())
+        since = f"<section><h2>Since {_date(baseline)}</h2>{paragraphs}</section>"
+        earlier = _earlier_rates(baseline, comparison)
+    facts = [_count(report.overall.cases, "case"), _count(len(report.results), "attempt"), _date(report)]
     if reused := sum(result.reused for result in report.results):
         facts.append(f"{reused:,} reused from the journal")
     return f"""<!doctype html>
@@ -26,8 +42,8 @@ def page(report: Report, baseline: Report | None) -> str:
 <body><main>
 <header><p class="brand">Roundel evaluation</p><h1>{_text(report.name)}</h1><p>{" · ".join(facts)}</p></header>
 <div class="tiles">{_tiles(report)}</div>
-{f"<section><h2>Since {_date(baseline)}</h2><p>{comparison}</p></section>" if baseline else ""}
-<section><h2>Pass rates</h2>{_chart(report, baseline)}</section>
+{since}
+<section><h2>Pass rates</h2>{_chart(report, earlier)}</section>
 <section><h2>Cases</h2>{_cases(report, comparison)}</section>
 </main></body></html>
 """
@@ -54,24 +70,38 @@ def _interval(rate: Rate) -> str:
 
 
 def _tiles(report: Report) -> str:
-    overall, times = report.overall, sorted(result.seconds for result in report.results) or [0]
-    median, tokens = times[len(times) // 2], sum(result.tokens for result in report.results)
-    spent = f"{tokens:,} tokens in all" if tokens else f"slowest {_duration(times[-1])}"
+    overall = report.overall
+    times = [result.seconds for result in report.results if result.output is not None]
+    tokens = sum(result.tokens + result.judge_tokens for result in report.results)
+    if not times:
+        answers = ("none", "no attempt gave one")
+    elif tokens:
+        answers = (_duration(median(times)), f"{tokens:,} tokens in all")
+    else:
+        answers = (_duration(median(times)), f"slowest {_duration(max(times))}")
     tiles = [
         ("Pass rate", percent(overall.rate), _interval(overall)),
         ("Failed", f"{overall.failed:,}", f"{overall.passed:,} passed"),
         ("Errors", f"{overall.errors:,}", "count as not passed"),
-        ("Median answer", _duration(median), spent),
+        ("Median answer", *answers),
     ]
     return "".join(f"<div><span>{name}</span><b>{value}</b><span>{note}</span></div>" for name, value, note in tiles)
 
 
-def _chart(report: Report, baseline: Report | None) -> str:
-    earlier = {"overall": baseline.overall, **baseline.rates} if baseline else {}
+def _earlier_rates(baseline: Report, comparison: Comparison) -> dict[str, Rate]:
+    """Those that measure the same as this run's, by this run's names."""
+    rates = baseline.rates
+    earlier = {name: rates[old_name] for name, old_name in comparison.checks.items()}
+    if not comparison.has_other_checks:
+        earlier["overall"] = baseline.overall
+    return earlier
+
+
+def _chart(report: Report, earlier: dict[str, Rate]) -> str:
     rows = []
     for name, rate in {"overall": report.overall, **report.rates}.items():
         before = earlier.get(name)
-        bars = _bar(rate, "now", 14 if baseline else 20) + (_bar(before, "before", 29) if before else "")
+        bars = _bar(rate, "now", 14 if before else 20) + (_bar(before, "before", 29) if before else "")
         figure = f"<b>{percent(rate.rate)}</b>" if rate.cases else "not scored"
         figure += f"<small>was {percent(before.rate)}</small>" if before and before.cases else ""
         counts = f"{rate.passed:,} of {rate.passed + rate.failed + rate.errors:,}"
@@ -86,7 +116,7 @@ def _chart(report: Report, baseline: Report | None) -> str:
         f'<table><thead><tr><th>Check</th><th class="plot"><div class="axis">{axis}</div></th><th>Rate</th>'
         f'<th class="wide">95% interval</th></tr></thead><tbody>{"".join(rows)}</tbody></table>'
         '<p class="note">A dot is the pass rate, and its line is the 95% interval, which counts cases and not repeats.'
-        f"{' Grey is the earlier run.' if baseline else ''}</p>"
+        f"{' Grey is the earlier run, over all of its cases.' if earlier else ''}</p>"
     )
 
 
@@ -99,13 +129,16 @@ def _bar(rate: Rate, kind: str, y: int) -> str:
 
 def _cases(report: Report, comparison: Comparison | None) -> str:
     moves = dict.fromkeys(comparison.worse, "worse") | dict.fromkeys(comparison.better, "better") if comparison else {}
-    counts = Counter(kind for result in report.results for kind in (result.status, moves.get(result.id)))
-    choices = [("all", "All", len(report.results))]
-    choices += [(kind, label, counts[kind]) for kind, label in _FILTERS.items() if counts[kind]]
+    statuses = Counter(result.status for result in report.results)
+    counts = {"all": f"{len(report.results):,}"} | {status: f"{count:,}" for status, count in statuses.items()}
+    for move, count in Counter(moves.values()).items():
+        # What moves is a case, with all of its repeats, while the other filters count attempts.
+        counts[move] = f"{count:,}" if report.overall.cases == len(report.results) else _count(count, "case")
     filters = "".join(
         f'<input type="radio" name="show" id="{kind}"{" checked" if kind == "all" else ""}>'
-        f'<label for="{kind}">{label} <span>{count:,}</span></label>'
-        for kind, label, count in choices
+        f'<label for="{kind}">{label} <span>{counts[kind]}</span></label>'
+        for kind, label in _FILTERS.items()
+        if kind in counts
     )
     results = sorted(report.results, key=lambda result: _ORDER[result.status])
     rows = "\n".join(_case(result, report.label(result), moves.get(result.id, "")) for result in results)

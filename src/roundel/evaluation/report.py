@@ -7,20 +7,25 @@ from xml.etree import ElementTree
 from msgspec import DecodeError, Struct, json, structs
 
 from roundel.errors import UsageError
+from roundel.evaluation.comparison import Comparison, compare
 from roundel.evaluation.errors import ThresholdError
-from roundel.evaluation.results import Comparison, Rate, Result, compare, percent, rate_of, visible
+from roundel.evaluation.results import Rate, Result, percent, rate_of, visible
 
 _SHOWN = 10
 
 
 class Report(Struct, frozen=True):
-    """Every result, in the order of the cases. Printing it gives the table."""
+    """Every result, in the order of the cases. Printing it gives the table.
+
+    `definitions` has digests of how each evaluator was set up, by which a later run knows its own checks again.
+    """
 
     name: str
     started: str
     evaluators: list[str]
     results: list[Result]
     seconds: float = 0
+    definitions: dict[str, list[str]] = {}
 
     @property
     def overall(self) -> Rate:
@@ -33,15 +38,11 @@ class Report(Struct, frozen=True):
 
     @property
     def rates(self) -> dict[str, Rate]:
-        """Each evaluator's rate, over the attempts that it scored or failed to score."""
+        """Each evaluator's rate, over the attempts that it applies to. One with no answer is an error."""
         return {name: rate_of(self._outcomes(name)) for name in self.evaluators}
 
     def _outcomes(self, name: str) -> list[tuple[str, str]]:
-        return [
-            (each.key, "error" if name in each.errors else "passed" if each.scores[name].passed else "failed")
-            for each in self.results
-            if name in each.scores or name in each.errors
-        ]
+        return [(result.key, result.outcome(name)) for result in self.results if result.has(name)]
 
     def passes(self, threshold: float = 1) -> bool:
         """Whether the pass rate reaches `threshold`. A run that scored nothing reaches none, not even 0."""
@@ -57,8 +58,8 @@ class Report(Struct, frozen=True):
         return f"The pass rate, {percent(overall.rate)}, {word} the threshold of {percent(threshold)}."
 
     def compare(self, baseline: "Report") -> Comparison:
-        """What changed since an earlier run."""
-        return compare(self.results, baseline.results)
+        """What changed since an earlier run, in the cases and by the checks that both have."""
+        return compare(self, baseline)
 
     def table(self, baseline: "Report | None" = None) -> str:
         """The rates and the first problems, as text that is safe to print."""

@@ -2,22 +2,25 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from roundel.evaluation.checks import Score
 
-_Z = 1.959964  # 95%
+Z_95 = 1.959964
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+Status: TypeAlias = Literal["passed", "failed", "error"]
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
     """One attempt at one case. `key` is a digest of the case.
 
     `errors` has the evaluators that raised, by name, or "target". `reused` says that it came from the journal.
+    `tokens` are the target's. `fields` has a digest of each field of the case, and `reads` names the fields that each
+    check which applies to it depends on.
     """
 
     id: str
@@ -32,12 +35,28 @@ class Result(Struct, frozen=True, omit_defaults=True):
     seconds: float = 0
     tokens: int = 0
     reused: bool = False
+    judge_tokens: int = 0
+    fields: dict[str, str] = {}
+    reads: dict[str, list[str]] = {}
 
     @property
-    def status(self) -> Literal["passed", "failed", "error"]:
+    def status(self) -> Status:
         if self.errors or not self.scores:
             return "error"
         return "passed" if all(score.passed for score in self.scores.values()) else "failed"
+
+    def has(self, check: str) -> bool:
+        """Whether a check applies to the case, even if there was no answer for it to score."""
+        if self.reads:
+            return check in self.reads
+        # A report from version 0.1 does not say which checks a target that failed would have faced.
+        return check in self.scores or check in self.errors or "target" in self.errors
+
+    def outcome(self, check: str) -> Status:
+        """How a check that applies ended. It is an error if the target gave no answer."""
+        if check not in self.scores:
+            return "error"
+        return "passed" if self.scores[check].passed else "failed"
 
     @property
     def problems(self) -> list[str]:
@@ -67,57 +86,10 @@ def rate_of(outcomes: Sequence[tuple[str, str]]) -> Rate:
         return Rate(0, 0, 0, 0, 0, 0, 1)
     statuses, n = [status for _, status in outcomes], len({key for key, _ in outcomes})
     passed, failed = statuses.count("passed"), statuses.count("failed")
-    p, k = passed / len(statuses), _Z**2 / n
+    p, k = passed / len(statuses), Z_95**2 / n
     middle, reach = (p + k / 2) / (1 + k), math.sqrt(k * p * (1 - p) + k * k / 4) / (1 + k)
     low, high = max(0, min(p, middle - reach)), min(1, max(p, middle + reach))
     return Rate(passed, failed, len(statuses) - passed - failed, n, p, low, high)
-
-
-class Comparison(Struct, frozen=True):
-    """Two runs, on the `shared` cases that both have unchanged. `worse` and `better` hold ids.
-
-    `change` is in the pass rate, and `low` and `high` bound its 95% interval.
-    """
-
-    shared: int
-    change: float
-    low: float
-    high: float
-    worse: list[str]
-    better: list[str]
-
-    def __str__(self) -> str:
-        if not self.shared:
-            return "The earlier run has none of these cases."
-        verdict = "better" if self.low > 0 else "worse" if self.high < 0 else "no clear change"
-        return (
-            f"{self.change * 100:+.1f} points against the earlier run ({self.low * 100:+.1f} to "
-            f"{self.high * 100:+.1f}): {verdict}. Of {self.shared:,} shared cases, {len(self.worse):,} got worse "
-            f"and {len(self.better):,} got better."
-        )
-
-
-def compare(now: Sequence[Result], earlier: Sequence[Result]) -> Comparison:
-    """Pairs each case with itself."""
-    before, ids = _shares(earlier), {result.key: result.id for result in now}
-    changes = {ids[key]: share - before[key] for key, share in _shares(now).items() if key in before}
-    if not changes:
-        return Comparison(0, 0, -1, 1, [], [])
-    # Agresti and Min's interval for pairs. Two made-up cases keep it from having no width when nothing changed.
-    total, n = sum(changes.values()), len(changes) + 2
-    variance = (sum(change**2 for change in changes.values()) + 1) / n - (total / n) ** 2
-    middle, reach = total / n, _Z * math.sqrt(variance / n)
-    worse, better = ([id for id, change in changes.items() if change * sign > 0] for sign in (-1, 1))
-    return Comparison(
-        len(changes), total / len(changes), max(-1, middle - reach), min(1, middle + reach), worse, better
-    )
-
-
-def _shares(results: Iterable[Result]) -> dict[str, float]:
-    passes = defaultdict(list)
-    for result in results:
-        passes[result.key].append(result.status == "passed")
-    return {key: sum(each) / len(each) for key, each in passes.items()}
 
 
 def percent(share: float) -> str:

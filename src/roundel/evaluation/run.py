@@ -19,9 +19,11 @@ from msgspec import json, structs
 from roundel._util import run_blocking
 from roundel.agents.agent import Agent
 from roundel.chat.client import ChatClient
+from roundel.chat.exchange import Usage
 from roundel.errors import RoundelError, UsageError
 from roundel.evaluation.attempts import Approve, Attempt, Target, attempt, refuse_shared_session
-from roundel.evaluation.cases import Case, as_cases, as_text
+from roundel.evaluation.basis import definition_of, field_digests, watched
+from roundel.evaluation.cases import Case, as_cases, as_text, without_ids
 from roundel.evaluation.checks import Check, Evaluator, Score
 from roundel.evaluation.files import load_cases
 from roundel.evaluation.fingerprint import Fingerprint
@@ -70,6 +72,7 @@ async def evaluate(
     runner = _Runner(target, _by_name(evaluators, loaded), approve, timeout)
     jobs = [(id, key, repeat, case) for id, key, case in _identified(loaded) for repeat in range(1, repeats + 1)]
     results: dict[int, Result] = {}
+    as_given = {check: definition_of(evaluator) for check, evaluator in runner.evaluators.items()}
     waiting, started, clock = enumerate(jobs), datetime.now(UTC).isoformat(timespec="seconds"), time.perf_counter()
     keeping = open_journal(journal, (target, runner.evaluators, approve), version) if journal else nullcontext()
 
@@ -95,7 +98,10 @@ async def evaluate(
 
     title = name or getattr(target, "name", None) or getattr(target, "__name__", type(target).__name__)
     ordered = [results[index] for index in range(len(jobs))]
-    return Report(_storable(str(title)), started, list(runner.evaluators), ordered, time.perf_counter() - clock)
+    seconds = time.perf_counter() - clock
+    # A check that counts its calls has changed by being run, and is still the same check to the next run.
+    definitions = {check: sorted({as_given[check], definition_of(each)}) for check, each in runner.evaluators.items()}
+    return Report(_storable(str(title)), started, list(runner.evaluators), ordered, seconds, definitions)
 
 
 def evaluate_sync(target: Target, cases: Cases, evaluators: Evaluators, **settings: Any) -> Report:
@@ -109,20 +115,34 @@ class _Runner:
 
     async def run(self, id: str, key: str, repeat: int, case: Case) -> Result:
         errors: dict[str, str] = {}
+        reads = {name: set(evaluator.reads) for name, evaluator in self.evaluators.items() if evaluator.applies(case)}
+        asked = _storable(as_text(without_ids(case.input)))
         expected = None if case.expected is None else _storable(as_text(case.expected))
-        result = Result(id, key, repeat, _storable(as_text(case.input)), expected, errors=errors)
+        result = Result(id, key, repeat, asked, expected, errors=errors, fields=field_digests(case))
         started = time.perf_counter()
         answer = await self._guarded(self._attempt(case), "target", errors)
         seconds = time.perf_counter() - started
-        if answer is None:
-            return structs.replace(result, seconds=seconds)
+        if answer is not None:
+            result = await self._scored(result, answer, reads)
+        return structs.replace(result, seconds=seconds, reads={name: sorted(fields) for name, fields in reads.items()})
+
+    async def _scored(self, result: Result, answer: Attempt, reads: dict[str, set[str]]) -> Result:
+        """The result with its answer and its scores. The metadata that each check reads is added to `reads`."""
         scores: dict[str, Score] = {}
-        for name, evaluator in self.evaluators.items():
-            if evaluator.applies(case) and (score := await self._guarded(_score(evaluator, answer), name, errors)):
+        judge_usages: list[Usage] = []
+        for name in reads:
+            shown = structs.replace(answer, case=watched(answer.case, reads[name]), judge_usages=judge_usages)
+            score = await self._guarded(_score(self.evaluators[name], shown), name, result.errors)
+            if score is not None:
                 scores[name] = score
-        calls = [_storable(f"{call.name} {as_text(call.arguments)}") for call in answer.tool_calls]
-        output, tokens = _storable(answer.text), answer.usage.total_tokens
-        return structs.replace(result, output=output, tool_calls=calls, scores=scores, seconds=seconds, tokens=tokens)
+        return structs.replace(
+            result,
+            output=_storable(answer.text),
+            tool_calls=[_storable(f"{call.name} {as_text(call.arguments)}") for call in answer.tool_calls],
+            scores=scores,
+            tokens=answer.usage.total_tokens,
+            judge_tokens=sum(usage.total_tokens for usage in judge_usages),
+        )
 
     async def _attempt(self, case: Case) -> Attempt:
         if not isinstance(case.input, dict | list):
@@ -214,10 +234,11 @@ def _identified(cases: list[Case]) -> Iterator[tuple[str, str, Case]]:
     if twice := [id for id, count in ids.items() if count > 1]:
         raise UsageError(f"Two cases have the id {twice[0]!r}. Give each its own.")
     for number, case in enumerate(cases, 1):
+        content = structs.replace(case, input=without_ids(case.input))
         try:
-            digest = hashlib.sha256(json.encode(case)).hexdigest()[:32]
+            digest = hashlib.sha256(json.encode(content)).hexdigest()[:32]
         except (TypeError, ValueError):
-            digest = Fingerprint(case).state[:32]
+            digest = Fingerprint(content).state[:32]
         copies[digest] += 1
         id = f"case-{number}" if case.id is None else str(case.id)
         while case.id is None and id in ids:
