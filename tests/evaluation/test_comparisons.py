@@ -213,7 +213,12 @@ async def test_the_built_in_checks_keep_the_digests_that_saved_reports_know_them
     model = ScriptedClient(otherwise=GOOD_GRADE)
     checks = [Equals(), ToolCalls("look"), Schema({}), Rubric(model, "Is kind.")]
     report = await evaluate(echo, [Case("1", "1")], checks)
-    assert report.definitions == {'equals': ['33fee6e51473f727'], 'tool_calls': ['5c31243671c52d19'], 'schema': ['e33c3242b5b3fb72'], 'rubric': ['cd468010ebe4c4c1']}
+    assert report.definitions == {
+        "equals": ["33fee6e51473f727"],
+        "tool_calls": ["5c31243671c52d19"],
+        "schema": ["e33c3242b5b3fb72"],
+        "rubric": ["cd468010ebe4c4c1"],
+    }
 
 
 async def test_a_report_from_the_first_release_opens_and_is_a_baseline(tmp_path):
