@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from roundel import Answer, Message, RoundelError, Session, ToolContext, ToolError, ToolResult, as_agent, tool
-from roundel.errors import ProviderError
+from roundel import Answer, Approval, Message, RoundelError, Session, ToolContext, ToolError, ToolResult, as_agent, tool
+from roundel.errors import ProviderError, UsageError
 from roundel.testing import ScriptedClient, call
 from tests.hosting.endpoints.agui.desk import PICK, Desk
 from tests.support.serving import until
@@ -156,3 +156,19 @@ async def test_resume_without_a_session_says_what_to_do():
     [approval] = (await desk.agent.run("Refund")).approvals
     with pytest.raises(RoundelError, match="Pass the same Session"):
         await desk.agent.run(resume=[approval.approve()])
+
+
+@pytest.mark.parametrize("yes", [True, False])
+async def test_true_and_false_answer_a_yes_or_no_approval(yes):
+    ran = []
+    pay = tool(lambda: ran.append(1), name="pay", approval=True)
+    agent, session = as_agent(ScriptedClient(call("pay"), "Done"), tools=[pay]), Session()
+    [approval] = (await agent.run("Pay", session=session)).approvals
+    await agent.run(session=session, resume=[approval.answer(yes)])
+    assert bool(ran) == yes
+
+
+@pytest.mark.parametrize("value", ["yes", "no", 1, None, {"approved": True}])
+def test_no_other_value_answers_a_yes_or_no_approval(value):
+    with pytest.raises(UsageError, match="yes or no"):
+        Approval().answer(value)

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from roundel._util import new_id
 from roundel.chat.messages import ToolCall
+from roundel.errors import UsageError
 
 
 class Answer(Struct, frozen=True, omit_defaults=True):
@@ -43,5 +44,12 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return Answer(self.id, False, reason)
 
     def answer(self, value: Any) -> Answer:
-        """Give the value that was asked for."""
-        return Answer(self.id, self.schema is not None, value=value)
+        """Give the value that was asked for. To a yes-or-no question, that is True or False."""
+        if self.schema is not None:
+            return Answer(self.id, True, value=value)
+        if not isinstance(value, bool):
+            raise UsageError(
+                f"This approval asks for a yes or no, not a {type(value).__name__}. "
+                "Use approve(), refuse(reason), or answer() with True or False."
+            )
+        return Answer(self.id, value)
