@@ -12,7 +12,7 @@ from roundel.chat.options import ChatOptions
 from roundel.chat.updates import Emit
 from roundel.errors import UsageError
 from roundel.sessions.session import Session
-from roundel.tools.tool import FunctionTool, ToolSource, as_tool, resolve_tools
+from roundel.tools.tool import FunctionTool, ToolLike, ToolSource, as_tool, resolve_tools
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class ChatAgent(Agent):
         name: str | None = None,
         description: str | None = None,
         instructions: str | None = None,
-        tools: Iterable[Any] = (),
+        tools: Iterable[ToolLike] = (),
         options: ChatOptions | None = None,
         max_model_calls: int | None = None,
     ) -> None:
@@ -63,7 +63,7 @@ def as_agent(
     name: str | None = None,
     description: str | None = None,
     instructions: str | None = None,
-    tools: Iterable[Any] = (),
+    tools: Iterable[ToolLike] = (),
     options: ChatOptions | None = None,
     max_model_calls: int | None = None,
 ) -> ChatAgent:
@@ -79,7 +79,7 @@ def as_agent(
     )
 
 
-def _distinct(given: list[Any]) -> tuple[Any, ...]:
+def _distinct(given: list[ToolLike]) -> tuple[Any, ...]:
     tools = tuple(map(as_tool, given))
     seen: dict[str, object] = {}
     for each in tools:

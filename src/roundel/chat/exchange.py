@@ -1,9 +1,10 @@
 """The request and response that clients, agents and middleware all share."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypedDict, Unpack
 
 from msgspec import Struct, structs
+from typing_extensions import TypeVar
 
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.messages import Citation, Message, ToolCall
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from roundel.sessions.session import Session
     from roundel.tools.tool import ToolHook
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 FinishReason: TypeAlias = Literal["stop", "length", "refusal", "tool_calls", "approval", "empty"]
 
 
@@ -57,6 +58,18 @@ def usage_by_model(usages: Iterable[Usage]) -> list[Usage]:
     return list(sums.values())
 
 
+class RequestChanges(TypedDict, total=False):
+    """The fields of `Request`, so that type checkers can check a call of `replace`."""
+
+    messages: Sequence[Message]
+    options: ChatOptions
+    session: "Session | None"
+    resume: Sequence[Answer]
+    background: Sequence[Message]
+    hooks: "Sequence[ToolHook]"
+    parent: "Session | None"
+
+
 class Request(Struct, frozen=True):
     """One call to a client or an agent.
 
@@ -72,9 +85,22 @@ class Request(Struct, frozen=True):
     hooks: "Sequence[ToolHook]" = ()
     parent: "Session | None" = None
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Unpack[RequestChanges]) -> Self:
         """A copy with some fields changed."""
         return structs.replace(self, **changes)
+
+
+class ResponseChanges(TypedDict, total=False):
+    """The fields of `Response`, so that type checkers can check a call of `replace`."""
+
+    messages: Sequence[Message]
+    finish_reason: FinishReason
+    usages: Sequence[Usage]
+    approvals: Sequence[Approval]
+    pending: Sequence[ToolCall] | None
+    conversation_id: str | None
+    response_id: str | None
+    value: Any
 
 
 class Response(Struct, Generic[T], frozen=True):
@@ -120,6 +146,6 @@ class Response(Struct, Generic[T], frozen=True):
         """The tokens of all model calls together."""
         return sum(self.usages[1:], self.usages[0]) if self.usages else Usage()
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Unpack[ResponseChanges]) -> Self:
         """A copy with some fields changed."""
         return structs.replace(self, **changes)

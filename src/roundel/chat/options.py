@@ -1,9 +1,12 @@
 """What shapes a model's answer, besides the messages."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from msgspec import Struct, structs
+
+if TYPE_CHECKING:
+    from roundel.tools.tool import ToolLike
 
 
 class ToolSpec(Struct, frozen=True):
@@ -18,6 +21,28 @@ class ToolSpec(Struct, frozen=True):
     def schema(self) -> dict[str, Any]:
         """The JSON Schema of the arguments, also for a tool that takes none."""
         return self.parameters or {"type": "object", "properties": {}}
+
+
+class OptionChanges(TypedDict, total=False):
+    """The fields of `ChatOptions`, so that type checkers can check a call of `replace`."""
+
+    instructions: str | None
+    model: str | None
+    temperature: float | None
+    top_p: float | None
+    max_tokens: int | None
+    seed: int | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    reasoning_effort: str | None
+    stop: Sequence[str]
+    tools: "Sequence[ToolLike]"
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    response_format: Any
+    conversation_id: str | None
+    extra_body: Mapping[str, Any] | None
+    extra_headers: Mapping[str, str] | None
 
 
 class ChatOptions(Struct, frozen=True, kw_only=True):
@@ -39,7 +64,7 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
     presence_penalty: float | None = None
     reasoning_effort: str | None = None
     stop: Sequence[str] = ()
-    tools: Sequence[Any] = ()
+    tools: "Sequence[ToolLike]" = ()
     provider_tools: Sequence[str | Mapping[str, Any]] = ()
     tool_choice: str | None = None
     parallel_tool_calls: bool | None = None
@@ -54,7 +79,7 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
         if self.provider_tools and isinstance(self.provider_tools, str | Mapping):
             structs.force_setattr(self, "provider_tools", (self.provider_tools,))
 
-    def replace(self, **changes: Any) -> "ChatOptions":
+    def replace(self, **changes: Unpack[OptionChanges]) -> "ChatOptions":
         """A copy with some fields changed."""
         return structs.replace(self, **changes)
 

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from msgspec import Struct, json
 
@@ -136,7 +136,7 @@ class AGUIAgent(RemoteAgent):
             "runId": str(uuid.uuid4()),
             "messages": write_transcript(messages, key, lambda id: session.get(f"{key}/origins/{id}")),
             "tools": [
-                {"name": t.name, "description": t.description, "parameters": t.schema} for t in request.options.tools
+                {"name": t.name, "description": t.description, "parameters": t.schema} for t in _declared(request)
             ],
             "context": [{"description": "Background", "value": note} for note in notes],
             "forwardedProps": {},
@@ -165,7 +165,7 @@ class AGUIAgent(RemoteAgent):
         by_remote_id = {call.opaque["id"]: call for call in known if call.provider == self._key}
         interrupts = outcome.interrupts or []
         questions.replace([Question(each.id, read_interrupt(each, by_remote_id)) for each in interrupts])
-        offered, gated = {tool.name for tool in request.options.tools}, {each.tool_call_id for each in interrupts}
+        offered, gated = {tool.name for tool in _declared(request)}, {each.tool_call_id for each in interrupts}
         named = set(outcome.pending_tool_call_ids or ())
         # Some remotes never send the results of their own tools, so a call with no result need not be ours.
         pending = [
@@ -195,3 +195,8 @@ class _Stream:
 
 def _calls(messages: Iterable[Message]) -> list[ToolCall]:
     return [call for message in messages for call in message.tool_calls]
+
+
+def _declared(request: Request) -> Sequence[ToolSpec]:
+    """The tool loop gives its model declarations only."""
+    return cast(Sequence[ToolSpec], request.options.tools)
