@@ -30,17 +30,22 @@ async def call_directly(
     usages: list[Usage],
     *,
     retry: bool,
+    check: Callable[[Any, Any], None] | None = None,
 ) -> Any:
     """The call's value as plain data. `session` is this call's alone, and `request` brings answers and hooks.
 
     Raises `Paused`, or `ToolError` with what a model would be told. Call again with the same session to continue.
     The tool never runs a second time, unless `retry` is set, it has no gate, and it has not yet given a value.
+    `check` sees the value and its plain form before that is kept, and may refuse it with `ToolError`.
     """
 
     async def keep_value(ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
         value = await call_next()
         if ctx.session is session:  # hooks also reach the calls of an agent inside the tool
-            session.put("value", [_plain(ctx.call, value)])
+            plain = _plain(ctx.call, value)
+            if check:
+                check(value, plain)
+            session.put("value", [plain])
         return value
 
     request = request.replace(hooks=(keep_value, *request.hooks))

@@ -1,21 +1,26 @@
 """Steps' inputs and results as JSON. Nothing is pickled, and a stored result never names the type that it becomes."""
 
+import copy
 import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple, get_type_hints
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from msgspec import json
 from pydantic import ConfigDict, PydanticSchemaGenerationError, PydanticUserError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from roundel.errors import UsageError
+from roundel.workflows.values import difference, steady
 
+T = TypeVar("T")
 _LOSSLESS = ConfigDict(ser_json_inf_nan="strings", ser_json_bytes="base64", val_json_bytes="base64")
 # In a fixed order, so that a set has the same digest in every process.
 _encode_inputs = json.Encoder(enc_hook=to_jsonable_python, order="deterministic").encode
+_MASKED = b'"**********"'  # how pydantic writes a SecretStr
 
 
 class Codec(NamedTuple):
@@ -23,6 +28,38 @@ class Codec(NamedTuple):
 
     encode: Callable[[tuple[Any]], bytes]
     decode: Callable[[bytes], tuple[Any]]
+    encode_by_name: Callable[[tuple[Any]], bytes] | None = None
+
+    def store(self, value: Any) -> tuple[bytes, Any]:
+        """A result's JSON, and the value that it is read as. Raises `UsageError` if that is not the same value."""
+        try:
+            return self._checked(value, self.encode)
+        except UsageError:
+            if self.encode_by_name is None:
+                raise
+        return self._checked(value, self.encode_by_name)  # a model may write an alias that it does not read
+
+    def _checked(self, value: Any, encode: Callable[[tuple[Any]], bytes]) -> tuple[bytes, Any]:
+        try:
+            data = encode((value,))
+            (restored,) = self.decode(data)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"Its result must be plain data that fits its return annotation: {error}") from error
+        if problem := loss(value, restored, data, "result"):
+            raise UsageError(problem)
+        return data, restored
+
+
+def loss(original: Any, restored: Any, data: bytes, what: str) -> str | None:
+    """What a step's `what` lost on its way through the JSON `data`, and how to avoid that. None if nothing."""
+    if _MASKED in data and restored != original:
+        return f"Its {what} holds a secret, which would be stored and read back as asterisks."
+    if found := difference(original, restored, what):
+        return (
+            f"Its {what} is stored as JSON, and {found}. Annotate the exact class, and keep data in ordinary "
+            "fields with exact types: not private, excluded or init=False ones."
+        )
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,8 +73,9 @@ def codec_for(kind: Any) -> Codec:
         return Codec(json.encode, json.Decoder(boxed).decode)
     except (NameError, PydanticUserError) as error:
         raise UsageError(f"A step cannot return {kind!r}: {error}") from error
-    write = functools.partial(adapter.serializer.to_json, by_alias=True, round_trip=True, warnings=False)
-    return Codec(write, adapter.validator.validate_json)
+    write = functools.partial(adapter.serializer.to_json, round_trip=True, warnings=False)
+    read = functools.partial(adapter.validator.validate_json, by_alias=True, by_name=True)
+    return Codec(functools.partial(write, by_alias=True), read, functools.partial(write, by_alias=False))
 
 
 def result_codec(function: Callable[..., Any]) -> Codec:
@@ -64,9 +102,35 @@ def underlying(function: Any) -> Any:
 
 def digest(step: str, inputs: object) -> str:
     """What tells this use of a step from uses with other inputs."""
-    try:
+    with _plain_arguments(step):
         return hashlib.sha256(_encode_inputs((step, inputs))).hexdigest()[:24]
-    except (TypeError, ValueError) as error:
+
+
+def arguments_digest(step: str, arguments: object, lasting_ids: Container[str]) -> str:
+    """The `digest` of a function's arguments. Only the messages in `lasting_ids` keep their ids on a resume."""
+    with _plain_arguments(step):
+        inputs = steady(arguments, lasting_ids)
+    return digest(step, inputs)
+
+
+def own_copy(step: str, arguments: T, immutable: Iterable[object]) -> T:
+    """Arguments that a step may change. It does not run again on a resume, so its caller must never see that."""
+    with _plain_arguments(step):
+        return copy.deepcopy(arguments, {id(each): each for each in immutable})
+
+
+def as_json_arguments(step: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A tool's arguments as a model would send them."""
+    with _plain_arguments(step):
+        plain: dict[str, Any] = to_jsonable_python(steady(arguments))
+        return plain
+
+
+@contextmanager
+def _plain_arguments(step: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(
             f"The arguments of step '{step}' must be plain data: {error}. "
             "Give it a client or a connection with functools.partial, a closure or a bound method."

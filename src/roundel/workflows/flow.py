@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, ParamSpec, overload
 
 from msgspec import json, structs
@@ -22,19 +23,29 @@ from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.outcome import outcome_of
 from roundel.chat.output import describe_problems, respond_typed
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
-from roundel.errors import EmptyReplyError, OutputError, UsageError
+from roundel.errors import EmptyReplyError, OutputError, ToolError, UsageError
 from roundel.sessions.session import Session
 from roundel.tools.context import Paused
 from roundel.tools.tool import FunctionTool, Tool
-from roundel.workflows.data import Codec, codec_for, digest, result_codec, underlying
+from roundel.workflows.data import (
+    Codec,
+    arguments_digest,
+    as_json_arguments,
+    codec_for,
+    digest,
+    loss,
+    own_copy,
+    result_codec,
+    underlying,
+)
 from roundel.workflows.errors import CheckpointError
 from roundel.workflows.journal import PREFIX, Checkpoints
+from roundel.workflows.values import GENERATED_ID
 
 T = TypeVar("T")
 Reply = TypeVar("Reply", default=str)
 P = ParamSpec("P")
 _OUTPUT_RETRIES = 2
-_MASKED = b'"**********"'  # how pydantic writes a SecretStr
 
 
 class Flow:
@@ -55,6 +66,7 @@ class Flow:
     ) -> None:
         self.messages, self.input, self.options = list(messages), list(input), request.options
         self._checkpoints, self._request, self._emit, self._usages = checkpoints, request, emit, usages
+        self._lasting_ids = {message.id for message in messages}
 
     @property
     def text(self) -> str:
@@ -85,14 +97,7 @@ class Flow:
             return await self._tool_step(target, args, kwargs)
         if not callable(target):
             raise UsageError(f"A step is an agent, a tool or a function, not {target!r}. Write step(f, x), not f(x).")
-        function = underlying(target)
-
-        async def call(key: str) -> Any:
-            if inspect.iscoroutinefunction(function):
-                return await target(*args, **kwargs)
-            return await resolved(await asyncio.to_thread(target, *args, **kwargs))
-
-        return await self._step(function.__name__, (args, kwargs), result_codec(function), call)
+        return await self._function_step(target, args, kwargs)
 
     async def reply(self, agent: Agent, messages: Messages, *, options: ChatOptions | None = None) -> Message:
         """An agent's step that gives a message: its text, its name, and its calls to tools that were only declared.
@@ -115,7 +120,8 @@ class Flow:
             cut_short = outcome.reason if outcome.reason in ("length", "refusal") else None
             return Message("assistant", content, author=agent.name, cut_short=cut_short)
 
-        reply: Message = await self._step(agent.name or "agent", _said(given), codec_for(Message), call)
+        name = agent.name or "agent"
+        reply: Message = await self._step(name, digest(name, _said(given)), codec_for(Message), call)
         return reply
 
     async def confirm(self, message: str, *, expires_in: float | None = None) -> bool:
@@ -124,7 +130,7 @@ class Flow:
         async def call(key: str) -> bool:
             return self._answer(key, message, None, expires_in).approved is True
 
-        return bool(await self._step("confirm", message, codec_for(bool), call))
+        return bool(await self._step("confirm", digest("confirm", message), codec_for(bool), call))
 
     async def ask(self, message: str, kind: TypeForm[Reply] = str, *, expires_in: float | None = None) -> Reply:  # type: ignore[assignment]
         """Pause for a value from a person, and ask again while it is not a valid `kind`.
@@ -144,10 +150,10 @@ class Flow:
                 again = f"{message}\n\nThat answer is not valid: {describe_problems(error)}"
                 raise self._question(key, again, schema, expires_in) from None
 
-        value: Reply = await self._step("ask", message, codec_for(kind), call)  # type: ignore[arg-type]
+        value: Reply = await self._step("ask", digest("ask", message), codec_for(kind), call)  # type: ignore[arg-type]
         return value
 
-    async def _step(self, name: str, inputs: object, codec: Codec, call: Callable[[str], Awaitable[Any]]) -> Any:
+    async def _step(self, name: str, inputs: str, codec: Codec, call: Callable[[str], Awaitable[Any]]) -> Any:
         emit, fresh = self._emit, None
 
         async def work(key: str) -> bytes:
@@ -159,15 +165,12 @@ class Flow:
             finally:
                 if emit is not discard:
                     emit(StepFinished(name))
-            try:
-                fresh = codec.decode(data := codec.encode((value,)))
-            except (TypeError, ValueError) as error:
-                raise UsageError(f"Its result must be plain data that fits its return annotation: {error}") from error
-            if _MASKED in data and fresh[0] != value:
-                raise UsageError("Its result holds a secret, which would be stored and read back as asterisks.")
+            data, restored = codec.store(value)
+            fresh = (restored,)
             return data
 
-        data = await self._checkpoints.step(name, digest(name, inputs), work)
+        data = await self._checkpoints.step(name, inputs, work)
+        self._lasting_ids.update(GENERATED_ID.findall(data.decode()))
         try:
             return (fresh or codec.decode(data))[0]
         except ValueError as error:
@@ -176,6 +179,23 @@ class Flow:
     def _workspace(self, key: str) -> Session:
         assert self._request.session
         return self._request.session.child(f"{PREFIX}steps/{key}")
+
+    async def _function_step(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = underlying(target)
+        name = function.__name__
+        inputs = arguments_digest(name, (args, kwargs), self._lasting_ids)
+
+        async def call(key: str) -> Any:
+            own_args, own_kwargs = own_copy(name, (args, kwargs), self.messages)
+            if inspect.iscoroutinefunction(function):
+                value = await target(*own_args, **own_kwargs)
+            else:
+                value = await resolved(await asyncio.to_thread(target, *own_args, **own_kwargs))
+            if value is None and arguments_digest(name, (own_args, own_kwargs), self._lasting_ids) != inputs:
+                raise UsageError("It changed an argument, which its caller never sees. Return the new value.")
+            return value
+
+        return await self._step(name, inputs, result_codec(function), call)
 
     async def _agent_step(
         self, agent: Agent, messages: Messages, *, output: Any = None, options: ChatOptions | None = None
@@ -190,7 +210,8 @@ class Flow:
             _require_answer(agent, response)
             return response.value
 
-        return await self._step(agent.name or "agent", _said(given), codec_for(output), call)
+        name = agent.name or "agent"
+        return await self._step(name, digest(name, _said(given)), codec_for(output), call)
 
     def _opening(self, key: str, messages: Sequence[Message], options: ChatOptions | None) -> Request:
         """The first request of an agent's step, in a session of that step's own."""
@@ -221,15 +242,25 @@ class Flow:
         return response if response.messages else response.replace(messages=session.history.branch[-1:])
 
     async def _tool_step(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = to_jsonable_python(named_arguments(tool, args, kwargs), fallback=_not_data)
+        given = named_arguments(tool, args, kwargs)
+        arguments = as_json_arguments(tool.name, given)
         codec = result_codec(underlying(tool.function)) if isinstance(tool, FunctionTool) else codec_for(Any)
 
+        def check_result(value: Any, plain: Any) -> None:
+            data = json.encode([plain])
+            with suppress(ValueError):  # it does not fit its annotation, which `call` reports
+                if problem := loss(value, codec.decode(data)[0], data, "result"):
+                    raise ToolError(problem)
+
         async def call(key: str) -> Any:
+            _check_arguments(tool, given, arguments)
             session = self._workspace(key)
-            value = await call_directly(tool, arguments, session, self._request, self._emit, self._usages, retry=True)
+            value = await call_directly(
+                tool, arguments, session, self._request, self._emit, self._usages, retry=True, check=check_result
+            )
             return codec.decode(json.encode([value]))[0]
 
-        return await self._step(tool.name, arguments, codec, call)
+        return await self._step(tool.name, digest(tool.name, arguments), codec, call)
 
     def _answer(self, key: str, message: str, schema: dict[str, Any] | None, expires_in: float | None) -> Answer:
         """The answer to this step's question. Raises `Paused` until there is one."""
@@ -261,5 +292,12 @@ def _said(messages: Sequence[Message]) -> object:
     return [(message.role, message.parts) for message in messages]
 
 
-def _not_data(value: object) -> None:
-    raise UsageError(f"A tool's arguments must be plain data, not {type(value).__name__}.")
+def _check_arguments(tool: Tool, given: dict[str, Any], sent: dict[str, Any]) -> None:
+    """A tool gets its arguments by way of JSON. Refuses those that would arrive changed."""
+    try:
+        received = tool.validate(sent)
+    except Exception:  # the call itself reports that
+        return
+    for name in given.keys() & received.keys():
+        if problem := loss(given[name], received[name], json.encode(sent[name]), f"argument '{name}'"):
+            raise UsageError(problem)
