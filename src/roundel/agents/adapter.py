@@ -90,7 +90,7 @@ class AgentClient(ChatClient):
     async def _run_inside(self, parent: Session, request: Request, emit: Emit) -> Response[Any]:
         """Under an outer agent, open calls and approvals are kept, and saved, in the outer session."""
         view = parent.view()
-        response = await respond_announced(self.agent, request.replace(session=view), emit)
+        response = await respond_announced(self.agent.respond, request.replace(session=view), emit)
         view.approvals = response.approvals
         return response
 

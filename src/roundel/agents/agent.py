@@ -121,7 +121,7 @@ class LayeredAgent(DelegatingAgent):
         self.layer = Layer(middleware, inner)
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        return await self.layer.respond(request, emit)
+        return await self.layer.respond(request, emit, self.inner.respond)
 
     def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return self.layer.get_service(service_type, key) or super().get_service(service_type, key)

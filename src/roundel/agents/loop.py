@@ -10,8 +10,8 @@ from roundel._util import new_id
 from roundel.agents import ledger
 from roundel.agents.calls import Calls
 from roundel.chat.ambient import current_run
-from roundel.chat.announcer import Announcer, checked
-from roundel.chat.client import AGENT_PROVIDER, ChatClient, for_this_run
+from roundel.chat.announcer import Announcer
+from roundel.chat.client import AGENT_PROVIDER, ChatClient, call_model, for_this_run
 from roundel.chat.exchange import FinishReason, Request, Response
 from roundel.chat.messages import Message, ToolCall
 from roundel.chat.options import ChatOptions, ToolSpec
@@ -109,7 +109,7 @@ class Loop:
     async def _ask_model(self) -> Response[Any]:
         announcer, calls = self._announcer, self._calls
         try:
-            reply = checked(await self._client.respond(self._model_request(), announcer.emit), self._client)
+            reply = await call_model(self._client, self._model_request(), announcer.emit)
         except asyncio.CancelledError:
             announcer.announce(announcer.unfinished())  # the user has seen this text, so it is kept, and marked
             raise

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 from msgspec import Struct, structs
 
 from roundel._util import new_id
 from roundel.agents.calls import callers_calls, waiting_for
+from roundel.chat.ambient import holding, is_held
 from roundel.chat.announcer import Announcer
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
@@ -17,8 +17,6 @@ from roundel.chat.responder import Responder, respond_announced
 from roundel.chat.updates import Emit
 from roundel.errors import UsageError
 from roundel.sessions.session import Session
-
-_turns: ContextVar[Sequence[object]] = ContextVar("roundel.turns", default=())
 
 
 class _Resumed(Struct):
@@ -47,20 +45,19 @@ async def take_turn(agent: Responder, request: Request, emit: Emit) -> Response[
     if session is None:
         if request.resume:
             raise UsageError("resume needs the session of the run that paused. Pass the same Session to both runs.")
-        return await respond_announced(agent, request, emit)
-    if session.holder in _turns.get():  # called from inside the run that has this session
+        return await respond_announced(agent.respond, request, emit)
+    if is_held(session.holder):  # called from inside the run that has this session
         if not session.in_tool_loop:
-            return await respond_announced(agent, request, emit)
+            return await respond_announced(agent.respond, request, emit)
         # The outer agent's calls are open, and another exchange in their midst would corrupt its history.
         aside = session.child(f"aside/{getattr(agent, 'name', None) or ''}")
         return await take_turn(agent, request.replace(session=aside), emit)
     async with session.lock:
         session.holder = object()
-        token = _turns.set((*_turns.get(), session.holder))
         try:
-            return _repeated(session, request, emit) or await _recorded(agent, session, request, emit)
+            with holding(session.holder):
+                return _repeated(session, request, emit) or await _recorded(agent, session, request, emit)
         finally:
-            _turns.reset(token)
             session.holder = None
 
 
@@ -89,7 +86,7 @@ async def _kept(agent: Responder, session: Session, request: Request, emit: Emit
     before, done = len(session.history.nodes), list[Message]()
     announcer = Announcer(emit, done.append)
     try:
-        response = await respond_announced(agent, request, emit, announcer)
+        response = await respond_announced(agent.respond, request, emit, announcer)
     except asyncio.CancelledError:
         announcer.announce(announcer.unfinished() if len(session.history.nodes) == before else ())
         raise

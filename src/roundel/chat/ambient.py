@@ -1,13 +1,16 @@
-"""The hosted run that the current code serves, for tools and middleware that must know their caller."""
+"""The context of a run: whom it serves, and what its enclosing calls have set up. It is the one context variable."""
 
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct, structs
+
 if TYPE_CHECKING:
     from roundel.chat.caller import Caller
+    from roundel.chat.exchange import Usage
     from roundel.chat.responder import Handler
     from roundel.runtime.services import Scope
     from roundel.sessions.session import Session
@@ -39,13 +42,59 @@ class HostedRun:
     props: Any = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     host_memory: HostMemory | None = field(default=None, repr=False)
+    has_ended: bool = False
 
 
-hosted_run: ContextVar[HostedRun | None] = ContextVar("roundel.hosted_run", default=None)
-model_middleware: "ContextVar[tuple[Handler, ...]]" = ContextVar("roundel.model_middleware", default=())
-"""What an agent's middleware has put around each model call of the current run, outermost first."""
+class RunContext(Struct, frozen=True):
+    """What the calls that enclose the current one have set up for it. Tasks and tools' threads inherit it.
+
+    `model_middleware` goes around each model call, outermost first, and `meters` are told what each one used. `held`
+    is what enclosing calls hold, such as a session or a limiter's slot: waiting for one of those would never end.
+    """
+
+    run: HostedRun | None = None
+    model_middleware: "tuple[Handler, ...]" = ()
+    meters: "tuple[Callable[[Usage], None], ...]" = ()
+    held: tuple[object, ...] = ()
+
+
+_OUTSIDE = RunContext()
+_context = ContextVar("roundel.context", default=_OUTSIDE)
+
+
+def current_context() -> RunContext:
+    """The context of the current task. One that has outlived its hosted run may be serving somebody else by now."""
+    context = _context.get()
+    if context.run and context.run.has_ended:
+        return _OUTSIDE
+    return context
 
 
 def current_run() -> HostedRun | None:
-    """The hosted run that this task belongs to, or None outside a host."""
-    return hosted_run.get()
+    """The hosted run that this task belongs to. None outside a host, and once that run has ended."""
+    return current_context().run
+
+
+class within:
+    """A block in which some fields of the context have other values."""
+
+    __slots__ = ("_changes", "_token")
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        self._token = _context.set(structs.replace(current_context(), **self._changes))
+
+    def __exit__(self, *exc_info: object) -> None:
+        _context.reset(self._token)
+
+
+def holding(thing: object) -> within:
+    """A block whose calls, at any depth, find that `thing` is held."""
+    return within(held=(*current_context().held, thing))
+
+
+def is_held(thing: object) -> bool:
+    """Whether a call that encloses this one holds `thing`."""
+    return any(each is thing for each in current_context().held)

@@ -70,6 +70,7 @@ class Announcer:
 def checked(response: object, source: object) -> Response[Any]:
     """Catches the commonest mistake in a custom `respond`."""
     if not isinstance(response, Response):
+        source = getattr(source, "__self__", source)
         name = getattr(source, "__name__", None) or f"{type(source).__name__}.respond"
         raise UsageError(f"{name} returned {type(response).__name__}. Return a Response, such as Response.of(text).")
     return response

@@ -1,16 +1,19 @@
 """The chat client: anything that answers a list of messages."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from msgspec import Struct
 from typing_extensions import TypeForm
 
 from roundel._util import Class, run_blocking
-from roundel.chat.ambient import model_middleware
+from roundel.chat.ambient import current_context
+from roundel.chat.announcer import checked
 from roundel.chat.approvals import Answer
-from roundel.chat.exchange import Request, Response
+from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Messages
+from roundel.chat.metering import metered_call
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import NO_OUTPUT, Value
 from roundel.chat.responder import Handler, Layer, Responder, make_request, respond_announced
@@ -20,6 +23,8 @@ from roundel.chat.updates import Emit, discard
 T = TypeVar("T")
 AGENT_PROVIDER = "roundel.agent"
 """The provider that an agent reports when it serves as a chat client."""
+REMOTE_PROVIDER = "remote"
+"""The provider of a remote agent, which is a model to the tool loop."""
 
 
 class ClientInfo(Struct, frozen=True):
@@ -92,7 +97,7 @@ class ChatClient(Responder):
         return client
 
     async def _send(self, request: Request, emit: Emit) -> Response[Any]:
-        return await respond_announced(for_this_run(self), request, emit)
+        return await respond_announced(partial(call_model, for_this_run(self)), request, emit)
 
     async def aclose(self) -> None:
         """Release connections or a loaded model."""
@@ -106,8 +111,20 @@ class ChatClient(Responder):
 
 def for_this_run(client: ChatClient) -> ChatClient:
     """The client inside the current run's model middleware. An agent that serves as one applies it to its own model."""
-    middleware = model_middleware.get()
+    middleware = current_context().model_middleware
     return client.use(*middleware) if middleware and client.info.provider != AGENT_PROVIDER else client
+
+
+async def call_model(client: ChatClient, request: Request, emit: Emit) -> Response[Any]:
+    """A client's `respond`, counted by the run's meters if this is where the request leaves for a model."""
+    if type(client) is LayeredClient or not current_context().meters:
+        return checked(await client.respond(request, emit), client)
+    info = client.info
+    if info.provider == AGENT_PROVIDER:
+        return checked(await client.respond(request, emit), client)
+    # Nothing is known of a remote agent's prompts, so only what it reports counts.
+    unreported = None if info.provider == REMOTE_PROVIDER else Usage(provider=info.provider, model=info.model)
+    return checked(await metered_call(client.respond, request, emit, unreported), client)
 
 
 class DelegatingChatClient(ChatClient):
@@ -121,7 +138,7 @@ class DelegatingChatClient(ChatClient):
         return self.inner.info
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        return await self.inner.respond(request, emit)
+        return await call_model(self.inner, request, emit)
 
     def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return super().get_service(service_type, key) or self.inner.get_service(service_type, key)
@@ -136,9 +153,10 @@ class LayeredClient(DelegatingChatClient):
     def __init__(self, inner: ChatClient, middleware: Handler) -> None:
         super().__init__(inner)
         self.layer = Layer(middleware, inner)
+        self._call_inner = partial(call_model, inner)
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        return await self.layer.respond(request, emit)
+        return await self.layer.respond(request, emit, self._call_inner)
 
     def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return self.layer.get_service(service_type, key) or super().get_service(service_type, key)

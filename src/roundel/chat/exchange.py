@@ -23,6 +23,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     """Tokens used. Input includes cached and cache-write tokens, and output includes reasoning.
 
     `model` is the one that served the call, where the server names it, and not the alias or deployment asked for.
+    It is `estimated` if the call was stopped, broke off or reported nothing.
     """
 
     input_tokens: int = 0
@@ -32,6 +33,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     reasoning_tokens: int = 0
     provider: str | None = None
     model: str | None = None
+    estimated: bool = False
 
     @property
     def total_tokens(self) -> int:
@@ -46,14 +48,15 @@ class Usage(Struct, frozen=True, omit_defaults=True):
             self.reasoning_tokens + other.reasoning_tokens,
             self.provider if self.provider == other.provider else None,
             self.model if self.model == other.model else None,
+            self.estimated or other.estimated,
         )
 
 
 def usage_by_model(usages: Iterable[Usage]) -> list[Usage]:
-    """One sum for each model."""
-    sums: dict[tuple[str | None, str | None], Usage] = {}
+    """One sum for each model, with estimates apart."""
+    sums: dict[tuple[str | None, str | None, bool], Usage] = {}
     for usage in usages:
-        key = (usage.provider, usage.model)
+        key = (usage.provider, usage.model, usage.estimated)
         sums[key] = sums[key] + usage if key in sums else usage
     return list(sums.values())
 

@@ -35,9 +35,9 @@ class Responder(ABC):
         """This object, or one that it wraps, of the given type."""
         return self if key is None and isinstance(self, service_type) else None
 
+    @abstractmethod
     async def _send(self, request: Request, emit: Emit) -> Response[Any]:
         """`respond`, for a caller at the edge."""
-        return await respond_announced(self, request, emit)
 
     async def _ask(self, request: Request, emit: Emit, output: Any, retries: int) -> Response[Any]:
         if output is None:
@@ -46,13 +46,13 @@ class Responder(ABC):
 
 
 async def respond_announced(
-    target: Responder, request: Request, emit: Emit, announcer: Announcer | None = None
+    respond: Respond, request: Request, emit: Emit, announcer: Announcer | None = None
 ) -> Response[Any]:
-    """`respond`, with updates for all of the response, whether or not the target streamed it."""
+    """Call `respond`, with updates for all of the response, whether or not it was streamed."""
     if emit is discard:
-        return checked(await target.respond(request, emit), target)
+        return checked(await respond(request, emit), respond)
     announcer = announcer or Announcer(emit)
-    response = checked(await target.respond(request, announcer.emit), target)
+    response = checked(await respond(request, announcer.emit), respond)
     announcer.announce(response.messages)
     return response
 
@@ -78,21 +78,28 @@ class Middleware(ABC):
         """The handler for one wrapped target. Override it to look at the target; never keep it on `self`."""
         return self
 
+    def get_service(self, service_type: Class[T]) -> T | None:
+        """This object, or one that it stands for, of the given type."""
+        return self if isinstance(self, service_type) else None
+
 
 class Layer:
     """One middleware around one target."""
 
-    __slots__ = ("_handler", "_next", "middleware")
+    __slots__ = ("_handler", "middleware")
 
     def __init__(self, middleware: Handler, target: Responder) -> None:
         if isinstance(middleware, type) or not callable(middleware):
             raise UsageError(f"use() takes middleware objects or async functions, not {middleware!r}.")
         self.middleware = middleware
         self._handler = middleware.bind(target) if isinstance(middleware, Middleware) else middleware
-        self._next = target.respond
 
-    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        return checked(await self._handler(request, emit, self._next), self.middleware)
+    async def respond(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        return checked(await self._handler(request, emit, call_next), self.middleware)
 
     def get_service(self, service_type: Class[T], key: object) -> T | None:
-        return self.middleware if key is None and isinstance(self.middleware, service_type) else None
+        if key is not None:
+            return None
+        if isinstance(self.middleware, Middleware):
+            return self.middleware.get_service(service_type)
+        return self.middleware if isinstance(self.middleware, service_type) else None

@@ -13,7 +13,6 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,6 +20,7 @@ from msgspec import Struct, json
 
 from roundel._util import uninterrupted
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
+from roundel.chat.ambient import holding, is_held
 from roundel.chat.approvals import Approval
 from roundel.chat.exchange import Request
 from roundel.errors import ToolError, UsageError, needs_extra
@@ -38,7 +38,7 @@ _ITEM_SIZE = 16
 _SLEEPS = ("time.sleep", "asyncio.sleep")
 
 _slots: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakValueDictionary()
-_has_slot: ContextVar[bool] = ContextVar("roundel.codeact.has_slot", default=False)
+_A_SLOT = object()
 
 
 class Sandbox(Struct, frozen=True):
@@ -254,18 +254,15 @@ async def _interpreter(sandbox: Sandbox) -> AsyncIterator[monty.AsyncMontySessio
     )
     # Code under an agent that code called takes no slot: with all of them held by its callers, it would wait for ever.
     slots = asyncio.Semaphore()
-    if not _has_slot.get():
+    if not is_held(_A_SLOT):
         slots = _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MAX_SANDBOXES))
-    token = _has_slot.set(True)
-    try:
+    with holding(_A_SLOT):
         async with (
             slots,
             monty.AsyncMonty(min_processes=0, max_processes=1) as pool,
             pool.checkout(limits=limits, os_policy={"sleep": "call_host"}) as interpreter,
         ):
             yield interpreter
-    finally:
-        _has_slot.reset(token)
 
 
 @atexit.register

@@ -12,7 +12,7 @@ from starlette import types as asgi
 from roundel._util import uninterrupted
 from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.agents.chat_agent import as_agent
-from roundel.chat.ambient import current_run, hosted_run
+from roundel.chat.ambient import current_context, current_run, within
 from roundel.chat.caller import Caller
 from roundel.chat.client import ChatClient
 from roundel.chat.exchange import Request, Response
@@ -52,14 +52,11 @@ class _AsCalled(DelegatingAgent):
 
     def __init__(self, inner: Agent) -> None:
         super().__init__(inner, inner.name or "agent")
-        self._outer = current_run()
+        self._outer = current_context()
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        token = hosted_run.set(self._outer)
-        try:
-            return await self.inner.respond(request, emit)
-        finally:
-            hosted_run.reset(token)
+        with within(run=self._outer.run, meters=(*self._outer.meters, *current_context().meters)):
+            return await super().respond(request, emit)
 
 
 async def _caller(request: object) -> Caller:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from roundel._util import new_id
 from roundel.agents.agent import Agent
 from roundel.agents.turn import take_turn
-from roundel.chat.ambient import HostedRun, HostMemory, hosted_run
+from roundel.chat.ambient import HostedRun, HostMemory, within
 from roundel.chat.exchange import Request, Response, usage_by_model
 from roundel.chat.updates import Emit
 from roundel.errors import EmptyReplyError, LeaseLostError, LimitError, RequestError, SessionBusyError, StoreError
@@ -98,14 +98,14 @@ class Run:
         assert task
         seconds = self._runner.limits.run_seconds
         self.deadline = task.get_loop().time() + seconds
-        token = hosted_run.set(self.hosted)
         self._working = task
         try:
             if self.stop:  # before it began: its input is kept, and nothing runs
                 if request.session:
                     request.session.add(request.messages)
                 raise asyncio.CancelledError
-            self.response = response = await take_turn(agent, request, emit)
+            with within(run=self.hosted):
+                self.response = response = await take_turn(agent, request, emit)
         except asyncio.CancelledError:
             if self.stop == "timed_out":
                 raise LimitError(f"The run took over {seconds:g} s. Raise Limits(run_seconds=...).") from None
@@ -115,7 +115,7 @@ class Run:
         finally:
             self._working, self._worked = None, True
             task.uncancel()
-            hosted_run.reset(token)
+            self.hosted.has_ended = True
         if request.session:
             request.session.changed_state()
         if response.finish_reason == "empty":

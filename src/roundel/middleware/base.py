@@ -1,21 +1,31 @@
 """What the built-in middleware share: reaching an agent's model calls, and watching what a call has done."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeGuard
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeGuard, TypeVar
 
-from roundel.chat.ambient import model_middleware
+from roundel._util import Class
+from roundel.chat.ambient import current_context, within
 from roundel.chat.client import AGENT_PROVIDER, ChatClient
 from roundel.chat.exchange import Request, Response
+from roundel.chat.options import ChatOptions
 from roundel.chat.responder import Handler, Middleware, Respond, Responder
+from roundel.chat.tokens import settings_tokens
 from roundel.chat.updates import Emit, Notice, Update
 from roundel.errors import UsageError
 from roundel.tools.context import ToolContext
+from roundel.tools.tool import tool_specs
+
+T = TypeVar("T")
 
 
 def is_model(target: Responder) -> TypeGuard[ChatClient]:
     """Whether the target is a model itself, and no agent in either form."""
     return isinstance(target, ChatClient) and target.info.provider != AGENT_PROVIDER
+
+
+async def options_tokens(options: ChatOptions) -> int:
+    """What the instructions, the tools and the output schema take up."""
+    return settings_tokens(options, await tool_specs(options.tools or ()))
 
 
 def require_positive(**values: float) -> None:
@@ -47,8 +57,9 @@ class ModelMiddleware(Middleware):
         reach = Reach(self)
         if not self.reaches_tools:
             request = request.replace(hooks=(*request.hooks, reach.leave_for_tool))
-        outer = [each for each in model_middleware.get() if not (type(each) is Reach and self.duplicates(each.owner))]
-        with _model_calls_through((*outer, reach)):
+        chain = current_context().model_middleware
+        outer = [each for each in chain if not (type(each) is Reach and self.duplicates(each.owner))]
+        with within(model_middleware=(*outer, reach)):
             return await call_next(request, emit)
 
 
@@ -65,24 +76,20 @@ class Reach(Middleware):
         handler = self.owner.bind_model(target)
         return lambda request, emit, call_next: self(request, emit, lambda r, e: handler(r, e, call_next))
 
+    def get_service(self, service_type: Class[T]) -> T | None:
+        return self.owner.get_service(service_type)
+
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         # Other models that are asked from inside this call, such as a backup, meet only the layers further in.
-        chain = model_middleware.get()
-        with _model_calls_through(chain[chain.index(self) + 1 :] if self in chain else ()):
+        chain = current_context().model_middleware
+        further_in = chain[chain.index(self) + 1 :] if self in chain else ()
+        with within(model_middleware=further_in):
             return await call_next(request, emit)
 
     async def leave_for_tool(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
-        with _model_calls_through(tuple(each for each in model_middleware.get() if each is not self)):
+        others = tuple(each for each in current_context().model_middleware if each is not self)
+        with within(model_middleware=others):
             return await call_next()
-
-
-@contextmanager
-def _model_calls_through(chain: tuple[Handler, ...]) -> Iterator[None]:
-    token = model_middleware.set(chain)
-    try:
-        yield
-    finally:
-        model_middleware.reset(token)
 
 
 class Effects:

@@ -5,18 +5,18 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from contextvars import ContextVar
 from typing import Any
 
 from roundel._util import uninterrupted
+from roundel.chat.ambient import current_context, holding
 from roundel.chat.exchange import Request, Response
 from roundel.chat.responder import Respond
+from roundel.chat.tokens import message_tokens, text_tokens
 from roundel.chat.updates import CallDelta, Emit, ReasoningDelta, TextDelta, Update
 from roundel.errors import LimitError, ProviderError
-from roundel.middleware.base import ModelMiddleware, require_positive
+from roundel.middleware.base import ModelMiddleware, options_tokens, require_positive
 from roundel.middleware.lasting import Lasting
 from roundel.middleware.limits import Allowance, Per
-from roundel.middleware.tokens import message_tokens, options_tokens, text_tokens
 
 log = logging.getLogger("roundel.middleware")
 
@@ -66,9 +66,6 @@ class _Tab:
         self.budget, self.tokens = budget, 0
 
 
-_tabs: ContextVar[tuple[_Tab, ...]] = ContextVar("roundel.budget_tabs", default=())
-
-
 class TokenBudget(ModelMiddleware):
     """Refuses model calls once a caller has used `tokens` in a period of `seconds`, which their first call starts.
 
@@ -102,11 +99,8 @@ class TokenBudget(ModelMiddleware):
         if not await self.remaining():
             raise self._refusal()
         tab = _Tab(self)
-        token = _tabs.set((*_tabs.get(), tab))
-        try:
+        with holding(tab):
             response = await super().around_run(request, emit, call_next)
-        finally:
-            _tabs.reset(token)
         if (elsewhere := response.usage.total_tokens - tab.tokens) > 0:  # as by an agent on another server
             await self._charge(self._allowance.key(), elsewhere, held=0)
         return response
@@ -141,8 +135,8 @@ class TokenBudget(ModelMiddleware):
             await self._charge(key, used, held)
 
     async def _charge(self, key: str, used: int, held: int) -> None:
-        for tab in _tabs.get():
-            if tab.budget is self:
+        for tab in current_context().held:
+            if type(tab) is _Tab and tab.budget is self:
                 tab.tokens += used
         try:
             await uninterrupted(asyncio.ensure_future(self._store.add(key, used - held, self.seconds)))

@@ -10,7 +10,7 @@ from roundel._util import new_id
 from roundel.agents.adapter import AgentClient
 from roundel.agents.agent import DelegatingAgent, LayeredAgent
 from roundel.agents.chat_agent import ChatAgent
-from roundel.chat.ambient import current_run, model_middleware
+from roundel.chat.ambient import current_context, current_run
 from roundel.chat.client import ChatClient, DelegatingChatClient, LayeredClient
 from roundel.chat.exchange import Request
 from roundel.chat.messages import Message, Part, ToolCall, ToolResult
@@ -103,7 +103,7 @@ async def cache_key(target: Responder, request: Request) -> tuple[str, bool]:
     if not is_model(target):
         if unanswered(request.messages):
             raise UncacheableError("the agent has calls open")
-        for each in model_middleware.get():  # put there by outer layers, and yet to act
+        for each in current_context().model_middleware:  # put there by outer layers, and yet to act
             await described.add_declared(each.owner if type(each) is Reach else each)
     await described.add_target(target)
     await described.add_options(request.options)

@@ -8,16 +8,16 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from roundel.chat.client import ChatClient
+from roundel.chat.client import REMOTE_PROVIDER, ChatClient
 from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Media, Message, Part, Text, ToolCall, ToolResult, labelled_data
 from roundel.chat.options import ChatOptions
 from roundel.chat.pairing import paired
 from roundel.chat.responder import Handler, Respond
+from roundel.chat.tokens import clipped, message_tokens, text_tokens
 from roundel.chat.updates import Emit, discard
 from roundel.errors import ContextOverflowError, EmptyReplyError, ProviderError, UsageError
-from roundel.middleware.base import Effects, ModelMiddleware, require_positive
-from roundel.middleware.tokens import clipped, message_tokens, options_tokens, text_tokens
+from roundel.middleware.base import Effects, ModelMiddleware, options_tokens, require_positive
 
 log = logging.getLogger("roundel.middleware")
 
@@ -108,7 +108,7 @@ class Window(ModelMiddleware):
 
     def bind_model(self, client: ChatClient) -> Handler:
         # To the tool loop a remote agent is a model, but it keeps its own history and fits it to its own model.
-        return _unchanged if client.info.provider == "remote" else self
+        return _unchanged if client.info.provider == REMOTE_PROVIDER else self
 
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         if request.options.conversation_id:  # the provider holds the history, and we see only its end

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from roundel.chat.announcer import checked
-from roundel.chat.client import ChatClient, for_this_run
+from roundel.chat.client import ChatClient, call_model, for_this_run
 from roundel.chat.exchange import Request, Response
 from roundel.chat.responder import Handler, Respond, Responder
 from roundel.chat.updates import Emit, discard
@@ -81,4 +81,4 @@ class Fallback(ModelMiddleware):
 
 
 async def _ask_backup(client: ChatClient, request: Request, emit: Emit) -> Response[Any]:
-    return await for_this_run(client).respond(request, emit)
+    return await call_model(for_this_run(client), request, emit)

@@ -5,12 +5,11 @@ import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias
 
 from msgspec import json
 
-from roundel.chat.ambient import HostedRun, current_run
+from roundel.chat.ambient import HostedRun, current_run, holding, is_held
 from roundel.chat.exchange import Request, Response
 from roundel.chat.responder import Middleware, Respond
 from roundel.chat.updates import Emit
@@ -56,9 +55,6 @@ class _Slots:
         self.users = 0
 
 
-_held: ContextVar[tuple[_Slots, ...]] = ContextVar("roundel.slots", default=())
-
-
 class ConcurrencyLimit(Middleware):
     """Lets `limit` calls or runs work at once in this process. The rest wait in order, for `max_wait` seconds at most.
 
@@ -78,17 +74,16 @@ class ConcurrencyLimit(Middleware):
         in_use = self._lasting.get()
         place = (asyncio.get_running_loop(), self._allowance.key())
         slots = in_use.get(place) or in_use.setdefault(place, _Slots(self.limit))
-        if slots in _held.get():
+        if is_held(slots):
             return await call_next(request, emit)
         slots.users += 1
         try:
             await self._acquire(slots)
-            token = _held.set((*_held.get(), slots))
             try:
-                return await call_next(request, emit)
+                with holding(slots):
+                    return await call_next(request, emit)
             finally:
                 slots.free.release()
-                _held.reset(token)
         finally:
             slots.users -= 1
             if not slots.users:

@@ -12,7 +12,7 @@ from roundel._util import refuse_blank_credentials, resolved
 from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
 from roundel.chat.approvals import Answer, Approval
-from roundel.chat.client import ChatClient, ClientInfo
+from roundel.chat.client import REMOTE_PROVIDER, ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import output_format
@@ -75,7 +75,7 @@ class _AsModel(ChatClient):
 
     @property
     def info(self) -> ClientInfo:
-        return ClientInfo("remote", self._agent.name, self._agent._address)
+        return ClientInfo(REMOTE_PROVIDER, self._agent.name, self._agent._address)
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         session = request.parent

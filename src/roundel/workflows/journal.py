@@ -15,6 +15,7 @@ from msgspec import Raw, Struct
 
 from roundel._util import uninterrupted
 from roundel.agents.direct import RefusedError
+from roundel.chat.ambient import holding, is_held
 from roundel.chat.approvals import Approval
 from roundel.errors import LeaseLostError, LimitError, StoreError, UsageError
 from roundel.sessions.session import Session
@@ -32,7 +33,6 @@ _PATIENCE = 30.0
 """Seconds. A branch that never asks for its finished step cannot be told from one that is slow outside its steps."""
 _NULL = Raw(b"null")
 
-_inside: ContextVar[object] = ContextVar("roundel.workflows.inside", default=None)
 _busy_since: ContextVar[float] = ContextVar("roundel.workflows.busy_since")
 
 
@@ -115,7 +115,7 @@ class Journal:
     async def step(self, name: str, inputs: str, work: Work) -> bytes:
         if self._closed:  # as from a `finally` block, while the function is being stopped
             raise asyncio.CancelledError
-        if _inside.get() is self:
+        if is_held(self):
             raise UsageError(f"Step '{name}' was started inside another step. Call the outer function directly.")
         self._asked += 1
         self._repeats[inputs] = repeat = self._repeats.get(inputs, 0) + 1
@@ -158,11 +158,11 @@ class Journal:
         """Do a step and save its outcome. Returns what it raised."""
         cause = None
         self._running += 1
-        token = _inside.set(self)
         try:
             try:
                 if entry.value == _NULL:
-                    entry.value = Raw(await work(entry.key))
+                    with holding(self):
+                        entry.value = Raw(await work(entry.key))
             except (Paused, *_ENDS_THE_RUN):
                 raise
             except Exception as error:
@@ -174,7 +174,6 @@ class Journal:
         except _ENDS_THE_RUN as error:
             self._fatal = error
         finally:
-            _inside.reset(token)
             self._running -= 1
             self._events += 1
             if self._paused or self._fatal:

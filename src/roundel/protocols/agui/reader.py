@@ -304,7 +304,7 @@ def _is_of_unknown_type(data: bytes) -> bool:
 def _read_usage(given: Json) -> Usage:
     names = ("inputTokens", "outputTokens", "cachedInputTokens", "cacheWriteInputTokens", "reasoningTokens")
     values = [given.get(name) or 0 for name in names] + [given.get("provider"), given.get("model")]
-    return convert(dict(zip(Usage.__struct_fields__, values, strict=True)), Usage)
+    return convert(dict(zip(Usage.__struct_fields__, values, strict=False)), Usage)
 
 
 _REPEATED = ("length", "refusal")  # the notices that a `ReplyBuilder` gives again

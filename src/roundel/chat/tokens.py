@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from msgspec import json
 
 from roundel.chat.messages import Media, Message, Part, ProviderStep, Reasoning, Text, ToolCall
-from roundel.chat.options import ChatOptions
+from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import output_format
-from roundel.tools.tool import tool_specs
 
 BYTES_PER_TOKEN = 3
 _PER_MESSAGE = 4
@@ -41,10 +40,11 @@ def _parts_tokens(parts: Sequence[Part]) -> int:
     return total
 
 
-async def options_tokens(options: ChatOptions) -> int:
+def settings_tokens(options: ChatOptions, tools: Sequence[ToolSpec]) -> int:
     """What the instructions, the tools and the output schema take up."""
-    schemas = [*await tool_specs(options.tools or ()), *filter(None, [output_format(options.response_format)])]
-    return text_tokens(options.instructions or "") + sum(len(json.encode(s)) for s in schemas) // BYTES_PER_TOKEN
+    schemas = [*tools, *filter(None, [output_format(options.response_format)])]
+    size = sum(len(json.encode(schema)) for schema in schemas)
+    return text_tokens(options.instructions or "") + size // BYTES_PER_TOKEN
 
 
 def clipped(text: str, tokens: int) -> str:
