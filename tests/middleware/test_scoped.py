@@ -8,9 +8,9 @@ import pytest
 
 from roundel import Message, Response, Usage, as_agent, current_run
 from roundel.hosting import Caller
-from roundel.middleware import ConcurrencyLimit, MemoryBudgets, RateLimit, TokenBudget
+from roundel.middleware import Cache, ConcurrencyLimit, MemoryBudgets, RateLimit, TokenBudget
 from roundel.testing import ScriptedClient
-from tests.support.agui import Client, connect, new_host, user
+from tests.support.agui import CALLERS, Client, connect, new_host, user
 from tests.support.serving import until
 
 
@@ -110,3 +110,17 @@ async def test_what_the_host_keeps_does_not_grow_with_its_requests():
         gc.collect()
         assert len(built) <= 1
     assert set(kept) == {1}
+
+
+async def test_a_cache_answers_later_requests_of_the_same_caller_until_they_are_erased():
+    asked = ScriptedClient("First", "Second", "Third")
+    host = new_host()
+    host.agent("desk", lifetime="scoped")(lambda: as_agent(asked.use(Cache())))
+    host.map_agui("/agui", "desk")
+    async with connect(host) as ada:
+        assert (await ada.run(user("1"), thread="a")).text == "First"
+        gc.collect()
+        assert (await ada.run(user("1"), thread="b")).text == "First"
+        assert (await Client(ada.http, ada.url, "bob").run(user("1"))).text == "Second"
+        await host.erase(CALLERS["ada"])
+        assert (await ada.run(user("1"), thread="c")).text == "Third"

@@ -20,6 +20,7 @@ from roundel.errors import OutputError, UsageError
 from roundel.middleware.base import Effects, require_positive
 from roundel.middleware.cache_key import UncacheableError, cache_key, key_prefix
 from roundel.middleware.cache_stores import CacheStore, MemoryCache, SqliteCache
+from roundel.middleware.lasting import Lasting
 
 log = logging.getLogger("roundel.middleware")
 _caches: "WeakSet[Cache]" = WeakSet()  # a host cannot see into its agents' factories to find them
@@ -56,6 +57,8 @@ class Cache(Middleware):
         self.store, self.ttl = MemoryCache() if store is None else store, ttl
         self.hits = self.misses = self.bypassed = 0
         self._flights: dict[tuple[asyncio.AbstractEventLoop, str], _Flight] = {}
+        # The default store would end with a scoped agent's request, so the first such cache serves for the later ones.
+        self._first = Lasting(self, apart=ttl) if store is None else None
         _caches.add(self)
 
     def bind(self, target: Responder) -> Handler:
@@ -71,7 +74,8 @@ class Cache(Middleware):
             self.bypassed += 1
             (_warn_once if reason.lasting else log.debug)(f"Not cached, because {reason}.")
         else:
-            return await self._share(key, offers_tools, request, emit, call_next)
+            cache = self._first.get() if self._first else self
+            return await cache._share(key, offers_tools, request, emit, call_next)
         return await call_next(request, emit)
 
     async def _share(

@@ -17,15 +17,16 @@ class Lasting(Generic[T]):
     """A middleware's state, which in a host outlives the request that built it.
 
     An object that was built before the host started has its own. All that are built later by the same code share
-    the first one's, as if that code had run once. So a host keeps one value for each such place in the program.
+    the first one's, as if that code had run once. So a host keeps one value for each such place in the program,
+    and for each value of `apart`.
     """
 
     __slots__ = ("_built_at", "_own", "_place")
 
-    def __init__(self, own: T) -> None:
+    def __init__(self, own: T, apart: Hashable = None) -> None:
         self._own = own
         self._built_at = time.perf_counter()
-        self._place: tuple[object, Hashable] = (type(own), _calling_code())
+        self._place: tuple[object, ...] = (type(own), apart, _calling_code())
 
     def get(self) -> T:
         """The state for the current run."""
