@@ -27,9 +27,10 @@ if TYPE_CHECKING:
     from roundel.codeact.tool import CodeAct
     from roundel.hosting.in_process import as_openai, as_openai_sync
 
-__getattr__ = lazy_exports(
-    __name__, {"CodeAct": "codeact.tool", "as_openai": "hosting.in_process", "as_openai_sync": "hosting.in_process"}
-)
+if not TYPE_CHECKING:  # or type checkers would accept any name
+    __getattr__ = lazy_exports(
+        __name__, {"CodeAct": "codeact.tool", "as_openai": "hosting.in_process", "as_openai_sync": "hosting.in_process"}
+    )
 __version__ = "0.1.0"
 
 __all__ = [

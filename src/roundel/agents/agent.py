@@ -12,7 +12,7 @@ from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Messages
 from roundel.chat.options import ChatOptions
-from roundel.chat.output import NO_OUTPUT, Value
+from roundel.chat.output import Value
 from roundel.chat.responder import Handler, Layer, Responder, make_request
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
@@ -39,7 +39,7 @@ class Agent(Responder):
         session: Session | None = None,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: TypeForm[Value] = NO_OUTPUT,
+        output: TypeForm[Value] = None,  # type: ignore[assignment]
         output_retries: int = 2,
     ) -> Response[Value]:
         """Take one turn. If the response has `approvals`, the run paused: call again with `resume`.
@@ -56,7 +56,7 @@ class Agent(Responder):
         session: Session | None = None,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: TypeForm[Value] = NO_OUTPUT,
+        output: TypeForm[Value] = None,  # type: ignore[assignment]
         output_retries: int = 2,
     ) -> Stream[Value]:
         """Like `run`, with updates as they come."""
@@ -70,7 +70,7 @@ class Agent(Responder):
         session: Session | None = None,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: TypeForm[Value] = NO_OUTPUT,
+        output: TypeForm[Value] = None,  # type: ignore[assignment]
         output_retries: int = 2,
     ) -> Response[Value]:
         """`run`, for scripts that have no event loop."""

@@ -15,7 +15,7 @@ from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Messages
 from roundel.chat.metering import metered_call
 from roundel.chat.options import ChatOptions
-from roundel.chat.output import NO_OUTPUT, Value
+from roundel.chat.output import Value
 from roundel.chat.responder import Handler, Layer, Responder, make_request, respond_announced
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
@@ -54,7 +54,7 @@ class ChatClient(Responder):
         *,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: TypeForm[Value] = NO_OUTPUT,
+        output: TypeForm[Value] = None,  # type: ignore[assignment]
         output_retries: int = 2,
     ) -> Response[Value]:
         """Get the whole response. With `output`, its `value` is the answer parsed as that type."""
@@ -66,7 +66,7 @@ class ChatClient(Responder):
         *,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: TypeForm[Value] = NO_OUTPUT,
+        output: TypeForm[Value] = None,  # type: ignore[assignment]
         output_retries: int = 2,
     ) -> Stream[Value]:
         """Like `complete`, with updates as they come."""
@@ -79,7 +79,7 @@ class ChatClient(Responder):
         *,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
-        output: TypeForm[Value] = NO_OUTPUT,
+        output: TypeForm[Value] = None,  # type: ignore[assignment]
         output_retries: int = 2,
     ) -> Response[Value]:
         """`complete`, for scripts that have no event loop."""

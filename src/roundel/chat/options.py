@@ -37,6 +37,7 @@ class OptionChanges(TypedDict, total=False):
     reasoning_effort: str | None
     stop: Sequence[str]
     tools: "Sequence[ToolLike]"
+    provider_tools: Sequence[str | Mapping[str, Any]]
     tool_choice: str | None
     parallel_tool_calls: bool | None
     response_format: Any

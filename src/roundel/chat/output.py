@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter, ValidationError
 
 Value = TypeVar("Value", default=None)
-"""The type that `output=` names, and None without it."""
-NO_OUTPUT: Any = None
-"""The default of `output=`. In a union with None, mypy would not read `Verdict | None` as a type."""
+"""The type that `output=` names, and None without it.
+
+That parameter is a bare `TypeForm[Value]`: in a union with None, mypy would not read `Verdict | None` as a type.
+"""
 
 _FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
 

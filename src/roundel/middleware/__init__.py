@@ -53,4 +53,5 @@ _MODULES = {
     "redis": ("RedisBudgets", "RedisCache", "RedisRates"),  # not in __all__: a star import would need the extra
     "telemetry": ("Telemetry",),
 }
-__getattr__ = lazy_exports(__name__, {name: module for module, names in _MODULES.items() for name in names})
+if not TYPE_CHECKING:  # or type checkers would accept any name
+    __getattr__ = lazy_exports(__name__, {name: module for module, names in _MODULES.items() for name in names})

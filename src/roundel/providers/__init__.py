@@ -12,13 +12,14 @@ if TYPE_CHECKING:
     from roundel.providers.openai_responses import OpenAIResponses
 
 __all__ = ["Anthropic", "Local", "OpenAIChat", "OpenAIResponses", "client_for"]
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "Anthropic": "anthropic",
-        "Local": "local",
-        "OpenAIChat": "openai_chat",
-        "OpenAIResponses": "openai_responses",
-        "client_for": "named",
-    },
-)
+if not TYPE_CHECKING:  # or type checkers would accept any name
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "Anthropic": "anthropic",
+            "Local": "local",
+            "OpenAIChat": "openai_chat",
+            "OpenAIResponses": "openai_responses",
+            "client_for": "named",
+        },
+    )

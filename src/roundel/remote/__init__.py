@@ -9,4 +9,5 @@ if TYPE_CHECKING:
     from roundel.remote.agui import AGUIAgent
 
 __all__ = ["A2AAgent", "AGUIAgent"]
-__getattr__ = lazy_exports(__name__, {"A2AAgent": "a2a", "AGUIAgent": "agui"})
+if not TYPE_CHECKING:  # or type checkers would accept any name
+    __getattr__ = lazy_exports(__name__, {"A2AAgent": "a2a", "AGUIAgent": "agui"})
