@@ -21,6 +21,7 @@ from roundel.errors import RoundelError, ToolError
 from roundel.sessions.session import Session
 from roundel.sessions.store import SessionKey, SessionStore
 from roundel.tools.context import ToolContext
+from roundel.tools.injection import Injected
 from roundel.tools.tool import Tool, ToolSource, tool
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ __all__ = [
     "DelegatingChatClient",
     "Emit",
     "HostedRun",
+    "Injected",
     "Media",
     "Message",
     "Middleware",

@@ -20,7 +20,7 @@ from roundel.chat.updates import Emit, MessageDone
 from roundel.errors import LeaseLostError, LimitError, StoreError, ToolError
 from roundel.sessions.session import Session
 from roundel.tools.context import Paused, ToolContext
-from roundel.tools.results import error_result, from_exception, to_result, unknown_outcome
+from roundel.tools.results import error_result, from_exception, never_began, to_result, unknown_outcome
 from roundel.tools.tool import Arguments, Tool
 
 Job = Callable[[], Coroutine[Any, Any, object]]
@@ -29,13 +29,14 @@ Job = Callable[[], Coroutine[Any, Any, object]]
 class OpenCall(Struct, omit_defaults=True):
     """A call that outlives its run, or must be known after a crash.
 
-    It is "asked" of a person, "claimed" once approved and about to run, left to the "caller", or "paused" inside a
-    resumable tool. `key` is its idempotency key, and the id of its result.
+    It is "asked" of a person, "claimed" once approved and about to run, left to the "caller", "paused" inside a
+    resumable tool, or "queued" behind one of those when calls run in order.
+    `key` is its idempotency key, and the id of its result.
     """
 
     call: ToolCall
     key: str
-    status: Literal["asked", "claimed", "caller", "paused"]
+    status: Literal["asked", "claimed", "caller", "paused", "queued"]
     approvals: Sequence[Approval] = ()
 
 
@@ -76,7 +77,16 @@ def _refusal(approval: Approval, answer: Answer | None) -> str | None:
 class Calls:
     """The tool calls of one run. Results go to the session, to `emit` and to `produced` as they come."""
 
-    def __init__(self, session: Session, tools: Mapping[str, Tool | ToolSpec], request: Request, emit: Emit) -> None:
+    def __init__(
+        self,
+        session: Session,
+        tools: Mapping[str, Tool | ToolSpec],
+        request: Request,
+        emit: Emit,
+        *,
+        in_order: bool = False,
+    ) -> None:
+        self._in_order = in_order
         self._session, self._tools, self._request, self._emit = session, tools, request, emit
         self.open = _load(session)
         self.produced: list[Message] = []
@@ -122,13 +132,18 @@ class Calls:
         self.open = {id: each for id, each in self.open.items() if id not in answered}
         self._store()
         await self._together([job for each in list(self.open.values()) if (job := self._continue(each))])
+        if self.open and all(each.status == "queued" for each in self.open.values()) and not self.user_went_on:
+            queued = [(each.call, each.key) for each in self.open.values()]
+            self.open = {}
+            self._store()
+            await self._start_in_order(queued)
         if not self.approvals and not self.model_approvals:
             for each in list(self.open.values()) if self.user_went_on else ():
                 self._finish(error_result(each.call, "There is no result: the user went on without one."), each.key)
 
     def _continue(self, open: OpenCall) -> Job | None:
         call = open.call
-        if open.status == "caller":
+        if open.status in ("caller", "queued"):
             return None
         if open.status == "claimed":
             self._finish(unknown_outcome(call, "was interrupted"), open.key)
@@ -146,9 +161,29 @@ class Calls:
 
     async def start(self, message: Message, calls: Sequence[ToolCall]) -> None:
         """Deal with the calls in a new assistant message."""
+        keyed = [
+            (call, hashlib.blake2s(f"{message.id} {call.id}".encode(), digest_size=16).hexdigest()) for call in calls
+        ]
+        if self._in_order:
+            await self._start_in_order(keyed)
+        else:
+            await self._start_together(keyed)
+
+    async def _start_in_order(self, calls: Sequence[tuple[ToolCall, str]]) -> None:
+        waiting = iter(calls)
+        try:
+            for call, key in waiting:
+                if self.open:
+                    self._keep(OpenCall(call, key, "queued"))
+                else:
+                    await self._start_together([(call, key)])
+        finally:
+            for call, key in waiting:
+                self._finish(never_began(call), key)
+
+    async def _start_together(self, calls: Sequence[tuple[ToolCall, str]]) -> None:
         jobs: list[Job] = []
-        for call in calls:
-            key = hashlib.blake2s(f"{message.id} {call.id}".encode(), digest_size=16).hexdigest()
+        for call, key in calls:
             if type(self._tools.get(call.name)) is ToolSpec and call.unparsed is None:
                 self._keep(OpenCall(call, key, "caller"))
             elif checked := self._check(call, key):
@@ -219,7 +254,7 @@ class Calls:
             except Paused as paused:
                 self._keep(OpenCall(call, key, "paused", list(paused.approvals)))
             except (asyncio.CancelledError, LeaseLostError, LimitError, StoreError):
-                self._finish(unknown_outcome(call, "was cancelled"), key, tool)
+                self._finish(never_began(call) if ctx.is_queued else unknown_outcome(call, "was cancelled"), key, tool)
                 raise
             except Exception as error:
                 result = from_exception(call, error, consequential=approved or tool.resumable)

@@ -48,7 +48,7 @@ class Loop:
         self._client, self._info, self._request, self._session = for_this_run(client), client.info, request, session
         # The client gets declarations only: one that is itself an agent must hand our calls back to us.
         self._options = options.replace(tools=[t if type(t) is ToolSpec else t.spec for t in tools.values()])  # type: ignore[union-attr]
-        self._calls = Calls(session, tools, request, emit)
+        self._calls = Calls(session, tools, request, emit, in_order=options.parallel_tool_calls is False)
         self._announcer = Announcer(emit, self._calls.record)
 
     async def run(self, max_model_calls: int | None) -> Response[Any]:

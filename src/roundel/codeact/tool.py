@@ -62,12 +62,14 @@ class CodeAct(ToolSource):
         self._sandbox = Sandbox(
             dict(env or {}), _opened(mounts), max_seconds, max_sleep, max_memory, max_output, max_calls
         )
+        self.known_tools = [each for each in self._given if isinstance(each, Tool | ToolSource)]
         self._tool = None
         if not any(isinstance(each, ToolSource) for each in self._given):
             self._tool = self._with_functions(self._given)
 
     async def list_tools(self) -> Sequence[Tool]:
-        return [self._tool or self._with_functions((await resolve_tools(self._given)).values())]
+        functions = await resolve_tools(self._given)  # which also checks that this run has what they need
+        return [self._tool or self._with_functions(functions.values())]
 
     def _with_functions(self, tools: Iterable[Any]) -> Tool:
         functions: dict[str, Tool] = {}

@@ -27,6 +27,7 @@ from roundel.hosting.runs import Runner
 from roundel.middleware.cache import erase_cached
 from roundel.runtime.limits import Limits
 from roundel.runtime.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
+from roundel.runtime.tool_check import check_tools
 from roundel.sessions.store import SessionStore
 from roundel.stores import store_from_url
 
@@ -114,19 +115,24 @@ class Host:
         """Raise on a mapped name that is not registered, a missing dependency, a cycle or a captive dependency."""
         self.gate.directory.check(self._agents_with_stores())
         self.gate.services.check()
+        check_tools([each.target for each in self.gate.directory.mappings], self.gate.services)
         if self.gate.durable:
             self.gate.durable.check(self.gate.services)
 
     @overload
-    def service(self, factory: F, /, *, lifetime: Lifetime = "singleton") -> F: ...
+    def service(self, factory: F, /, *, lifetime: Lifetime = "singleton", concurrent: bool = False) -> F: ...
     @overload
-    def service(self, /, *, lifetime: Lifetime = "singleton") -> Callable[[F], F]: ...
-    def service(self, factory: Any = None, /, *, lifetime: Lifetime = "singleton") -> Any:
-        """Register a class, or a factory as the type that it returns or yields. Parameters are injected by type."""
+    def service(self, /, *, lifetime: Lifetime = "singleton", concurrent: bool = False) -> Callable[[F], F]: ...
+    def service(self, factory: Any = None, /, *, lifetime: Lifetime = "singleton", concurrent: bool = False) -> Any:
+        """Register a class, or a factory as the type that it returns or yields. Parameters are injected by type.
+
+        Tool calls take turns with a scoped service, unless `concurrent` says that it is safe to use at once.
+        """
 
         def register(factory: F) -> F:
             kind = provided_type(factory)
-            self._register((kind, None), Registration(factory, lifetime, type_name(kind), "service"))
+            registration = Registration(factory, lifetime, type_name(kind), "service", takes_turns=not concurrent)
+            self._register((kind, None), registration)
             return factory
 
         return register if factory is None else register(factory)

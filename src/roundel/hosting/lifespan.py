@@ -15,6 +15,7 @@ from roundel.errors import UsageError
 from roundel.hosting.agents import named
 from roundel.hosting.gate import Gate
 from roundel.runtime.services import Scope
+from roundel.runtime.tool_check import check_tools
 from roundel.sessions.store import SessionStore
 
 log = logging.getLogger("roundel.hosting")
@@ -72,7 +73,7 @@ async def _build_singletons(gate: Gate, singletons: Scope) -> list[SessionStore]
         if registration.lifetime == "singleton":
             built = await singletons.resolve((kind, name))
             if kind is Agent and name:
-                named(built, name)
+                check_tools([named(built, name)], gate.services)
             elif kind is SessionStore and name:
                 stores.append(await gate.store_of(singletons, name))
                 await built.open()

@@ -4,12 +4,13 @@ import asyncio
 import inspect
 import logging
 import typing
-from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from roundel._util import Class
 from roundel.errors import UsageError
+from roundel.runtime.turns import Queues, Turn, current_turn
 
 T = TypeVar("T")
 log = logging.getLogger("roundel.hosting")
@@ -21,14 +22,20 @@ _MISSING: Any = object()
 
 
 class Registration:
-    """How one service is built. A factory may be sync or async, and may yield to clean up afterwards."""
+    """How one service is built. A factory may be sync or async, and may yield to clean up afterwards.
 
-    def __init__(self, factory: Callable[..., Any], lifetime: Lifetime, name: str, kind: str) -> None:
+    With `takes_turns`, parallel tool calls may not use the service, or the scoped ones that it was built from, at once.
+    """
+
+    def __init__(
+        self, factory: Callable[..., Any], lifetime: Lifetime, name: str, kind: str, *, takes_turns: bool = False
+    ) -> None:
         if lifetime not in ("singleton", "scoped", "transient"):
             raise UsageError(f'lifetime is "singleton", "scoped" or "transient", not {lifetime!r}.')
         self.factory, self.lifetime, self.name, self.kind = factory, lifetime, name, kind
         self.needs: dict[str, Key] = {}
         self.yields = _yields(factory)
+        self.takes_turns = takes_turns and lifetime != "singleton"
 
     def __str__(self) -> str:
         return f"{self.kind} '{self.name}'"
@@ -71,11 +78,30 @@ class Services:
         self.registrations: dict[Key, Registration] = {}
         self.overrides: dict[Key, Any] = {}
         self.given: set[Key] = {(kind, None) for kind in given}
+        self.any_takes_turns = False
 
     def add(self, key: Key, registration: Registration) -> None:
         if key in self.registrations or key in self.given:
             raise UsageError(f"The {registration} is already provided. In a test, use host.override().")
         self.registrations[key] = registration
+        self.any_takes_turns |= registration.takes_turns
+
+    def provides(self, kind: object) -> bool:
+        """Whether a request's scope has a service of this type."""
+        return (kind, None) in self.registrations or (kind, None) in self.given
+
+    def used_by(self, key: Key) -> set[Key]:
+        """The scoped services that a tool call must have to itself, to use this one."""
+        registration = self.registrations.get(key)
+        if registration is None or not registration.takes_turns:
+            return set()
+        used = {key} if registration.lifetime == "scoped" else set()
+        return used.union(*map(self.used_by, registration.needs.values()))
+
+    def used_to_build(self, key: Key) -> set[Key]:
+        """The same for running its factory, and those of the services that it needs."""
+        needs = self.registrations[key].needs.values() if key in self.registrations else ()
+        return self.used_by(key).union(*map(self.used_to_build, needs))
 
     @contextmanager
     def override(self, key: Key, value: object) -> Iterator[None]:
@@ -155,7 +181,7 @@ class Services:
 class Scope:
     """The services of one request, or a host's singletons."""
 
-    __slots__ = ("_building", "_built", "_closed", "_open", "_root", "_services")
+    __slots__ = ("_building", "_built", "_closed", "_open", "_queues", "_root", "_services")
 
     def __init__(self, services: Services, root: "Scope | None" = None) -> None:
         self._services, self._root = services, root
@@ -163,6 +189,25 @@ class Scope:
         self._building: dict[Key, asyncio.Lock] = {}
         self._open: list[Any] = []
         self._closed = False
+        self._queues: Queues = {}
+
+    def provides(self, kind: object) -> bool:
+        """Whether there is a service of this type."""
+        return self._services.provides(kind)
+
+    def new_turn(self, deadline: asyncio.Timeout) -> Turn | None:
+        """For a tool call to hold while it runs. None in a host where no call ever has to wait."""
+        if not self._services.any_takes_turns:
+            return None
+        return Turn(self._queues, current_turn(self._queues), deadline)
+
+    async def take_turn(self, kinds: Iterable[object], held: Iterable[object]) -> None:
+        """In a tool call, wait for the services of these types, and for those among the objects that the tool holds."""
+        if turn := current_turn(self._queues):
+            held_ids = set(map(id, held))
+            keys: list[Key] = [(kind, None) for kind in kinds]
+            keys += [key for key, built in self._built.items() if id(built) in held_ids]
+            await turn.take({used for key in keys for used in self._services.used_by(key)})
 
     def give(self, values: Mapping[type, object]) -> None:
         """Hand the scope its request's own objects."""
@@ -170,8 +215,23 @@ class Scope:
             self._built[kind, None] = value
 
     async def get(self, kind: Class[T], name: str | None = None) -> T:
-        """The service of this type. An agent or its store is asked for by name: `get(Agent, "support")`."""
-        return await self.resolve((kind, name))  # type: ignore[no-any-return]
+        """The service of this type. An agent or its store is asked for by name: `get(Agent, "support")`.
+
+        A tool call waits for its turn with a scoped service, and then has it to itself until the call ends.
+        """
+        return await self._resolve_in_turn((kind, name))  # type: ignore[no-any-return]
+
+    async def _resolve_in_turn(self, key: Key) -> Any:
+        turn = current_turn(self._queues)
+        if turn is None:
+            return await self.resolve(key)
+        await turn.take(self._services.used_by(key))
+        if key in self._built:
+            return await self.resolve(key)
+        # A service that is safe to share may still be built from one that is not.
+        with turn.briefly() as building:
+            await building.take(self._services.used_to_build(key))
+            return await self.resolve(key)
 
     async def resolve(self, key: Key) -> Any:
         services = self._services

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -51,8 +52,11 @@ class ToolContext:
         self.resume, self.hooks = resume, hooks
         self.run: HostedRun | None = current_run()
         self.usages: list[Usage] = []
+        self.is_queued = False  # while the call waits for its services, and so has done nothing
+        self.thread: Future[Any] | None = None  # a sync tool's, which may outlast the call
         self._emit: Emit | None = emit
-        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
 
     @property
     def state(self) -> Any:
@@ -80,7 +84,7 @@ class ToolContext:
 
     def emit(self, update: Update) -> None:
         """Send any update. It is dropped if the call has already ended."""
-        if threading.get_ident() != self._thread:
+        if threading.get_ident() != self._loop_thread:
             self._loop.call_soon_threadsafe(self.emit, update)
         elif self._emit:
             self._emit(update)

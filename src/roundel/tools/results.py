@@ -38,6 +38,11 @@ def unknown_outcome(call: ToolCall, cause: str) -> ToolResult:
     )
 
 
+def never_began(call: ToolCall) -> ToolResult:
+    """For a call that was still waiting for its turn when the run stopped."""
+    return error_result(call, "The call was not run: the run stopped before its turn came.")
+
+
 def from_exception(call: ToolCall, error: Exception, *, consequential: bool) -> ToolResult:
     """Only a `ToolError` speaks to the model. Anything else may hold secrets, and goes to the log."""
     if isinstance(error, ToolError):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from roundel.errors import UsageError
 from roundel.tools.context import ToolContext
+from roundel.tools.injection import Need, need_of
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -23,6 +24,7 @@ class Signature(NamedTuple):
     schema: dict[str, Any]
     adapter: "TypeAdapter[dict[str, Any]]"
     context: str | None
+    needs: tuple[Need, ...]
 
 
 class _Definition(NamedTuple):
@@ -99,7 +101,7 @@ def _read(function: Callable[..., Any]) -> Signature:
     described = {param.arg_name: param.description for param in doc.params}
     # What a partial has bound is the program's choice, such as a tenant: the model must not be able to replace it.
     bound = function.keywords if isinstance(function, functools.partial) else {}
-    fields, context = {}, None
+    fields, context, needs = {}, None, []
     try:
         parameters = inspect.signature(function, eval_str=True).parameters.values()
         is_typed = any(parameter.annotation is not parameter.empty for parameter in parameters)
@@ -108,7 +110,11 @@ def _read(function: Callable[..., Any]) -> Signature:
                 raise UsageError(f"Tool '{name}' has the parameter '{parameter}'. Tools take only named parameters.")
             if parameter.annotation in (ToolContext, ToolContext | None):
                 context = parameter.name
-            elif parameter.name not in bound and not _is_captured(parameter, is_typed):
+            elif parameter.name in bound:
+                continue
+            elif need := need_of(parameter):
+                needs.append(need)
+            elif not _is_captured(parameter, is_typed):
                 fields[parameter.name] = _field(parameter, described.get(parameter.name))
         arguments = with_config(ConfigDict(extra="forbid"))(TypedDict("Arguments", fields))  # type: ignore[operator]
         adapter = TypeAdapter(arguments)
@@ -120,7 +126,7 @@ def _read(function: Callable[..., Any]) -> Signature:
         ) from error
     for titled in (schema, *schema["properties"].values()):
         titled.pop("title", None)
-    return Signature((doc.description or "").strip(), schema, adapter, context)
+    return Signature((doc.description or "").strip(), schema, adapter, context, tuple(needs))
 
 
 def _is_captured(parameter: inspect.Parameter, is_typed: bool) -> bool:

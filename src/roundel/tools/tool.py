@@ -20,6 +20,7 @@ from roundel.chat.options import ToolSpec
 from roundel.chat.output import describe_problems
 from roundel.errors import ToolError, UsageError
 from roundel.tools.context import ToolContext
+from roundel.tools.injection import Need, check_current_run, injected, taking_turns
 from roundel.tools.schema import signature_of
 
 log = logging.getLogger("roundel.tools")
@@ -43,6 +44,7 @@ class Tool(ABC):
     """
 
     resumable = False
+    needs: Sequence[Need] = ()
 
     def __init__(
         self,
@@ -91,8 +93,9 @@ class Tool(ABC):
         for hook in reversed(ctx.hooks):
             call_next = functools.partial(hook, ctx, call_next)
         try:
-            async with asyncio.timeout(self.timeout):
-                return await call_next()
+            async with asyncio.timeout(self.timeout) as deadline:
+                with taking_turns(ctx, deadline):
+                    return await call_next()
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -132,6 +135,7 @@ class FunctionTool(Tool):
         name = name or getattr(named, "__name__", type(named).__name__)
         super().__init__(ToolSpec(name, description or self._signature.description, self._signature.schema), **settings)
         self._description = description
+        self.needs = self._signature.needs
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -159,14 +163,13 @@ class FunctionTool(Tool):
             raise ToolError(f"Invalid arguments: {describe_problems(error)}") from error
 
     async def invoke(self, arguments: Arguments, ctx: ToolContext) -> Any:
+        arguments = arguments | await injected(self.function, self.needs, ctx)
         if self._signature.context:
             arguments = {**arguments, self._signature.context: ctx}
         if self._is_async:
             return await self.function(**arguments)
-        call = functools.partial(_call_in_thread, self.function, arguments)
-        return await resolved(
-            await asyncio.get_running_loop().run_in_executor(_threads, contextvars.copy_context().run, call)
-        )
+        ctx.thread = _threads.submit(contextvars.copy_context().run, _call_in_thread, self.function, arguments)
+        return await resolved(await asyncio.wrap_future(ctx.thread))
 
 
 def _call_in_thread(function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -199,6 +202,9 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
 
 class ToolSource(ABC):
     """Tools that are looked up at the start of each run, such as an MCP server's."""
+
+    known_tools: "Sequence[Tool | ToolSource]" = ()
+    """Those that it is known to use before any run, for a host to check at start-up."""
 
     @abstractmethod
     async def list_tools(self) -> Sequence[Tool]:
@@ -234,9 +240,11 @@ async def resolve_tools(given: Iterable[Any]) -> dict[str, Tool | ToolSpec]:
     entries: dict[str, object] = {}
     for entry in map(as_tool, given):
         for each in await entry.list_tools() if isinstance(entry, ToolSource) else (entry,):
-            if type(each) is ToolSpec:
+            if isinstance(each, ToolSpec):
                 found.setdefault(each.name, each)
             elif (first := entries.get(each.name)) is None:
+                if each.needs:
+                    check_current_run(each.name, each.needs)
                 found[each.name], entries[each.name] = each, entry
             elif first is not entry and (isinstance(first, ToolSource) or isinstance(entry, ToolSource)):
                 raise UsageError(
