@@ -56,9 +56,16 @@ def test_a_plain_schema_keeps_every_field_and_describes_the_constraints_that_it_
 
 
 def test_references_that_loop_or_multiply_unfold_to_a_bounded_size():
-    assert plain_schema(Tree.model_json_schema())["properties"]["children"]["items"] == {"type": "object"}
+    assert plain_schema(Tree.model_json_schema())["properties"]["children"]["items"]["type"] == "object"
     levels = {str(n): {"properties": {side: {"$ref": f"#/$defs/{n + 1}"} for side in "abc"}} for n in range(60)}
     assert len(json.dumps(plain_schema({"$ref": "#/$defs/0", "$defs": levels}))) < 20_000
+
+
+def test_notes_inside_notes_stay_small():
+    schema = {"type": "string"}
+    for _ in range(40):
+        schema = {"not": {}, "allOf": [{"not": schema}]}
+    assert len(json.dumps(plain_schema(schema))) < 100_000
 
 
 def closed_schema(schema):
@@ -100,9 +107,13 @@ KEYWORDS = st.sampled_from(
         "additionalProperties",
         "description",
         "a",
+        "$id",
+        "prefixItems",
+        "enum",
+        "maxItems",
     ]
 )
-LEAVES = st.sampled_from(["object", "array", "#", "#/$defs/a", None, True, 1])
+LEAVES = st.sampled_from(["object", "array", "#", "#/$defs/a", "#/properties/a", "//[", None, True, 1])
 NODES = st.recursive(
     LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=4), max_leaves=12
 )
@@ -113,5 +124,5 @@ def test_whatever_a_client_calls_a_schema_is_adapted_without_error_or_change(sch
     before = copy.deepcopy(schema)
     adapted = tool_schema(schema)
     for adapt in (plain_schema, strict_schema, closed_schema):
-        json.dumps(adapt(adapted))
+        json.dumps([adapt(adapted), adapt(schema)])
     assert (adapted["type"], schema) == ("object", before)

@@ -5,185 +5,281 @@ are validated against the original.
 """
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache, wraps
+from graphlib import CycleError, TopologicalSorter
+from typing import TypeVar, cast
 
 from msgspec import json
 
 from roundel.protocols.prompt import Json
+from roundel.protocols.schema_parts import (
+    DEFINITIONS,
+    fields_of,
+    joined,
+    keeping,
+    listed,
+    map_children,
+    noting,
+    required_of,
+    types_of,
+    without,
+)
+from roundel.protocols.schema_references import Unfolder, with_simple_references
 
-_MAPS = ("properties", "$defs", "definitions")
-_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SINGLES = ("items", "additionalProperties")
-_NOT_AT_THE_TOP = frozenset(("anyOf", "oneOf", "allOf", "enum", "const", "not"))
-_SILENT = frozenset(("title", "$schema", "$id", "$comment", "discriminator", "$defs", "definitions"))
+T = TypeVar("T")
+
+_UNIONS = ("anyOf", "oneOf")
+_NOT_AT_THE_TOP = frozenset(("$ref", "allOf", "enum", "const", "not", *_UNIONS))
 _BASIC = frozenset(("type", "description", "properties", "required", "items", "enum", "anyOf"))
 _PLAIN = _BASIC | {"minimum", "maximum", "minItems", "maxItems"}
-_CLOSED = _BASIC | {"additionalProperties", "const", "$ref", "$defs", "definitions"}
+_CLOSED = _BASIC | {"additionalProperties", "const", "$ref"}
 _STRICT = _CLOSED | _PLAIN | {"exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_LOCAL_REF = re.compile(r"#/(\$defs|definitions)/([^/]+)")
-_MAX_INLINED = 200
-_MAX_INLINE_DEPTH = 16
+# Beside a reference or a union, these make a value fit two shapes at once, and two closed shapes exclude each other.
+_SHAPING = frozenset(("type", "properties", "required", "additionalProperties", "items", "enum", "const"))
+# These allow fields or items that a closed schema could not name.
+_OPENING = frozenset(
+    {"prefixItems", "patternProperties", "minProperties", "if", "dependentSchemas", "dependentRequired", "dependencies"}
+)
+_MAX_UNION_DEPTH = 8
+_MAX_REMEMBERED_BYTES = 4096
 # Anthropic's limits on the schemas that it enforces.
-_MAX_OPTIONAL, _MAX_UNIONS = 24, 16
+_MAX_OPTIONAL = 24
+_MAX_UNIONS = 16
 
 
-class _OpenEndedError(Exception):
-    """The schema allows something that a constrained decoder cannot express."""
+def _remembered(rewrite: Callable[[Json], T]) -> Callable[[Json], T]:
+    """Rewrites each small schema once, since the same ones go out with every request. Each caller gets a copy."""
+
+    @lru_cache(maxsize=256)
+    def rewritten(encoded: bytes) -> bytes:
+        return json.encode(rewrite(json.decode(encoded)))
+
+    @wraps(rewrite)
+    def remembered(schema: Json) -> T:
+        encoded = json.encode(schema)
+        if len(encoded) > _MAX_REMEMBERED_BYTES:
+            return rewrite(schema)
+        return cast(T, json.decode(rewritten(encoded)))
+
+    return remembered
 
 
 def tool_schema(schema: Json) -> Json:
     """What all three APIs demand: a plain object at the top, and `items` on every array."""
-    if "$ref" in schema:
-        schema = _resolved(schema, schema)
+    encoded = json.encode(schema)
+    schema = with_simple_references(schema, encoded)
     if not _NOT_AT_THE_TOP.isdisjoint(schema):
-        schema = _flattened(schema)
+        schema = _one_object(schema, Unfolder(schema))
     if schema.get("type") != "object" or "properties" not in schema:
         schema = {"properties": {}, **schema, "type": "object"}
-    # Few schemas have arrays, and encoding one is several times cheaper than walking it.
-    return _with_items(schema) if b'"array"' in json.encode(schema) else schema
+    return _with_items(schema) if b'"array"' in encoded else schema
 
 
+def _one_object(node: Json, unfolder: Unfolder, depth: int = 0) -> Json:
+    """An object with the fields of all of the node's alternatives. Which go together is in its description."""
+    node = unfolder.shallow(node)
+    whole = without(node, *_NOT_AT_THE_TOP, "discriminator")
+    for union in _UNIONS if depth < _MAX_UNION_DEPTH else ():
+        options = [_one_object(each, unfolder, depth + 1) for each in listed(node, union) if isinstance(each, dict)]
+        objects = [option for option in options if "object" in (types_of(option) or ["object"])]
+        if objects:
+            whole = joined(whole, _any_of(objects, own_fields=fields_of(whole)), unfolder.deep)
+    if depth:
+        return whole
+    return noting(whole, unfolder.deep({key: value for key, value in node.items() if key in _NOT_AT_THE_TOP}))
+
+
+def _any_of(objects: list[Json], own_fields: Container[str]) -> Json:
+    """Each field in every form that it has, and required only if it always is."""
+    forms: dict[str, list[object]] = defaultdict(list)
+    times_required: Counter[str] = Counter()
+    for option in objects:
+        times_required.update(dict.fromkeys(required_of(option), 1))
+        for name, form in fields_of(option).items():
+            if name not in own_fields:
+                forms[name].append(form)
+    merged: Json = {"properties": {name: _either(each) for name, each in forms.items()}}
+    always = [name for name, times in times_required.items() if times == len(objects)]
+    if always:
+        merged["required"] = always
+    return merged
+
+
+def _either(forms: list[object]) -> object:
+    distinct = list({json.encode(form): form for form in forms}.values())
+    return distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+
+
+def _with_items(node: Json) -> Json:
+    if isinstance(node.get("items"), list):  # a tuple, as drafts before 2020 write it
+        rest = node.get("additionalItems", {})
+        node = {**without(node, "additionalItems"), "prefixItems": node["items"], "items": rest}
+    if "array" in types_of(node) and node.get("items", True) is True:
+        node = {**node, "items": {}}
+    return map_children(node, _with_items)
+
+
+@_remembered
 def plain_schema(schema: Json) -> Json:
     """For servers that know no references and few keywords. A type that contains itself is cut off there."""
-    budget = _MAX_INLINED  # references can multiply, so that a small schema would unfold into a huge one
-
-    def plain(node: Json, inside: tuple[str, ...]) -> Json:
-        nonlocal budget
-        if isinstance(ref := node.get("$ref"), str):
-            budget -= 1
-            if ref in inside or budget < 0 or len(inside) > _MAX_INLINE_DEPTH:
-                return {"type": "object"}
-            return plain(_resolved(node, schema), (*inside, ref))
-        if "const" in node:
-            node = {**_without(node, "const"), "enum": [node["const"]]}
-        if isinstance(node.get("additionalProperties"), bool):
-            node = _without(node, "additionalProperties")
-        return _map_children(_keeping(node, _PLAIN), lambda child: plain(child, inside))
-
-    return plain(schema, ())
+    schema = with_simple_references(schema, json.encode(schema))
+    return _plain(_with_items(Unfolder(schema).deep(schema)))
 
 
+def _plain(node: Json) -> Json:
+    if "const" in node:
+        node = {**without(node, "const"), "enum": [node["const"]]}
+    if isinstance(node.get("additionalProperties"), bool):
+        node = without(node, "additionalProperties")
+    if listed(node, "prefixItems"):
+        node = _as_list(node)
+    if fields_of(node):
+        node = {**node, "properties": {name: {} if form is True else form for name, form in fields_of(node).items()}}
+    return map_children(keeping(_with_any_of(node), _PLAIN), _plain)
+
+
+def _as_list(node: Json) -> Json:
+    """A tuple as a list whose items take any of its forms. Their order goes into the description with the tuple."""
+    places = node["prefixItems"]
+    rest = node.get("items", {})
+    if rest is False:
+        node = {"maxItems": len(places), **node}
+    forms = list(places)
+    most = node.get("maxItems")
+    if rest is not False and not (isinstance(most, int) and most <= len(places)):
+        node = noting(node, {"items": rest} if rest else {})
+        forms.append(rest)
+    if not all(isinstance(form, dict) and form for form in forms):
+        return {**node, "items": {}}
+    return {**node, "items": _either(forms)}
+
+
+def _with_any_of(node: Json) -> Json:
+    if "oneOf" in node and "anyOf" not in node:
+        return {**without(node, "oneOf"), "anyOf": node["oneOf"]}
+    return node
+
+
+@_remembered
 def strict_schema(schema: Json) -> Json | None:
     """The schema for OpenAI's strict mode, or None if that would change its meaning: it has no optional fields."""
-    nodes: list[Json] = []
-    closed = _closed(schema, _STRICT, nodes)
-    return None if any(map(_optional_fields, nodes)) else closed
+    closer = _Closer(_STRICT, bare_references=True)
+    closed = closer.close(schema)
+    return None if closer.optional else closed
 
 
 class Grammar:
     """The schemas that Anthropic enforces in one request. Its limits are on all of them together."""
 
     def __init__(self) -> None:
-        self._optional = self._unions = 0
+        self._optional = 0
+        self._unions = 0
 
     def admit(self, schema: Json) -> Json | None:
         """The schema in the form that is enforced, or None if it is beyond that or no longer fits."""
-        nodes: list[Json] = []
-        closed = _closed(schema, _CLOSED, nodes)
-        optional = self._optional + sum(map(_optional_fields, nodes))
-        unions = self._unions + sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes)
-        if closed is None or optional > _MAX_OPTIONAL or unions > _MAX_UNIONS or _is_recursive(schema):
+        closer = _Closer(_CLOSED, bare_references=False)
+        closed = closer.close(schema)
+        optional = self._optional + closer.optional
+        unions = self._unions + closer.unions
+        if closed is None or optional > _MAX_OPTIONAL or unions > _MAX_UNIONS or _is_recursive(closed):
             return None
-        self._optional, self._unions = optional, unions
+        self._optional = optional
+        self._unions = unions
         return closed
 
 
-def _closed(schema: Json, keywords: Container[str], nodes: list[Json]) -> Json | None:
-    def close(node: Json) -> Json:
-        if "$ref" in node and node is not schema:
-            return {"$ref": node["$ref"]}
-        if "allOf" in node or "prefixItems" in node or node.keys().isdisjoint(("type", "anyOf", "oneOf", "enum")):
+class _OpenEndedError(Exception):
+    """The schema allows something that a constrained decoder cannot express."""
+
+
+@dataclass
+class _Closer:
+    """Forbids every field that one schema does not name, and counts its optional fields and its unions.
+
+    With `bare_references`, a reference has no other keyword beside it.
+    """
+
+    keywords: Container[str]
+    bare_references: bool
+    optional: int = field(default=0, init=False)
+    unions: int = field(default=0, init=False)
+
+    def close(self, schema: Json) -> Json | None:
+        """The closed schema, or None if it would rule out values that the schema names."""
+        schema = with_simple_references(schema, json.encode(schema))
+        top = Unfolder(schema).shallow(schema)
+        if top.get("type") != "object" or not _NOT_AT_THE_TOP.isdisjoint(top):
+            return None
+        try:
+            closed = self._closed(top)
+            for group in DEFINITIONS:
+                if isinstance(schema.get(group), dict):
+                    closed[group] = {name: self._closed(node) for name, node in schema[group].items()}
+        except _OpenEndedError:
+            return None
+        return closed
+
+    def _closed(self, node: object) -> Json:
+        if not isinstance(node, dict):
             raise _OpenEndedError
-        kind = node.get("type")
-        kinds = kind if isinstance(kind, list) else [kind]
-        if "array" in kinds and not isinstance(node.get("items"), dict):
-            raise _OpenEndedError
-        if "object" in kinds:
-            if node.get("additionalProperties", "properties" not in node) is not False:
-                raise _OpenEndedError
+        parts = listed(node, "allOf")
+        if (
+            len(parts) == 1 and isinstance(parts[0], dict) and "$ref" not in node
+        ):  # how older tools describe a reference
+            return self._closed(joined(without(node, "allOf"), parts[0], dict))
+        node = _with_any_of(node)
+        _refuse_open_ended(node)
+        if "$ref" in node:
+            return self._reference(node)
+        if "object" in types_of(node):
             node = {"properties": {}, "required": [], **node, "additionalProperties": False}
-        nodes.append(node := _map_children(_keeping(node, keywords), close))
+        self.optional += len(fields_of(node).keys() - required_of(node))
+        self.unions += "anyOf" in node or isinstance(node.get("type"), list)
+        return map_children(keeping(node, self.keywords), self._closed)
+
+    def _reference(self, node: Json) -> Json:
+        node = keeping(node, ("$ref", "description"))
+        if self.bare_references and "description" in node:
+            return {"anyOf": [{"$ref": node["$ref"]}], "description": node["description"]}
         return node
 
-    try:
-        return close(schema) if schema.get("type") == "object" and _NOT_AT_THE_TOP.isdisjoint(schema) else None
-    except _OpenEndedError:
-        return None
 
+def _refuse_open_ended(node: Json) -> None:
+    """Raises if this node would lose values by being closed. Those inside it have their own turn."""
+    if "allOf" in node or "oneOf" in node or not _OPENING.isdisjoint(node):
+        raise _OpenEndedError
+    if "$ref" in node or "anyOf" in node:
+        if ("$ref" in node and "anyOf" in node) or not _SHAPING.isdisjoint(node):
+            raise _OpenEndedError
+    elif node.keys().isdisjoint(("type", "enum", "const")):
+        raise _OpenEndedError
 
-def _optional_fields(node: Json) -> int:
-    fields, required = node.get("properties"), node.get("required")
-    return len(fields) - (len(required) if isinstance(required, list) else 0) if isinstance(fields, dict) else 0
+    children = [*fields_of(node).values(), *listed(node, "anyOf")]
+    if "array" in types_of(node):
+        children.append(node.get("items"))
+    if not all(isinstance(child, dict) for child in children):
+        raise _OpenEndedError
+    if any(isinstance(value, dict | list) for value in [node.get("const"), *listed(node, "enum")]):
+        raise _OpenEndedError
+
+    if "object" in types_of(node):
+        allows_others = node.get("additionalProperties", node.get("unevaluatedProperties", "properties" not in node))
+        if allows_others is not False or not fields_of(node).keys() >= set(required_of(node)):
+            raise _OpenEndedError
 
 
 def _is_recursive(schema: Json) -> bool:
-    from graphlib import CycleError, TopologicalSorter
-
-    def references(node: object) -> list[str]:
-        return re.findall(r'"\$ref":"([^"]*)"', json.encode(node).decode())
-
-    groups = [(group, schema[group]) for group in ("$defs", "definitions") if isinstance(schema.get(group), dict)]
-    uses = {f"#/{group}/{name}": references(node) for group, nodes in groups for name, node in nodes.items()}
+    groups = [group for group in DEFINITIONS if group in schema]
+    uses = {
+        f"#/{group}/{name}": re.findall(r'"\$ref":"([^"]*)"', json.encode(node).decode())
+        for group in groups
+        for name, node in schema[group].items()
+    }
     try:
-        TopologicalSorter({"#": references(schema), **uses}).prepare()
+        TopologicalSorter(uses).prepare()
     except CycleError:
         return True
     return False
-
-
-def _with_items(node: Json) -> Json:
-    kind = node.get("type")
-    if "items" not in node and (kind == "array" or (isinstance(kind, list) and "array" in kind)):
-        node = {**node, "items": {}}
-    return _map_children(node, _with_items)
-
-
-def _flattened(schema: Json) -> Json:
-    """One object with the fields of all the alternatives."""
-    lists = (schema[key] for key in _LISTS if isinstance(schema.get(key), list))
-    options = [_resolved(option, schema) for each in lists for option in each if isinstance(option, dict)]
-    fields: dict[str, list[Any]] = {}
-    for option in (schema, *options):
-        for name, field in option["properties"].items() if isinstance(option.get("properties"), dict) else ():
-            fields.setdefault(name, []).append(field)
-    merged = {name: forms[0] if len(forms) == 1 else {"anyOf": forms} for name, forms in fields.items()}
-    return _keeping({**schema, "properties": merged}, (schema.keys() | {"properties"}) - _NOT_AT_THE_TOP - {"anyOf"})
-
-
-def _resolved(node: Json, root: Json) -> Json:
-    """The node, with what it refers to in place of its reference."""
-    ref = _LOCAL_REF.fullmatch(str(node.get("$ref")))
-    group = root.get(ref[1]) if ref else None
-    target = group.get(ref[2]) if ref and isinstance(group, dict) else None
-    return {**(target if isinstance(target, dict) else {}), **_without(node, "$ref")}
-
-
-def _without(node: Json, keyword: str) -> Json:
-    return {key: value for key, value in node.items() if key != keyword}
-
-
-def _keeping(node: Json, keywords: Container[str]) -> Json:
-    if "oneOf" in node and "anyOf" in keywords and "anyOf" not in node:
-        node = {**_without(node, "oneOf"), "anyOf": node["oneOf"]}
-    kept = {key: value for key, value in node.items() if key in keywords}
-    if dropped := {key: value for key, value in node.items() if key not in keywords and key not in _SILENT}:
-        kept["description"] = f"{node.get('description', '')} {json.encode(dropped).decode()}".lstrip()
-    return kept
-
-
-def _map_children(node: Json, change: Callable[[Json], Json]) -> Json:
-    """A copy with each schema directly inside it changed. Schemas come from clients too, so any shape may occur."""
-
-    def each(child: object) -> object:
-        return change(child) if isinstance(child, dict) else child
-
-    copy = dict(node)
-    for key, value in node.items():
-        if key in _MAPS and isinstance(value, dict):
-            copy[key] = {name: each(child) for name, child in value.items()}
-        elif key in _LISTS and isinstance(value, list):
-            copy[key] = list(map(each, value))
-        elif key in _SINGLES:
-            copy[key] = each(value)
-    return copy
