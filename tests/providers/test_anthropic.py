@@ -61,7 +61,7 @@ async def test_effort_is_adaptive_thinking_on_new_models_and_a_budget_on_old_one
     assert (new["thinking"]["type"], new["output_config"]) == ("adaptive", {"effort": "high"})
     for limit in (None, 1500, 4000):
         old = await body_for(Messages, model=OLD, reasoning_effort="high", max_tokens=limit, temperature=0)
-        assert 1024 <= old["thinking"]["budget_tokens"] < old["max_tokens"] == (limit or 32_000)
+        assert 1024 <= old["thinking"]["budget_tokens"] < old["max_tokens"] == (limit or 64_000)
 
 
 @pytest.mark.parametrize(

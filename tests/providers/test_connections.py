@@ -20,10 +20,20 @@ from roundel.protocols.servers import ANTHROPIC, SERVERS
 from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses, client_for, http
 from roundel.remote import A2AAgent, AGUIAgent
 from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, chunk, sse, upstream
+from tests.support.models import OPENAI
 from tests.support.programs import free_port
 
 ALL = {**SERVERS, "anthropic": ANTHROPIC}
 HELLO = Chat.says("Hello.")
+
+
+def key_variable(server):
+    return next(name for name in server.key_variables if name.endswith("_KEY"))
+
+
+def hello(request, body):
+    """Answers in whichever API was called."""
+    return {"responses": Responses, "messages": Messages}.get(request.path.rpartition("/")[2], Chat).says("Hello.")
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +42,7 @@ def environment(monkeypatch):
     for server in ALL.values():
         for name in (*server.url_variables, *server.key_variables):
             monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv(server.key_variables[0], f"key-of-{server.name}")
+        monkeypatch.setenv(key_variable(server), f"key-of-{server.name}")
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     return monkeypatch
@@ -54,11 +64,11 @@ def waits(monkeypatch):
 
 @pytest.mark.parametrize("provider", [name for name in ALL if ALL[name].url_variables])
 async def test_a_name_builds_a_client_from_its_providers_variables(provider, environment):
-    async with upstream((Messages if provider == "anthropic" else Chat).says("Hello.")) as server:
+    async with upstream(answer=hello) as server:
         environment.setenv(ALL[provider].url_variables[0], server.url.removesuffix("/v1"))
         reply = await client_for(f"{provider}:model:8b").complete("Hi")
     [request] = server.requests
-    paths = {"openai": "/chat/completions", "azure": "/openai/v1/chat/completions", "anthropic": "/v1/messages"}
+    paths = {"openai": "/chat/completions", "azure": "/openai/v1/responses", "anthropic": "/v1/messages"}
     assert (request.path, server.bodies[0]["model"]) == (paths.get(provider, "/v1/chat/completions"), "model:8b")
     header = {"azure": "api-key", "anthropic": "x-api-key"}.get(provider, "authorization")
     assert [(name.lower(), value.split()[-1]) for name, value in request.headers.items() if "key-of" in value] == [
@@ -69,7 +79,7 @@ async def test_a_name_builds_a_client_from_its_providers_variables(provider, env
 
 @pytest.mark.parametrize("provider", ALL)
 async def test_no_key_from_the_environment_goes_to_a_given_address(provider):
-    async with upstream((Messages if provider == "anthropic" else Chat).says("Hello.")) as server:
+    async with upstream(answer=hello) as server:
         await client_for(f"{provider}:model", base_url=server.url).complete("Hi")
     assert "key-of" not in str(server.requests[0].headers)
 
@@ -143,7 +153,8 @@ async def test_azure_takes_a_fresh_token_for_each_request_and_keeps_its_query(ap
         return "three"
 
     async with upstream(*[api.says("Hello.")] * 3) as server:
-        url = server.url.replace("/v1", "/openai/deployments/d?api-version=2024-10-21")
+        root = "/openai/deployments/d" if api is Chat else "/openai"
+        url = server.url.replace("/v1", f"{root}?api-version=2024-10-21")
         client = server.client(api, provider="azure", base_url=url, api_key=iter(["one", "two"]).__next__)
         for each in (client, client, server.client(api, provider="azure", api_key=later)):
             await each.complete("Hi")
@@ -152,13 +163,102 @@ async def test_azure_takes_a_fresh_token_for_each_request_and_keeps_its_query(ap
         "Bearer two",
         "Bearer three",
     ]
-    assert server.requests[0].path.startswith("/openai/deployments/d/")
+    assert server.requests[0].path.removeprefix(root) in ("/chat/completions", "/responses")
     assert (server.requests[0].query["api-version"], "api-key" in server.requests[0].headers) == ("2024-10-21", False)
+
+
+@pytest.mark.parametrize(
+    ("provider", "variable", "sent"),
+    [("anthropic", "ANTHROPIC_AUTH_TOKEN", "key-of-anthropic"), ("azure", "AZURE_OPENAI_AD_TOKEN", "Bearer token")],
+)
+async def test_a_token_in_the_environment_is_read_as_the_sdk_reads_it(provider, variable, sent, environment):
+    async with upstream(answer=hello) as server:
+        environment.setenv(ALL[provider].url_variables[0], server.url)
+        environment.setenv(variable, "token")
+        await client_for(f"{provider}:model").complete("Hi")
+        await client_for(f"{provider}:model", api_key="own").complete("Hi")
+        environment.delenv(key_variable(ALL[provider]))
+        await client_for(f"{provider}:model").complete("Hi")
+    names = ("authorization", "api-key", "x-api-key")
+    credentials = [[each.headers[name] for name in names if name in each.headers] for each in server.requests]
+    assert credentials == [[sent], ["own"], ["Bearer token"]]
+
+
+DEPLOYMENT = "/openai/deployments/d/chat/completions?api-version=2025-01-01-preview"
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "called"),
+    [
+        ("azure:d", "/", "/openai/v1/responses"),
+        ("azure:d", "/openai/", "/openai/v1/responses"),
+        ("azure:d", "/openai/v1/", "/openai/v1/responses"),
+        ("azure:d", "/openai/v1/responses", "/openai/v1/responses"),
+        ("azure:d", "/api/projects/mine", "/api/projects/mine/openai/v1/responses"),
+        ("azure:d", DEPLOYMENT, "/openai/v1/responses"),
+        ("azure:another", DEPLOYMENT, DEPLOYMENT),
+        (
+            "azure:d",
+            "/openai/responses?api-version=2025-04-01-preview",
+            "/openai/responses?api-version=2025-04-01-preview",
+        ),
+        ("azure-chat:d", DEPLOYMENT, DEPLOYMENT),
+        ("azure-chat:d", "/openai/", "/openai/v1/chat/completions"),
+        ("azure-chat:d", "/openai/responses?api-version=2025-04-01-preview", "/openai/v1/chat/completions"),
+        ("anthropic:d", "/anthropic/v1/messages", "/anthropic/v1/messages"),
+        ("vllm:d", "/v1/chat/completions", "/v1/chat/completions"),
+    ],
+)
+async def test_an_address_works_as_the_portal_gives_it(name, given, called):
+    async with upstream(answer=hello) as server:
+        await client_for(name, base_url=server.url.replace("/v1", given)).complete("Hi")
+    assert server.requests[0].path_qs == called
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "api"),
+    [
+        ("openai:any", {}, "responses"),
+        ("openai:gpt-audio", {}, "chat/completions"),
+        ("openai-chat:any", {}, "chat/completions"),
+        (f"openai:{OPENAI}", {"base_url": "http://127.0.0.1:1"}, "responses"),
+        ("openai:qwen3.8", {"base_url": "http://127.0.0.1:1"}, "chat/completions"),
+        (f"openai:{OPENAI}", {"base_url": "https://openrouter.ai/api/v1"}, "chat/completions"),
+        (f"openai:{OPENAI}", {"provider": "vllm"}, "chat/completions"),
+    ],
+)
+def test_openais_name_picks_the_api_that_suits_the_server_and_the_model(name, settings, api):
+    assert client_for(name, **settings).info.api == api
+
+
+@pytest.mark.parametrize(
+    "missing",
+    [
+        Reply(b"Not Found", 404),
+        Reply({}, 405),
+        Reply({"error": {"message": "Model not supported with Responses"}}, 400),
+    ],
+)
+async def test_a_gateway_with_only_chat_completions_is_asked_for_responses_once(missing, environment):
+    async with upstream(missing, HELLO, HELLO) as server:
+        environment.setenv("OPENAI_BASE_URL", f"{server.url}/{missing.status}")
+        answers = [(await client_for(f"openai:{OPENAI}").complete("Hi")).text for _ in range(2)]
+    assert answers == ["Hello."] * 2
+    assert [request.path.rpartition("/")[2] for request in server.requests] == ["responses", *["completions"] * 2]
+
+
+async def test_a_server_whose_responses_api_has_worked_is_not_given_up_on():
+    async with upstream(Responses.says("Hello."), Reply({"error": "No such file."}, 404)) as server:
+        client = client_for(f"openai:{OPENAI}", base_url=f"{server.url}/worked")
+        await client.complete("Hi")
+        with pytest.raises(ProviderError, match="No such file"):
+            await client.complete("Hi")
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
+        (lambda: client_for("groq:m", provider="vllm"), "names its provider already"),
         (lambda: client_for("gpt-4.1"), "provider:model"),
         (lambda: client_for("opneai:gpt-4.1"), "openrouter"),
         (lambda: client_for("azure:deployment"), "AZURE_OPENAI_ENDPOINT"),

@@ -321,7 +321,7 @@ async def test_one_thread_moves_across_all_three_apis_with_calls_and_reasoning()
 @pytest.mark.parametrize(
     ("api", "message"),
     [
-        (Messages, "Invalid `signature` in `thinking` block. The block is bound to a different conversation."),
+        (Messages, "Invalid `signature` in `thinking` block."),
         (Responses, "The encrypted content for item rs_1 could not be verified."),
     ],
 )

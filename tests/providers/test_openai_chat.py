@@ -140,6 +140,20 @@ async def test_mistrals_list_content_is_split_into_reasoning_and_text_and_goes_b
     assert (await replayed("mistral", chunk(content=parts), piece("weather", PARIS)))["content"] == parts
 
 
+async def test_mistrals_signature_goes_back_on_the_thinking_that_it_signs():
+    def thinking(text, **more):
+        return {"type": "thinking", "thinking": [{"type": "text", "text": text}], **more}
+
+    parts = [thinking("Hm"), thinking("m.", signature="one"), thinking("Yes."), {"thinking": [], "signature": "two"}]
+    sent = await replayed("mistral", *(chunk(content=[part]) for part in parts), piece("weather", PARIS))
+    assert sent["content"] == [thinking("Hmm.", signature="one"), thinking("Yes.", signature="two")]
+
+
+async def test_mistral_takes_a_pdf_as_a_document_url():
+    body = await sent_to("mistral", Message("user", [Media("document", "application/pdf", "UERG")]))
+    assert body["messages"][0]["content"][0]["document_url"] == "data:application/pdf;base64,UERG"
+
+
 async def test_mistral_gets_the_same_nine_character_ids_on_calls_and_results_every_time():
     first, again = [(await sent_to("mistral", FOREIGN))["messages"] for _ in range(2)]
     ids = [call["id"] for call in first[1]["tool_calls"]]
@@ -172,7 +186,7 @@ async def test_openai_takes_audio_and_its_own_files():
 @pytest.mark.parametrize("provider", SERVERS)
 async def test_fields_have_each_servers_own_names(provider):
     body = await sent_to(provider, max_tokens=7, seed=8)
-    assert body["max_completion_tokens" if provider in ("openai", "azure", "groq") else "max_tokens"] == 7
+    assert body["max_completion_tokens" if provider in ("openai", "azure", "groq", "cerebras") else "max_tokens"] == 7
     assert [name for name in body if body[name] == 8] == {"mistral": ["random_seed"], "gemini": []}.get(
         provider, ["seed"]
     )

@@ -19,6 +19,7 @@ from roundel.protocols.openai.chat_reader import ChatReader
 from roundel.protocols.openai.responses_reader import ResponsesReader
 from roundel.protocols.prompt import Prompt
 from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses
+from tests.support.models import OPENAI
 
 KEY = "sk-secret-0123456789"
 
@@ -40,7 +41,7 @@ def halves(text):
 
 
 class Chat:
-    client, reader, model = OpenAIChat, ChatReader, "gpt-4.1-mini"
+    client, reader, model = OpenAIChat, ChatReader, "some-model"
     error = sse({"error": {"message": "The GPU melted.", "type": "server_error"}})
 
     @staticmethod
@@ -81,7 +82,7 @@ class Chat:
 
 
 class Responses(Chat):
-    client, reader, model = OpenAIResponses, ResponsesReader, "gpt-5"
+    client, reader, model = OpenAIResponses, ResponsesReader, OPENAI
     error = sse(
         {"type": "response.failed", "response": {"error": {"code": "server_error", "message": "The GPU melted."}}}
     )
@@ -164,7 +165,8 @@ class Reply:
 class Upstream:
     """Answers each request with the next reply. `bodies` and `requests` are what it was sent."""
 
-    def __init__(self, replies):
+    def __init__(self, replies, answer=None):
+        self.next_reply = answer or (lambda request, body: self.replies.pop(0))
         self.replies, self.bodies, self.requests = list(replies), [], []
         self.hung_up = asyncio.Event()
 
@@ -174,7 +176,7 @@ class Upstream:
     async def answer(self, request):
         self.requests.append(request)
         self.bodies.append(await request.json())
-        reply = self.replies.pop(0)
+        reply = self.next_reply(request, self.bodies[-1])
         reply = reply if isinstance(reply, Reply) else Reply(reply)
         if not isinstance(reply.body, bytes):
             return web.json_response(reply.body, status=reply.status, headers=reply.headers)
@@ -195,9 +197,12 @@ class Upstream:
 
 
 @asynccontextmanager
-async def upstream(*replies, official=True, tls=None):
-    """Yields an `Upstream`. Pass `official=False` where requests rightly have fields of another dialect."""
-    server = Upstream(replies)
+async def upstream(*replies, answer=None, official=True, tls=None):
+    """Yields an `Upstream`. Pass `official=False` where requests rightly have fields of another dialect.
+
+    `answer(request, body)` stands in for a list of replies.
+    """
+    server = Upstream(replies, answer)
     app = web.Application()
     app.router.add_post("/{path:.*}", server.answer)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
@@ -209,7 +214,7 @@ async def upstream(*replies, official=True, tls=None):
     finally:
         await runner.cleanup()
     for request, body in zip(server.requests, server.bodies, strict=True) if official else ():
-        assert fault(body, request_type(request.path)) is None
+        assert fault(body, request_type(request.path, "anthropic-beta" in request.headers)) is None
 
 
 async def body_for(api, messages="Hi", *, model=None, official=True, settings=None, **options):
@@ -219,8 +224,10 @@ async def body_for(api, messages="Hi", *, model=None, official=True, settings=No
     return server.bodies[0]
 
 
-def request_type(path):
-    if path.endswith("/messages"):
+def request_type(path, beta=False):
+    if beta:
+        from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming as kind
+    elif path.endswith("/messages"):
         from anthropic.types.message_create_params import MessageCreateParamsStreaming as kind
     elif path.endswith("/responses"):
         from openai.types.responses.response_create_params import ResponseCreateParamsStreaming as kind

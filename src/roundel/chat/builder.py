@@ -2,12 +2,21 @@
 
 from typing import Any
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, json, structs
 
 from roundel._util import new_id
 from roundel.chat.exchange import FinishReason, Request, Response, Usage
-from roundel.chat.messages import Message, Part, Reasoning, Text, ToolCall
-from roundel.chat.updates import CallDelta, CallStarted, Emit, Notice, ReasoningDelta, TextDelta
+from roundel.chat.messages import Citation, Message, Part, ProviderStep, Reasoning, Text, ToolCall
+from roundel.chat.updates import (
+    CallDelta,
+    CallStarted,
+    Emit,
+    Notice,
+    ReasoningDelta,
+    StepFinished,
+    StepStarted,
+    TextDelta,
+)
 
 _decode_arguments = json.Decoder(dict[str, Any]).decode
 _MAX_ARGUMENT_DEPTH = 128
@@ -27,19 +36,42 @@ class Draft:
 class ReplyBuilder:
     """Writes a client's or a custom agent's reply: add pieces as they come, then return `finish()`."""
 
-    __slots__ = ("_drafts", "_emit", "_provider", "_request", "_taken", "_text", "message_id")
+    __slots__ = (
+        "_citations",
+        "_counted",
+        "_drafts",
+        "_emit",
+        "_length",
+        "_provider",
+        "_request",
+        "_step",
+        "_taken",
+        "_text",
+        "message_id",
+    )
 
     def __init__(self, request: Request, emit: Emit, provider: str | None = None) -> None:
         self._request, self._emit, self._provider = request, emit, provider
         self._drafts: list[Draft] = []
         self._text: list[str] | None = None
         self._taken: set[str] | None = None
+        self._citations: list[Citation] = []
+        self._step: str | None = None
+        self._length = 0
+        self._counted = 0  # how many pieces of the open text are in `_length`
         self.message_id = new_id()
 
     @property
     def started(self) -> bool:
         """Whether anything was added. From then on, a retry would repeat what the caller has seen."""
-        return bool(self._drafts)
+        return bool(self._drafts or self._citations)
+
+    def text_length(self) -> int:
+        """The length of the text so far, for a citation's `span`."""
+        if self._text:
+            self._length += sum(map(len, self._text[self._counted :]))
+            self._counted = len(self._text)
+        return self._length
 
     def text(self, delta: str) -> None:
         """Add to the answer."""
@@ -75,6 +107,31 @@ class ReplyBuilder:
             call.pieces.append(delta)
             self._emit(CallDelta(call.id, delta))
 
+    def step(self, name: str) -> Draft:
+        """Record the use of a provider's own tool, and show it as a step until `end_step`."""
+        if self._step != name:
+            self.end_step()
+            self._step = name
+            self._emit(StepStarted(name))
+        return self._open(Draft(ProviderStep, name=name))
+
+    def end_step(self) -> None:
+        """Say that the provider's tool has finished."""
+        if self._step is not None:
+            self._emit(StepFinished(self._step))
+            self._step = None
+
+    def cite(self, citation: Citation) -> None:
+        """Add a source of the answer."""
+        if citation.opaque is not None:
+            citation = structs.replace(citation, provider=self._provider)
+        self._citations.append(citation)
+
+    def so_far(self) -> Message:
+        """What has been added, for a provider that must be sent it to go on."""
+        parts = [self._close(draft, "stop") for draft in self._drafts]
+        return Message("assistant", parts, self.message_id, citations=tuple(self._citations))
+
     def finish(
         self,
         reason: FinishReason = "stop",
@@ -84,23 +141,29 @@ class ReplyBuilder:
         conversation_id: str | None = None,
     ) -> Response[Any]:
         """The response. Only "length" and "refusal" are taken on trust; other reasons follow from the content."""
+        self.end_step()
         parts = [self._close(draft, reason) for draft in self._drafts]
-        has_calls = any(type(part) is ToolCall for part in parts)
-        has_answer = has_calls or any(type(part) is Text for part in parts)
+        kinds = set(map(type, parts))
+        has_calls = ToolCall in kinds
+        has_answer = has_calls or Text in kinds
         cut_short = reason if reason == "length" or reason == "refusal" else None
         if cut_short:
             self._emit(Notice(cut_short, _CUT_SHORT[cut_short]))
         else:
             reason = "tool_calls" if has_calls else "stop" if has_answer else "empty"
         content = parts[0].text if len(parts) == 1 and type(parts[0]) is Text else parts
-        messages = [Message("assistant", content, self.message_id, cut_short=cut_short)] if has_answer else []
+        message = Message("assistant", content, self.message_id, cut_short=cut_short, citations=tuple(self._citations))
+        messages = [message] if has_answer else []
         return Response(
             messages, reason, [usage] if usage else (), conversation_id=conversation_id, response_id=response_id
         )
 
     def _open(self, draft: Draft) -> Draft:
+        if self._text:
+            self.text_length()
+            self._text = None
+            self._counted = 0
         self._drafts.append(draft)
-        self._text = None
         return draft
 
     def _close(self, draft: Draft, reason: FinishReason) -> Part:
@@ -109,6 +172,8 @@ class ReplyBuilder:
             return Text(text)
         if draft.kind is Reasoning:
             return Reasoning(text, self._provider, draft.opaque)
+        if draft.kind is ProviderStep:
+            return ProviderStep(draft.name, self._provider, draft.opaque)
         # No text means no arguments, unless the reply was cut off before they began.
         arguments = parse_arguments(text) if text.strip() or reason == "length" else {}
         provider = None if draft.opaque is None else self._provider

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, json
@@ -10,6 +10,8 @@ from msgspec import Struct, json
 from roundel.chat.messages import Message, ToolResult
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import OutputFormat
+from roundel.errors import UsageError
+from roundel.protocols.models import UNKNOWN, Model
 
 Json = dict[str, Any]
 TOOL_MODES = ("auto", "none", "required")
@@ -24,6 +26,26 @@ class Prompt(Struct, frozen=True):
     options: ChatOptions
     tools: Sequence[ToolSpec]
     issuer: str
+    accepts: Model = UNKNOWN
+
+    @property
+    def forces_a_call(self) -> bool:
+        return bool(self.tools) and self.options.tool_choice not in (None, "auto", "none")
+
+    def provider_tools(self, named: Mapping[str, Json]) -> list[Json]:
+        """The provider's own tools in its own format. `named` holds those that this API knows by a plain name."""
+        tools = []
+        for tool in self.options.provider_tools:
+            if isinstance(tool, Mapping):
+                tools.append(dict(tool))
+            elif isinstance(tool, str) and tool in named:
+                tools.append(named[tool])
+            else:
+                others = " or ".join(map(repr, named)) or "OpenAIResponses or Anthropic"
+                raise UsageError(
+                    f"This API has no provider tool {tool!r}. Use {others}, or a dict in the provider's own format."
+                )
+        return tools
 
     def settings(self, *names: str) -> Json:
         """Those of the named options that are set."""
@@ -36,6 +58,19 @@ class Prompt(Struct, frozen=True):
             return given
         shape = f" that fits this JSON Schema: {json.encode(described.schema).decode()}" if described.schema else "."
         return f"{given}\n\nAnswer with nothing but a JSON object{shape}".lstrip()
+
+
+def with_extra(body: Json, extra: Mapping[str, Any] | None) -> Json:
+    """Extra fields win. But `tools` and `include` join ours, and so does an object, unless ours has a `type`."""
+    for name, value in extra.items() if extra else ():
+        ours = body.get(name)
+        if name in ("tools", "include") and type(ours) is list and isinstance(value, list | tuple):
+            body[name] = [*ours, *(each for each in value if each not in ours)]
+        elif type(ours) is dict and type(value) is dict and "type" not in ours:
+            body[name] = ours | value
+        else:
+            body[name] = value
+    return body
 
 
 def wire_id(call_id: str, accepted: str) -> str:

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.exchange import FinishReason, Response, Usage
+from roundel.chat.messages import Citation
 from roundel.errors import ProviderConnectionError, ProviderError
 from roundel.protocols.failures import UNREADABLE, provider_error
 from roundel.protocols.sse import Event, EventReader
@@ -63,6 +64,9 @@ class Reader(ABC):
         self._close()
         if self._usage and self._usage.model != self._model:
             self._usage = structs.replace(self._usage, model=self._model)
+        return self._response(reason)
+
+    def _response(self, reason: FinishReason) -> Response[Any]:
         return self._reply.finish(reason, usage=self._usage, response_id=self._id)
 
     @abstractmethod
@@ -99,6 +103,23 @@ class Reader(ABC):
             raise provider_error(data) from None
         if data.strip() and name not in (b"ping", b"keepalive"):
             raise error
+
+
+class OpenAIAnnotation(Struct, gc=False):
+    """A source, under the names of either OpenAI API."""
+
+    title: str | None = None
+    filename: str | None = None
+    url: str | None = None
+    file_id: str | None = None
+    content: str | None = None
+    start_index: int | None = None
+    end_index: int | None = None
+
+    def read(self, offset: int) -> Citation:
+        """As our own `Citation`. `offset` is where the text that it annotates begins in the message."""
+        span = (offset + (self.start_index or 0), offset + self.end_index) if self.end_index else None
+        return Citation(self.title or self.filename, self.url, self.file_id, self.content, span)
 
 
 class _Details(Struct, gc=False):

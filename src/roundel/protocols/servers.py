@@ -1,6 +1,7 @@
 """The model servers that we know by name: where they are, and how each departs from OpenAI's format."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -17,6 +18,9 @@ class Server(Struct, frozen=True, kw_only=True):
     hosts: tuple[str, ...] = ()
     """The domains by which a `base_url` is known to be this server."""
     key_variables: tuple[str, ...] = ()
+    """In the order in which the provider's SDK reads them."""
+    token_variable: str | None = None
+    """The one of `key_variables` that holds a bearer token, which never goes in `key_header`."""
     key_header: str = "authorization"
     needs_key: bool = False
 
@@ -27,7 +31,13 @@ class Server(Struct, frozen=True, kw_only=True):
     reasoning: tuple[str, ...] = ()
     """The fields in which it takes its own reasoning back."""
     call_ids: str = r".+"
+    documents: Literal["file", "document_url"] = "file"
+    """The type of the part that holds a PDF."""
     tool_schemas: Literal["full", "plain"] = "full"
+    names_tools: bool = True
+    """Whether `tool_choice` may name a tool. If not, that tool alone is offered, and required."""
+    json_mode: bool = True
+    """Whether it can be asked for JSON with no schema."""
     output: Literal["schema", "strict", "json"] = "schema"
     """How typed output is asked for. With "json" the server ensures only JSON, and the prompt gives the schema."""
     alternates: bool = False
@@ -40,15 +50,14 @@ class Server(Struct, frozen=True, kw_only=True):
     """The `extra_content` that stands in for the signature on a call that another model made."""
 
 
-_OPENAI_MEDIA = ("image", "image_url", "pdf", "pdf_file", "audio")
-
 COMPATIBLE = Server(name="openai", reasoning=("reasoning_content", "reasoning_details"))
 ANTHROPIC = Server(
     name="anthropic",
     url="https://api.anthropic.com",
     url_variables=("ANTHROPIC_BASE_URL",),
     root="/v1",
-    key_variables=("ANTHROPIC_API_KEY",),
+    key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+    token_variable="ANTHROPIC_AUTH_TOKEN",
     key_header="x-api-key",
     needs_key=True,
 )
@@ -61,7 +70,7 @@ _TABLE = (
         key_variables=("OPENAI_API_KEY",),
         needs_key=True,
         fields={"max_tokens": "max_completion_tokens"},
-        media=_OPENAI_MEDIA,
+        media=("image", "image_url", "pdf", "pdf_file", "audio"),
         call_ids=r".{1,40}",
         output="strict",
     ),
@@ -70,11 +79,12 @@ _TABLE = (
         url_variables=("AZURE_OPENAI_ENDPOINT",),
         root="/openai/v1",
         hosts=("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"),
-        key_variables=("AZURE_OPENAI_API_KEY",),
+        key_variables=("AZURE_OPENAI_AD_TOKEN", "AZURE_OPENAI_API_KEY"),
+        token_variable="AZURE_OPENAI_AD_TOKEN",
         key_header="api-key",
         needs_key=True,
         fields={"max_tokens": "max_completion_tokens"},
-        media=_OPENAI_MEDIA,
+        media=("image", "image_url", "audio"),
         call_ids=r".{1,40}",
         output="strict",
     ),
@@ -148,7 +158,8 @@ _TABLE = (
         key_variables=("MISTRAL_API_KEY",),
         needs_key=True,
         fields={"seed": "random_seed", "stream_options": None},
-        media=("image", "image_url"),
+        media=("image", "image_url", "pdf", "pdf_url"),
+        documents="document_url",
         reasoning=("content",),
         call_ids=r"[A-Za-z0-9]{9}",
         alternates=True,
@@ -163,10 +174,61 @@ _TABLE = (
         fields={"max_tokens": "max_completion_tokens"},
         media=("image", "image_url"),
     ),
+    Server(
+        name="xai",
+        url="https://api.x.ai/v1",
+        hosts=("api.x.ai",),
+        key_variables=("XAI_API_KEY",),
+        needs_key=True,
+        media=("image", "image_url"),
+    ),
+    Server(
+        name="together",
+        url="https://api.together.xyz/v1",
+        hosts=("api.together.xyz", "api.together.ai"),
+        key_variables=("TOGETHER_API_KEY",),
+        needs_key=True,
+        media=("image", "image_url"),
+        reasoning=("reasoning", "reasoning_content"),
+    ),
+    Server(
+        name="fireworks",
+        url="https://api.fireworks.ai/inference/v1",
+        hosts=("api.fireworks.ai",),
+        key_variables=("FIREWORKS_API_KEY",),
+        needs_key=True,
+        media=("image", "image_url"),
+        reasoning=("reasoning_content",),
+    ),
+    Server(
+        name="cerebras",
+        url="https://api.cerebras.ai/v1",
+        hosts=("api.cerebras.ai",),
+        key_variables=("CEREBRAS_API_KEY",),
+        needs_key=True,
+        fields={"max_tokens": "max_completion_tokens"},
+        media=("image",),
+        reasoning=("reasoning",),
+    ),
+    Server(
+        name="lmstudio",
+        url="http://127.0.0.1:1234",
+        url_variables=("LM_STUDIO_API_BASE",),
+        root="/v1",
+        key_variables=("LM_STUDIO_API_KEY",),
+        media=("image",),
+        reasoning=("reasoning", "reasoning_content"),
+        names_tools=False,
+        json_mode=False,
+        alternates=True,
+    ),
 )
 SERVERS = {server.name: server for server in _TABLE}
+OPENAI = SERVERS["openai"]
+AZURE = SERVERS["azure"]
 
 
+@lru_cache(maxsize=256)
 def server_at(hostname: str) -> Server:
     """The server that a host name belongs to."""
     dotted = f".{hostname}"

@@ -1,15 +1,25 @@
 """Finds a server's address and key, so that a key from the environment goes only where the environment says."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterable
+import re
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeAlias
 from urllib.parse import SplitResult, urlsplit
 
 from roundel.errors import UsageError
-from roundel.protocols.servers import SERVERS, Server, server_at
+from roundel.protocols.servers import ANTHROPIC, AZURE, OPENAI, SERVERS, Server, server_at
 
 ApiKey: TypeAlias = str | Callable[[], str | Awaitable[str]]
 """A key, or a function that gives a bearer token. The function is called for each request, and may block."""
+
+
+_ENDPOINT = re.compile(r"/(chat/completions|responses|messages)$")
+_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)")
+_PROJECT = re.compile(r"/api/projects/[^/]+$")
+
+
+class BearerToken(str):
+    """A token from the environment, for a server that takes its keys in another header."""
 
 
 class Address(NamedTuple):
@@ -30,20 +40,52 @@ def named_server(provider: str | None) -> Server | None:
 
 def locate(server: Server | None, base_url: str | None, api_key: ApiKey | None) -> tuple[Address, ApiKey | None]:
     """Fill in what was not given. With no `server`, the variables are OpenAI's and the host name picks the dialect."""
-    home = server or SERVERS["openai"]
+    home = server or OPENAI
     if base_url is None:
         base_url = _url_from_environment(home)
         if api_key is None:
-            api_key = _first_set(home.key_variables)
+            api_key = _key_from_environment(home)
         if home.needs_key and api_key is None and base_url == (home.url or base_url):
-            raise UsageError(f"{home.name} needs a key. Set {home.key_variables[0]}, or pass api_key=.")
+            raise UsageError(f"{home.name} needs a key. Set {' or '.join(home.key_variables)}, or pass api_key=.")
     url = parse_url(base_url)
-    server = server or server_at(url.hostname or "")
-    path = url.path.rstrip("/")
-    # A path of its own, such as a gateway's or an Azure deployment's, is complete. Anthropic's never includes the root.
-    if not path or (server.name == "anthropic" and not path.endswith(server.root)):
+    return Address(server or server_at(url.hostname or ""), url), api_key
+
+
+def endpoint_url(address: Address, api: str) -> SplitResult:
+    """Where the API with this path is. The address may be a whole endpoint's, pasted from the provider's portal."""
+    server, url = address
+    path = _ENDPOINT.sub("", url.path.rstrip("/"))
+    query = url.query
+    if server is AZURE:
+        path, query = _azure_base(path, query, api)
+    elif not path or (server is ANTHROPIC and not path.endswith(server.root)):
+        # Any other path, such as a gateway's, is complete. Anthropic's never includes the root.
         path += server.root
-    return Address(server, url._replace(path=path, fragment="")), api_key
+    return SplitResult(url.scheme, url.netloc, f"{path}/{api}", query, "")
+
+
+def azure_deployment(url: SplitResult) -> str | None:
+    """The deployment that an address names."""
+    found = _DEPLOYMENT.search(url.path)
+    return found[1] if found else None
+
+
+def _azure_base(path: str, query: str, api: str) -> tuple[str, str]:
+    """Azure's dated APIs have Chat Completions under a deployment, and Responses under /openai. All else is at v1."""
+    fields = query.split("&")
+    undated = [field for field in fields if not field.startswith("api-version=20")]
+    dated = undated != fields
+    if deployment := _DEPLOYMENT.search(path):
+        if dated and api != "responses":
+            return path, query
+        path = path[: deployment.start()]
+    elif path.endswith("/openai"):
+        if dated and api == "responses":
+            return path, query
+        path = path.removesuffix("/openai")
+    elif path and not _PROJECT.search(path):
+        return path, query
+    return path + AZURE.root, "&".join(undated)
 
 
 def checked_key(key: object) -> str:
@@ -55,10 +97,12 @@ def checked_key(key: object) -> str:
     return key.strip()
 
 
-def _first_set(variables: Iterable[str]) -> str | None:
+def _key_from_environment(server: Server) -> str | None:
     """A blank variable counts as unset, since that is how Compose and CI pass on one that is missing."""
-    values = (os.environ.get(name, "").strip() for name in variables)
-    return next(filter(None, values), None)
+    for name in server.key_variables:
+        if key := os.environ.get(name, "").strip():
+            return BearerToken(key) if name == server.token_variable else key
+    return None
 
 
 def _url_from_environment(server: Server) -> str:

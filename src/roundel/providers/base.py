@@ -1,38 +1,24 @@
-"""What the clients of the three APIs share: settings, credentials, and the way from a request to a response."""
+"""What the clients of the three APIs share: settings, credentials, and posting a body."""
 
 import asyncio
 import hashlib
 import inspect
-import logging
-import re
 from abc import abstractmethod
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, ClassVar, TypedDict, Unpack
 
-from msgspec import structs
-
 from roundel._util import refuse_blank_credentials, resolved
 from roundel.chat.builder import ReplyBuilder
-from roundel.chat.client import ChatClient, ClientInfo
+from roundel.chat.client import ClientInfo
 from roundel.chat.exchange import Request, Response
-from roundel.chat.messages import Message, Reasoning
-from roundel.chat.pairing import paired
-from roundel.chat.updates import Emit
-from roundel.errors import AttachmentRefusedError, ProviderError, UsageError
-from roundel.protocols.attachments import fit_attachments, has_media
-from roundel.protocols.failures import NO_MEDIA, without_attachments
-from roundel.protocols.prompt import Json, Prompt
+from roundel.errors import UsageError
+from roundel.protocols.prompt import Json, Prompt, with_extra
 from roundel.protocols.reader import Reader
 from roundel.protocols.servers import Server
-from roundel.providers.address import ApiKey, checked_key, locate
+from roundel.providers.address import ApiKey, BearerToken, checked_key, endpoint_url, locate
 from roundel.providers.http import Endpoint
-from roundel.tools.tool import tool_specs
-
-log = logging.getLogger("roundel.providers")
-
-# It would recur on every later turn, since its cause is in the stored history.
-_STALE_REASONING = re.compile(r"Invalid .signature. in .thinking|encrypted content .{0,200}could not be", re.IGNORECASE)
+from roundel.providers.remote_model import RemoteModel
 
 
 class Settings(TypedDict, total=False):
@@ -51,26 +37,25 @@ class Settings(TypedDict, total=False):
     max_retries: int
 
 
-class HttpClient(ChatClient):
+class HttpClient(RemoteModel):
     """A model behind one streaming endpoint. A subclass names the path and the reader, and writes the body."""
 
     _path: ClassVar[str]
     _reader: ClassVar[type[Reader]]
     _api_headers: ClassVar[Mapping[str, str]] = {}
-    _holds_conversations: ClassVar[bool] = False
 
     def __init__(self, model: str, server: Server | None, variant: object, **settings: Unpack[Settings]) -> None:
         if unknown := settings.keys() - Settings.__optional_keys__:
             raise UsageError(f"{type(self).__name__} has no setting {min(unknown)!r}. Is it one of ChatOptions?")
         if not isinstance(model, str) or not model.strip():
             raise UsageError(f"{type(self).__name__} needs a model's name.")
-        (self._server, base), key = locate(server, settings.get("base_url"), settings.get("api_key"))
-        url = base._replace(path=f"{base.path}/{self._path}")
-        self.model, self._issuer, self._extra_body = (
-            model,
-            url.netloc + url.path,
-            dict(settings.get("extra_body") or ()),
-        )
+        address, key = locate(server, settings.get("base_url"), settings.get("api_key"))
+        url = endpoint_url(address, self._path)
+        self.model = model
+        self._server = address.server
+        self._provider = address.server.name
+        self._issuer = url.netloc + url.path
+        self._extra_body = dict(settings.get("extra_body") or ())
         self._endpoint = Endpoint(
             url.geturl(),
             connect_timeout=settings.get("connect_timeout", 10),
@@ -80,9 +65,9 @@ class HttpClient(ChatClient):
         self._token = key if callable(key) else None
         self._headers = {"content-type": "application/json", **self._api_headers}
         if key is not None and not self._token:
-            header = self._server.key_header
+            header = "authorization" if type(key) is BearerToken else self._server.key_header
             self._headers[header] = f"Bearer {checked_key(key)}" if header == "authorization" else checked_key(key)
-        extra_headers = _checked_headers(settings.get("extra_headers"))
+        extra_headers = checked_headers(settings.get("extra_headers"))
         self._headers |= extra_headers
         self._variant = (variant, url.path, url.query, self._server.name, self._extra_body, extra_headers)
 
@@ -95,81 +80,46 @@ class HttpClient(ChatClient):
 
     @cached_property
     def _info(self) -> ClientInfo:
-        variant = hashlib.sha256(repr(self._variant).encode()).hexdigest()[:32]
-        return ClientInfo(self._server.name, self.model, self._endpoint.host, variant=variant, api=self._path)
-
-    @property
-    @abstractmethod
-    def _media(self) -> Container[str]:
-        """The attachments that this API takes."""
+        return ClientInfo(self._provider, self.model, self._endpoint.host, digest(self._variant), self._path)
 
     @abstractmethod
     def _body(self, prompt: Prompt, request: Request) -> Json: ...
 
-    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        options, name = request.options, self._server.name
-        held = bool(options.conversation_id)
-        if held and not self._holds_conversations:
-            raise UsageError(f"{type(self).__name__} cannot continue a conversation_id. Use an agent with a Session.")
-        # An agent has paired its history already, and the calls of a held conversation are not here to pair with.
-        messages = request.messages if request.parent or held else paired(request.messages)
-        messages = fit_attachments(messages, self._media, name, emit)
-        prompt = Prompt(options.model or self.model, messages, options, await tool_specs(options.tools), self._issuer)
-        reply = ReplyBuilder(request, emit, self._issuer)
-        new_reader = partial(self._reader, reply, name, prompt.model, options.max_tokens)
-        while True:
-            headers = await self._headers_with(options.extra_headers)
-            try:
-                return await self._endpoint.stream(self._whole_body(prompt, request), headers, reply, new_reader)
-            except ProviderError as error:
-                if isinstance(error, AttachmentRefusedError) and not any(map(has_media, prompt.messages)):
-                    raise without_attachments(error) from None
-                if reply.started or (lighter := _without_the_cause(str(error), prompt.messages, emit)) is None:
-                    raise
-                log.warning("Asking again without the part of the history that was refused. %s", error)
-                prompt = structs.replace(prompt, messages=lighter)
+    async def _call(self, prompt: Prompt, request: Request, reply: ReplyBuilder) -> Response[Any]:
+        new_reader = partial(self._reader, reply, self._provider, prompt.model, prompt.options.max_tokens)
+        return await self._post(prompt, request, reply, new_reader)
+
+    async def _post(
+        self, prompt: Prompt, request: Request, reply: ReplyBuilder, new_reader: Callable[[], Reader]
+    ) -> Response[Any]:
+        headers = await self._headers_for(prompt)
+        return await self._endpoint.stream(self._whole_body(prompt, request), headers, reply, new_reader)
 
     def _whole_body(self, prompt: Prompt, request: Request) -> Json:
-        return _merged(_merged(self._body(prompt, request), self._extra_body), request.options.extra_body)
+        return with_extra(with_extra(self._body(prompt, request), self._extra_body), prompt.options.extra_body)
 
-    async def _headers_with(self, extra: Mapping[str, str] | None) -> Mapping[str, str]:
-        headers = self._headers
+    async def _headers_for(self, prompt: Prompt) -> Mapping[str, str]:
+        headers, extra = self._headers, prompt.options.extra_headers
         if token := self._token:
             given = token() if inspect.iscoroutinefunction(token) else await asyncio.to_thread(token)
             headers = {"authorization": f"Bearer {checked_key(await resolved(given))}", **headers}
-        return headers | _checked_headers(extra) if extra else headers
+        return headers | checked_headers(extra) if extra else headers
 
     async def aclose(self) -> None:
         await self._endpoint.aclose()
 
 
-def _checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
+def digest(settings: object) -> str:
+    """Stands for the settings that shape a client's answers, and reveals none of them."""
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:32]
+
+
+def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
     """In lower case, so that one of ours is replaced and not doubled."""
-    for name, value in (headers or {}).items():
+    if not headers:
+        return {}
+    for name, value in headers.items():
         if not (isinstance(value, str) and f"{name}{value}".isprintable()):
             raise UsageError(f"The header {name!r} must be one line of text.")
-    refuse_blank_credentials(headers or {})
-    return {name.lower(): value for name, value in (headers or {}).items()}
-
-
-def _merged(body: Json, extra: Mapping[str, Any] | None) -> Json:
-    """Extra fields win. An object is added to ours, unless ours has a `type` that decides its other fields."""
-    for name, value in extra.items() if extra else ():
-        ours = body.get(name)
-        body[name] = ours | value if type(ours) is dict and type(value) is dict and "type" not in ours else value
-    return body
-
-
-def _without_the_cause(error: str, messages: Sequence[Message], emit: Emit) -> list[Message] | None:
-    """The history without what the server refused, or None if the error has another cause."""
-    if NO_MEDIA.search(error) and any(map(has_media, messages)):
-        return fit_attachments(messages, (), "", emit)
-    if _STALE_REASONING.search(error):
-        lighter = [_without_reasoning(message) for message in messages]
-        return None if lighter == list(messages) else lighter
-    return None
-
-
-def _without_reasoning(message: Message) -> Message:
-    kept = [part for part in message.parts if type(part) is not Reasoning]
-    return message if len(kept) == len(message.parts) else structs.replace(message, content=kept)
+    refuse_blank_credentials(headers)
+    return {name.lower(): value for name, value in headers.items()}

@@ -12,9 +12,10 @@ from typing import Any
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Media, Message
-from roundel.chat.updates import Emit, Notice
+from roundel.chat.messages import Message
+from roundel.chat.updates import Emit
 from roundel.errors import UsageError, needs_extra
+from roundel.protocols.attachments import fit_attachments
 from roundel.providers.local_prompt import SAY, ActionReader, grammar, transcript, usable_tools
 from roundel.tools.tool import tool_specs
 
@@ -67,11 +68,12 @@ class Local(ChatClient):
             raise UsageError("The model needs a message to answer.")
         if options.max_tokens is None:
             options = options.replace(max_tokens=self._max_tokens)
-        if _has_new_media(request.messages):
-            emit(Notice("part_skipped", "An attachment was left out: the model reads only text."))
+        if options.provider_tools:
+            raise UsageError("The embedded model has no tools of its own. Leave out provider_tools.")
+        messages = fit_attachments(request.messages, (), "local", emit)
         tools = await tool_specs(options.tools)
         usable = usable_tools(tools, options.tool_choice, request.messages)
-        turns = transcript([*self._examples, *request.messages], options, tools)
+        turns = transcript([*self._examples, *messages], options, tools)
         reply = ReplyBuilder(request, emit, "local")
         # After a tool's result the model should be free to answer.
         biases = {f" {SAY}": -self._tool_bias} if usable and request.messages[-1].role == "user" else {}
@@ -99,8 +101,3 @@ class Local(ChatClient):
     async def aclose(self) -> None:
         """Free the model's memory, after the calls under way. A later call loads it again."""
         await asyncio.get_running_loop().run_in_executor(self._worker, self._engine.unload)
-
-
-def _has_new_media(messages: Sequence[Message]) -> bool:
-    last = messages[-1]
-    return any(type(part) is Media for part in last.parts) or any(result.media for result in last.tool_results)

@@ -6,8 +6,10 @@ from roundel import providers
 from roundel.chat.client import ChatClient
 from roundel.errors import UsageError
 from roundel.protocols.servers import SERVERS
+from roundel.providers.openai_either import openai_client
 
-_RESPONSES = {"openai-responses": None, "azure-responses": "azure"}
+_OPENAI_NAMES = ("openai", "openai-chat", "openai-responses", "azure", "azure-chat", "azure-responses")
+_NAMES = sorted({*SERVERS, *_OPENAI_NAMES, "anthropic", "local"})
 
 
 def client_for(name: str, **settings: Any) -> ChatClient:
@@ -15,18 +17,25 @@ def client_for(name: str, **settings: Any) -> ChatClient:
 
     `settings` go to its constructor. Plain "local" is the default embedded model.
     """
-    provider, _, model = name.partition(":")
+    prefix, _, model = name.partition(":")
+    if prefix not in _NAMES or not (model or prefix == "local"):
+        raise UsageError(
+            f'{name!r} does not name a model. Write "provider:model", such as "openai:gpt-6-luna". '
+            f"The providers are {', '.join(_NAMES)}."
+        )
+    provider, _, api = prefix.partition("-")
+    dialect = settings.pop("provider", None)
+    if provider != "openai":
+        if dialect not in (None, provider):
+            raise UsageError(f"{name!r} names its provider already. Leave out provider={dialect!r}.")
+        dialect = provider
     if provider == "local":
         return providers.Local(model, **settings) if model else providers.Local(**settings)
-    if model and provider == "anthropic":
+    if provider == "anthropic":
         return providers.Anthropic(model, **settings)
-    if model and provider in _RESPONSES:
-        return providers.OpenAIResponses(model, provider=_RESPONSES[provider], **settings)
-    if model and provider in SERVERS:
-        # OPENAI_BASE_URL often names another maker's server, whose host name then picks the dialect.
-        return providers.OpenAIChat(model, provider=None if provider == "openai" else provider, **settings)
-    known = ", ".join(sorted([*SERVERS, *_RESPONSES, "anthropic", "local"]))
-    raise UsageError(
-        f'{name!r} does not name a model. Write "provider:model", such as "openai:gpt-6-luna". '
-        f"The providers are {known}."
-    )
+    if api == "responses":
+        return providers.OpenAIResponses(model, provider=dialect, **settings)
+    if prefix in ("openai", "azure"):
+        # With no dialect, the host name picks one: OPENAI_BASE_URL often names another maker's server.
+        return openai_client(model, dialect, **settings)
+    return providers.OpenAIChat(model, provider=dialect, **settings)

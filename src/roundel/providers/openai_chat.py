@@ -4,7 +4,8 @@ from collections.abc import Container
 from typing import Unpack
 
 from roundel.chat.exchange import Request
-from roundel.protocols.openai.chat import request_body
+from roundel.protocols.models import Model
+from roundel.protocols.openai.chat import on_chat, request_body
 from roundel.protocols.openai.chat_reader import ChatReader
 from roundel.protocols.prompt import Json, Prompt
 from roundel.providers.address import named_server
@@ -26,6 +27,9 @@ class OpenAIChat(HttpClient):
     @property
     def _media(self) -> Container[str]:
         return self._server.media
+
+    def _accepts(self, model: str) -> Model:
+        return on_chat(model, self._server.output == "strict")
 
     def _body(self, prompt: Prompt, request: Request) -> Json:
         return request_body(prompt, self._server)

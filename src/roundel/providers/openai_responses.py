@@ -5,7 +5,8 @@ from typing import Any, Unpack
 
 from roundel.chat.exchange import Request, Response
 from roundel.chat.updates import Emit
-from roundel.protocols.openai.responses import MEDIA, request_body
+from roundel.protocols.models import Model
+from roundel.protocols.openai.responses import MEDIA, on_responses, request_body
 from roundel.protocols.openai.responses_reader import ResponsesReader
 from roundel.protocols.prompt import Json, Prompt
 from roundel.providers.address import named_server
@@ -32,6 +33,9 @@ class OpenAIResponses(HttpClient):
     @property
     def _media(self) -> Container[str]:
         return MEDIA
+
+    def _accepts(self, model: str) -> Model:
+        return on_responses(model, self._server.output == "strict")
 
     def _body(self, prompt: Prompt, request: Request) -> Json:
         history = request.parent.history.branch if request.parent and prompt.options.conversation_id else ()

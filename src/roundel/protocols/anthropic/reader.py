@@ -3,21 +3,44 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct, json, structs
+from msgspec import Struct, convert, json, structs
 
-from roundel.chat.builder import Draft, ReplyBuilder
-from roundel.chat.exchange import FinishReason, Usage
+from roundel.chat.builder import Draft, ReplyBuilder, parse_arguments
+from roundel.chat.exchange import FinishReason, Response, Usage
+from roundel.chat.messages import Citation, ProviderStep
 from roundel.errors import ProviderError
 from roundel.protocols.failures import UNREADABLE, provider_error
+from roundel.protocols.prompt import Json
 from roundel.protocols.reader import MalformedError, Reader
 from roundel.protocols.sse import Event
 
 _FINISH: dict[str, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
-    "pause_turn": "length",
     "refusal": "refusal",
 }
+
+
+class PausedTurn(Exception):
+    """The reply is not finished: the server waits to be asked to go on, in the same `container` if it used one."""
+
+    def __init__(self, usages: Sequence[Usage], container: str | None) -> None:
+        super().__init__()
+        self.usages = usages
+        self.container = container
+
+
+class _Container(Struct, gc=False):
+    id: str | None = None
+
+
+class _Source(Struct, gc=False):
+    title: str | None = None
+    document_title: str | None = None
+    url: str | None = None
+    file_id: str | None = None
+    source: str | None = None
+    cited_text: str | None = None
 
 
 class _OutputDetails(Struct, gc=False):
@@ -41,6 +64,8 @@ class _Block(Struct, gc=False):
     id: str | None = None
     name: str | None = None
     input: Any = None
+    tool_use_id: str | None = None
+    citations: list[Json] | None = None
 
 
 class _Delta(Struct, gc=False):
@@ -48,13 +73,16 @@ class _Delta(Struct, gc=False):
     partial_json: str | None = None
     thinking: str | None = None
     signature: str | None = None
+    citation: Json | None = None
     stop_reason: str | None = None
+    container: _Container | None = None
 
 
 class _Message(Struct, gc=False):
     id: str | None = None
     model: Any = None
-    content: list[_Block] | None = None
+    content: list[Json] | None = None
+    container: _Container | None = None
     stop_reason: str | None = None
     usage: _Usage | None = None
 
@@ -63,7 +91,7 @@ class _Event(Struct, gc=False):
     type: str = ""
     index: int | None = None
     delta: _Delta | None = None
-    content_block: _Block | None = None
+    content_block: Json | None = None
     message: _Message | str | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -73,7 +101,11 @@ _decode_event = json.Decoder(_Event).decode
 
 
 class MessagesReader(Reader):
-    """A `Reasoning` part's `opaque` is its block without the words. Thinking that was never signed has none."""
+    """A `Reasoning` part's `opaque` is its block without the words. Thinking that was never signed has none.
+
+    The use of one of the server's tools and its result are each a `ProviderStep`, whose `opaque` is the whole block.
+    A reply that the server paused raises `PausedTurn`.
+    """
 
     def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
         super().__init__(reply, provider, model, max_tokens)
@@ -82,6 +114,10 @@ class MessagesReader(Reader):
         self._signatures: dict[Draft, list[str]] = {}
         self._thought: Draft | None = None
         self._counts = _Usage()
+        self._text_start = 0
+        self._sources: list[Json] = []
+        self._paused = False
+        self._container: _Container | None = None
 
     def _read(self, events: Sequence[Event]) -> None:
         text = self._reply.text
@@ -103,7 +139,7 @@ class MessagesReader(Reader):
             elif kind == "message_start" and isinstance(event.message, _Message):
                 self._read_message(event.message)
             elif kind == "message_delta":
-                self._read_ending(delta.stop_reason if delta else None, event.usage)
+                self._read_ending(delta or _Delta(), event.usage)
             elif kind == "message_stop":
                 return self._end()
             elif kind == "error" or name == b"error" or event.error:
@@ -120,12 +156,15 @@ class MessagesReader(Reader):
         self._identify(message.id, message.model)
         for index, block in enumerate(message.content or ()):
             self._begin(index, block)
-        self._read_ending(message.stop_reason, message.usage)
+        self._read_ending(message, message.usage)
 
-    def _begin(self, index: int | None, block: _Block) -> None:
+    def _begin(self, index: int | None, given: Json) -> None:
+        block = convert(given, _Block)
         self._count_item()
-        self._calls[index] = None  # a tool that the server runs itself streams arguments too
+        self._end_text()
+        self._calls[index] = None  # a block of a kind that we do not know may stream arguments too
         if block.type == "text":
+            self._sources += block.citations or ()
             self._reply.text(block.text or "")
         elif block.type == "thinking":
             self._thought = self._reply.reasoning(block.thinking or "", new=True)
@@ -135,6 +174,24 @@ class MessagesReader(Reader):
         elif block.type == "tool_use":
             call = self._calls[index] = self._reply.call(block.name or "", block.id)
             self._inputs.append((call, block.input))
+        elif block.type.endswith("_tool_use"):
+            step = self._calls[index] = self._reply.step(_step_name(block.name or block.type))
+            step.opaque = given
+        elif block.tool_use_id:
+            self._reply.step(_step_name(block.type.removesuffix("_tool_result"))).opaque = given
+            self._reply.end_step()
+
+    def _end_text(self) -> None:
+        """A block's citations may come before its text, so their span is known only at its end."""
+        span = (self._text_start, self._reply.text_length())
+        for given in self._sources:
+            self._count_item()
+            source = convert(given, _Source)
+            title = source.title or source.document_title
+            document = source.file_id or source.source
+            self._reply.cite(Citation(title, source.url, document, source.cited_text, span, opaque=given))
+        self._sources = []
+        self._text_start = span[1]
 
     def _read_delta(self, index: int | None, delta: _Delta) -> None:
         if delta.thinking:
@@ -144,10 +201,18 @@ class MessagesReader(Reader):
         elif delta.partial_json:
             if index not in self._calls:
                 raise MalformedError("The model's server sent arguments for a call that it never began.")
-            if call := self._calls[index]:
-                self._reply.arguments(call, delta.partial_json)
+            draft = self._calls[index]
+            if draft and draft.kind is ProviderStep:
+                draft.pieces.append(delta.partial_json)
+            elif draft:
+                self._reply.arguments(draft, delta.partial_json)
+        elif delta.citation:
+            self._sources.append(delta.citation)
 
-    def _read_ending(self, reason: str | None, usage: _Usage | None) -> None:
+    def _read_ending(self, ending: _Delta | _Message, usage: _Usage | None) -> None:
+        reason = ending.stop_reason
+        self._paused |= reason == "pause_turn"
+        self._container = ending.container or self._container
         if reason == "schema_enforcement_failed":
             raise ProviderError("The model's server could not make the answer fit its schema.")
         self._reason = _FINISH.get(reason or "", self._reason)
@@ -166,3 +231,20 @@ class MessagesReader(Reader):
         for thought, pieces in self._signatures.items():
             if signature := "".join(pieces):
                 thought.opaque = {"type": "thinking", "signature": signature}
+        for step in self._calls.values():
+            if step and step.kind is ProviderStep and step.pieces:
+                step.opaque["input"] = parse_arguments("".join(step.pieces)) or {}
+
+    def _end(self, reason: FinishReason = "stop") -> None:
+        self._end_text()
+        super()._end(reason)
+
+    def _response(self, reason: FinishReason) -> Response[Any]:
+        if self._paused:
+            raise PausedTurn([self._usage] if self._usage else [], self._container.id if self._container else None)
+        return super()._response(reason)
+
+
+def _step_name(tool: str) -> str:
+    """Code execution is several tools to the server, such as bash_code_execution."""
+    return "code_execution" if tool.endswith("code_execution") else tool

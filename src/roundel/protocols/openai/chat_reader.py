@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct, json
+from msgspec import Struct, convert, json
 
 from roundel.chat.builder import Draft, ReplyBuilder, parse_arguments
 from roundel.chat.exchange import FinishReason
 from roundel.errors import ProviderError
 from roundel.protocols.failures import UNREADABLE, provider_error
 from roundel.protocols.prompt import Json
-from roundel.protocols.reader import OpenAIUsage, Reader
+from roundel.protocols.reader import OpenAIAnnotation, OpenAIUsage, Reader
 from roundel.protocols.sse import Event
 
 _FINISH: dict[str, FinishReason] = {
@@ -43,6 +43,11 @@ class _Fragment(Struct, gc=False):
 class _Part(Struct, gc=False):
     text: str | None = None
     thinking: "str | list[_Part] | None" = None
+    signature: str | None = None
+
+
+class _Annotation(Struct, gc=False):
+    url_citation: OpenAIAnnotation | None = None
 
 
 class _Delta(Struct, gc=False):
@@ -52,6 +57,7 @@ class _Delta(Struct, gc=False):
     reasoning_details: list[Json] | None = None
     refusal: str | None = None
     tool_calls: list[_Fragment] | None = None
+    annotations: Any = None
     extra_content: Json | None = None
 
 
@@ -116,9 +122,11 @@ class ChatReader(Reader):
                     content = delta.content
                     if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                         self._read_reasoning(delta)
-                    if type(content) is str:
+                    if isinstance(content, str):
                         text(content)
-                    if delta.tool_calls or delta.refusal or delta.extra_content or type(content) is list:
+                    elif content:
+                        self._read_parts(content)
+                    if delta.tool_calls or delta.refusal or delta.extra_content or delta.annotations:
                         self._read_rest(delta)
                 if choice.finish_reason or choice.error:
                     self._read_finish(choice)
@@ -147,19 +155,30 @@ class ChatReader(Reader):
         words = delta.reasoning_content or delta.reasoning
         words = words or "".join(text for each in details if type(text := each.get("text", each.get("summary"))) is str)
         if words or not self._thought:
-            self._think(words, "reasoning_content" if delta.reasoning_content else "reasoning")
+            field = "reasoning_content" if delta.reasoning_content else "reasoning"
+            self._thought = self._reply.reasoning(words)
+            self._thought.opaque = self._thought.opaque or {"field": field}
         self._details += details
 
-    def _think(self, words: str, field: str) -> None:
-        self._thought = self._reply.reasoning(words)
-        self._thought.opaque = self._thought.opaque or {"field": field}
+    def _read_parts(self, parts: list[_Part]) -> None:
+        """Mistral's content. A signature ends the block of thinking that it signs."""
+        for part in parts:
+            if part.thinking or part.signature:
+                thinking = part.thinking or ""
+                words = thinking if isinstance(thinking, str) else "".join(each.text or "" for each in thinking)
+                signed = bool(self._thought and "signature" in self._thought.opaque)
+                self._thought = self._reply.reasoning(words, new=signed and bool(words))
+                self._thought.opaque = self._thought.opaque or {"field": "content"}
+                if part.signature:
+                    self._count_item()
+                    self._thought.opaque["signature"] = part.signature
+            self._reply.text(part.text or "")
 
     def _read_rest(self, delta: _Delta) -> None:
-        for part in delta.content if type(delta.content) is list else ():
-            if thinking := part.thinking:
-                words = thinking if isinstance(thinking, str) else "".join(each.text or "" for each in thinking)
-                self._think(words, "content")
-            self._reply.text(part.text or "")
+        for annotation in convert(delta.annotations or [], list[_Annotation]):
+            if annotation.url_citation:
+                self._count_item()
+                self._reply.cite(annotation.url_citation.read(0))
         if delta.refusal:
             self._reply.text(delta.refusal)
             self._reason = "refusal"

@@ -1,30 +1,50 @@
 """Writes a request to OpenAI's Responses API."""
 
-import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
-from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from roundel.chat.messages import Media, Part, ProviderStep, Reasoning, Text, ToolCall, ToolResult
 from roundel.chat.output import output_format
 from roundel.protocols.attachments import url_of
+from roundel.protocols.models import Model, model_named
 from roundel.protocols.openai.chat import function_of, json_schema_format
 from roundel.protocols.prompt import TOOL_MODES, Json, Prompt, result_text, wire_id, wire_name
 from roundel.protocols.servers import Server
 
 MEDIA = ("image", "image_url", "image_file", "pdf", "pdf_url", "pdf_file")
 _CALL_IDS = r".{1,64}"
-_NEVER_REASONS = re.compile(r"(ft:)?(gpt-[34]|chatgpt-)")
+_PROVIDER_TOOLS: dict[str, Json] = {
+    "web_search": {"type": "web_search"},
+    "code_execution": {"type": "code_interpreter", "container": {"type": "auto"}},
+}
+_BREAKPOINT = {"mode": "explicit"}
+
+
+@lru_cache(maxsize=256)
+def on_responses(name: str, at_openai: bool) -> Model:
+    """What a model accepts on this API. `at_openai` says that the server is OpenAI or Azure."""
+    model = model_named(name).without("stop", "seed", "frequency_penalty", "presence_penalty")
+    return model.replace(tools_need_no_reasoning=False, reads_schema=model.reads_schema or at_openai)
 
 
 def request_body(prompt: Prompt, server: Server, *, store: bool, held_ids: Mapping[str, str]) -> Json:
     """A streaming request. `held_ids` gives the server's own id for each call that it holds and we renamed."""
-    options, output = prompt.options, output_format(prompt.options.response_format)
-    items = [item for message in prompt.messages for item in _items(message, prompt.issuer, held_ids)]
+    options, output, model = prompt.options, output_format(prompt.options.response_format), prompt.accepts
+    items = _input(prompt, held_ids)
     body: Json = {"model": prompt.model, "input": items, "stream": True, "store": store}
     body |= prompt.settings("temperature", "top_p")
+    held = store or bool(options.conversation_id)
     # Other servers take a schema and then ignore it.
-    if instructions := prompt.instructions(output if output and output.schema and server.output != "strict" else None):
+    instructions = prompt.instructions(output if output and output.schema and server.output != "strict" else None)
+    # A held conversation keeps its input, so there every change of instructions would be added to the last.
+    if instructions and (model.caches_instructions or held):
         body["instructions"] = instructions
-    if not _NEVER_REASONS.match(prompt.model):  # those models refuse the field
+    elif instructions:
+        items.insert(0, {"type": "message", "role": "developer", "content": instructions})
+    marked = model.cache_breakpoints and "prompt_cache_breakpoint" not in model.refuses
+    if marked and server.output == "strict" and not held:
+        _mark_for_caching(items)
+    if "include" not in model.refuses:
         body["include"] = ["reasoning.encrypted_content"]
     if options.max_tokens is not None:
         body["max_output_tokens"] = options.max_tokens
@@ -32,7 +52,7 @@ def request_body(prompt: Prompt, server: Server, *, store: bool, held_ids: Mappi
         body["reasoning"] = {"effort": options.reasoning_effort}
     if options.conversation_id:
         body["previous_response_id"] = options.conversation_id
-    if prompt.tools:
+    if prompt.tools or options.provider_tools:
         body |= _tools(prompt)
     if output and output.schema:
         body["text"] = {"format": {"type": "json_schema", "strict": False, **json_schema_format(output, server)}}
@@ -42,29 +62,56 @@ def request_body(prompt: Prompt, server: Server, *, store: bool, held_ids: Mappi
     return body
 
 
+def _mark_for_caching(items: list[Json]) -> None:
+    """The server marks only the end of a prompt, which the next turn does not repeat if a run added context to it.
+
+    So mark what is sure to be repeated: the instructions, and the questions of the two turns before this one.
+    """
+    marked = items[:1] if items and items[0].get("role") == "developer" else []
+    room = len(marked) + 2
+    answered = False
+    for item in reversed(items):
+        role = item.get("role")
+        if role == "user" and answered:
+            marked.append(item)
+            if len(marked) == room:
+                break
+        answered = role == "assistant" or (answered and role != "user")
+    for item in marked:
+        content = item["content"]
+        blocks = [{"type": "input_text", "text": content}] if type(content) is str else content
+        item["content"] = [*blocks[:-1], {**blocks[-1], "prompt_cache_breakpoint": _BREAKPOINT}]
+
+
 def _tools(prompt: Prompt) -> Json:
     # Unless told otherwise, this API makes a tool strict, and so every optional argument required.
     tools = [{"type": "function", "strict": False, **function_of(tool)} for tool in prompt.tools]
+    if prompt.options.provider_tools:
+        tools += prompt.provider_tools(_PROVIDER_TOOLS)
     fields: Json = {"tools": tools, **prompt.settings("parallel_tool_calls")}
     if choice := prompt.options.tool_choice:
         fields["tool_choice"] = choice if choice in TOOL_MODES else {"type": "function", "name": choice}
     return fields
 
 
-def _items(message: Message, issuer: str, held_ids: Mapping[str, str]) -> list[Json]:
-    if type(message.content) is str:
-        return [{"type": "message", "role": message.role, "content": message.content}]
-    if message.role == "assistant":
-        return _output_items(message.parts, issuer)
-    if message.role == "tool":
-        return [_result(result, held_ids) for result in message.tool_results]
-    return [{"type": "message", "role": message.role, "content": _content(message.parts) or ""}]
+def _input(prompt: Prompt, held_ids: Mapping[str, str]) -> list[Json]:
+    items: list[Json] = []
+    for message in prompt.messages:
+        if type(message.content) is str:
+            items.append({"type": "message", "role": message.role, "content": message.content})
+        elif message.role == "assistant":
+            items += _output_items(message.parts, prompt.issuer)
+        elif message.role == "tool":
+            items += [_result(result, held_ids) for result in message.tool_results]
+        else:
+            items.append({"type": "message", "role": message.role, "content": _content(message.parts) or ""})
+    return items
 
 
 def _output_items(parts: Sequence[Part], issuer: str) -> list[Json]:
     """The API refuses reasoning without the item that followed it, and that item's id without the reasoning.
 
-    So a reply goes back either whole, with its ids, or with neither ids nor reasoning.
+    So a reply goes back either whole, with its ids, or with no ids, no reasoning and none of the provider's steps.
     """
     items: list[Json] = []
     heading: Json = {}
@@ -81,12 +128,20 @@ def _output_items(parts: Sequence[Part], issuer: str) -> list[Json]:
             call = {"call_id": wire_id(part.id, _CALL_IDS), "name": wire_name(part.name)}
             id = part.opaque["id"] if part.provider == issuer else None
             items.append({"type": "function_call", "id": id, **call, "arguments": part.arguments_json})
+        elif type(part) is ProviderStep and part.provider == issuer and part.opaque:
+            items.append(part.opaque)
     while items and items[-1]["type"] == "reasoning":
         items.pop()
     thoughts = [item for item in items if item["type"] == "reasoning"]
-    if thoughts and all(item.get("id") for item in items) and all(item.get("encrypted_content") for item in thoughts):
+    has_records = any(item["type"] not in ("message", "function_call") for item in items)
+    if (
+        has_records
+        and all(item.get("id") for item in items)
+        and all(item.get("encrypted_content") for item in thoughts)
+    ):
         return [_as_output(item) if item["type"] == "message" else item for item in items]
-    return [{key: item[key] for key in item if key != "id"} for item in items if item["type"] != "reasoning"]
+    said = [item for item in items if item["type"] in ("message", "function_call")]
+    return [{key: item[key] for key in item if key != "id"} for item in said]
 
 
 def _as_output(message: Json) -> Json:

@@ -9,7 +9,7 @@ from roundel.chat.builder import Draft, ReplyBuilder
 from roundel.errors import ProviderError
 from roundel.protocols.failures import UNREADABLE, provider_error
 from roundel.protocols.prompt import Json
-from roundel.protocols.reader import OpenAIUsage, Reader
+from roundel.protocols.reader import OpenAIAnnotation, OpenAIUsage, Reader
 from roundel.protocols.sse import Event
 
 
@@ -30,6 +30,7 @@ class _Piece(Struct, omit_defaults=True):
     type: str
     text: str | None = None
     refusal: str | None = None
+    annotations: list[OpenAIAnnotation] | None = None
 
 
 class _Item(Struct):
@@ -61,12 +62,13 @@ class _Response(Struct):
 class _Open:
     """An output item that is arriving. `heard` says that some of its content was streamed."""
 
-    __slots__ = ("done", "draft", "heard", "item")
+    __slots__ = ("done", "draft", "heard", "item", "offset")
 
     def __init__(self, item: _Item) -> None:
         self.item = item
         self.draft: Draft | None = None
         self.done = self.heard = False
+        self.offset = 0  # where a message's text begins in the reply's
 
 
 _decode_event = json.Decoder(_Event).decode
@@ -77,6 +79,16 @@ _KIND_OF_DELTA = {
     "response.reasoning_text.delta": "reasoning",
     "response.function_call_arguments.delta": "function_call",
 }
+_STEPS = {
+    "web_search_call": "web_search",
+    "file_search_call": "file_search",
+    "code_interpreter_call": "code_execution",
+    "image_generation_call": "image_generation",
+    "mcp_call": "mcp",
+    "mcp_list_tools": "mcp",
+}
+"""The items that record a tool which the server ran itself, with our name for that tool."""
+_KINDS = ("message", "reasoning", "function_call", *_STEPS)
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -137,18 +149,27 @@ class ResponsesReader(Reader):
         return opened
 
     def _read_item(self, given: object, index: int | None, *, done: bool) -> None:
-        if not isinstance(given, dict) or given.get("type") not in ("message", "reasoning", "function_call"):
-            return  # the record of a tool that the server ran itself
-        item = convert(given, _Item)
+        if not isinstance(given, dict) or given.get("type") not in _KINDS:
+            return
+        step = _STEPS.get(given["type"])
+        item = convert({"type": given["type"], "id": given.get("id")} if step else given, _Item)
         if not done:
             opened = self._begin(item, index)
-            if item.name:
+            if step:
+                opened.draft = self._reply.step(step)
+            elif item.name:
                 self._call(opened)
             return
         opened = self._named(item.type, index, item.id or item.call_id) or self._find(item.type, index, item.id)
         if opened.done:
             opened = self._begin(item, index)
-        self._complete(opened, item)
+        if step:
+            opened.done = True
+            opened.draft = opened.draft or self._reply.step(step)
+            opened.draft.opaque = given
+            self._reply.end_step()
+        else:
+            self._complete(opened, item)
 
     def _complete(self, opened: _Open, item: _Item) -> None:
         """Take from the finished item whatever was not streamed."""
@@ -165,17 +186,25 @@ class ResponsesReader(Reader):
             kept = {"id": item.id, "summary": item.summary or [], "encrypted_content": item.encrypted_content}
             opened.draft = opened.draft or self._reply.reasoning(new=True)
             opened.draft.opaque = {"type": "reasoning", **to_builtins(kept)}
-        elif item.type == "message" and opened.draft:
-            opened.draft.opaque = _heading(item)
+        elif item.type == "message":
+            self._cite(pieces, opened.offset)
+            if opened.draft:
+                opened.draft.opaque = _heading(item)
+
+    def _cite(self, pieces: Sequence[_Piece], offset: int) -> None:
+        for piece in pieces:
+            for annotation in piece.annotations or ():
+                self._count_item()
+                self._reply.cite(annotation.read(offset))
+            offset += len(piece.text or "")
 
     def _add(self, opened: _Open, delta: str | None) -> None:
         if not delta:
             return
         item, is_first, opened.heard = opened.item, not opened.heard, True
         if item.type == "message":
-            if is_first and (item.phase or "reasoning" in self._latest):
-                opened.draft = self._reply.reasoning(new=True)
-                opened.draft.opaque = _heading(item)
+            if is_first:
+                self._begin_text(opened)
             self._reply.text(delta)
         elif item.type == "reasoning":
             opened.draft = self._reply.reasoning(delta, new=is_first)
@@ -183,6 +212,12 @@ class ResponsesReader(Reader):
             self._reply.arguments(self._call(opened), delta)
         else:
             opened.heard = False  # the name is still to come, and the finished item repeats the arguments
+
+    def _begin_text(self, opened: _Open) -> None:
+        opened.offset = self._reply.text_length()
+        if opened.item.phase or self._latest.keys() - {"message", "function_call"}:
+            opened.draft = self._reply.reasoning(new=True)
+            opened.draft.opaque = _heading(opened.item)
 
     def _call(self, opened: _Open) -> Draft:
         item = opened.item

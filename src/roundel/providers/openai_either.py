@@ -1,0 +1,85 @@
+"""Chooses between OpenAI's two APIs, for "openai:" and "azure:"."""
+
+import logging
+import re
+from functools import cached_property
+from typing import Any, Literal, Unpack
+
+from roundel.chat.client import ChatClient
+from roundel.chat.exchange import Request, Response
+from roundel.chat.updates import Emit
+from roundel.errors import ProviderError
+from roundel.protocols.attachments import has_media
+from roundel.protocols.models import model_named
+from roundel.protocols.servers import AZURE, COMPATIBLE, OPENAI
+from roundel.providers.address import azure_deployment, locate, named_server
+from roundel.providers.base import Settings
+from roundel.providers.memory import Memory
+from roundel.providers.openai_chat import OpenAIChat
+from roundel.providers.openai_responses import OpenAIResponses
+
+log = logging.getLogger("roundel.providers")
+
+_NO_ROUTE = (403, 404, 405, 501)  # Amazon's API Gateway answers an unknown path with 403
+_NOT_OFFERED = re.compile(
+    r"(not support|unsupported).{0,60}responses|responses.{0,60}(not (supported|enabled)|unsupported)"
+    r"|operation is unsupported|model not supported|(unknown|unsupported|invalid) (endpoint|path|route)"
+    r"|not implemented|messages.{0,20}required|Missing scopes: api.responses",
+    re.IGNORECASE,
+)
+_apis: Memory[tuple[str, str], Literal["chat", "responses"]] = Memory()
+"""The API that has worked, by endpoint and model."""
+
+
+def openai_client(model: str, provider: str | None, **settings: Any) -> ChatClient:
+    """Responses at OpenAI and Azure, and at an unknown server for a model that needs it. Otherwise Chat Completions."""
+    if "store" in settings:
+        return OpenAIResponses(model, provider=provider, **settings)
+    address, _ = locate(named_server(provider), settings.get("base_url"), settings.get("api_key"))
+    needs = model_named(model).api
+    if address.server is COMPATIBLE:
+        responses = needs == "responses"
+    else:
+        # Only Chat Completions takes the deployment from the address and not from the model's name.
+        other_deployment = address.server is AZURE and azure_deployment(address.url) not in (None, model)
+        responses = address.server in (OPENAI, AZURE) and needs != "chat" and not other_deployment
+    return (ResponsesOrChat if responses else OpenAIChat)(model, provider=provider, **settings)
+
+
+class ResponsesOrChat(OpenAIResponses):
+    """Uses Chat Completions where the server turns out to have no Responses API for the model."""
+
+    def __init__(self, model: str, *, provider: str | None = None, **settings: Unpack[Settings]) -> None:
+        super().__init__(model, provider=provider, **settings)
+        self._named_provider = provider
+        self._settings = settings
+
+    @cached_property
+    def _chat(self) -> OpenAIChat:
+        return OpenAIChat(self.model, provider=self._named_provider, **self._settings)
+
+    async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        key = (self._issuer, request.options.model or self.model)
+        known_api = _apis.get(key)
+        if known_api == "responses" or request.options.conversation_id or request.options.provider_tools:
+            return await super().respond(request, emit)
+        if known_api == "chat":
+            return await self._chat.respond(request, emit)
+        try:
+            response = await super().respond(request, emit)
+        except ProviderError as error:
+            if error.upstream_status not in _NO_ROUTE and not _NOT_OFFERED.search(str(error)):
+                raise
+        else:
+            _apis.put(key, "responses")
+            return response
+        response = await self._chat.respond(request, emit)
+        # A file that is not found is a 404 too, and one caller's file must not decide the API for all.
+        if not any(map(has_media, request.messages)):
+            log.info("%s has no Responses API for %s, so Chat Completions is used.", *key)
+            _apis.put(key, "chat")
+        return response
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await self._chat.aclose()
