@@ -142,10 +142,13 @@ class ReplyBuilder:
     ) -> Response[Any]:
         """The response. Only "length" and "refusal" are taken on trust; other reasons follow from the content."""
         self.end_step()
-        parts = [self._close(draft, reason) for draft in self._drafts]
-        kinds = set(map(type, parts))
-        has_calls = ToolCall in kinds
-        has_answer = has_calls or Text in kinds
+        parts: list[Part] = []
+        has_calls = has_text = False
+        for draft in self._drafts:
+            parts.append(self._close(draft, reason))
+            has_calls |= draft.kind is ToolCall
+            has_text |= draft.kind is Text
+        has_answer = has_calls or has_text
         cut_short = reason if reason == "length" or reason == "refusal" else None
         if cut_short:
             self._emit(Notice(cut_short, _CUT_SHORT[cut_short]))

@@ -38,15 +38,20 @@ def has_media(message: Message) -> bool:
     return any(type(part) is Media or (type(part) is ToolResult and part.media) for part in message.parts)
 
 
-def fit_attachments(messages: Sequence[Message], forms: Container[str], provider: str, emit: Emit) -> list[Message]:
+def fit_attachments(messages: Sequence[Message], forms: Container[str], provider: str, emit: Emit) -> Sequence[Message]:
     """The messages with text in place of each attachment that is not in one of the `forms`.
 
     Only what came after the model's last answer earns a `Notice`, so that each is reported once.
     """
+    for message in messages:
+        if type(message.content) is not str and has_media(message):
+            return _fit_all(messages, forms, provider, emit)
+    return messages
+
+
+def _fit_all(messages: Sequence[Message], forms: Container[str], provider: str, emit: Emit) -> list[Message]:
     fitted = list(messages)
     places = [i for i, message in enumerate(fitted) if type(message.content) is not str and has_media(message)]
-    if not places:
-        return fitted
     answered = max((i for i, message in enumerate(fitted) if message.role == "assistant"), default=-1)
     fresh: list[Media] = []
     for place in places:

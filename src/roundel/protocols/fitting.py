@@ -3,11 +3,13 @@
 import logging
 import re
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from msgspec import structs
 
 from roundel.chat.messages import Message
+from roundel.chat.options import NO_OPTIONS
 from roundel.errors import UsageError
 from roundel.protocols.models import EFFORTS, Model
 from roundel.protocols.prompt import Prompt
@@ -15,6 +17,8 @@ from roundel.protocols.prompt import Prompt
 log = logging.getLogger("roundel.providers")
 
 _OPTIONS = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty", "parallel_tool_calls")
+_optional_values = attrgetter(*_OPTIONS, "reasoning_effort", "tool_choice", "stop")
+_NONE_GIVEN = _optional_values(NO_OPTIONS)
 # What a client adds of its own accord, by the name that a server's refusal would hold.
 _FIELDS = {
     "stream_options": "stream_options|include_usage",
@@ -32,6 +36,8 @@ _UNSUPPORTED = re.compile(
 def fitted(prompt: Prompt) -> Prompt:
     """The prompt with only the options that its model takes. A call that cannot be forced is asked for in words."""
     model, options = prompt.accepts, prompt.options
+    if _optional_values(options) == _NONE_GIVEN and not model.tools_need_no_reasoning:
+        return prompt
     effort = _effort(prompt)
     reasoning = effort != "none" if effort else model.reasons
     refused = model.refuses | model.refuses_while_reasoning if reasoning else model.refuses

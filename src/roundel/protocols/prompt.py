@@ -49,7 +49,12 @@ class Prompt(Struct, frozen=True):
 
     def settings(self, *names: str) -> Json:
         """Those of the named options that are set."""
-        return {name: value for name in names if (value := getattr(self.options, name)) is not None}
+        options, given = self.options, {}
+        for name in names:
+            value = getattr(options, name)
+            if value is not None:
+                given[name] = value
+        return given
 
     def instructions(self, described: OutputFormat | None = None) -> str:
         """The instructions, and in words the output format that the API cannot be trusted to enforce."""
@@ -60,9 +65,9 @@ class Prompt(Struct, frozen=True):
         return f"{given}\n\nAnswer with nothing but a JSON object{shape}".lstrip()
 
 
-def with_extra(body: Json, extra: Mapping[str, Any] | None) -> Json:
+def add_extra(body: Json, extra: Mapping[str, Any]) -> None:
     """Extra fields win. But `tools` and `include` join ours, and so does an object, unless ours has a `type`."""
-    for name, value in extra.items() if extra else ():
+    for name, value in extra.items():
         ours = body.get(name)
         if name in ("tools", "include") and type(ours) is list and isinstance(value, list | tuple):
             body[name] = [*ours, *(each for each in value if each not in ours)]
@@ -70,7 +75,6 @@ def with_extra(body: Json, extra: Mapping[str, Any] | None) -> Json:
             body[name] = ours | value
         else:
             body[name] = value
-    return body
 
 
 def wire_id(call_id: str, accepted: str) -> str:

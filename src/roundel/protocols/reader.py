@@ -122,10 +122,13 @@ class OpenAIAnnotation(Struct, gc=False):
         return Citation(self.title or self.filename, self.url, self.file_id, self.content, span)
 
 
-class _Details(Struct, gc=False):
+class _Details(Struct, frozen=True, gc=False):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+
+
+_NO_DETAILS = _Details()
 
 
 class OpenAIUsage(Struct, gc=False):
@@ -147,7 +150,7 @@ class OpenAIUsage(Struct, gc=False):
         sent = self.prompt_tokens or self.input_tokens or 0
         # Gemini counts its thinking in the total alone.
         made = max(self.completion_tokens or self.output_tokens or 0, (self.total_tokens or 0) - sent if sent else 0)
-        inputs = self.prompt_tokens_details or self.input_tokens_details or _Details()
-        outputs = self.completion_tokens_details or self.output_tokens_details or _Details()
+        inputs = self.prompt_tokens_details or self.input_tokens_details or _NO_DETAILS
+        outputs = self.completion_tokens_details or self.output_tokens_details or _NO_DETAILS
         cached = inputs.cached_tokens or self.prompt_cache_hit_tokens or 0
         return Usage(sent, made, cached, inputs.cache_write_tokens or 0, outputs.reasoning_tokens or 0, provider, model)

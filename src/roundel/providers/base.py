@@ -13,7 +13,7 @@ from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ClientInfo
 from roundel.chat.exchange import Request, Response
 from roundel.errors import UsageError
-from roundel.protocols.prompt import Json, Prompt, with_extra
+from roundel.protocols.prompt import Json, Prompt, add_extra
 from roundel.protocols.reader import Reader
 from roundel.protocols.servers import Server
 from roundel.providers.address import ApiKey, BearerToken, checked_key, endpoint_url, locate
@@ -96,7 +96,11 @@ class HttpClient(RemoteModel):
         return await self._endpoint.stream(self._whole_body(prompt, request), headers, reply, new_reader)
 
     def _whole_body(self, prompt: Prompt, request: Request) -> Json:
-        return with_extra(with_extra(self._body(prompt, request), self._extra_body), prompt.options.extra_body)
+        body = self._body(prompt, request)
+        for extra in (self._extra_body, prompt.options.extra_body):
+            if extra:
+                add_extra(body, extra)
+        return body
 
     async def _headers_for(self, prompt: Prompt) -> Mapping[str, str]:
         headers, extra = self._headers, prompt.options.extra_headers

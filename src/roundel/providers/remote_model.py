@@ -75,7 +75,7 @@ class RemoteModel(ChatClient):
         name = options.model or self.model
         accepts = _learned.get((self._issuer, name, options.reasoning_effort)) or self._accepts(name)
         prompt = Prompt(name, messages, options, tools, self._issuer, accepts)
-        masked = tools and self._masks_output and not accepts.reads_schema
+        masked = options.response_format is not None and tools and self._masks_output and not accepts.reads_schema
         if masked and (output := output_format(options.response_format)):
             return await self._tools_then_output(prompt, output, request, emit)
         return await self._ask_until_accepted(prompt, request, emit)
@@ -157,7 +157,7 @@ def _without_the_cause(error: ProviderError, prompt: Prompt, sent: Prompt, emit:
     return None
 
 
-def _lighter_history(error: str, messages: Sequence[Message], emit: Emit) -> list[Message] | None:
+def _lighter_history(error: str, messages: Sequence[Message], emit: Emit) -> Sequence[Message] | None:
     if NO_MEDIA.search(error) and any(map(has_media, messages)):
         return fit_attachments(messages, (), "", emit)
     if _STALE_RECORDS.search(error):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct, convert, json, structs
+from msgspec import Struct, convert, json
 
 from roundel.chat.builder import Draft, ReplyBuilder, parse_arguments
 from roundel.chat.exchange import FinishReason, Response, Usage
@@ -97,6 +97,7 @@ class _Event(Struct, gc=False):
     error: Any = None
 
 
+_NO_USAGE = Usage()
 _decode_event = json.Decoder(_Event).decode
 
 
@@ -113,7 +114,7 @@ class MessagesReader(Reader):
         self._inputs: list[tuple[Draft, object]] = []
         self._signatures: dict[Draft, list[str]] = {}
         self._thought: Draft | None = None
-        self._counts = _Usage()
+        self._uncached = 0
         self._text_start = 0
         self._sources: list[Json] = []
         self._paused = False
@@ -128,12 +129,13 @@ class MessagesReader(Reader):
                 if data.strip() != b"[DONE]":
                     self._skip_unreadable(name, data, error)
                 continue
-            kind, delta = event.type or name.decode(), event.delta
+            delta = event.delta
+            if delta and delta.text:
+                text(delta.text)
+                continue
+            kind = event.type or name.decode()
             if kind == "content_block_delta" and delta:
-                if delta.text:
-                    text(delta.text)
-                else:
-                    self._read_delta(event.index, delta)
+                self._read_delta(event.index, delta)
             elif kind == "content_block_start" and event.content_block:
                 self._begin(event.index, event.content_block)
             elif kind == "message_start" and isinstance(event.message, _Message):
@@ -161,9 +163,11 @@ class MessagesReader(Reader):
     def _begin(self, index: int | None, given: Json) -> None:
         block = convert(given, _Block)
         self._count_item()
-        self._end_text()
+        if self._sources:
+            self._cite()
         self._calls[index] = None  # a block of a kind that we do not know may stream arguments too
         if block.type == "text":
+            self._text_start = self._reply.text_length()
             self._sources += block.citations or ()
             self._reply.text(block.text or "")
         elif block.type == "thinking":
@@ -181,7 +185,7 @@ class MessagesReader(Reader):
             self._reply.step(_step_name(block.type.removesuffix("_tool_result"))).opaque = given
             self._reply.end_step()
 
-    def _end_text(self) -> None:
+    def _cite(self) -> None:
         """A block's citations may come before its text, so their span is known only at its end."""
         span = (self._text_start, self._reply.text_length())
         for given in self._sources:
@@ -191,7 +195,6 @@ class MessagesReader(Reader):
             document = source.file_id or source.source
             self._reply.cite(Citation(title, source.url, document, source.cited_text, span, opaque=given))
         self._sources = []
-        self._text_start = span[1]
 
     def _read_delta(self, index: int | None, delta: _Delta) -> None:
         if delta.thinking:
@@ -217,11 +220,14 @@ class MessagesReader(Reader):
             raise ProviderError("The model's server could not make the answer fit its schema.")
         self._reason = _FINISH.get(reason or "", self._reason)
         if usage:  # each count is a running total, and one that is left out stands
-            given = {name: count for name, count in structs.asdict(usage).items() if count}
-            counts = self._counts = structs.replace(self._counts, **given)
-            read, written = counts.cache_read_input_tokens or 0, counts.cache_creation_input_tokens or 0
-            sent, made = (counts.input_tokens or 0) + read + written, counts.output_tokens or 0
-            thinking = (counts.output_tokens_details or _OutputDetails()).thinking_tokens or 0
+            before = self._usage or _NO_USAGE
+            self._uncached = usage.input_tokens or self._uncached
+            read = usage.cache_read_input_tokens or before.cached_input_tokens
+            written = usage.cache_creation_input_tokens or before.cache_write_tokens
+            made = usage.output_tokens or before.output_tokens
+            details = usage.output_tokens_details
+            thinking = (details.thinking_tokens if details else None) or before.reasoning_tokens
+            sent = self._uncached + read + written
             self._usage = Usage(sent, made, read, written, thinking, self._provider, self._model)
 
     def _close(self) -> None:
@@ -234,10 +240,8 @@ class MessagesReader(Reader):
         for step in self._calls.values():
             if step and step.kind is ProviderStep and step.pieces:
                 step.opaque["input"] = parse_arguments("".join(step.pieces)) or {}
-
-    def _end(self, reason: FinishReason = "stop") -> None:
-        self._end_text()
-        super()._end(reason)
+        if self._sources:
+            self._cite()
 
     def _response(self, reason: FinishReason) -> Response[Any]:
         if self._paused:

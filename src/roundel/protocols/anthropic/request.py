@@ -1,9 +1,8 @@
 """Writes a request to Anthropic's Messages API."""
 
-from roundel.chat.messages import Text
 from roundel.chat.output import output_format
 from roundel.errors import UsageError
-from roundel.protocols.anthropic.turns import THINKING, blocks_of, start_of_exchange, turns_of, without_earlier_thinking
+from roundel.protocols.anthropic.turns import THINKING, start_of_exchange, turns_of, without_earlier_thinking
 from roundel.protocols.prompt import Json, Prompt
 from roundel.protocols.schemas import Grammar, tool_schema
 
@@ -24,18 +23,18 @@ def request_body(prompt: Prompt, cache: str | None) -> Json:
     """A streaming request. `cache` is how long the server should keep the prompt: "5m", "1h" or None."""
     options, model = prompt.options, prompt.accepts
     output = output_format(options.response_format)
-    grammar = Grammar() if model.reads_schema and (output or prompt.tools) else None
+    grammar = Grammar() if model.reads_schema else None
     schema = grammar.admit(output.schema) if grammar and output and output.schema else None
     # Few models take a system message in mid-conversation, and as a user's text it would lose its authority.
-    system = [prompt.instructions(None if schema else output), *(m.text for m in prompt.messages if m.role == "system")]
+    texts = [prompt.instructions(None if schema else output), *[m.text for m in prompt.messages if m.role == "system"]]
     body: Json = {
         "model": prompt.model,
         "max_tokens": model.max_tokens if options.max_tokens is None else options.max_tokens,
         "messages": turns_of(prompt.messages, prompt.issuer),
         "stream": True,
     }
-    if blocks := blocks_of([Text(text) for text in system], prompt.issuer):
-        body["system"] = blocks
+    if system := [{"type": "text", "text": text} for text in texts if text.strip()]:
+        body["system"] = system
     if options.stop:
         body["stop_sequences"] = options.stop
     if prompt.tools or options.provider_tools:

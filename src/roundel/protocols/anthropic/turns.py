@@ -23,7 +23,7 @@ def turns_of(messages: Sequence[Message], issuer: str) -> list[Json]:
         elif isinstance(content, str):
             blocks = [{"type": "text", "text": content}] if content.strip() else []
         else:
-            blocks = blocks_of(content, issuer)
+            blocks = _blocks(content, issuer)
         if not isinstance(content, str):
             has_steps = has_steps or ProviderStep in map(type, content)
         _add(turns, "assistant" if message.role == "assistant" else "user", blocks)
@@ -106,8 +106,7 @@ def _cited_blocks(message: Message, issuer: str) -> list[Json]:
     return _without_last_thinking(blocks)
 
 
-def blocks_of(parts: Sequence[Part], issuer: str) -> list[Json]:
-    """Those of the parts that the API takes."""
+def _blocks(parts: Sequence[Part], issuer: str) -> list[Json]:
     return _without_last_thinking([block for part in parts if (block := _block(part, issuer))])
 
 
@@ -126,7 +125,7 @@ def _block(part: Part, issuer: str) -> Json | None:
     if isinstance(part, ToolResult):
         result: Json = {"type": "tool_result", "tool_use_id": wire_id(part.call_id, _CALL_IDS)}
         text = part.content if part.content.strip() or not part.is_error else "The tool failed."
-        if content := blocks_of([Text(text), *part.media], issuer):
+        if content := _blocks([Text(text), *part.media], issuer):
             result["content"] = content
         return {**result, "is_error": True} if part.is_error else result
     if isinstance(part, Reasoning):

@@ -122,9 +122,9 @@ class ChatReader(Reader):
                     content = delta.content
                     if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                         self._read_reasoning(delta)
-                    if isinstance(content, str):
+                    if type(content) is str:
                         text(content)
-                    elif content:
+                    elif type(content) is list:
                         self._read_parts(content)
                     if delta.tool_calls or delta.refusal or delta.extra_content or delta.annotations:
                         self._read_rest(delta)

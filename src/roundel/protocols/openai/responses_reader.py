@@ -88,6 +88,7 @@ _STEPS = {
     "mcp_list_tools": "mcp",
 }
 """The items that record a tool which the server ran itself, with our name for that tool."""
+_PLAIN_KINDS = {"message", "function_call"}  # a reply of only these goes back without ids
 _KINDS = ("message", "reasoning", "function_call", *_STEPS)
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -112,6 +113,9 @@ class ResponsesReader(Reader):
                     self._skip_unreadable(name, data, error)
                 continue
             type_ = event.type or name.decode()
+            if type_ == "response.output_text.delta" and type(event.delta) is str and self._continues_text(event):
+                self._reply.text(event.delta)
+                continue
             if kind := _KIND_OF_DELTA.get(type_):
                 if type_ == "response.refusal.delta":
                     self._reason = "refusal"
@@ -131,6 +135,11 @@ class ResponsesReader(Reader):
         if response.output is None:
             raise provider_error(body)
         self._read_response(response, "completed")
+
+    def _continues_text(self, event: _Event) -> bool:
+        """Whether the event is for the message that is being written, as nearly all are."""
+        opened = self._latest.get("message")
+        return opened is not None and opened.heard and not opened.done and opened.item.id == (event.item_id or "")
 
     def _find(self, kind: str, index: int | None, id: str | None) -> _Open:
         """The item that an event names. Some servers leave out the index, and some change the id as they go."""
@@ -215,7 +224,7 @@ class ResponsesReader(Reader):
 
     def _begin_text(self, opened: _Open) -> None:
         opened.offset = self._reply.text_length()
-        if opened.item.phase or self._latest.keys() - {"message", "function_call"}:
+        if opened.item.phase or not self._latest.keys() <= _PLAIN_KINDS:
             opened.draft = self._reply.reasoning(new=True)
             opened.draft.opaque = _heading(opened.item)
 
