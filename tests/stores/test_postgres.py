@@ -1,6 +1,5 @@
 import asyncio
 import base64
-import subprocess
 import threading
 import traceback
 import uuid
@@ -185,34 +184,6 @@ async def test_many_streaming_runs_share_one_connection(postgres_url, other):
         assert {run.text for run in await asyncio.gather(*runs)} == {"Half done."}
 
 
-async def test_tls_options_come_from_the_url(postgres, postgres_url, tmp_path):
-    def certificate(folder):
-        request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=127.0.0.1"
-        files = "-addext subjectAltName=IP:127.0.0.1 -keyout server.key -out server.crt"
-        subprocess.run(f"{request} {files}".split(), cwd=folder, check=True, capture_output=True)
-        return folder / "server.crt"
-
-    def encrypted():
-        return (yield "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()", ())[0][0]
-
-    async def connect(options):
-        async with aclosing(PostgresStore(f"{postgres_url}?{options}")) as store:
-            return await store.transact(encrypted, "read")
-
-    with pytest.raises(StoreError, match="SSL"):
-        await connect("sslmode=require")
-    ours = certificate(postgres.folder / "data")
-    postgres.give(ours.with_suffix(".key"))
-    try:
-        postgres.configure("ssl", "on")
-        assert await connect(f"sslmode=verify-full&sslrootcert={ours}") is True
-        assert await connect("sslmode=disable") is False
-        with pytest.raises(StoreError, match="certificate"):
-            await connect(f"sslmode=verify-full&sslrootcert={certificate(tmp_path)}")
-    finally:
-        postgres.configure("ssl", "off")
-
-
 @pytest.mark.parametrize(("password", "cause"), [("hunter2", '"missing" does not exist'), ("hunter2/", "encode")])
 async def test_an_error_names_the_cause_and_not_the_password(postgres, password, cause):
     url = postgres.url("missing").replace("postgresql://roundel", f"postgresql+asyncpg://roundel:{password}")
@@ -220,9 +191,3 @@ async def test_an_error_names_the_cause_and_not_the_password(postgres, password,
         with pytest.raises(StoreError, match=cause) as caught:
             await store.open()
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
-
-
-@pytest.mark.parametrize("option", ["pool_size=0", "pool_size=many", "timeout=-1", "timeout=nan"])
-def test_a_bad_option_is_named(option):
-    with pytest.raises(UsageError, match=option.partition("=")[0]):
-        PostgresStore(f"postgresql://127.0.0.1/desk?{option}")

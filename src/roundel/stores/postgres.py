@@ -1,16 +1,14 @@
 """Conversations in PostgreSQL."""
 
 import asyncio
-import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, urlencode
 
-from roundel.errors import UsageError
 from roundel.stores.postgres_pool import Connection, Pool, RolledBack
+from roundel.stores.postgres_url import store_settings
 from roundel.stores.sql import Mode, SqlStore, Statement, Steps, check_version, prepare_schema
 
 T = TypeVar("T")
@@ -51,13 +49,7 @@ class PostgresStore(SqlStore):
     chain = staticmethod(_at_once)
 
     def __init__(self, url: str) -> None:
-        address, _, query = url.partition("://")[2].partition("?")
-        options = dict(parse_qsl(query))
-        size = _positive(options, "pool_size", int, 10)
-        timeout = _positive(options, "timeout", float, 5.0)
-        connect_timeout = _positive(options, "connect_timeout", float, timeout)
-        dsn = f"postgresql://{address}?{urlencode(options)}"
-        self._new_pool = partial(Pool, dsn, size, timeout, connect_timeout, _prepare)
+        self._new_pool = partial(Pool, store_settings(url), _prepare)
         self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
     async def open(self) -> None:
@@ -83,15 +75,6 @@ class PostgresStore(SqlStore):
             self._pools = {each: pool for each, pool in self._pools.items() if not each.is_closed()}
             self._pools[loop] = self._new_pool()
         return self._pools[loop]
-
-
-def _positive(options: dict[str, str], name: str, kind: Callable[[Any], Any], default: float) -> Any:
-    try:
-        if 0 < (value := kind(options.pop(name, default))) < math.inf:
-            return value
-    except ValueError:
-        pass
-    raise UsageError(f"{name} in the store's URL must be a number above zero, such as {default:g}.")
 
 
 @lru_cache(maxsize=512)

@@ -5,10 +5,13 @@ caller find out for itself that the server is gone.
 """
 
 import asyncio
+import socket
+import ssl
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
 
 from roundel.errors import RoundelError, StoreError, needs_extra
+from roundel.stores.postgres_url import StoreSettings
 
 with needs_extra("postgres"):
     import asyncpg  # type: ignore[import-untyped]
@@ -21,24 +24,19 @@ _PROBE_WAIT = 1.0
 
 
 class Pool:
-    """At most `size` connections on one event loop. `prepare` is run on each new one.
+    """At most `pool_size` connections on one event loop. `prepare` is run on each new one.
 
     Once the server has not answered, callers stop trying it themselves. They share one attempt to reconnect, and
     fail at once if that is over a second old.
     """
 
-    def __init__(
-        self,
-        dsn: str,
-        size: int,
-        timeout: float,
-        connect_timeout: float,
-        prepare: Callable[[Connection], Awaitable[None]],
-    ) -> None:
-        self._dsn, self._timeout, self._connect_timeout, self._prepare = dsn, timeout, connect_timeout, prepare
-        self._slots = asyncio.Semaphore(size)
+    def __init__(self, settings: StoreSettings, prepare: Callable[[Connection], Awaitable[None]]) -> None:
+        self._settings = settings
+        self._prepare = prepare
+        self._slots = asyncio.Semaphore(settings.pool_size)
         self._idle: list[Connection] = []
-        self._closed = self._behind_pooler = False
+        self._closed = False
+        self._behind_pooler = settings.is_behind_pooler
         self._trouble: str | None = None
         self._probe: asyncio.Task[None] | None = None
         self._probe_due = 0.0
@@ -86,6 +84,11 @@ class Pool:
     def _failure(self, error: Exception, *, away: bool) -> StoreError:
         reason = "it did not answer in time" if isinstance(error, TimeoutError) else str(error)
         message = f"Cannot use the PostgreSQL store: {reason}"
+        if isinstance(error, ssl.SSLCertVerificationError) and self._settings.stands_in_for_channel_binding:
+            message += (
+                ". The store meets channel_binding=require by checking the server's certificate and name. "
+                "Give the certificate of its authority as sslrootcert."
+            )
         if away:
             self._trouble = message
             self._drop_idle()  # after a fail-over they lead nowhere, and each would cost a time-out
@@ -109,7 +112,7 @@ class Pool:
 
     async def _connect(self) -> Connection:
         try:
-            async with asyncio.timeout(self._connect_timeout):
+            async with asyncio.timeout(self._settings.connect_timeout):
                 return await self._open() or await self._open()
         except RoundelError:
             raise
@@ -124,8 +127,12 @@ class Pool:
     async def _open(self) -> Connection | None:
         """None if this connection has shown that there is a pooler, through which statements cannot be kept."""
         kept = 0 if self._behind_pooler else 256
-        connection = await asyncpg.connect(self._dsn, statement_cache_size=kept, command_timeout=self._timeout)
+        settings = self._settings
+        connection = await asyncpg.connect(
+            settings.dsn, ssl=settings.tls, statement_cache_size=kept, command_timeout=settings.timeout
+        )
         try:
+            _set_socket_options(connection, settings.socket_options)
             if kept and await _is_pooled(connection):
                 self._behind_pooler = True
                 connection.terminate()
@@ -135,6 +142,13 @@ class Pool:
             connection.terminate()
             raise
         return connection
+
+
+def _set_socket_options(connection: Connection, options: list[tuple[int, int, int]]) -> None:
+    connected = connection._transport.get_extra_info("socket")  # asyncpg has no public way to it
+    if connected.family in (socket.AF_INET, socket.AF_INET6):
+        for option in options:
+            connected.setsockopt(*option)
 
 
 async def _is_pooled(connection: Connection) -> bool:
