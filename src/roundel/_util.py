@@ -6,6 +6,7 @@ import os
 import random
 import re
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import Any, Never, TypeAlias, TypeVar
 
@@ -24,6 +25,14 @@ if hasattr(os, "register_at_fork"):
 def new_id() -> str:
     """A unique id. It is not a secret: nothing may be granted for knowing one."""
     return _random.getrandbits(96).to_bytes(12).hex()
+
+
+def thread_pool(size: int, name: str) -> ThreadPoolExecutor:
+    """A pool for the life of the process. A forked child has none of its threads, so there it starts afresh."""
+    pool = ThreadPoolExecutor(size, name)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: ThreadPoolExecutor.__init__(pool, size, name))
+    return pool
 
 
 async def resolved(value: T | Awaitable[T]) -> T:

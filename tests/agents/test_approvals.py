@@ -52,7 +52,8 @@ async def large(amount):
 
 
 @pytest.mark.parametrize(
-    "predicate", [lambda amount: amount > 100, lambda args: args["amount"] > 100, lambda **a: a["amount"] > 100, large]
+    "predicate",
+    [lambda amount: amount > 100, lambda amount, limit=100: amount > limit, lambda **a: a["amount"] > 100, large],
 )
 async def test_predicate_decides_on_the_validated_arguments(predicate):
     desk = Desk([REFUND, call("refund", amount="500")], approval=predicate)
@@ -61,7 +62,7 @@ async def test_predicate_decides_on_the_validated_arguments(predicate):
 
 
 async def test_predicate_sees_the_default_of_an_argument_that_the_model_left_out():
-    @tool(approval=lambda arguments: arguments.get("everything"))
+    @tool(approval=lambda **arguments: arguments.get("everything"))
     async def wipe(everything: bool = True) -> None: ...
 
     assert (await as_agent(ScriptedClient(call("wipe"), "Wiped."), tools=[wipe]).run("Wipe")).approvals

@@ -16,6 +16,7 @@ from roundel import Media, Text, ToolCall, ToolContext, ToolError, as_agent, too
 from roundel.errors import UsageError
 from roundel.testing import ScriptedClient, call
 from tests.support.serving import until
+from tests.tools.calling import results, said
 
 
 class Colour(enum.Enum):
@@ -29,18 +30,6 @@ class Address(BaseModel):
 @dataclass
 class Tenant:
     name: str
-
-
-async def results(tools, *calls):
-    """What the model is told about these calls, made in one message."""
-    model = ScriptedClient(calls, "Done")
-    await as_agent(model, tools=tools).run("Go")
-    return [result for message in model.requests[1].messages for result in message.tool_results]
-
-
-async def said(function, **arguments):
-    [result] = await results([function], call(tool(function).name, **arguments))
-    return result.content
 
 
 def test_the_docstring_and_annotations_describe_the_tool():

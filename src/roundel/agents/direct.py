@@ -83,7 +83,7 @@ def named_arguments(tool: Tool, args: Sequence[Any], kwargs: Arguments) -> Argum
 
 def _plain(call: ToolCall, value: Any) -> Any:
     result = to_result(call, value)
-    if isinstance(value, str) or result.is_error or result.media:
+    if isinstance(value, str) or result.is_error:
         return result.content
     try:
         return json.decode(result.content)

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from html import escape
 from weakref import WeakValueDictionary
 
@@ -14,6 +13,7 @@ from markdown_it.token import Token
 from msgspec import Struct, json
 from starlette.responses import Response
 
+from roundel._util import thread_pool
 from roundel.console.responses import respond
 from roundel.hosting.gate import Visit
 from roundel.runtime.limits import invalid
@@ -56,7 +56,7 @@ class _Parser(MarkdownIt):
 _decoder = json.Decoder(_Texts)
 _with_tables, _without_tables = _Parser("table"), _Parser()
 # One thread of its own, so that however much is asked for, tools and stores still get theirs.
-_worker = ThreadPoolExecutor(1, "roundel-markdown")
+_worker = thread_pool(1, "roundel-markdown")
 # A caller has one request at a time in the worker's queue, so nobody waits behind all of another's.
 _turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 

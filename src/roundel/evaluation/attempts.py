@@ -4,13 +4,12 @@ import asyncio
 import contextvars
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from roundel._util import resolved
+from roundel._util import resolved, thread_pool
 from roundel.agents.adapter import AgentClient
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import as_agent
@@ -28,7 +27,7 @@ Approve: TypeAlias = bool | Callable[[Approval], bool | Answer | Awaitable[bool 
 
 _MOST_PAUSES = 40
 # The loop's default pool has only a few threads, which would cap `concurrency` unseen. These start on demand.
-_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="roundel-eval")
+_threads = thread_pool(1024, "roundel-eval")
 
 
 class Attempt(Struct, frozen=True):

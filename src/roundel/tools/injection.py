@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 from roundel.chat.ambient import current_run, holding
 from roundel.chat.caller import Caller
 from roundel.errors import ToolError, UsageError
-from roundel.tools.annotations import unwrapped
+from roundel.tools.annotations import is_subclass, unwrapped
 from roundel.tools.callables import held_by
 from roundel.tools.context import ToolContext
 
@@ -38,6 +38,10 @@ class Need(NamedTuple):
     def is_required(self) -> bool:
         return not self.has_default and not self.is_optional
 
+    @property
+    def is_caller(self) -> bool:
+        return is_subclass(self.kind, Caller)
+
 
 def need_of(parameter: inspect.Parameter) -> Need | None:
     """What a parameter asks of the host, if anything. Its annotation must have been resolved."""
@@ -46,7 +50,7 @@ def need_of(parameter: inspect.Parameter) -> Need | None:
         others = [each for each in metadata if each is not FromHost]
         if others:  # `Annotated[Engine, "replica"]` is a service of its own
             kind = Annotated[kind, *others]
-    elif not (isinstance(kind, type) and issubclass(kind, Caller)):
+    elif not is_subclass(kind, Caller):
         return None
     return Need(parameter.name, kind, parameter.default is not parameter.empty, is_optional)
 
@@ -54,7 +58,7 @@ def need_of(parameter: inspect.Parameter) -> Need | None:
 def check_needs(tool: str, needs: Sequence[Need], provides: Callable[[object], bool]) -> None:
     """Raise if a host lacks a service that the tool cannot do without."""
     for need in needs:
-        if need.is_required and not _is_caller(need) and not provides(need.kind):
+        if need.is_required and not need.is_caller and not provides(need.kind):
             raise UsageError(
                 f"Tool '{tool}' needs {_name(need)} for its parameter '{need.parameter}', which is not registered. "
                 f"Register a factory that returns {_name(need)} with @host.service."
@@ -100,7 +104,7 @@ async def injected(function: Callable[..., Any], needs: Sequence[Need], ctx: Too
     for need in needs:
         if services.provides(need.kind):
             values[need.parameter] = await _service(need, services.get, ctx.call.name)
-        elif _is_caller(need):
+        elif need.is_caller:
             values[need.parameter] = ctx.caller
     ctx.is_queued = False
     return values
@@ -114,10 +118,6 @@ async def _service(need: Need, get: Callable[[Any], Any], tool: str) -> Any:
     except Exception as error:
         log.exception("Tool %r was not run, because its %s could not be built.", tool, _name(need))
         raise ToolError("The call was not run: a service that it needs is not available.") from error
-
-
-def _is_caller(need: Need) -> bool:
-    return isinstance(need.kind, type) and issubclass(need.kind, Caller)
 
 
 def _name(need: Need) -> str:

@@ -1,29 +1,42 @@
 """Turns what a tool returned, or raised, into what the model is told."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from roundel.chat.messages import Media, Text, ToolCall, ToolResult
 from roundel.errors import ToolError
+from roundel.tools.values import JsonWriter
 
 log = logging.getLogger("roundel.tools")
 
 
 def to_result(call: ToolCall, value: Any) -> ToolResult:
-    """Text stays as it is, media is attached, and anything else becomes JSON."""
+    """Text stays as it is, media is attached wherever it is found, and anything else becomes JSON."""
     if isinstance(value, str):
         return ToolResult(call.id, _storable(value))
     items = value if isinstance(value, list | tuple) else [value]
     if any(isinstance(item, Media | Text) for item in items):
-        texts = [to_result(call, i.text if type(i) is Text else i).content for i in items if type(i) is not Media]
-        return ToolResult(call.id, "\n".join(texts), media=tuple(item for item in items if type(item) is Media))
-    from pydantic_core import PydanticSerializationError, to_json
-
+        return _joined(call, items)
+    writer = JsonWriter(call.name)
     try:
-        return ToolResult(call.id, to_json(value, bytes_mode="base64", inf_nan_mode="strings").decode())
-    except PydanticSerializationError:
+        return ToolResult(call.id, _storable(writer.write(value)), media=tuple(writer.media))
+    except Exception:
         log.exception("Tool %r returned a value that cannot be JSON.", call.name)
         return ToolResult(call.id, "The tool ran, but its result could not be read.", True)
+
+
+def _joined(call: ToolCall, items: Sequence[Any]) -> ToolResult:
+    texts: list[str] = []
+    media: list[Media] = []
+    for item in items:
+        if isinstance(item, Media):
+            media.append(item)
+        else:
+            part = to_result(call, item.text if isinstance(item, Text) else item)
+            texts.append(part.content)
+            media += part.media
+    return ToolResult(call.id, "\n".join(texts), media=tuple(media))
 
 
 def error_result(call: ToolCall, text: str) -> ToolResult:
@@ -56,5 +69,10 @@ def from_exception(call: ToolCall, error: Exception, *, consequential: bool) -> 
 
 
 def _storable(text: str) -> str:
-    """A lone surrogate, as in an undecodable file name, cannot be JSON and would make the turn unsavable."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    """A lone surrogate, as in an undecodable file name, cannot be JSON and would make the turn unsavable.
+
+    So would a subclass of `str`.
+    """
+    if type(text) is str and text.isascii():
+        return text
+    return text.encode(errors="replace").decode()
