@@ -17,6 +17,7 @@ from roundel import (
     ChatOptions,
     DelegatingAgent,
     Emit,
+    Injected,
     Message,
     Request,
     Respond,
@@ -59,6 +60,18 @@ async def refund(order: str, amount: int) -> str:
 @tool
 def whoami(ctx: ToolContext) -> str:
     return ctx.idempotency_key
+
+
+@tool
+def restock(item: str, shop: Injected[Shop], caller: Caller) -> int:
+    assert_type(shop, Shop)
+    return shop.stock(item)
+
+
+class Desk:
+    @tool
+    def hours(self, day: str) -> int:
+        return len(day)
 
 
 client = OpenAIChat("model")
@@ -109,6 +122,12 @@ def blocking() -> None:
 
 
 async def calling_tools() -> None:
+    assert_type(await refund("1001", amount=40), str)
+    await refund(1, 2, 3)  # wrong
+    await refund("1001", amount="40")  # wrong
+    assert_type(Desk().hours("Monday"), int)
+    Desk().hours(1)  # wrong
+    as_agent(client, tools=[Desk().hours, restock])
     tool(look_up, aproval=True)  # wrong
 
 
