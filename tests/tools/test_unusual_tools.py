@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from roundel import Session, as_agent, tool
+from roundel import CodeAct, Session, ToolSource, as_agent, tool
 from roundel.errors import UsageError
 from roundel.hosting import Caller
 from roundel.testing import ScriptedClient, call
@@ -82,7 +82,7 @@ async def test_a_predicate_can_ask_for_the_object_and_the_caller():
 
 FORKING = """
 import os
-from roundel import Session, as_agent, tool
+from roundel import CodeAct, Session, ToolSource, as_agent, tool
 from roundel.testing import ScriptedClient, call
 
 @tool(timeout=10)
@@ -110,3 +110,26 @@ async def test_a_tool_that_exits_fails_alone():
     except SystemExit:
         pytest.fail("In a host, this ends the process.")
     assert reply.messages[1].tool_results[0].is_error
+
+
+@pytest.mark.parametrize("in_code", [False, True])
+async def test_a_source_can_instruct_the_model_and_change_its_tools_during_a_run(in_code):
+    class Doors(ToolSource):
+        def __init__(self):
+            self.tools = [tool(self.unlock)]
+            self.tools[0].instructions = "Unlock first."
+
+        def unlock(self):
+            self.tools[0].is_stale = True
+            self.tools.append(tool(lambda: "Inside", name="enter"))
+
+        async def list_tools(self):
+            return self.tools
+
+    calls = [call("run_code", code=f"await {name}()") if in_code else call(name) for name in ("unlock", "enter")]
+    model = ScriptedClient(*calls, "Done.")
+    reply = await as_agent(model, instructions="Be brief.", tools=[CodeAct([Doors()]) if in_code else Doors()]).run(
+        "Go"
+    )
+    assert reply.messages[3].tool_results[0].content == "Inside"
+    assert {request.options.instructions for request in model.requests} == {"Be brief.\n\nUnlock first."}

@@ -1,7 +1,7 @@
 """The tool loop: ask the model, run its calls, and ask again."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, structs
@@ -19,6 +19,7 @@ from roundel.chat.pairing import paired, with_background
 from roundel.chat.updates import Emit
 from roundel.errors import ConversationExpiredError, LimitError
 from roundel.sessions.session import Session
+from roundel.tools.offer import offering, refresh
 from roundel.tools.tool import Tool
 
 DEFAULT_MODEL_CALLS = 40
@@ -40,14 +41,15 @@ class Loop:
         self,
         client: ChatClient,
         options: ChatOptions,
-        tools: Mapping[str, Tool | ToolSpec],
+        tools: dict[str, Tool | ToolSpec],
         request: Request,
         session: Session,
         emit: Emit,
     ) -> None:
         self._client, self._info, self._request, self._session = for_this_run(client), client.info, request, session
         # The client gets declarations only: one that is itself an agent must hand our calls back to us.
-        self._options = options.replace(tools=[t if type(t) is ToolSpec else t.spec for t in tools.values()])  # type: ignore[union-attr]
+        self._options = offering(options, tools.values())
+        self._given, self._tools = options, tools
         self._calls = Calls(session, tools, request, emit, in_order=options.parallel_tool_calls is False)
         self._announcer = Announcer(emit, self._calls.record)
 
@@ -63,6 +65,8 @@ class Loop:
             while self._needs_model(has_input or bool(calls.produced), first=not made):
                 made += 1
                 self._count_model_call(made, max_model_calls)
+                if await refresh(self._tools, self._given.tools):
+                    self._options = offering(self._given, self._tools.values())
                 reply = await self._ask_model()
                 new = [call for call in reply.tool_calls if call.id not in calls.open]
                 if not new:

@@ -12,6 +12,7 @@ from roundel.chat.options import ToolSpec
 from roundel.codeact.run import CodeRun, Sandbox
 from roundel.errors import ToolError, UsageError, needs_extra
 from roundel.tools.context import ToolContext
+from roundel.tools.offer import joined_instructions
 from roundel.tools.tool import Arguments, Tool, ToolSettings, ToolSource, as_tool, resolve_tools
 
 with needs_extra("codeact"):
@@ -88,6 +89,11 @@ class _CodeTool(Tool):
     def __init__(self, spec: ToolSpec, functions: dict[str, Tool], sandbox: Sandbox, settings: ToolSettings) -> None:
         super().__init__(spec, **settings)
         self._functions, self._sandbox = functions, sandbox
+        self.instructions = joined_instructions(each.instructions for each in functions.values())
+
+    @property
+    def is_stale(self) -> bool:  # type: ignore[override]
+        return any(each.is_stale for each in self._functions.values())
 
     def validate(self, arguments: Arguments) -> Arguments:
         if not isinstance(arguments.get("code"), str):

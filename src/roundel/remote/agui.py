@@ -1,7 +1,7 @@
 """Any AG-UI endpoint as an agent."""
 
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from msgspec import Struct, json
@@ -20,7 +20,7 @@ from roundel.protocols.sse import Event
 from roundel.providers.http import Endpoint
 from roundel.remote.base import Headers, Question, Questions, RemoteAgent, format_request, link_name, wanted_format
 from roundel.sessions.session import Session
-from roundel.tools.tool import Tool, as_tool, resolve_tools
+from roundel.tools.tool import ToolLike, as_tool
 
 _HEADERS = {"content-type": "application/json", "accept": "text/event-stream"}
 
@@ -104,8 +104,8 @@ class AGUIAgent(RemoteAgent):
         """Release connections."""
         await self._endpoint.aclose()
 
-    async def _tools(self, request: Request) -> Mapping[str, Tool | ToolSpec]:
-        return await resolve_tools((*self.tools, *request.options.tools))
+    def _tools(self, request: Request) -> Sequence[ToolLike]:
+        return (*self.tools, *request.options.tools)
 
     async def _call(self, session: Session, request: Request, notes: list[str], emit: Emit) -> Response[Any]:
         questions = Questions(session, self._key, request.resume)

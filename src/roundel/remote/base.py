@@ -14,12 +14,12 @@ from roundel.agents.loop import Loop
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.client import REMOTE_PROVIDER, ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
-from roundel.chat.options import ChatOptions, ToolSpec
+from roundel.chat.options import ChatOptions
 from roundel.chat.output import output_format
 from roundel.chat.updates import Emit
 from roundel.errors import RemoteAgentError, UsageError
 from roundel.sessions.session import Session
-from roundel.tools.tool import Tool
+from roundel.tools.tool import ToolLike, resolve_tools
 
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 """Request headers, or a function that gives them for each run, where it can read `current_run()`."""
@@ -46,13 +46,13 @@ class RemoteAgent(Agent):
         self._key = f"remote-{hashlib.blake2s(url.encode(), digest_size=8).hexdigest()}"
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        tools = await self._tools(request)
-        options = ChatOptions(response_format=request.options.response_format)
+        options = ChatOptions(response_format=request.options.response_format, tools=self._tools(request))
+        tools = await resolve_tools(options.tools)
         session = request.session or Session()
         return await Loop(_AsModel(self), options, tools, request, session, emit).run(self.max_requests)
 
-    async def _tools(self, request: Request) -> Mapping[str, Tool | ToolSpec]:
-        return {}
+    def _tools(self, request: Request) -> Sequence[ToolLike]:
+        return ()
 
     @abstractmethod
     async def _call(self, session: Session, request: Request, notes: list[str], emit: Emit) -> Response[Any]:

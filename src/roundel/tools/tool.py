@@ -54,6 +54,8 @@ class Tool(ABC):
 
     resumable = False
     needs: Sequence[Need] = ()
+    instructions: str | None = None  # joined to the agent's while this tool is on offer
+    is_stale = False  # a source's tool sets this once a call may have changed what the source has
 
     def __init__(
         self,
