@@ -2,9 +2,14 @@
 
 import asyncio
 import os
+import time
 
 from mcp.server.mcpserver import Audio, Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+
+
+async def freeze():
+    time.sleep(3600)
 
 
 def build(events):
@@ -44,6 +49,7 @@ def build(events):
     if __name__ == "__main__":
         server.tool(name="pid")(lambda: str(os.getpid()))
         server.tool(name="variables")(lambda: " ".join(os.environ))
+        server.tool(name="freeze")(freeze)
         server.tool(name="exit")(lambda: os._exit(1))
     return server
 

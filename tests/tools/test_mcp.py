@@ -3,12 +3,10 @@ import gc
 import os
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 import mcp_types as types
 import pytest
 from mcp.server import Server
-from starlette.responses import Response
 
 from roundel import Agent, Session, as_agent
 from roundel.chat.updates import Progress
@@ -17,33 +15,9 @@ from roundel.hosting import Caller
 from roundel.testing import ScriptedClient, call
 from roundel.tools.mcp import McpError, McpServer
 from tests.support.agui import Client, connect, hosted, new_host, user
-from tests.support.serving import serve, until
+from tests.support.serving import until
 from tests.tools import mcp_shop
-
-
-class Site:
-    """Serves an MCP app, and notes its requests. While it has a `refuse`, that may answer in the app's place."""
-
-    def __init__(self, server, events=None):
-        self.app, self.events, self.methods, self.refuse = server.streamable_http_app(), events, [], None
-
-    async def __call__(self, scope, receive, send):
-        status = None
-        if scope["type"] == "http":
-            headers = {name.decode(): value.decode() for name, value in scope["headers"]}
-            self.methods.append(headers.get("mcp-method"))
-            status = self.refuse and self.refuse(headers)
-        await (Response("secret", status) if status else self.app)(scope, receive, send)
-
-    @property
-    def connections(self):
-        return self.methods.count("server/discover")
-
-    @asynccontextmanager
-    async def running(self):
-        async with serve(self) as url:
-            self.url = f"{url}/mcp"
-            yield self
+from tests.tools.mcp_site import Site, legacy, relaying, result, results
 
 
 @pytest.fixture
@@ -55,23 +29,6 @@ async def shop():
 
 def program(**settings):
     return McpServer.stdio(sys.executable, mcp_shop.__file__, **settings)
-
-
-async def results(server, *calls):
-    reply = await as_agent(ScriptedClient(list(calls), "done"), tools=[server]).run("Go")
-    found = {result.call_id: result for message in reply.messages for result in message.tool_results}
-    return [found[each.id] for each in reply.messages[0].tool_calls]
-
-
-async def result(server, name, **arguments):
-    return (await results(server, call(name, **arguments)))[0].content
-
-
-def relaying(name):
-    """A model that calls one tool, and answers with its result."""
-    return ScriptedClient(
-        otherwise=lambda request: [each.content for each in request.messages[-1].tool_results] or call(name)
-    )
 
 
 def alive(pid):
@@ -137,11 +94,6 @@ async def test_every_page_is_read_and_an_endless_list_is_refused():
         endless = True
         with pytest.raises(McpError, match="does not end"):
             await server.list_tools()
-
-
-def legacy(headers):
-    """Makes the server look like one from before `server/discover`, which keeps sessions."""
-    return 400 if headers.get("mcp-method") == "server/discover" else None
 
 
 @pytest.mark.parametrize("era", [None, legacy])
@@ -216,10 +168,12 @@ async def test_tenants_get_their_own_connections_when_no_lifetime_was_chosen(sho
     assert shop.connections == 2
 
 
-@pytest.mark.parametrize("lifetime, connections", [("singleton", 1), ("scoped", 4)])
-async def test_a_host_service_lives_as_long_as_it_was_registered_to(shop, lifetime, connections):
+@pytest.mark.parametrize(
+    "lifetime, share, connections", [("singleton", False, 2), ("singleton", True, 1), ("scoped", False, 4)]
+)
+async def test_a_host_service_lives_as_long_as_it_was_registered_to(shop, lifetime, share, connections):
     async def shared() -> AsyncIterator[McpServer]:
-        async with McpServer.http(shop.url, headers={"x-tenant": "all"}) as server:
+        async with McpServer.http(shop.url, headers={"x-tenant": "all"}, shared=share) as server:
             yield server
 
     async def scoped(caller: Caller) -> AsyncIterator[McpServer]:
@@ -307,3 +261,42 @@ async def test_two_servers_with_one_tool_name_are_refused_until_one_has_a_prefix
         await as_agent(model, tools=[first, first, renamed]).run("Go")
         [request] = model.requests
         assert len(request.options.tools) == 2 * len(await first.list_tools())
+
+
+async def test_tenants_do_not_share_a_program_that_was_started_for_the_host():
+    async with program() as server, hosted(as_agent(relaying("pid"), tools=[server])) as ada:
+        first, second, *again = await each_tenant_twice(ada)
+    assert first != second
+    assert again == [first, second]
+
+
+async def test_a_program_that_hangs_is_replaced_and_one_that_is_only_slow_is_kept(monkeypatch):
+    async with program(timeout=1) as server:
+        first = await result(server, "pid")
+        assert "outcome unknown" in await result(server, "hang")
+        assert await result(server, "pid") == first
+        monkeypatch.setattr("roundel.tools.mcp.link._PROBE_TIMEOUT", 0.1)
+        assert "outcome unknown" in await result(server, "freeze")
+        second = await result(server, "pid")
+        assert second.isdigit()
+        assert second != first
+        await until(lambda: not alive(first))
+
+
+async def test_a_connection_that_does_not_list_its_tools_in_time_is_replaced(shop):
+    async def stalling(scope, receive, send):
+        if (b"mcp-method", b"tools/list") in scope.get("headers", ()) and shop.connections == 1:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        else:
+            await app(scope, receive, send)
+
+    app, shop.app = shop.app, stalling
+    async with McpServer.http(shop.url, connect_timeout=2) as server:
+        assert await result(server, "add", a=1, b=2) == "3"
+    assert shop.connections == 2
+
+
+def test_a_predicate_must_take_the_name_and_the_arguments():
+    with pytest.raises(UsageError, match=r"takes \(name, arguments\)"):
+        program(approval=lambda environment: environment == "prod")

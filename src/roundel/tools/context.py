@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Paused(RoundelError):
-    """Raised by a resumable tool whose own work waits for approval. The tool is called again with the answers."""
+    """Raised by a tool whose own work waits for a person. The tool is called again with the answers."""
 
     def __init__(self, approvals: Sequence[Approval]) -> None:
         super().__init__("The tool is waiting for approval.")

@@ -49,7 +49,8 @@ class Tool(ABC):
     """A tool that the agent runs. `@tool` makes one from a function; subclass this for other kinds.
 
     `approval` is True, or a predicate that takes some of the arguments by name, or all of them as `**arguments`.
-    An approval lapses after `expires_in` seconds. A `resumable` tool may raise `Paused`.
+    An approval lapses after `expires_in` seconds. A tool may raise `Paused`, and one that does so for gated calls of
+    its own is `resumable`.
     """
 
     resumable = False

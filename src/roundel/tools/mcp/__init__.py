@@ -1,6 +1,6 @@
-"""An MCP server's tools, for an agent. Needs the `mcp` extra."""
+"""An MCP server's tools, resources and prompts, for an agent. Needs the `mcp` extra."""
 
-from roundel.tools.mcp.connection import McpError
+from roundel.tools.mcp.connection import McpError, McpSignInError
 from roundel.tools.mcp.server import McpServer
 
-__all__ = ["McpError", "McpServer"]
+__all__ = ["McpError", "McpServer", "McpSignInError"]

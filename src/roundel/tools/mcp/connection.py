@@ -3,22 +3,26 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import cache
 from typing import Any, TypeAlias
 
 from roundel._util import uninterrupted
 from roundel.errors import RoundelError, needs_extra
+from roundel.tools.mcp.credentials import Access
+from roundel.tools.mcp.lenient import mend_results
+from roundel.tools.mcp.open_call import OpenCalls
 
 with needs_extra("mcp"):
     import httpx2
     from mcp import Client
+    from mcp.client.oauth import AuthorizationRequiredError, OAuthError
     from mcp.client.streamable_http import streamable_http_client
 
 log = logging.getLogger("roundel.mcp")
 
-Opener: TypeAlias = Callable[[], AbstractAsyncContextManager[Client]]
+Opener: TypeAlias = Callable[[], tuple[AbstractAsyncContextManager[Client], OpenCalls]]
 _MAX_EVENT_BYTES = 32 << 20  # one event holds a whole result, with its images
 _running: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
@@ -31,11 +35,46 @@ class McpError(RoundelError):
     public = "A tool server is not available."
 
 
+class McpSignInError(McpError):
+    """The caller has not signed in to an MCP server that uses OAuth, or must grant more."""
+
+    code = "tool_server_sign_in"
+    status = 403
+    public = "Sign in to the tool server first."
+
+
+class RequestFailedError(McpError):
+    """A request was sent, so the server may have acted on it."""
+
+
+def failure_of(error: BaseException, what: str, kind: type[McpError] = McpError) -> McpError:
+    """Our error for one of the SDK's."""
+    if isinstance(_innermost(error), AuthorizationRequiredError):
+        kind = McpSignInError
+    return kind(f"{what}: {cause_of(error)}")
+
+
 def cause_of(error: BaseException) -> str:
     """What went wrong, from inside the SDK's exception groups."""
+    error = _innermost(error)
+    return str(error) or type(error).__name__
+
+
+def _innermost(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return str(error) or type(error).__name__
+    return error
+
+
+def new_client(transport: Any, calls: OpenCalls) -> Client:
+    """A client that keeps no list from one run to the next, and takes a result that misses its output schema."""
+    return Client(
+        transport,
+        cache=None,
+        validate_tool_results=False,
+        middleware=[mend_results],
+        elicitation_callback=calls.elicit,
+    )
 
 
 @cache
@@ -44,7 +83,7 @@ def _ssl_context() -> Any:
 
 
 @asynccontextmanager
-async def open_http(url: str, headers: Mapping[str, str]) -> AsyncIterator[Client]:
+async def open_http(url: str, access: Access, calls: OpenCalls) -> AsyncIterator[Client]:
     """A client of a Streamable HTTP server. It follows no redirect to another origin, so headers stay there."""
     statuses: list[int] = []
 
@@ -53,7 +92,8 @@ async def open_http(url: str, headers: Mapping[str, str]) -> AsyncIterator[Clien
 
     # No time-out on reading and no pool limit: each call holds a connection, and has its tool's time-out.
     http = httpx2.AsyncClient(
-        headers=headers,
+        headers=access.headers,
+        auth=access.auth,
         verify=_ssl_context(),
         timeout=httpx2.Timeout(30, read=None),
         limits=httpx2.Limits(max_connections=None),
@@ -63,10 +103,11 @@ async def open_http(url: str, headers: Mapping[str, str]) -> AsyncIterator[Clien
         url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
     )
     try:
-        async with http, Client(transport) as client:
+        async with http, new_client(transport, calls) as client:
             yield client
     except Exception as error:
-        if statuses and statuses[0] >= 400:  # the SDK's error leaves the status out
+        # Apart from OAuth's, the SDK's errors leave the status out.
+        if statuses and statuses[0] >= 400 and not isinstance(_innermost(error), OAuthError):
             raise McpError(f"HTTP {statuses[0]}: {cause_of(error)}") from error
         raise
 
@@ -77,21 +118,24 @@ class Connection:
     def __init__(self, opener: Opener, connect_timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
         self.users, self.retired = 0, False
+        self.place: Hashable = None  # where `Connections` keeps it
+        self.may_hang = False  # since a request was given up on
+        client, self.calls = opener()
         self.idle_timer: asyncio.TimerHandle | None = None
         self._client: Client | None = None
         self._error: BaseException = McpError("it was closed")
         self._settled, self._closing = asyncio.Event(), asyncio.Event()
         # An empty context, because the connection outlives the run that opened it.
-        self.task = self.loop.create_task(self._live(opener, connect_timeout), context=contextvars.Context())
+        self.task = self.loop.create_task(self._live(client, connect_timeout), context=contextvars.Context())
         _running.add(self.task)
         self.task.add_done_callback(_running.discard)
         self.task.add_done_callback(lambda _: self._settled.set())
 
-    async def _live(self, opener: Opener, connect_timeout: float) -> None:
+    async def _live(self, client: AbstractAsyncContextManager[Client], connect_timeout: float) -> None:
         try:
             async with AsyncExitStack() as stack:
                 async with asyncio.timeout(connect_timeout):
-                    self._client = await stack.enter_async_context(opener())
+                    self._client = await stack.enter_async_context(client)
                 self._settled.set()
                 await self._closing.wait()
         except TimeoutError:
@@ -106,7 +150,7 @@ class Connection:
     async def client(self, name: str) -> Client:
         await self._settled.wait()
         if self._client is None:
-            raise McpError(f"Cannot connect to the MCP server {name}: {cause_of(self._error)}") from self._error
+            raise failure_of(self._error, f"Cannot connect to the MCP server {name}") from self._error
         return self._client
 
     def close(self) -> None:
@@ -136,8 +180,9 @@ class Connections:
         if connection is None or connection.retired:
             connection = Connection(opener, self._connect_timeout)
             self._all.add(connection)
-            connection.task.add_done_callback(lambda _: self._forget(place, connection))
+            connection.task.add_done_callback(lambda _: self._forget(connection))
         self._current[place] = connection
+        connection.place = place
         connection.users += 1
         if connection.idle_timer:
             connection.idle_timer.cancel()
@@ -161,10 +206,17 @@ class Connections:
             for each in idle[: -self._max_idle]:
                 each.close()
 
-    def _forget(self, place: Hashable, connection: Connection) -> None:
+    def hand_over(self, old_key: Hashable, new_key: Hashable) -> None:
+        """Give the connection for `old_key`, if there is one, to a key that has none."""
+        loop = asyncio.get_running_loop()
+        if (loop, new_key) not in self._current and (connection := self._current.pop((loop, old_key), None)):
+            connection.place = (loop, new_key)
+            self._current[connection.place] = connection
+
+    def _forget(self, connection: Connection) -> None:
         self._all.discard(connection)
-        if self._current.get(place) is connection:
-            del self._current[place]
+        if self._current.get(connection.place) is connection:
+            del self._current[connection.place]
 
     async def aclose(self) -> None:
         """Close this event loop's connections, and wait until their processes have ended."""

@@ -1,15 +1,18 @@
 """Between MCP's names, schemas and results, and ours."""
 
+import base64
 import hashlib
 import logging
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from msgspec import json
+from msgspec import DecodeError, json
 
 from roundel.chat.messages import Media, Text
 from roundel.errors import ToolError, needs_extra
-from roundel.tools.tool import VALID_NAME, Arguments
+from roundel.tools.tool import VALID_NAME
 
 with needs_extra("mcp"):
     import mcp_types as types
@@ -20,6 +23,7 @@ log = logging.getLogger("roundel.mcp")
 
 # What the providers take. Anything else would be stored, and then fail every later turn of the thread.
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_TEXT = re.compile(r"text/|application/(.*\+)?(json|xml|yaml)\b")
 
 
 def model_name(name: str, taken: set[str]) -> str:
@@ -32,40 +36,82 @@ def model_name(name: str, taken: set[str]) -> str:
     return f"{plain[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def check_arguments(schema: dict[str, Any], arguments: Arguments) -> None:
-    """Refuse arguments that do not fit, before anyone is asked to approve them."""
+def schema_problem(schema: dict[str, Any], value: Any) -> str | None:
+    """Why a value does not fit a server's schema, if it does not."""
     try:
         # With a registry of its own, the validator fetches no `$ref` from the network.
         validator = validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-        problem = exceptions.best_match(validator.iter_errors(arguments))
+        problem = exceptions.best_match(validator.iter_errors(value))
     except Exception as error:
-        log.debug("A tool's schema cannot be checked here, so its server must: %s", error)
-        return
-    if problem:
-        where = ".".join(map(str, problem.absolute_path))
-        raise ToolError(f"Invalid arguments: {where and where + ': '}{problem.message[:500]}")
+        log.debug("A schema cannot be checked here, so its server must: %s", error)
+        return None
+    if problem is None:
+        return None
+    where = ".".join(map(str, problem.absolute_path))
+    return f"{where}: {problem.message[:500]}".removeprefix(": ")
 
 
 def read_result(result: types.CallToolResult) -> str | list[Text | Media]:
     """What the model is shown. Raises `ToolError` for a result that reports a failure."""
-    parts = [_part(block) for block in result.content]
-    if result.structured_content is not None and not any(isinstance(b, types.TextContent) for b in result.content):
-        parts.append(Text(json.encode(result.structured_content).decode()))
+    parts = [read_block(block) for block in result.content]
+    structured = result.structured_content
+    if structured is not None and not _is_repeated(structured, result.content):
+        parts.append(Text(json.encode(structured).decode()))
     text = "\n".join(part.text for part in parts if isinstance(part, Text))
     if result.is_error:
         raise ToolError(text or "The tool failed, and gave no reason.")
     return parts if any(isinstance(part, Media) for part in parts) else text
 
 
-def _part(block: types.ContentBlock) -> Text | Media:
+def _is_repeated(structured: Any, blocks: Sequence[types.ContentBlock]) -> bool:
+    """Whether the blocks say the same. SDKs wrap a value that is no object as `{"result": ...}`, and split a list."""
+    texts = [block.text for block in blocks if isinstance(block, types.TextContent)]
+    values = [structured]
+    if isinstance(structured, dict) and len(structured) == 1 and structured.keys() <= {"result", "content"}:
+        values += structured.values()
+    for value in values:
+        if any(_says(text, value) for text in texts):
+            return True
+        if blocks and isinstance(value, list) and len(value) == len(blocks) and all(map(_shows, blocks, value)):
+            return True
+    return False
+
+
+def _shows(block: types.ContentBlock, value: Any) -> bool:
+    if isinstance(block, types.TextContent) and _says(block.text, value):
+        return True
+    if not isinstance(value, dict):
+        return False
+    given = {name: each for name, each in value.items() if each is not None}
+    return bool(given == block.model_dump(mode="json", by_alias=True, exclude_none=True))
+
+
+def _says(text: str, value: Any) -> bool:
+    try:
+        return bool(text == value or json.decode(text) == value)
+    except (DecodeError, RecursionError):
+        return False
+
+
+def read_block(block: types.ContentBlock) -> Text | Media:
+    """One piece of a result or a prompt."""
     if isinstance(block, types.TextContent):
         return Text(block.text)
     if isinstance(block, types.ImageContent | types.AudioContent):
         return _media(block.mime_type, block.data)
     if isinstance(block, types.EmbeddedResource):
-        held = block.resource
-        return Text(held.text) if isinstance(held, types.TextResourceContents) else _media(held.mime_type, held.blob)
+        return read_contents(block.resource)
     return Text(block.model_dump_json(include={"type", "uri", "name", "description"}, exclude_none=True))
+
+
+def read_contents(contents: types.TextResourceContents | types.BlobResourceContents) -> Text | Media:
+    """One piece of a resource. Servers send some text files as blobs."""
+    if isinstance(contents, types.TextResourceContents):
+        return Text(contents.text)
+    if _TEXT.match(contents.mime_type or ""):
+        with suppress(ValueError):
+            return Text(base64.b64decode(contents.blob).decode())
+    return _media(contents.mime_type, contents.blob)
 
 
 def _media(media_type: str | None, data: str) -> Text | Media:

@@ -1,33 +1,33 @@
-"""An MCP server as a source of tools."""
+"""An MCP server as a source of tools, resources and prompts."""
 
-import asyncio
+import inspect
 import logging
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Self, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, Unpack
 from urllib.parse import urlsplit
 
-from roundel._util import resolved
-from roundel.chat.ambient import current_run
-from roundel.chat.options import ToolSpec
+from roundel.chat.caller import Caller
+from roundel.chat.messages import Media, Message, Text
 from roundel.errors import ToolError, UsageError, needs_extra
-from roundel.tools.context import ToolContext
-from roundel.tools.mcp.connection import Connections, McpError, cause_of, open_http
-from roundel.tools.mcp.content import check_arguments, model_name, read_result
-from roundel.tools.results import unknown_outcome
-from roundel.tools.tool import DEFAULT_TIMEOUT, Arguments, Gate, Tool, ToolSource
+from roundel.tools.mcp.connection import McpError, new_client, open_http
+from roundel.tools.mcp.content import model_name, read_block, read_contents
+from roundel.tools.mcp.credentials import Auth, Credentials, Headers
+from roundel.tools.mcp.link import Link, Open
+from roundel.tools.mcp.open_call import OpenCall
+from roundel.tools.mcp.tool import McpTool
+from roundel.tools.tool import DEFAULT_TIMEOUT, Arguments, FunctionTool, Gate, Tool, ToolSettings, ToolSource
 
 with needs_extra("mcp"):
     import mcp_types as types
-    from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, StdioServerParameters
+    from mcp import Client, MCPError, StdioServerParameters
+    from mcp.client.oauth import UserAuth
 
-T = TypeVar("T")
 log = logging.getLogger("roundel.mcp")
 
-Headers: TypeAlias = Mapping[str, str] | Callable[[Any], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 McpGate: TypeAlias = bool | Collection[str] | Callable[[str, Arguments], bool | Awaitable[bool]]
 _MAX_PAGES = 1000
 
@@ -42,27 +42,36 @@ class McpSettings(TypedDict, total=False):
     expires_in: float | None
     timeout: float | None
     required: bool
+    instructions: bool
+    resources: bool
+    shared: bool
     connect_timeout: float
     idle_timeout: float | None
     max_idle: int
 
 
+class _Offer(NamedTuple):
+    tools: list[types.Tool]
+    instructions: str | None
+
+
 class McpServer(ToolSource):
     """Make one with `stdio` or `http`, and put it in `tools=[...]`. Its tools are listed at the start of each run.
 
-    Inside `async with`, all runs share one connection, which closes with the block. Otherwise each isolation key
-    gets its own on first use, so that a server with state cannot pass it between tenants. Those close after
-    `idle_timeout` seconds unused, or when this object or the event loop goes. A lost connection is made again.
+    Each isolation key gets a connection of its own on first use, so that a server with state cannot pass it between
+    tenants, unless the server is `shared`. Connections close with `async with`, after `idle_timeout` seconds unused, or
+    when this object or the event loop goes. One that is lost, or that stops answering, is made again.
 
     `include`, `exclude` and `approval` take the server's own names, or patterns such as "delete_*". `approval` can
-    also be True, or `(name, arguments) -> bool`. Unless the server is `required`, a run goes on when it is down.
+    also be True, or `(name, arguments) -> bool`. Unless the server is `required`, a run goes on when it is down. The
+    model is given the server's `instructions`, and with `resources` two more tools, to list and read those.
     """
 
     def __init__(
         self,
         name: str,
-        open: Callable[[Mapping[str, str]], Any],
-        headers: Headers | None = None,
+        open: Open,
+        credentials: Credentials | None = None,
         *,
         include: Collection[str] | None = None,
         exclude: Collection[str] = (),
@@ -71,17 +80,37 @@ class McpServer(ToolSource):
         expires_in: float | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
         required: bool = True,
+        instructions: bool = True,
+        resources: bool = False,
+        shared: bool = False,
         connect_timeout: float = 60,
         idle_timeout: float | None = 600,
         max_idle: int = 32,
     ) -> None:
-        self.name, self._open, self._headers = name, open, headers or {}
-        self._include, self._exclude = None if include is None else _patterns(include), _patterns(exclude)
+        _check_predicate(approval)
+        self.name = name
+        self._include = None if include is None else _patterns(include)
+        self._exclude = _patterns(exclude)
+        self._prefix = prefix
+        self._approval = approval
         self._gated = _patterns(approval) if isinstance(approval, Collection) else ()
-        self._prefix, self._approval, self._expires_in, self._timeout = prefix, approval, expires_in, timeout
-        self._required, self._list_timeout, self._idle_timeout = required, connect_timeout, idle_timeout
-        self._connections, self._entered = Connections(connect_timeout, max(1, max_idle)), 0
-        weakref.finalize(self, self._connections.abandon)
+        self._expires_in = expires_in
+        self._timeout = timeout
+        self._required = required
+        self._gives_instructions = instructions
+        self._gives_resources = resources
+        self._waiting: dict[Hashable, OpenCall] = {}
+        self._link = Link(
+            name,
+            open,
+            credentials or Credentials(),
+            shared=shared,
+            connect_timeout=connect_timeout,
+            idle_timeout=idle_timeout,
+            max_idle=max_idle,
+        )
+        # Its tools hold the link, and may be kept without this object.
+        weakref.finalize(self._link, self._link.connections.abandon)
 
     @classmethod
     def stdio(
@@ -104,149 +133,179 @@ class McpServer(ToolSource):
             raise UsageError(
                 f"The command, each argument and each value in env must be a string of its own: {error}."
             ) from None
-        return cls(os.path.basename(program.command), lambda _: Client(program), **settings)
+        return cls(os.path.basename(program.command), lambda _, calls: new_client(program, calls), **settings)
 
     @classmethod
-    def http(cls, url: str, *, headers: Headers | None = None, **settings: Unpack[McpSettings]) -> Self:
+    def http(
+        cls, url: str, *, headers: Headers | None = None, auth: Auth | None = None, **settings: Unpack[McpSettings]
+    ) -> Self:
         """A Streamable HTTP server. `headers` may be a function of the `HostedRun`, which is None outside a host.
 
-        Runs with different headers never share a connection or a list of tools.
+        `auth` is a provider from `mcp.client.oauth`. With an `OAuthApp`, each caller has tokens of their own. Runs with
+        different credentials never share a connection or a list of tools.
         """
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise UsageError("An MCP server's URL must begin with http:// or https:// and name a host.")
         # Named by its host alone, because the rest of a URL can hold a key.
-        return cls(parts.netloc.rpartition("@")[2], partial(open_http, url), headers, **settings)
+        name = parts.netloc.rpartition("@")[2]
+        return cls(name, partial(open_http, url), Credentials(url, headers, auth), **settings)
+
+    def auth_of(self, caller: Caller | None) -> UserAuth:
+        """The SDK's handle on one caller's OAuth tokens, to sign them in or out. None is for runs outside a host."""
+        return self._link.credentials.of_user(caller)
 
     async def __aenter__(self) -> Self:
-        self._entered += 1
+        self._link.entered += 1
         try:
-            if self._required and not callable(self._headers):  # so that a wrong address fails at start-up
-                await self._with_client(lambda client: asyncio.sleep(0))
+            if self._link.entered == 1 and self._required and not self._link.credentials.vary:
+                await self._link.connect()  # so that a wrong address fails at start-up
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._entered -= 1
-        if not self._entered:
+        self._link.entered -= 1
+        if not self._link.entered:
             await self.aclose()
 
     async def aclose(self) -> None:
         """Close the connections, and wait for the server's process to end. A later run connects again."""
-        await self._connections.aclose()
+        await self._link.connections.aclose()
 
     async def list_tools(self) -> Sequence[Tool]:
         try:
-            listed = await self._with_client(self._list, retry=(ConnectionClosedError, SessionNotFoundError))
+            offer = await self._link.read(_read_offer)
         except McpError as error:
             if self._required:
                 raise
             log.warning("The run goes on without some tools. %s", error)
             return []
-        self._check_patterns([each.name for each in listed])
-        taken = {self._prefix + each.name for each in listed}
-        tools = []
-        for each in listed:
-            if (self._include is None or _matches(each.name, self._include)) and not _matches(each.name, self._exclude):
-                taken.add(name := model_name(self._prefix + each.name, taken))
-                tools.append(McpTool(self, name, each))
+        own: dict[str, Callable[..., Any]] = {}
+        if self._gives_resources:
+            own = {"list_resources": self._tell_resources, "read_resource": self._tell_resource}
+        self._check_patterns([*(each.name for each in offer.tools), *own])
+        taken = {self._prefix + each.name for each in offer.tools}
+        tools: list[Tool] = []
+        for each in offer.tools:
+            if self._is_included(each.name):
+                name = model_name(self._prefix + each.name, taken)
+                taken.add(name)
+                tools.append(McpTool(self._link, self._waiting, name, each, **self._settings(each.name)))
+        for plain, function in own.items():
+            name = model_name(self._prefix + plain, taken)
+            if name not in taken and not _matches(plain, self._exclude):  # the server's own tool of that name wins
+                tools.append(FunctionTool(function, name, **self._settings(plain)))
+        if offer.instructions and self._gives_instructions:
+            names = ", ".join(tool.name for tool in tools)
+            instructions = f"The server of the tools {names} says this about using them:\n{offer.instructions}"
+            for tool in tools:
+                tool.instructions = instructions
         return tools
 
-    async def _list(self, client: Client) -> list[types.Tool]:
-        tools: list[types.Tool] = []
-        cursor = None
-        async with asyncio.timeout(self._list_timeout):
-            for _ in range(_MAX_PAGES):
-                page = await client.list_tools(cursor=cursor)
-                tools += page.tools
-                if page.next_cursor is None:
-                    return tools
-                if page.next_cursor == cursor:
-                    break
-                cursor = page.next_cursor
-        raise McpError("its list of tools does not end")
+    async def list_resources(self) -> list[types.Resource | types.ResourceTemplate]:
+        """The server's resources, and then its templates for more, as the SDK describes them."""
+
+        async def read(client: Client) -> list[types.Resource | types.ResourceTemplate]:
+            if client.server_capabilities.resources is None:
+                return []
+            resources = await _all_pages(client.list_resources, "resources")
+            try:
+                return resources + await _all_pages(client.list_resource_templates, "resource_templates")
+            except MCPError as error:
+                if error.code != types.METHOD_NOT_FOUND:
+                    raise
+                return resources
+
+        return await self._link.read(read)
+
+    async def read_resource(self, uri: str) -> list[Text | Media]:
+        """A resource, as the parts of a message."""
+        result = await self._link.read(lambda client: client.read_resource(uri))
+        return [read_contents(each) for each in result.contents]
+
+    async def list_prompts(self) -> list[types.Prompt]:
+        """The server's prompts, as the SDK describes them."""
+
+        async def read(client: Client) -> list[types.Prompt]:
+            if client.server_capabilities.prompts is None:
+                return []
+            return await _all_pages(client.list_prompts, "prompts")
+
+        return await self._link.read(read)
+
+    async def get_prompt(self, name: str, /, **arguments: str) -> list[Message]:
+        """A prompt's messages, to give to `agent.run`."""
+        result = await self._link.read(lambda client: client.get_prompt(name, arguments))
+        return [Message(message.role, [read_block(message.content)]) for message in result.messages]
+
+    async def _tell_resources(self) -> list[dict[str, Any]]:
+        """List the documents and data that can be read by URI. Fill in the parts of a uri_template to get a URI."""
+        shown = {"uri", "uri_template", "name", "description", "mime_type"}
+        return [each.model_dump(include=shown, exclude_none=True) for each in await self.list_resources()]
+
+    async def _tell_resource(self, uri: str) -> list[Text | Media]:
+        """Read a resource by its URI."""
+        try:
+            return await self.read_resource(uri)
+        except McpError as error:
+            log.warning("%s", error)
+            raise ToolError("That resource does not exist, or cannot be read.") from error
+
+    def _is_included(self, name: str) -> bool:
+        if _matches(name, self._exclude):
+            return False
+        return self._include is None or _matches(name, self._include)
 
     def _check_patterns(self, names: Sequence[str]) -> None:
         """A misspelt name would leave a tool on offer, or unguarded."""
         for pattern in (*(self._include or ()), *self._exclude, *self._gated):
             if not any(fnmatchcase(name, pattern) for name in names):
                 problem = f"{pattern!r} matches no tool of the MCP server {self.name}. It has: {', '.join(names[:50])}."
-                if not callable(self._headers):
+                if not self._link.credentials.vary:
                     raise UsageError(problem)
                 log.warning("%s", problem)  # it may only be hidden from this caller
 
+    def _settings(self, name: str) -> ToolSettings:
+        return ToolSettings(approval=self._gate(name), expires_in=self._expires_in, timeout=self._timeout)
+
     def _gate(self, name: str) -> Gate:
-        if callable(approval := self._approval):
+        approval = self._approval
+        if callable(approval):
             return lambda **arguments: approval(name, arguments)
         return _matches(name, self._gated) if isinstance(approval, Collection) else bool(approval)
 
-    async def _with_client(self, work: Callable[[Client], Awaitable[T]], retry: tuple[type[Exception], ...] = ()) -> T:
-        """Do `work` on the current run's connection, and once more on a new one after an error in `retry`."""
-        run = current_run()
-        headers = dict(await resolved(self._headers(run)) if callable(self._headers) else self._headers)
-        for name, value in headers.items():
-            # Checked here, because the HTTP library's error would quote the value.
-            if not (isinstance(value, str) and value.isascii() and value.isprintable() and value == value.strip()):
-                raise UsageError(f"The header {name!r} must be printable ASCII text, with no space at either end.")
-        owner = None if self._entered or run is None else (run.key.isolation, run.caller.tenant)
-        key = (owner, *sorted(headers.items()))
-        held = self._entered and not callable(self._headers)
-        while True:
-            opener = partial(self._open, headers)
-            async with self._connections.use(key, opener, None if held else self._idle_timeout) as connection:
-                client = await connection.client(self.name)
-                try:
-                    return await work(client)
-                except Exception as error:
-                    connection.retired |= isinstance(error, ConnectionClosedError | SessionNotFoundError)
-                    if not isinstance(error, retry):
-                        raise _RequestFailedError(f"The MCP server {self.name} failed: {cause_of(error)}") from error
-            retry = ()
+
+async def _read_offer(client: Client) -> _Offer:
+    try:
+        return _Offer(await _all_pages(client.list_tools, "tools"), client.instructions)
+    except MCPError as error:
+        if error.code != types.METHOD_NOT_FOUND or client.server_capabilities.tools is not None:
+            raise
+        return _Offer([], client.instructions)  # it has only resources or prompts
 
 
-class _RequestFailedError(McpError):
-    """A request was sent, so the server may have acted on it."""
+async def _all_pages(fetch: Callable[..., Awaitable[types.PaginatedResult]], field: str) -> list[Any]:
+    items: list[Any] = []
+    cursor = None
+    for _ in range(_MAX_PAGES):
+        page = await fetch(cursor=cursor)
+        items += getattr(page, field)
+        if page.next_cursor is None:
+            return items
+        if page.next_cursor == cursor:
+            break
+        cursor = page.next_cursor
+    raise McpError(f"its list of {field} does not end")
 
 
-class McpTool(Tool):
-    """One tool of an `McpServer`. `definition` is what the server said of it."""
-
-    def __init__(self, server: McpServer, name: str, definition: types.Tool) -> None:
-        schema = {"properties": {}, **definition.input_schema}  # some providers refuse an object with none
-        super().__init__(
-            ToolSpec(name, definition.description or definition.title or "", schema),
-            approval=server._gate(definition.name),
-            expires_in=server._expires_in,
-            timeout=server._timeout,
-        )
-        self.server, self.definition = server, definition
-
-    def validate(self, arguments: Arguments) -> Arguments:
-        check_arguments(self.definition.input_schema, arguments)
-        return super().validate(arguments)
-
-    async def invoke(self, arguments: Arguments, ctx: ToolContext) -> Any:
-        async def report(progress: float, total: float | None, message: str | None) -> None:
-            ctx.progress(message or "", progress=progress, total=total)
-
+def _check_predicate(approval: McpGate) -> None:
+    if callable(approval):
         try:
-            # A server that has forgotten the session has not run the call. After any other error, it may have.
-            result = await self.server._with_client(
-                lambda client: client.call_tool(self.definition.name, arguments, progress_callback=report),
-                retry=(SessionNotFoundError,),
-            )
-        except _RequestFailedError as failure:
-            cause = failure.__cause__
-            if isinstance(cause, MCPError) and cause.code == types.INVALID_PARAMS:
-                raise ToolError(cause.message) from failure
-            log.error("Tool %r gave no result. %s", self.name, failure)
-            raise ToolError(unknown_outcome(ctx.call, "got no result from its server").content) from failure
-        except McpError as failure:
-            log.error("Tool %r was not run. %s", self.name, failure)
-            raise ToolError("The tool's server cannot be reached, so the call was not run.") from failure
-        return read_result(result)
+            inspect.signature(approval).bind("name", {})
+        except (TypeError, ValueError):
+            raise UsageError("An MCP server's approval predicate takes (name, arguments).") from None
 
 
 def _patterns(given: Collection[str]) -> tuple[str, ...]:
