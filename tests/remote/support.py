@@ -1,6 +1,12 @@
-"""A small host, and a gated tool, for the tests of remote agents and of A2A."""
+"""A small host, a canned AG-UI server and a gated tool, for the tests of remote agents and of A2A."""
 
+import json
 from contextlib import asynccontextmanager
+
+from ag_ui.core import RunAgentInput
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
 
 from roundel import tool
 from roundel.hosting import ApiKeys, Caller, Host
@@ -8,6 +14,8 @@ from tests.support.serving import serve
 
 KEYS = ApiKeys({"ada-key": Caller(user="ada"), "bob-key": Caller(user="bob")})
 ADA = {"Authorization": "Bearer ada-key"}
+STARTED = {"type": "RUN_STARTED", "threadId": "t", "runId": "r"}
+FINISHED = {"type": "RUN_FINISHED", "threadId": "t", "runId": "r"}
 
 
 @asynccontextmanager
@@ -19,6 +27,25 @@ async def hosted(agent, protocol="agui", store="sqlite:///:memory:", **options):
         host.map_agui("/agent-ui", agent)
     async with serve(host) as url:
         yield f"{url}/agent"
+
+
+@asynccontextmanager
+async def canned(*streams, opening=(STARTED,)):
+    """Yields the URL and the requests, each checked against the protocol's own models."""
+    script, requests = list(streams), []
+
+    async def endpoint(request):
+        requests.append(await request.json())
+        RunAgentInput.model_validate(requests[-1])
+        body = "".join(f"data: {json.dumps(event)}\n\n" for event in [*opening, *script.pop(0)])
+        return Response(body, media_type="text/event-stream")
+
+    async with serve(Starlette(routes=[Route("/", endpoint, methods=["POST"])])) as url:
+        yield url, requests
+
+
+def chunk(delta, **fields):
+    return {"type": "TEXT_MESSAGE_CHUNK", "delta": delta, **fields}
 
 
 def said(request):

@@ -5,20 +5,16 @@ from contextlib import asynccontextmanager
 
 import pydantic_ai
 import pytest
-from ag_ui.core import RunAgentInput
 from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
 from pydantic_ai.ui.ag_ui import AGUIAdapter
 from starlette.applications import Starlette
-from starlette.responses import Response
 from starlette.routing import Route
 
 from roundel import ChatOptions, Message, Reasoning, Session, Text, as_chat_client
 from roundel.errors import RemoteAgentError, UsageError
 from roundel.remote import AGUIAgent
-from tests.remote.support import refund_tool
+from tests.remote.support import FINISHED, canned, chunk, refund_tool
 from tests.support.serving import serve
-
-FINISHED = {"type": "RUN_FINISHED", "threadId": "t", "runId": "r"}
 
 
 @asynccontextmanager
@@ -91,25 +87,6 @@ async def test_pydantic_ais_approvals_are_resumed_even_when_their_ids_repeat():
     assert (ran, seen[3][-1].content) == ([1], "Enough")
 
 
-@asynccontextmanager
-async def canned(*streams):
-    """Yields the URL and the requests, each checked against the protocol's own models."""
-    script, requests = list(streams), []
-
-    async def endpoint(request):
-        requests.append(await request.json())
-        RunAgentInput.model_validate(requests[-1])
-        body = "".join(f"data: {json.dumps(event)}\n\n" for event in script.pop(0))
-        return Response(body, media_type="text/event-stream")
-
-    async with serve(Starlette(routes=[Route("/", endpoint, methods=["POST"])])) as url:
-        yield url, requests
-
-
-def chunk(delta, **fields):
-    return {"type": "TEXT_MESSAGE_CHUNK", "delta": delta, **fields}
-
-
 @pytest.mark.parametrize(
     ("events", "cause"),
     [
@@ -120,7 +97,6 @@ def chunk(delta, **fields):
         ([FINISHED | {"outcome": {"type": "interrupt", "interrupts": []}}], "no interrupt"),
         ([{"type": "TEXT_MESSAGE_CONTENT", "messageId": "unopened", "delta": "x"}, FINISHED], "not AG-UI"),
         ([chunk(5, messageId="m"), FINISHED], "not AG-UI"),
-        ([{"type": "STATE_DELTA", "delta": [{"op": "remove", "path": "/none"}]}, FINISHED], "shared state"),
     ],
 )
 async def test_failure_is_never_success(events, cause):

@@ -79,11 +79,8 @@ class _Fit:
         if (text := _as_text(media)) is not None:
             return Text(labelled_data("An attached file", {"name": media.name, "text": text}).text)
         form = form_of(media)
-        if (
-            form
-            and form in self._forms
-            and not (form.endswith("_file") and media.provider not in (None, self._provider))
-        ):
+        is_anothers = not media.data and media.provider not in (None, self._provider)  # its file, or a URL that it gave
+        if form and form in self._forms and not is_anothers:
             return media
         self._skipped.append(media)
         return Text(f"[An attachment was left out, because you cannot read this {media.kind}.]")

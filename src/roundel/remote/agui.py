@@ -1,5 +1,6 @@
 """Any AG-UI endpoint as an agent."""
 
+import asyncio
 import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
@@ -12,7 +13,7 @@ from roundel.chat.messages import Message, ToolCall
 from roundel.chat.options import ToolSpec
 from roundel.chat.pairing import unanswered
 from roundel.chat.updates import Emit, StateChanged, discard
-from roundel.errors import ProviderError, RemoteAgentError
+from roundel.errors import ProviderError
 from roundel.protocols.agui.input import read_interrupt, write_answer, write_transcript
 from roundel.protocols.agui.messages import PROTOCOL_VERSION, Json
 from roundel.protocols.agui.reader import RunReader
@@ -114,15 +115,19 @@ class AGUIAgent(RemoteAgent):
         earlier = {call.opaque["id"]: call.id for call in _calls(request.messages) if call.provider == self._key}
         shares = session.root is session if self._share_state is None else self._share_state
         state = _SharedState(session, emit) if shares else _OwnState(session, f"{self._key}/state")
-        reader = RunReader(state, emit, self._key, earlier)
         body = self._body(session, request, notes, questions) | {"state": state.get()}
+        reader = RunReader(state, emit, self._key, earlier, body["messages"])
         headers = _HEADERS | await self._given_headers()
         await session.save(sync=False)  # so that a crash cannot orphan the remote thread
         try:
             await self._endpoint.stream(body, headers, ReplyBuilder(request, discard), lambda: _Stream(reader))
         except ProviderError as error:
+            reader.break_off()
             cause = str(error).replace("The model's server", "Its server", 1)
             raise self._failure(cause, error.upstream_status, getattr(error, "remote_code", None)) from error
+        except asyncio.CancelledError:
+            reader.break_off()
+            raise
         finally:
             for message in reader.messages:
                 session.put(f"{self._key}/origins/{message.id}", reader.origins.get(message.id))
@@ -160,7 +165,6 @@ class AGUIAgent(RemoteAgent):
 
     def _response(self, request: Request, reader: RunReader, questions: Questions) -> Response[Any]:
         outcome = reader.outcome
-        assert outcome
         known = _calls([*request.messages, *reader.subagent_messages, *reader.messages])
         by_remote_id = {call.opaque["id"]: call for call in known if call.provider == self._key}
         interrupts = outcome.interrupts or []
@@ -188,8 +192,7 @@ class _Stream:
         self._reader.read(events)
 
     def finish(self) -> Response[Any]:
-        if self._reader.outcome is None:
-            raise RemoteAgentError("Its stream ended before its run did.")
+        self._reader.finish()
         return Response()
 
 

@@ -9,9 +9,9 @@ from msgspec import UNSET, Meta, Struct, convert, json
 
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.messages import Media, MediaKind, Text, ToolCall
+from roundel.protocols.agui.incoming import Interrupt
 from roundel.protocols.agui.input import read_interrupt
 from roundel.protocols.agui.messages import Json, write_interrupt
-from roundel.protocols.agui.reader import Interrupt
 
 State: TypeAlias = Literal[
     "TASK_STATE_UNSPECIFIED",

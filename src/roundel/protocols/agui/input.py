@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from roundel._util import new_id
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.messages import Message, Reasoning, ToolCall
+from roundel.protocols.agui.incoming import Interrupt
 from roundel.protocols.agui.messages import Json, write_messages
-from roundel.protocols.agui.reader import Interrupt
 
 
 def write_transcript(messages: Sequence[Message], provider: str, origin_of: Callable[[str], Json | None]) -> list[Json]:

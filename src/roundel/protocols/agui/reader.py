@@ -1,91 +1,28 @@
-"""Reads a remote agent's AG-UI events as updates and messages.
-
-A remote's ids may repeat from run to run, so everything gets a new id here. What must go back to the remote, its own
-id and any encrypted value, is kept as an `origin`: in `opaque` for a part, and in `origins` for a message.
-"""
+"""Reads a remote agent's AG-UI events as updates and messages."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
-from msgspec import DecodeError, Struct, ValidationError, convert, json
+from msgspec import DecodeError, convert
 
 from roundel._util import new_id
 from roundel.chat import updates as u
-from roundel.chat.builder import Draft, ReplyBuilder
-from roundel.chat.exchange import Request, Usage
-from roundel.chat.messages import Media, Message, Text, ToolResult
+from roundel.chat.builder import Draft
+from roundel.chat.exchange import Usage
+from roundel.chat.messages import Message
 from roundel.errors import RemoteAgentError
-from roundel.protocols.agui.messages import InputPart, Json, read_part
+from roundel.protocols.agui import incoming as e
+from roundel.protocols.agui.incoming import log
+from roundel.protocols.agui.messages import PROTOCOL_VERSION, Json
+from roundel.protocols.agui.sequence import ChunkExpander, OrderCheck
+from roundel.protocols.agui.speaker import Ids, Reply, Speaker
 from roundel.protocols.sse import Event as Frame
 
-
-class Interrupt(Struct, rename="camel"):
-    id: str
-    reason: str = ""
-    message: str | None = None
-    tool_call_id: str | None = None
-    response_schema: Json | None = None
-    expires_at: str | None = None
-    metadata: Json | None = None
-
-
-class Outcome(Struct, rename="camel"):
-    type: str = "success"
-    interrupts: list[Interrupt] | None = None
-    pending_tool_call_ids: list[str] | None = None
-
-
-class _Event(Struct, rename="camel", gc=False):
-    """The fields of every event that is read."""
-
-    type: str
-    message_id: str | None = None
-    delta: str | list[Json] | None = None
-    role: str | None = None
-    tool_call_id: str | None = None
-    tool_call_name: str | None = None
-    parent_message_id: str | None = None
-    content: Any = None
-    subagent_run_id: str | None = None
-    parent_subagent_run_id: str | None = None
-    parent_tool_call_id: str | None = None
-    name: str | None = None
-    description: str | None = None
-    step_name: str | None = None
-    activity_type: str | None = None
-    entity_id: str | None = None
-    encrypted_value: str | None = None
-    snapshot: Any = None
-    value: Any = None
-    messages: list[Json] | None = None
-    metadata: Json | None = None
-    outcome: Outcome | None = None
-    usage: list[Json] | None = None
-    message: str | None = None
-    code: str | None = None
-
-
-_decode = json.Decoder(_Event).decode
-_NO_HISTORY = Request(())
-
-
-class _Reply:
-    """An assistant message that is arriving. Reasoning comes first, before the remote has named the message."""
-
-    __slots__ = ("builder", "cut_short", "id", "open")
-
-    def __init__(self, builder: ReplyBuilder) -> None:
-        self.builder, self.open = builder, set[str | None]()
-        self.id: str | None = None
-        self.cut_short: Any = "stop"
-
-
-class _Speaker:
-    """The remote agent, or one of its subagents."""
-
-    def __init__(self, emit: u.Emit, id: str = "", parent: "_Speaker | None" = None) -> None:
-        self.emit, self.id, self.parent = emit, id, parent
-        self.replies: list[_Reply] = []
+_REPEATED = ("length", "refusal")  # the notices that a `ReplyBuilder` gives again
+_OTHERS_ROLES = ("user", "system", "developer", "tool")
+_STATE_UNCHANGED = u.Notice("state_unchanged", "A change to the shared state did not fit, and was left out.")
+_EARLIER_FAILURE = u.Notice("earlier_run_failed", "An earlier run of the remote agent failed.")
 
 
 class State(Protocol):
@@ -95,247 +32,290 @@ class State(Protocol):
     def set(self, value: Any) -> None: ...
 
 
-class RunReader:
-    """Reads one run. `call_ids` maps the remote's ids of earlier calls to ours, and grows with each new call."""
+@dataclass
+class _Subagent:
+    id: str
+    speaker: Speaker
+    parent: Speaker
+    is_active: bool = True
 
-    def __init__(self, state: State, emit: u.Emit, provider: str, call_ids: Mapping[str, str]) -> None:
-        self._state, self._provider, self._agent = state, provider, _Speaker(emit)
-        self._subagents: dict[str | None, _Speaker] = {}
-        self._texts: dict[str | None, _Reply] = {}
-        self._calls: dict[str | None, tuple[_Reply, Draft]] = {}
-        self._thoughts: dict[str | None, _Reply] = {}
-        self._entities: dict[str | None, Json] = {}
-        self._chunked: dict[str, str | None] = {}  # by event type: what a chunk with no id continues
-        self._snapshot: list[Json] = []
-        self.call_ids = dict(call_ids)
-        self.origins: dict[str, Json] = {}
-        self.messages: list[Message] = []
+
+class RunReader:
+    """Reads the answer to one request. A stream may hold several runs, and the last one's end is the outcome.
+
+    `call_ids` maps the remote's ids of earlier calls to ours, and `transcript` is the messages that were sent.
+    """
+
+    def __init__(
+        self, state: State, emit: u.Emit, provider: str, call_ids: Mapping[str, str], transcript: Sequence[Json]
+    ) -> None:
+        self._state = state
+        self._ids = Ids(provider, dict(call_ids))
+        self._agent = Speaker(self._ids, emit)
+        self._agent.has_sent(transcript)
+        self._feed = ChunkExpander(OrderCheck(self._handle).feed).feed
+        self._subagents: dict[str | None, _Subagent] = {}
+        self._texts: dict[str, Reply] = {}
+        self._calls: dict[str, tuple[Reply, Draft]] = {}
+        self._thoughts: dict[str, tuple[Reply, Draft]] = {}
+        self._activities: dict[str, Json] = {}
+        self._early_snapshot: list[e.ListedMessage] = []
+        self._ending: e.RunFinished | e.RunError | None = None
         self.subagent_messages: list[Message] = []
         self.usages: list[Usage] = []
-        self.outcome: Outcome | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        """The agent's messages that are done."""
+        return self._agent.messages
+
+    @property
+    def origins(self) -> dict[str, Json]:
+        """What goes back to the remote with each message, by our ids."""
+        return self._ids.origins
+
+    @property
+    def outcome(self) -> e.Outcome:
+        """How the run ended. One from a later version is a plain success."""
+        outcome = self._ending.outcome if isinstance(self._ending, e.RunFinished) else None
+        return outcome if outcome and outcome.type in ("success", "interrupt", "cancelled") else e.Outcome()
+
+    @property
+    def _failure(self) -> RemoteAgentError | None:
+        """What the remote itself reported, if its last run failed."""
+        if not isinstance(self._ending, e.RunError):
+            return None
+        return RemoteAgentError((self._ending.message or "Its run failed.")[:2000], remote_code=self._ending.code)
 
     def read(self, events: Sequence[Frame]) -> None:
         for _, data in events:
-            if self.outcome or not data:
-                continue
             try:
-                event = _decode(data)
-                if handle := _HANDLERS.get(event.type):
-                    handle(self, event, self._subagents.get(event.subagent_run_id, self._agent))
-            except (DecodeError, LookupError, TypeError, RecursionError, UnicodeDecodeError) as error:
-                if not (isinstance(error, ValidationError) and _is_of_unknown_type(data)):
-                    raise RemoteAgentError(f"It sent an event that is not AG-UI ({error}): {data[:200]!r}") from error
+                event = e.decode_event(data) if data else None
+                if event is not None:
+                    self._feed(event)
+            except e.ViolationError as error:
+                broken = f"Its stream is not AG-UI: {error}."
+                if self._failure:  # some remotes go on after their error, which is still what went wrong
+                    raise RemoteAgentError(f"{self._failure} {broken}", remote_code=self._failure.remote_code) from None
+                raise RemoteAgentError(broken) from None
+            except (DecodeError, RecursionError, UnicodeDecodeError) as error:
+                raise RemoteAgentError(f"It sent an event that is not AG-UI ({error}): {data[:200]!r}") from error
 
-    def _reply(self, speaker: _Speaker, id: str | None, *, any_will_do: bool = False) -> _Reply:
-        """The message with this id. A new one ends the earlier ones that have nothing open."""
-        replies = speaker.replies
-        reply = next((each for each in replies if each.id == id), None)
-        if reply is None and replies and (replies[-1].id is None or any_will_do):
-            reply = replies[-1]
-        if reply is None:
-            self._close(speaker)
-            reply = _Reply(ReplyBuilder(_NO_HISTORY, speaker.emit, self._provider))
-            speaker.replies.append(reply)
-        if reply.id is None and id is not None:
-            reply.id = id
-            self.origins[reply.builder.message_id] = self._entities[id] = {"id": id}
-        return reply
+    def finish(self) -> None:
+        """At the end of the stream, since a run can still fail after it has finished. Raises unless it succeeded."""
+        if self._ending is None:
+            raise RemoteAgentError("Its stream ended before its run did.")
+        if self._failure:
+            raise self._failure
+        if self.outcome.type == "cancelled":
+            raise RemoteAgentError("Its run was cancelled.", remote_code="cancelled")
+        if self.outcome.type == "interrupt" and not self.outcome.interrupts:
+            raise RemoteAgentError("Its run paused, with no interrupt to answer.")
+        if not self.origins:  # some agents stream nothing, and give their answer only as the end of a snapshot
+            try:
+                self._agent.restate(self._early_snapshot)
+            except DecodeError as error:
+                raise RemoteAgentError(f"It sent a snapshot that is not AG-UI ({error}).") from error
+        self._agent.release()
 
-    def _close(self, speaker: _Speaker, *, everything: bool = False) -> None:
-        while speaker.replies and (everything or not speaker.replies[0].open):
-            reply = speaker.replies.pop(0)
-            if self._chunked.get("TEXT_MESSAGE_CHUNK") == reply.id:  # more text under its id is a new message
-                self._chunked.pop("TEXT_MESSAGE_CHUNK", None)
-            for message in reply.builder.finish(reply.cut_short).messages:
-                self._done(speaker, message)
+    def break_off(self) -> None:
+        """Keep what was finished before a failure. The last reply is left out, or it would pass for the answer."""
+        self._agent.release(keep=1)
 
-    def _done(self, speaker: _Speaker, message: Message) -> None:
-        (self.messages if speaker is self._agent else self.subagent_messages).append(message)
-        speaker.emit(u.MessageDone(message))
+    def _handle(self, event: e.Event) -> None:
+        handle = _HANDLERS.get(type(event))
+        if handle:
+            handle(self, event)
 
-    def _on_text_start(self, event: _Event, speaker: _Speaker) -> None:
-        if event.role in (None, "assistant"):
-            reply = self._texts[event.message_id] = self._reply(speaker, _text(event.message_id))
-            reply.open.add(event.message_id)
-        else:  # a remote does not speak for the user or the operator
-            self._texts[event.message_id] = _Reply(ReplyBuilder(_NO_HISTORY, u.discard))
+    def _speaker(self, subagent_id: str | None) -> Speaker:
+        """The work of a subagent that was never announced counts as the agent's own."""
+        subagent = self._subagents.get(subagent_id)
+        return subagent.speaker if subagent else self._agent
 
-    def _on_text(self, event: _Event, speaker: _Speaker) -> None:
-        self._texts[event.message_id].builder.text(_text(event.delta))
+    def _on_run_started(self, event: e.RunStarted) -> None:
+        if event.protocol_version not in (None, PROTOCOL_VERSION):
+            log.warning("A remote agent speaks AG-UI %.20r. What that adds is left out.", event.protocol_version)
+        if self._failure:
+            log.warning("A remote agent began a new run after one that failed: %s", self._failure)
+            self._agent.emit(_EARLIER_FAILURE)
+            self._agent.abandon()
+            for id, subagent in reversed(self._subagents.items()):
+                if subagent.is_active:
+                    self._on_subagent_end(e.SubagentError(subagent_run_id=id))
+            self._texts.clear()
+        self._ending = None
 
-    def _on_text_end(self, event: _Event, speaker: _Speaker) -> None:
-        reply = self._texts.pop(event.message_id)
-        reply.open.discard(event.message_id)
-        if event.metadata and event.metadata.get("cutShort") in ("length", "refusal"):
-            reply.cut_short = event.metadata["cutShort"]
+    def _on_run_finished(self, event: e.RunFinished) -> None:
+        self._ending = event
+        self.usages += map(_read_usage, event.usage or ())
 
-    def _on_call_start(self, event: _Event, speaker: _Speaker) -> None:
-        id, parent = _text(event.tool_call_id), event.parent_message_id
-        reply = self._reply(speaker, parent or id, any_will_do=not parent)
-        draft = reply.builder.call(_text(event.tool_call_name))
-        draft.opaque = self._entities[id] = {"id": id}
-        self._calls[id], self.call_ids[id] = (reply, draft), draft.id
-        reply.open.add(id)
+    def _on_run_error(self, event: e.RunError) -> None:
+        self._ending = event
 
-    def _on_arguments(self, event: _Event, speaker: _Speaker) -> None:
-        reply, draft = self._calls[event.tool_call_id]
-        reply.builder.arguments(draft, _text(event.delta))
+    def _on_text_start(self, event: e.TextStart) -> None:
+        if event.role not in _OTHERS_ROLES:  # a remote does not speak for the user or the operator
+            reply = self._speaker(event.subagent_run_id).reply(event.id)
+            reply.open_items += 1
+            self._texts[event.id] = reply
 
-    def _on_call_end(self, event: _Event, speaker: _Speaker) -> None:
-        self._calls.pop(event.tool_call_id)[0].open.discard(event.tool_call_id)
+    def _on_text(self, event: e.TextContent) -> None:
+        reply = self._texts.get(event.id)
+        if reply:
+            reply.write(event.delta)
 
-    def _on_result(self, event: _Event, speaker: _Speaker) -> None:
-        self._close(speaker)
-        remote_id, content = _text(event.tool_call_id), event.content
-        if speaker is self._agent and remote_id not in self.call_ids:
-            return
-        parts = [Text(content)] if type(content) is str else [read_part(p) for p in convert(content, list[InputPart])]
-        text = "\n".join(part.text for part in parts if type(part) is Text)
-        media = tuple(part for part in parts if type(part) is Media and part.data)
+    def _on_text_end(self, event: e.TextEnd) -> None:
+        reply = self._texts.pop(event.id, None)
+        if reply:
+            reply.open_items -= 1
+            reply.mark(event.metadata)
+
+    def _on_call_start(self, event: e.CallStart) -> None:
+        speaker = self._speaker(event.subagent_run_id)
+        reply, draft = speaker.start_call(event.id, event.tool_call_name, event.parent_message_id)
+        reply.open_items += 1
+        self._calls[event.id] = (reply, draft)
+
+    def _on_arguments(self, event: e.CallArguments) -> None:
+        reply, draft = self._calls[event.id]
+        reply.builder.arguments(draft, event.delta)
+
+    def _on_call_end(self, event: e.CallEnd) -> None:
+        reply, _ = self._calls.pop(event.id)
+        reply.open_items -= 1
+
+    def _on_result(self, event: e.CallResult) -> None:
         failed = bool(event.metadata and event.metadata.get("error") is True)
-        message = Message("tool", [ToolResult(self.call_ids.get(remote_id, remote_id), text, failed, media)])
-        if event.message_id:
-            self.origins[message.id] = self._entities[event.message_id] = {"id": event.message_id}
-        self._done(speaker, message)
+        self._speaker(event.subagent_run_id).add_result(event.id, event.content, event.message_id, failed=failed)
 
-    def _on_thought_start(self, event: _Event, speaker: _Speaker) -> None:
-        reply = self._thoughts[event.message_id] = self._reply(speaker, None)
-        reply.builder.reasoning(new=True).opaque = self._entities[event.message_id] = {"id": _text(event.message_id)}
+    def _on_thought_start(self, event: e.ThoughtStart) -> None:
+        self._thoughts[event.id] = self._speaker(event.subagent_run_id).start_thought(event.id)
 
-    def _on_thought(self, event: _Event, speaker: _Speaker) -> None:
-        self._thoughts[event.message_id].builder.reasoning(_text(event.delta))
+    def _on_thought(self, event: e.ThoughtContent) -> None:
+        reply, draft = self._thoughts[event.id]
+        draft.pieces.append(event.delta)
+        self._speaker(event.subagent_run_id).emit(u.ReasoningDelta(reply.builder.message_id, event.delta))
 
-    def _on_encrypted(self, event: _Event, speaker: _Speaker) -> None:
-        if origin := self._entities.get(event.entity_id):
+    def _on_encrypted(self, event: e.EncryptedValue) -> None:
+        origin = self._ids.entities.get(event.entity_id)
+        if origin is None:
+            log.warning("A remote agent sent an encrypted value for the unknown %.100r.", event.entity_id)
+        else:
             origin["encryptedValue"] = event.encrypted_value
 
-    def _on_chunk(self, event: _Event, speaker: _Speaker) -> None:
-        """A chunk stands for a start, a delta and an end, which comes when something else begins."""
-        start, more = _CHUNKS[event.type]
-        is_call = event.type == "TOOL_CALL_CHUNK"
-        id = (event.tool_call_id if is_call else event.message_id) or self._chunked[event.type]
-        event.tool_call_id = event.message_id = id
-        if self._chunked.get(event.type) != id:
-            self._chunked[event.type] = id
-            start(self, event, speaker)
-            for reply in speaker.replies:
-                reply.open.discard(id)
-        if event.delta:
-            more(self, event, speaker)
+    def _on_state_snapshot(self, event: e.StateSnapshot) -> None:
+        self._state.set(event.snapshot)
 
-    def _on_state(self, event: _Event, speaker: _Speaker) -> None:
-        state = event.snapshot
-        if event.type == "STATE_DELTA":
-            import jsonpatch
+    def _on_state_delta(self, event: e.StateDelta) -> None:
+        try:
+            self._state.set(e.patched(self._state.get(), event.delta))
+        except e.PatchError as error:
+            log.warning("A remote agent's change to the shared state was left out: %s", error)
+            self._agent.emit(_STATE_UNCHANGED)
 
-            try:
-                state = jsonpatch.apply_patch(self._state.get(), convert(event.delta, list[Json]))
-            except (jsonpatch.JsonPatchException, jsonpatch.JsonPointerException) as error:
-                raise RemoteAgentError(f"It sent a change that does not fit the shared state: {error}") from error
-        self._state.set(state)
+    def _on_messages_snapshot(self, event: e.MessagesSnapshot) -> None:
+        entries = [entry for entry in event.messages if entry.subagent_run_id not in self._subagents]
+        if self.origins:
+            self._agent.restate(entries)
+        else:  # it may end in an earlier turn's answer, so it counts only if nothing else comes
+            self._early_snapshot = entries
 
-    def _on_snapshot(self, event: _Event, speaker: _Speaker) -> None:
-        self._snapshot = event.messages or []
+    def _on_step_started(self, event: e.StepStarted) -> None:
+        self._speaker(event.subagent_run_id).emit(u.StepStarted(event.step_name))
 
-    def _on_step(self, event: _Event, speaker: _Speaker) -> None:
-        speaker.emit((u.StepStarted if event.type == "STEP_STARTED" else u.StepFinished)(_text(event.step_name)))
+    def _on_step_finished(self, event: e.StepFinished) -> None:
+        self._speaker(event.subagent_run_id).emit(u.StepFinished(event.step_name))
 
-    def _on_activity(self, event: _Event, speaker: _Speaker) -> None:
-        data = dict(event.content or ())
-        if event.activity_type == "progress" and (call_id := self.call_ids.get(data.pop("toolCallId", None))):
-            speaker.emit(u.Progress(call_id, str(data.pop("message", "")), data))
+    def _on_activity_snapshot(self, event: e.ActivitySnapshot) -> None:
+        if event.replace is not False or event.id not in self._activities:
+            self._report_activity(event, event.content)
+
+    def _on_activity_delta(self, event: e.ActivityDelta) -> None:
+        try:
+            content = e.patched(self._activities.get(event.id), event.patch)
+            if event.id not in self._activities or not isinstance(content, dict):
+                raise e.PatchError("it has no snapshot, or would not be an object")
+        except e.PatchError as error:
+            log.warning("A remote agent's change to the activity %.100r was left out: %s", event.id, error)
         else:
-            speaker.emit(u.Custom(f"activity.{event.activity_type}", event.content))
+            self._report_activity(event, content)
 
-    def _on_custom(self, event: _Event, speaker: _Speaker) -> None:
+    def _report_activity(self, event: e.ActivitySnapshot | e.ActivityDelta, content: Json) -> None:
+        self._activities[event.id] = content
+        emit = self._speaker(event.subagent_run_id).emit
+        data = dict(content)
+        call_id = self._ids.calls.get(str(data.pop("toolCallId", "")))
+        if event.activity_type == "progress" and call_id:
+            emit(u.Progress(call_id, str(data.pop("message", "")), data))
+        else:
+            emit(u.Custom(f"activity.{event.activity_type}", content))
+
+    def _on_custom(self, event: e.Custom) -> None:
+        emit = self._speaker(event.subagent_run_id).emit
         if event.name != "roundel.notice":
-            speaker.emit(u.Custom(_text(event.name), event.value))
-        elif (notice := u.Notice(_text(event.value["code"]), _text(event.value["message"]))).code not in _REPEATED:
-            speaker.emit(notice)
+            emit(u.Custom(event.name, event.value))
+            return
+        notice = convert(event.value, u.Notice)
+        if notice.code not in _REPEATED:
+            emit(u.Notice(notice.code, notice.message))
 
-    def _on_subagent(self, event: _Event, speaker: _Speaker) -> None:
-        parent, id = self._subagents.get(event.parent_subagent_run_id, self._agent), new_id()
-        self._close(parent)
-        subagent = _Speaker(lambda update: parent.emit(u.SubagentUpdate(id, update)), id, parent)
-        self._subagents[_text(event.subagent_run_id)] = subagent
-        call_id = self.call_ids.get(event.parent_tool_call_id or "")
-        parent.emit(u.SubagentStarted(id, event.name or "agent", event.description, call_id))
+    def _on_subagent_started(self, event: e.SubagentStarted) -> None:
+        parent = self._speaker(event.parent_subagent_run_id)
+        if any(reply.calls for reply in parent.replies):  # the call that it works for is under way
+            parent.release()
+        id = new_id()
+        speaker = Speaker(self._ids, lambda update: parent.emit(u.SubagentUpdate(id, update)), is_subagent=True)
+        self._subagents[event.subagent_run_id] = _Subagent(id, speaker, parent)
+        call_id = self._ids.calls.get(event.parent_tool_call_id or "")
+        parent.emit(u.SubagentStarted(id, event.name, event.description, call_id))
 
-    def _on_subagent_end(self, event: _Event, speaker: _Speaker) -> None:
-        if speaker.parent:
-            self._close(speaker, everything=True)
-            suspended = event.outcome and event.outcome.type == "suspended"
-            outcome: Any = "failed" if event.type == "SUBAGENT_ERROR" else "suspended" if suspended else "success"
-            speaker.parent.emit(u.SubagentFinished(speaker.id, outcome))
-
-    def _on_finished(self, event: _Event, speaker: _Speaker) -> None:
-        if event.outcome and event.outcome.type == "cancelled":
-            raise RemoteAgentError("Its run was cancelled.", remote_code="cancelled")
-        if event.outcome and event.outcome.type == "interrupt" and not event.outcome.interrupts:
-            raise RemoteAgentError("Its run paused, with no interrupt to answer.")
-        if not self.origins:
-            self._adopt_snapshot()
-        self._close(self._agent, everything=True)
-        self.usages = [_read_usage(usage) for usage in event.usage or ()]
-        self.outcome = event.outcome or Outcome()
-
-    def _on_error(self, event: _Event, speaker: _Speaker) -> None:
-        raise RemoteAgentError((event.message or "Its run failed.")[:2000], remote_code=event.code)
-
-    def _adopt_snapshot(self) -> None:
-        """Some agents stream nothing, and give their answer only as the end of a snapshot."""
-        last = self._snapshot[-1] if self._snapshot else {}
-        if last.get("role") == "assistant" and last.get("content") and not last.get("toolCalls"):
-            self._reply(self._agent, _text(last["id"])).builder.text(_text(last["content"]))
+    def _on_subagent_end(self, event: e.SubagentFinished | e.SubagentError) -> None:
+        subagent = self._subagents[event.subagent_run_id]
+        subagent.is_active = False
+        subagent.speaker.release()
+        self.subagent_messages += subagent.speaker.messages
+        outcome: Literal["success", "suspended", "failed"] = "success"
+        if isinstance(event, e.SubagentError):
+            outcome = "failed"
+        elif event.outcome and event.outcome.type == "suspended":
+            outcome = "suspended"
+        subagent.parent.emit(u.SubagentFinished(subagent.id, outcome))
 
 
-def _text(value: object) -> str:
-    if type(value) is not str:
-        raise TypeError("a required string is missing")
-    return value
+def _read_usage(given: e.TokenUsage) -> Usage:
+    return Usage(
+        input_tokens=given.input_tokens or 0,
+        output_tokens=given.output_tokens or 0,
+        cached_input_tokens=given.cached_input_tokens or 0,
+        cache_write_tokens=given.cache_write_input_tokens or 0,
+        reasoning_tokens=given.reasoning_tokens or 0,
+        provider=given.provider,
+        model=given.model,
+    )
 
 
-def _is_of_unknown_type(data: bytes) -> bool:
-    """An event of a later version may use a known field's name for something else."""
-    event = json.decode(data)
-    return isinstance(event, dict) and isinstance(event.get("type"), str) and event["type"] not in _HANDLERS
-
-
-def _read_usage(given: Json) -> Usage:
-    names = ("inputTokens", "outputTokens", "cachedInputTokens", "cacheWriteInputTokens", "reasoningTokens")
-    values = [given.get(name) or 0 for name in names] + [given.get("provider"), given.get("model")]
-    return convert(dict(zip(Usage.__struct_fields__, values, strict=False)), Usage)
-
-
-_REPEATED = ("length", "refusal")  # the notices that a `ReplyBuilder` gives again
-_Handler = Callable[[RunReader, _Event, _Speaker], None]
-_CHUNKS: dict[str, tuple[_Handler, _Handler]] = {
-    "TEXT_MESSAGE_CHUNK": (RunReader._on_text_start, RunReader._on_text),
-    "TOOL_CALL_CHUNK": (RunReader._on_call_start, RunReader._on_arguments),
-    "REASONING_MESSAGE_CHUNK": (RunReader._on_thought_start, RunReader._on_thought),
-}
-_HANDLERS: dict[str, _Handler] = {
-    **dict.fromkeys(_CHUNKS, RunReader._on_chunk),
-    "TEXT_MESSAGE_START": RunReader._on_text_start,
-    "TEXT_MESSAGE_CONTENT": RunReader._on_text,
-    "TEXT_MESSAGE_END": RunReader._on_text_end,
-    "TOOL_CALL_START": RunReader._on_call_start,
-    "TOOL_CALL_ARGS": RunReader._on_arguments,
-    "TOOL_CALL_END": RunReader._on_call_end,
-    "TOOL_CALL_RESULT": RunReader._on_result,
-    "REASONING_MESSAGE_START": RunReader._on_thought_start,
-    "REASONING_MESSAGE_CONTENT": RunReader._on_thought,
-    "REASONING_ENCRYPTED_VALUE": RunReader._on_encrypted,
-    "STATE_SNAPSHOT": RunReader._on_state,
-    "STATE_DELTA": RunReader._on_state,
-    "MESSAGES_SNAPSHOT": RunReader._on_snapshot,
-    "STEP_STARTED": RunReader._on_step,
-    "STEP_FINISHED": RunReader._on_step,
-    "ACTIVITY_SNAPSHOT": RunReader._on_activity,
-    "CUSTOM": RunReader._on_custom,
-    "SUBAGENT_STARTED": RunReader._on_subagent,
-    "SUBAGENT_FINISHED": RunReader._on_subagent_end,
-    "SUBAGENT_ERROR": RunReader._on_subagent_end,
-    "RUN_FINISHED": RunReader._on_finished,
-    "RUN_ERROR": RunReader._on_error,
+_HANDLERS: dict[type[e.Event], Callable[[RunReader, Any], None]] = {
+    e.RunStarted: RunReader._on_run_started,
+    e.RunFinished: RunReader._on_run_finished,
+    e.RunError: RunReader._on_run_error,
+    e.TextStart: RunReader._on_text_start,
+    e.TextContent: RunReader._on_text,
+    e.TextEnd: RunReader._on_text_end,
+    e.CallStart: RunReader._on_call_start,
+    e.CallArguments: RunReader._on_arguments,
+    e.CallEnd: RunReader._on_call_end,
+    e.CallResult: RunReader._on_result,
+    e.ThoughtStart: RunReader._on_thought_start,
+    e.ThoughtContent: RunReader._on_thought,
+    e.EncryptedValue: RunReader._on_encrypted,
+    e.StateSnapshot: RunReader._on_state_snapshot,
+    e.StateDelta: RunReader._on_state_delta,
+    e.MessagesSnapshot: RunReader._on_messages_snapshot,
+    e.StepStarted: RunReader._on_step_started,
+    e.StepFinished: RunReader._on_step_finished,
+    e.ActivitySnapshot: RunReader._on_activity_snapshot,
+    e.ActivityDelta: RunReader._on_activity_delta,
+    e.Custom: RunReader._on_custom,
+    e.SubagentStarted: RunReader._on_subagent_started,
+    e.SubagentFinished: RunReader._on_subagent_end,
+    e.SubagentError: RunReader._on_subagent_end,
 }
