@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import random
 import threading
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from roundel import (
     tool,
 )
 from roundel.errors import UsageError
-from roundel.hosting import Caller
+from roundel.hosting import Caller, Limits
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import Flow, workflow
 from tests.support.agui import Client, approve, connect, new_host, user
@@ -74,7 +75,7 @@ async def order(orders: Injected[Orders]):
 
 
 def shop():
-    host = new_host()
+    host = new_host(limits=Limits(model_calls=500))
     host.service(Database, lifetime="scoped")
     host.service(Mailer, lifetime="scoped")
     host.service(Orders, lifetime="transient")
@@ -285,6 +286,28 @@ async def test_calls_that_each_come_to_need_the_others_service_both_finish():
         return (await calling([save], call("save")).run("Go")).text
 
     assert await told(shop(), calling([first, second], call("first"), call("second"))) == "saved saved"
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_any_nesting_of_calls_finishes_with_no_service_used_twice_at_once(seed):
+    chance, failures = random.Random(seed), []
+
+    def some_calls(depth):
+        return calling([work], *[call("work", depth=depth) for _ in range(chance.randint(2, 3))])
+
+    async def work(depth: int, ctx: ToolContext):
+        for kind in chance.choices([Database, Mailer], k=2):
+            service = await ctx.run.services.get(kind)
+            try:
+                await service.write(chance.random() / 1000)
+            except RuntimeError as error:
+                failures.append(error)
+            if depth and chance.random() < 0.6:
+                await some_calls(depth - 1).run("Go")
+        return "done"
+
+    assert set((await told(shop(), some_calls(2))).split()) == {"done"}
+    assert failures == []
 
 
 async def test_waiting_for_a_turn_is_not_part_of_the_time_out():

@@ -121,3 +121,19 @@ async def test_a_subclass_of_str_can_be_saved():
     agent = as_agent(ScriptedClient(call("give"), "Done"), tools=[returning(numpy.str_("tea"))])
     await agent.run("Go", session=session)
     assert Session.from_json(session.to_json()).messages[2].tool_results[0].content == "tea"
+
+
+async def test_an_iterator_is_read_before_middleware_can_use_it_up():
+    async def numbers():
+        return iter([1, 2])
+
+    async def peek(ctx, call_next):
+        value = await call_next()
+        assert sum(value) == 3
+        return value
+
+    async def around_tools(request, emit, call_next):
+        return await call_next(request.replace(hooks=(peek,)), emit)
+
+    agent = as_agent(ScriptedClient(call("numbers"), "Done"), tools=[numbers]).use(around_tools)
+    assert (await agent.run("Go")).messages[1].tool_results[0].content == "[1,2]"

@@ -71,7 +71,7 @@ def look(tenant: str, n: int):
 
 
 def documented(function):
-    function.__doc__ = look.__doc__.replace("        tenant: Whose.\n", "")
+    function.__doc__ = "Look it up.\n\nArgs:\n    n: Which one."
     return function
 
 

@@ -2,14 +2,19 @@
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from inspect import Parameter
 from typing import Any, NamedTuple
 
+from typing_extensions import Format
+
 PARTIALS = (functools.partial, functools.partialmethod)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+# From Python 3.14, an annotation may name what does not exist without being in quotes.
+_LAZILY: dict[str, Any] = {"annotation_format": Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
 
 
 class Parameters(NamedTuple):
@@ -75,7 +80,7 @@ def parameter_names(function: Any) -> list[str]:
 
 
 def _own_parameters(function: Any) -> list[Parameter]:
-    return list(inspect.signature(function, follow_wrapped=False).parameters.values())
+    return list(inspect.signature(function, follow_wrapped=False, **_LAZILY).parameters.values())
 
 
 def _bind(

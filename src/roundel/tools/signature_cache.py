@@ -27,7 +27,7 @@ def signature_of(function: Callable[..., Any]) -> Signature:
     layers = layers_of(function)
     try:
         fingerprint = list(map(_layer_fingerprint, layers))
-    except _CapturedError:
+    except (_CapturedError, NameError):  # from Python 3.14, an annotation is evaluated when it is first read
         return read_signature(function)
     key = tuple(map(_layer_key, layers))
     known = _definitions.get(key)
@@ -58,7 +58,7 @@ def _layer_fingerprint(layer: Any) -> object:
         return (id(layer.__globals__), layer.__doc__, _fingerprint(declared))
     if inspect.ismethod(layer):
         return None
-    if inspect.isroutine(layer) and not hasattr(layer, "__wrapped__"):
+    if inspect.isroutine(layer) and not isinstance(layer, PARTIALS) and not hasattr(layer, "__wrapped__"):
         raise _CapturedError
     return (type(layer).__qualname__, layer.__doc__)
 

@@ -250,7 +250,8 @@ class FunctionTool(Tool, Generic[P, R]):
             value = await resolved(await asyncio.wrap_future(ctx.thread))
         if isinstance(value, AsyncIterator):
             return [item async for item in value]
-        return value
+        # Middleware may read the result too, and would use an iterator up.
+        return list(value) if isinstance(value, Iterator) else value
 
 
 def _call_in_thread(call: Callable[[], Any]) -> Any:
