@@ -196,6 +196,11 @@ class Upstream:
         return response
 
 
+async def grant_token(request):
+    """An OAuth token endpoint, for a client that trades its credentials first."""
+    return web.json_response({"access_token": "granted", "expires_in": 3600})
+
+
 @asynccontextmanager
 async def upstream(*replies, answer=None, official=True, tls=None):
     """Yields an `Upstream`. Pass `official=False` where requests rightly have fields of another dialect.
@@ -204,6 +209,7 @@ async def upstream(*replies, answer=None, official=True, tls=None):
     """
     server = Upstream(replies, answer)
     app = web.Application()
+    app.router.add_post("/token", grant_token)
     app.router.add_post("/{path:.*}", server.answer)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
     await runner.setup()

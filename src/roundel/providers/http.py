@@ -5,7 +5,7 @@ import logging
 import random
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import urlsplit
@@ -39,7 +39,7 @@ _MAX_RETRY_AFTER = 60.0
 _WAIT_FOR_EOF = 0.5
 _PIECE_BYTES = 256 << 10
 _LASTING = (AttachmentRefusedError, ContextOverflowError, ProviderQuotaError)  # whatever their status
-_SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
+SECRET_NAME = re.compile("auth|key|token|secret|cookie|credential")
 _MIN_SECRET = 5  # a shorter key is a placeholder, and masking it would garble ordinary words
 
 
@@ -89,23 +89,20 @@ class Endpoint:
     ) -> Response[Any]:
         """Post `body`, and retry a passing failure for as long as nothing of the reply has been emitted."""
         try:
-            data, attempt = json.encode(body), 0
+            data = json.encode(body)
         except (TypeError, ValueError) as error:
             raise UsageError(f"The request cannot be sent as JSON: {error}") from error
         del body  # an open stream keeps its request once, as bytes, in case of a retry
-        while True:
-            hints: dict[str, float] = {}
+
+        async def attempt(hints: dict[str, float]) -> Response[Any]:
             try:
                 return await self._post(data, headers, new_reader(), hints)
             except ProviderError as error:
                 # Servers quote the key that they refuse, and aiohttp's own errors carry the request's headers.
-                error.args, error.__context__ = (self._masked(str(error), headers),), None
-                delay = _retry_delay(error, attempt, hints.get("wait", 0.0))
-                if reply.started or attempt >= self._max_retries or delay is None:
-                    raise
-                log.info("Retrying %s in %.1f s: %s", self.host, delay, error)
-            await asyncio.sleep(delay)
-            attempt += 1
+                error.args, error.__context__ = (masked(str(error), self._secrets(headers)),), None
+                raise
+
+        return await retrying(attempt, reply, self._max_retries, self.host)
 
     async def _post(
         self, data: bytes, headers: Mapping[str, str], given: Reader | StreamReader, hints: dict[str, float]
@@ -174,16 +171,41 @@ class Endpoint:
             }
         return self._settings
 
-    def _masked(self, message: str, headers: Mapping[str, str]) -> str:
-        secrets = [value.rpartition(" ")[2] for name, value in headers.items() if _SECRET_HEADER.search(name)]
-        secrets += [self._parts.query, urlsplit(self._request_settings()["proxy"] or "").password or ""]
-        for secret in secrets:
-            if len(secret) >= _MIN_SECRET:
-                message = message.replace(secret, "***")
-        return message[:_MAX_MESSAGE]
+    def _secrets(self, headers: Mapping[str, str]) -> list[str]:
+        secrets = [value.rpartition(" ")[2] for name, value in headers.items() if SECRET_NAME.search(name)]
+        return [*secrets, self._parts.query, urlsplit(self._request_settings()["proxy"] or "").password or ""]
 
     async def aclose(self) -> None:
         await pool.release(self)
+
+
+async def retrying(
+    attempt: Callable[[dict[str, float]], Awaitable[Response[Any]]], reply: ReplyBuilder, limit: int, name: str
+) -> Response[Any]:
+    """Try again after a passing failure, until some of the reply has been emitted.
+
+    An attempt may note under "wait" the seconds that its server asked for.
+    """
+    retries = 0
+    while True:
+        hints: dict[str, float] = {}
+        try:
+            return await attempt(hints)
+        except ProviderError as error:
+            delay = _retry_delay(error, retries, hints.get("wait", 0.0))
+            if reply.started or retries >= limit or delay is None:
+                raise
+            log.info("Retrying %s in %.1f s: %s", name, delay, error)
+        await asyncio.sleep(delay)
+        retries += 1
+
+
+def masked(message: str, secrets: Iterable[str]) -> str:
+    """An error's message, short enough for a log and without the secrets."""
+    for secret in secrets:
+        if len(secret) >= _MIN_SECRET:
+            message = message.replace(secret, "***")
+    return message[:_MAX_MESSAGE]
 
 
 async def _in_pieces(data: bytes) -> AsyncIterator[memoryview]:

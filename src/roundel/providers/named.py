@@ -9,7 +9,8 @@ from roundel.protocols.servers import SERVERS
 from roundel.providers.openai_either import openai_client
 
 _OPENAI_NAMES = ("openai", "openai-chat", "openai-responses", "azure", "azure-chat", "azure-responses")
-_NAMES = sorted({*SERVERS, *_OPENAI_NAMES, "anthropic", "local"})
+_THROUGH_LITELLM = {"bedrock": "bedrock/", "vertex": "vertex_ai/", "litellm": ""}
+_NAMES = sorted({*SERVERS, *_OPENAI_NAMES, *_THROUGH_LITELLM, "anthropic", "local"})
 
 
 def client_for(name: str, **settings: Any) -> ChatClient:
@@ -31,6 +32,8 @@ def client_for(name: str, **settings: Any) -> ChatClient:
         dialect = provider
     if provider == "local":
         return providers.Local(model, **settings) if model else providers.Local(**settings)
+    if provider in _THROUGH_LITELLM:
+        return providers.LiteLLM(_THROUGH_LITELLM[provider] + model, **settings)
     if provider == "anthropic":
         return providers.Anthropic(model, **settings)
     if api == "responses":
