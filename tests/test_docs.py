@@ -175,8 +175,8 @@ def test_links_reach_their_pages_and_headings():
 def test_examples_name_only_the_current_models():
     named = set()
     for path in [*PAGES, *ROOT.glob("examples/*.py")]:
-        named.update(re.findall(r"\b(?:gpt|claude)-[\w.-]*\w", path.read_text()))
-    assert named == {models.OPENAI, models.CLAUDE}
+        named.update(re.findall(r"\b(?:gpt|claude|gemini)-[\w.-]*\w", path.read_text()))
+    assert named == {models.OPENAI, models.CLAUDE, models.CLAUDE_ON_BEDROCK, models.GEMINI}
 
 
 def test_openai_has_announced_no_end_for_the_manuals_model():

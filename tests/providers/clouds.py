@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.providers.upstream import KEY, Reply, halves, sse
+from tests.support.models import CLAUDE_ON_BEDROCK, GEMINI
 
 
 def frame(kind, payload):
@@ -25,7 +26,7 @@ def frame(kind, payload):
 
 
 class Bedrock:
-    name = "bedrock:us.anthropic.claude-opus-5-5"  # the newest Claude that LiteLLM lists there
+    name = f"bedrock:us.anthropic.{CLAUDE_ON_BEDROCK}"
     overflow = "Input is too long for requested model."
 
     @staticmethod
@@ -79,7 +80,7 @@ class Bedrock:
 
 
 class Gemini(Bedrock):
-    name = "litellm:gemini/gemini-4-argon"
+    name = f"litellm:gemini/{GEMINI}"
     overflow = "The input token count (9) exceeds the maximum number of tokens allowed (8)."
 
     @staticmethod
@@ -116,7 +117,7 @@ class Gemini(Bedrock):
 
 
 class Vertex(Gemini):
-    name = "vertex:gemini-4-argon"
+    name = f"vertex:{GEMINI}"
 
     @staticmethod
     def settings(url):

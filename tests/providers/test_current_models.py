@@ -19,7 +19,7 @@ from roundel.protocols.servers import SERVERS
 from roundel.providers import OpenAIChat, client_for
 from tests.providers.stand_ins import ALL_EFFORTS, StandIn
 from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, body_for, upstream
-from tests.support.models import CLAUDE, OPENAI
+from tests.support.models import CLAUDE, GEMINI, OPENAI
 
 CURRENT = [
     *(f"openai:{model}" for model in (OPENAI, "gpt-6.3-astra", "gpt-6.1-sol", "gpt-5.6-terra")),
@@ -27,7 +27,7 @@ CURRENT = [
     f"azure-chat:{OPENAI}",
     *(f"anthropic:{model}" for model in (CLAUDE, "claude-opus-5-6", "claude-fable-5-2", "claude-sonnet-5-5")),
     *(f"anthropic:{model}" for model in ("claude-haiku-5-5", "claude-sonnet-4-6", "claude-haiku-4-5")),
-    "gemini:gemini-4-argon",
+    f"gemini:{GEMINI}",
     f"openrouter:openai/{OPENAI}",
     "deepseek:deepseek-v4-pro",
     "mistral:mistral-large-latest",

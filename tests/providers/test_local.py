@@ -1,6 +1,7 @@
 """Runs a real model, too small to be right: these tests assert the protocol and not the answer."""
 
 import asyncio
+import base64
 import json
 import os
 import subprocess
@@ -166,9 +167,18 @@ async def test_an_attachment_is_reported_as_left_out(model):
         assert "part_skipped" in [update.code async for update in updates if isinstance(update, Notice)]
 
 
+async def test_a_text_file_is_read(model):
+    sizes = []
+    for text in (b"word", b"word " * 50):
+        file = Media("document", "text/plain", base64.b64encode(text).decode())
+        sizes.append((await model.complete(Message("user", [file]), options=SHORT)).usage.input_tokens)
+    assert sizes[1] > sizes[0] + 40
+
+
 @pytest.mark.parametrize(
     ("messages", "options", "cause"),
     [
+        ("Hi", ChatOptions(provider_tools=["web_search"]), "no tools of its own"),
         ([], ChatOptions(), "needs a message"),
         ("Hi", ChatOptions(model="other"), "another Local"),
         ("Hi", ChatOptions(tools=[clock], tool_choice="weather"), "not among the tools"),

@@ -2,3 +2,5 @@
 
 OPENAI = "gpt-6-luna"
 CLAUDE = "claude-sonnet-5-6"
+CLAUDE_ON_BEDROCK = "claude-opus-5-5"
+GEMINI = "gemini-4-argon"

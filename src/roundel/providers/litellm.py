@@ -92,10 +92,6 @@ class LiteLLM(RemoteModel):
             try:
                 async for chunk in stream:
                     fields = plain_chunk(chunk.model_dump(exclude_none=True))
-                    # LiteLLM gives a stream that was cut off an ending of its own.
-                    if not (stream.received_finish_reason or stream.intermittent_finish_reason):
-                        for choice in fields["choices"]:
-                            choice.pop("finish_reason", None)
                     reader.feed(b"data: %b\n\n" % json.encode(fields))
             finally:
                 await stream.aclose()
