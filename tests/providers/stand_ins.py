@@ -1,6 +1,7 @@
 """Stand-ins for the providers. Each refuses what its source says that the real one refuses, and answers all else.
 
-They are written from those sources, and import nothing of Roundel's own table of models.
+They import nothing of Roundel's own table of models. Where a source gives a rule and not the error's words, the words
+are ours.
 """
 
 import hashlib
