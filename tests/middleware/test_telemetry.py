@@ -9,13 +9,13 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
-from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 from opentelemetry.trace import SpanKind, StatusCode
 
-from roundel import Agent, ChatOptions, ClientInfo, Session, as_agent, as_chat_client, tool
+from roundel import Agent, ChatOptions, ClientInfo, Message, Response, Session, Usage, as_agent, as_chat_client, tool
 from roundel.errors import ProviderError
 from roundel.middleware import Fallback, Logging, Telemetry
 from roundel.testing import ScriptedClient, call
+from tests.providers.upstream import Chat, sse, upstream
 from tests.support.agui import hosted, user
 
 
@@ -60,6 +60,7 @@ def forecaster(*middleware):
     return as_agent(model, name="desk", instructions="secret rules", tools=[weather], options=options)
 
 
+INFERENCE = "gen_ai.client.inference"
 TREE = [("invoke_agent desk", ["chat small", "execute_tool weather", "chat small"])]
 
 
@@ -69,7 +70,7 @@ async def test_one_telemetry_on_an_agent_gives_run_model_and_tool_spans(otel):
     chat, tool_call, _, run = otel.spans
     assert (chat.kind, tool_call.kind, run.kind) == (SpanKind.CLIENT, SpanKind.INTERNAL, SpanKind.INTERNAL)
     assert chat.attributes.items() >= {
-        ("gen_ai.provider.name", "mistral_ai"),
+        ("gen_ai.provider.name", "mistral"),
         ("gen_ai.request.temperature", 0.0),
         ("gen_ai.request.stop_sequences", ("END",)),
         ("gen_ai.response.finish_reasons", ("tool_calls",)),
@@ -87,22 +88,68 @@ async def test_content_is_recorded_on_request_and_every_name_is_in_the_conventio
     sent = json.loads(chat.attributes["gen_ai.input.messages"])
     assert [message["parts"][0]["type"] for message in sent] == ["text", "tool_call", "tool_call_response"]
     assert json.loads(chat.attributes["gen_ai.output.messages"]) == [
-        {"role": "assistant", "parts": [{"type": "text", "content": "secret answer"}], "finish_reason": "stop"}
+        {"role": "assistant", "parts": [{"type": "text", "content": "secret answer"}]}
     ]
     assert tool_call.attributes["gen_ai.tool.call.result"] == "secret sun"
-    known = {v for module in (gen_ai_attributes, gen_ai_metrics) for v in vars(module).values() if isinstance(v, str)}
-    used = {name for span in otel.spans for name in span.attributes} | set(otel.metrics())
+    known = {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
+    used = {name for span in otel.spans for name in span.attributes}
     assert used - known == {"server.address", "server.port"}
 
 
 async def test_tokens_are_measured_once_however_many_layers_watch(otel):
     await as_chat_client(forecaster(otel.telemetry()).use(otel.telemetry())).use(otel.telemetry()).complete("Hi")
     assert otel.tree() == [("invoke_agent desk", TREE)]
-    tokens = otel.metrics()["gen_ai.client.token.usage"]
-    assert {point.attributes["gen_ai.token.type"]: point.sum for point in tokens} == {"input": 4, "output": 2}
-    durations = otel.metrics()["gen_ai.client.operation.duration"]
-    counts = {point.attributes["gen_ai.operation.name"]: point.count for point in durations}
-    assert counts == {"chat": 2, "execute_tool": 1, "invoke_agent": 2}
+    metrics = otel.metrics()
+    totals = [metrics[f"{INFERENCE}.usage.{side}_tokens"][0].value for side in ("input", "output")]
+    assert totals == [4, 2]
+    counts = {name: point.count for name, [point] in metrics.items() if name.endswith(".duration")}
+    assert counts == {f"{INFERENCE}.duration": 2, "gen_ai.execute_tool.duration": 1, "gen_ai.invoke_agent.duration": 2}
+
+
+def costing(usage):
+    return Model(Response([Message("assistant", "Hi.")], usages=[usage]))
+
+
+# The names are from the migration guide in open-telemetry/semantic-conventions-genai.
+async def test_each_kind_of_token_has_its_attribute_and_its_counter(otel):
+    usage = Usage(input_tokens=100, output_tokens=20, cached_input_tokens=60, cache_write_tokens=30, reasoning_tokens=5)
+    await as_agent(costing(usage)).use(otel.telemetry()).run("Hi")
+    expected = {
+        "input_tokens": 100,
+        "output_tokens": 20,
+        "cache_read.input_tokens": 60,
+        "cache_write.input_tokens": 30,
+        "reasoning.output_tokens": 5,
+    }
+    chat, run = otel.spans
+    metrics = otel.metrics()
+    assert {kind: chat.attributes[f"gen_ai.usage.{kind}"] for kind in expected} == expected
+    assert {kind: metrics[f"{INFERENCE}.usage.{kind}"][0].value for kind in expected} == expected
+    assert metrics[f"{INFERENCE}.usage.input_tokens"][0].attributes["gen_ai.token.modality"] == "unknown"
+    assert [metrics[f"{INFERENCE}.operation.{side}_tokens"][0].sum for side in ("input", "output")] == [100, 20]
+    assert run.attributes.keys().isdisjoint({"gen_ai.provider.name", "gen_ai.usage.cache_write.input_tokens"})
+
+
+async def test_a_call_that_failed_or_was_only_estimated_counts_as_no_tokens(otel):
+    await costing(Usage(100, 20, estimated=True)).use(otel.telemetry()).complete("Hi")
+    with pytest.raises(ProviderError):
+        await Model(ProviderError("Down.")).use(otel.telemetry()).complete("Hi")
+    metrics = otel.metrics()
+    per_call = metrics[f"{INFERENCE}.operation.input_tokens"]
+    assert {(point.attributes.get("error.type"), point.sum) for point in per_call} == {(None, 0), ("ProviderError", 0)}
+    assert f"{INFERENCE}.usage.input_tokens" not in metrics
+    assert "gen_ai.usage.input_tokens" not in otel.spans[0].attributes
+
+
+async def test_the_model_that_served_a_call_is_named_beside_the_one_that_was_asked_for(otel):
+    *chunks, done = Chat.events("Hi.")
+    events = [chunk | {"model": "small-2026-10"} for chunk in chunks]
+    async with upstream(sse(*events, done), official=False) as server:
+        await server.client(Chat, "small").use(otel.telemetry()).complete("Hi")
+    models = {("gen_ai.request.model", "small"), ("gen_ai.response.model", "small-2026-10")}
+    assert otel.spans[0].attributes.items() >= models
+    for name in ("duration", "time_to_first_chunk", "usage.output_tokens"):
+        assert otel.metrics()[f"{INFERENCE}.{name}"][0].attributes.items() >= models
 
 
 async def test_model_calls_of_subagents_and_custom_agents_are_traced(otel):

@@ -8,15 +8,20 @@ from urllib.parse import urlsplit
 from msgspec import json
 
 from roundel.chat.client import ClientInfo
-from roundel.chat.exchange import Request, Response
+from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Media, Message, Part, ProviderStep, Reasoning, ToolCall, ToolResult
 from roundel.chat.options import ChatOptions
 
 Attributes = dict[str, Any]
 
-_PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai"}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "vertex": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
 _SETTINGS = ("temperature", "top_p", "max_tokens", "seed", "frequency_penalty", "presence_penalty")
-_FINISH_REASONS = {"tool_calls": "tool_call", "refusal": "content_filter"}
 
 
 def present(attributes: Attributes) -> Attributes:
@@ -63,25 +68,34 @@ def of_response(response: Response[Any], content: bool) -> Attributes:
         "gen_ai.response.finish_reasons": (response.finish_reason,),
         "gen_ai.response.id": response.response_id,
     }
-    if response.usages:
-        usage = response.usage
-        attributes |= {
-            "gen_ai.response.model": usage.model,
-            "gen_ai.usage.input_tokens": usage.input_tokens,
-            "gen_ai.usage.output_tokens": usage.output_tokens,
-            "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens or None,
-            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens or None,
-            "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens or None,
-        }
+    usage = reported_usage(response)
+    if usage.total_tokens:
+        attributes["gen_ai.usage.input_tokens"] = usage.input_tokens
+        attributes["gen_ai.usage.output_tokens"] = usage.output_tokens
     if content:
         # Each output message stands for one candidate answer, and a response has one.
-        reason = _FINISH_REASONS.get(response.finish_reason, response.finish_reason)
-        attributes["gen_ai.output.messages"] = _messages(response.messages[-1:], finish_reason=reason)
+        attributes["gen_ai.output.messages"] = _messages(response.messages[-1:])
     return present(attributes)
 
 
-def _messages(messages: Sequence[Message], **more: str) -> str:
-    return _json([{"role": m.role, "parts": [*map(_part, m.parts)], **more} for m in messages])
+def reported_usage(response: Response[Any]) -> Usage:
+    """The conventions count only tokens that are known, so estimates are left out."""
+    return sum((usage for usage in response.usages if not usage.estimated), Usage())
+
+
+def token_counts(usage: Usage) -> dict[str, int]:
+    """Each count, by the end of its attribute's name and of its counter's."""
+    return {
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "cache_read.input_tokens": usage.cached_input_tokens,
+        "cache_write.input_tokens": usage.cache_write_tokens,
+        "reasoning.output_tokens": usage.reasoning_tokens,
+    }
+
+
+def _messages(messages: Sequence[Message]) -> str:
+    return _json([{"role": message.role, "parts": [*map(_part, message.parts)]} for message in messages])
 
 
 def _part(part: Part) -> Attributes:

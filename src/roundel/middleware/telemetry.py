@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from roundel.agents.agent import Agent
 from roundel.chat.ambient import current_run
 from roundel.chat.client import ClientInfo
-from roundel.chat.exchange import Request, Response
+from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.responder import Respond
 from roundel.chat.updates import Emit, Update
 from roundel.errors import needs_extra
@@ -24,19 +24,40 @@ with needs_extra("otel"):
     from opentelemetry.trace import Span, SpanKind, StatusCode
 
 # The bucket boundaries that the conventions advise.
-_SECONDS = [0.01 * 2**power for power in range(14)]
+_CALL_SECONDS = [0.01 * 2**power for power in range(14)]
+_RUN_SECONDS = [0.1 * 2**power for power in range(13)]
 _TOKENS = [4**power for power in range(14)]
 
 
 class _Instruments:
     def __init__(self, meter: metrics.Meter) -> None:
-        def histogram(name: str, unit: str, description: str) -> metrics.Histogram:
-            buckets = _SECONDS if unit == "s" else _TOKENS
-            return meter.create_histogram(name, unit, description, explicit_bucket_boundaries_advisory=buckets)
+        def seconds(name: str, description: str, buckets: Sequence[float] = _CALL_SECONDS) -> metrics.Histogram:
+            return meter.create_histogram(name, "s", description, explicit_bucket_boundaries_advisory=buckets)
 
-        self.duration = histogram("gen_ai.client.operation.duration", "s", "How long a run or a call took.")
-        self.first_chunk = histogram("gen_ai.client.operation.time_to_first_chunk", "s", "The wait for a model.")
-        self.tokens = histogram("gen_ai.client.token.usage", "{token}", "Tokens that a model call used.")
+        def tokens_per_call(side: str) -> metrics.Histogram:
+            name = f"gen_ai.client.inference.operation.{side}_tokens"
+            description = f"The {side} tokens of one model call."
+            return meter.create_histogram(name, "{token}", description, explicit_bucket_boundaries_advisory=_TOKENS)
+
+        self.run_duration = seconds("gen_ai.invoke_agent.duration", "How long a run took.", _RUN_SECONDS)
+        self.tool_duration = seconds("gen_ai.execute_tool.duration", "How long a tool call took.")
+        self.model_duration = seconds("gen_ai.client.inference.duration", "How long a model call took.")
+        self.first_chunk = seconds("gen_ai.client.inference.time_to_first_chunk", "The wait for a model.")
+        self._input_per_call = tokens_per_call("input")
+        self._output_per_call = tokens_per_call("output")
+        self._totals = {
+            kind: meter.create_counter(f"gen_ai.client.inference.usage.{kind}", "{token}", "Tokens used in all.")
+            for kind in genai.token_counts(Usage())
+        }
+
+    def record_tokens(self, usage: Usage, labels: Attributes) -> None:
+        """For every model call. One that failed or reported nothing counts as zero."""
+        self._input_per_call.record(usage.input_tokens, labels)
+        self._output_per_call.record(usage.output_tokens, labels)
+        with_modality = {**labels, "gen_ai.token.modality": "unknown"}
+        for kind, count in genai.token_counts(usage).items():
+            if count:
+                self._totals[kind].add(count, labels if kind.startswith("reasoning") else with_modality)
 
 
 # Made once: until an SDK is set up, the API keeps every meter and instrument that it is asked for.
@@ -62,8 +83,8 @@ class Telemetry(Observer):
 
     async def run(self, agent: Agent | None, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         name = agent.name if agent else None
-        labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.provider.name": "roundel", "gen_ai.agent.name": name}
-        with self._span(name, SpanKind.INTERNAL, genai.present(labels)) as span:
+        labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
+        with self._span(name, SpanKind.INTERNAL, genai.present(labels), self._metrics.run_duration) as span:
             if agent and agent.description:
                 span.set_attribute("gen_ai.agent.description", agent.description)
             return await self._exchange(span, request, emit, call_next)
@@ -77,28 +98,35 @@ class Telemetry(Observer):
                 first = time.perf_counter()
             emit(update)
 
-        with self._span(labels.get("gen_ai.request.model"), SpanKind.CLIENT, labels) as span:
-            response = await self._exchange(span, request, timed, call_next)
-            usage = response.usage
-            if usage.model:
-                labels["gen_ai.response.model"] = usage.model
-            if first:
-                span.set_attribute("gen_ai.response.time_to_first_chunk", first - began)
-                self._metrics.first_chunk.record(first - began, labels)
-            if usage.total_tokens:
-                self._metrics.tokens.record(usage.input_tokens, {**labels, "gen_ai.token.type": "input"})
-                self._metrics.tokens.record(usage.output_tokens, {**labels, "gen_ai.token.type": "output"})
-            return response
+        model = labels.get("gen_ai.request.model")
+        usage = Usage()
+        try:
+            with self._span(model, SpanKind.CLIENT, labels, self._metrics.model_duration) as span:
+                response = await self._exchange(span, request, timed, call_next)
+                usage = genai.reported_usage(response)
+                served_by = response.usage.model
+                if served_by:
+                    labels["gen_ai.response.model"] = served_by
+                    span.set_attribute("gen_ai.response.model", served_by)
+                if span.is_recording():
+                    counts = genai.token_counts(usage).items()
+                    span.set_attributes({f"gen_ai.usage.{kind}": count for kind, count in counts if count})
+                if first:
+                    span.set_attribute("gen_ai.response.time_to_first_chunk", first - began)
+                    self._metrics.first_chunk.record(first - began, labels)
+                return response
+        finally:
+            self._metrics.record_tokens(usage, labels)
 
     async def tool_call(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
         call = ctx.call
         labels = {
             "gen_ai.operation.name": "execute_tool",
-            "gen_ai.provider.name": "roundel",
             "gen_ai.tool.name": call.name,
+            "gen_ai.tool.type": "function",
         }
-        with self._span(call.name, SpanKind.INTERNAL, labels) as span:
-            span.set_attributes({"gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"})
+        with self._span(call.name, SpanKind.INTERNAL, labels, self._metrics.tool_duration) as span:
+            span.set_attribute("gen_ai.tool.call.id", call.id)
             if content := self._content and span.is_recording():
                 span.set_attribute("gen_ai.tool.call.arguments", call.arguments_json)
             result = await call_next()
@@ -118,7 +146,9 @@ class Telemetry(Observer):
         return response
 
     @contextmanager
-    def _span(self, subject: str | None, kind: SpanKind, labels: Attributes) -> Iterator[Span]:
+    def _span(
+        self, subject: str | None, kind: SpanKind, labels: Attributes, duration: metrics.Histogram
+    ) -> Iterator[Span]:
         """A span and its duration metric, which gets `labels` as they are at the end."""
         name, began = f"{labels['gen_ai.operation.name']} {subject or ''}".rstrip(), time.perf_counter()
         with self._tracer.start_as_current_span(
@@ -141,7 +171,7 @@ class Telemetry(Observer):
                     span.record_exception(error)
                 raise
             finally:
-                self._metrics.duration.record(time.perf_counter() - began, labels)
+                duration.record(time.perf_counter() - began, labels)
 
 
 def _incoming_trace() -> context.Context | None:
