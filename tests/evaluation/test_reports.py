@@ -123,10 +123,25 @@ def test_the_median_is_over_the_attempts_that_gave_an_answer():
     assert "Median answernone" in Page(Report("r", "", [], crashed).to_html()).text
 
 
-async def test_the_tokens_in_all_include_every_try_of_a_judge():
-    def costing(text, tokens):
-        return Response([Message("assistant", text)], usages=[Usage(tokens)])
+def costing(text, tokens):
+    return Response([Message("assistant", text)], usages=[Usage(tokens)])
 
+
+async def test_the_tokens_of_a_function_that_calls_a_model_count_though_it_then_fails():
+    model = ScriptedClient(otherwise=costing("Hi.", 100))
+
+    async def target(given):
+        await model.complete(given)
+        return await answer(given)
+
+    def check(output):
+        return model.complete_sync(output).text == "Hi."
+
+    report = await evaluate(target, ["fine", "!down"], check)
+    assert [(result.tokens, result.judge_tokens) for result in report.results] == [(100, 100), (100, 0)]
+
+
+async def test_the_tokens_in_all_include_every_try_of_a_judge():
     grades = [costing("No grade.", 10)] * 4 + [costing('{"reason": "", "grade": 5}', 10)]
     target = ScriptedClient(otherwise=costing("Hi.", 100))
     report = await evaluate(target, ["a", "b"], Relevance(ScriptedClient(*grades)), concurrency=1)

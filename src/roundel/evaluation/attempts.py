@@ -31,17 +31,13 @@ _threads = thread_pool(1024, "roundel-eval")
 
 
 class Attempt(Struct, frozen=True):
-    """What a target answered. `value` is what a function returned, and otherwise the same as `text`.
-
-    An evaluator that calls a model adds what that used to `judge_usages`, for the report's count of tokens.
-    """
+    """What a target answered. `value` is what a function returned, and otherwise the same as `text`."""
 
     case: Case
     text: str
     value: Any
     messages: Sequence[Message] = ()
     usage: Usage = Usage()
-    judge_usages: list[Usage] = []
 
     @property
     def tool_calls(self) -> list[ToolCall]:

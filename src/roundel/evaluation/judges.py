@@ -6,11 +6,9 @@ from typing import Any, Literal
 
 from roundel.agents.agent import Agent
 from roundel.chat.client import ChatClient
-from roundel.chat.exchange import Request, Response
+from roundel.chat.exchange import Response
 from roundel.chat.messages import Message, labelled_data
 from roundel.chat.options import ChatOptions
-from roundel.chat.responder import Respond
-from roundel.chat.updates import Emit
 from roundel.errors import UsageError
 from roundel.evaluation.attempts import Attempt, refuse_shared_session
 from roundel.evaluation.cases import as_text
@@ -64,14 +62,9 @@ class Judged(Evaluator):
         return self.criterion
 
     async def score(self, attempt: Attempt) -> Score:
-        async def count(request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
-            response = await call_next(request, emit)
-            attempt.judge_usages.extend(response.usages)  # each try, since one that gives no grade is paid for too
-            return response
-
         options = ChatOptions(instructions=_INSTRUCTIONS.format(criterion=self._criterion(attempt)))
         shown = labelled_data("Material to grade", self.material(attempt))
-        reply: Response[Verdict] = await self.judge.use(count).complete(shown, options=options, output=Verdict)
+        reply: Response[Verdict] = await self.judge.complete(shown, options=options, output=Verdict)
         if reply.approvals or reply.tool_calls:
             raise EvaluationError("The judge stopped for an approval or a tool call, and gave no grade.")
         grade = reply.value.grade

@@ -19,8 +19,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     """One attempt at one case. `key` is a digest of the case.
 
     `errors` has the evaluators that raised, by name, or "target". `reused` says that it came from the journal.
-    `tokens` are the target's. `fields` has a digest of each field of the case, and `reads` names the fields that each
-    check which applies to it depends on.
+    `tokens` are the target's, and `judge_tokens` the evaluators'. `fields` has a digest of each field of the case, and
+    `reads` names the fields that each check which applies to it depends on.
     """
 
     id: str

@@ -20,6 +20,7 @@ from roundel._util import run_blocking
 from roundel.agents.agent import Agent
 from roundel.chat.client import ChatClient
 from roundel.chat.exchange import Usage
+from roundel.chat.metering import metering
 from roundel.errors import RoundelError, UsageError
 from roundel.evaluation.attempts import Approve, Attempt, Target, attempt, refuse_shared_session
 from roundel.evaluation.basis import definition_of, field_digests, watched
@@ -120,19 +121,22 @@ class _Runner:
         expected = None if case.expected is None else _storable(as_text(case.expected))
         result = Result(id, key, repeat, asked, expected, errors=errors, fields=field_digests(case))
         started = time.perf_counter()
-        answer = await self._guarded(self._attempt(case), "target", errors)
-        seconds = time.perf_counter() - started
+        usages: list[Usage] = []
+        with metering(usages.append):
+            answer = await self._guarded(self._attempt(case), "target", errors)
+        result = structs.replace(result, seconds=time.perf_counter() - started, tokens=_tokens(usages))
         if answer is not None:
             result = await self._scored(result, answer, reads)
-        return structs.replace(result, seconds=seconds, reads={name: sorted(fields) for name, fields in reads.items()})
+        return structs.replace(result, reads={name: sorted(fields) for name, fields in reads.items()})
 
     async def _scored(self, result: Result, answer: Attempt, reads: dict[str, set[str]]) -> Result:
         """The result with its answer and its scores. The metadata that each check reads is added to `reads`."""
         scores: dict[str, Score] = {}
         judge_usages: list[Usage] = []
         for name in reads:
-            shown = structs.replace(answer, case=watched(answer.case, reads[name]), judge_usages=judge_usages)
-            score = await self._guarded(_score(self.evaluators[name], shown), name, result.errors)
+            shown = structs.replace(answer, case=watched(answer.case, reads[name]))
+            with metering(judge_usages.append):
+                score = await self._guarded(_score(self.evaluators[name], shown), name, result.errors)
             if score is not None:
                 scores[name] = score
         return structs.replace(
@@ -140,8 +144,8 @@ class _Runner:
             output=_storable(answer.text),
             tool_calls=[_storable(f"{call.name} {as_text(call.arguments)}") for call in answer.tool_calls],
             scores=scores,
-            tokens=answer.usage.total_tokens,
-            judge_tokens=sum(usage.total_tokens for usage in judge_usages),
+            tokens=max(result.tokens, answer.usage.total_tokens),  # a target may call a model through an SDK of its own
+            judge_tokens=_tokens(judge_usages),
         )
 
     async def _attempt(self, case: Case) -> Attempt:
@@ -170,6 +174,10 @@ async def _score(evaluator: Evaluator, answer: Attempt) -> Score:
     if not isinstance(score, Score):
         raise UsageError(f"An evaluator returns a Score, not {type(score).__name__}.")
     return Score(bool(score.passed), _storable(str(score.reason)), None if score.value is None else float(score.value))
+
+
+def _tokens(usages: list[Usage]) -> int:
+    return sum(usage.total_tokens for usage in usages)
 
 
 def _storable(text: str) -> str:
