@@ -1,5 +1,6 @@
 """The context of a run: whom it serves, and what its enclosing calls have set up. It is the one context variable."""
 
+import math
 import time
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
@@ -43,6 +44,7 @@ class HostedRun:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     host_memory: HostMemory | None = field(default=None, repr=False)
     has_ended: bool = False
+    deadline: float = math.inf  # of its time limit, on the event loop's clock
 
 
 class RunContext(Struct, frozen=True):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -46,7 +45,6 @@ class Run:
         self.stop: Stop | None = None
         self.released = store is None
         self.checked = asyncio.get_running_loop().time()
-        self.deadline = math.inf
         self._runner = runner
         self._working: asyncio.Task[Any] | None = None
         self._worked = False
@@ -97,7 +95,7 @@ class Run:
         task = asyncio.current_task()
         assert task
         seconds = self._runner.limits.run_seconds
-        self.deadline = task.get_loop().time() + seconds
+        self.hosted.deadline = task.get_loop().time() + seconds
         self._working = task
         try:
             if self.stop:  # before it began: its input is kept, and nothing runs
@@ -183,7 +181,7 @@ class Runner:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             now = loop.time()
-            for run in [run for run in self.live.values() if run.deadline < now]:
+            for run in [run for run in self.live.values() if run.hosted.deadline < now]:
                 run.cancel("timed_out")
             # With many runs open, each is looked at less often, so that this stays a small share of the work.
             due = now - min(len(self.live) / 5000, 1.5) - POLL_SECONDS / 2
