@@ -11,7 +11,7 @@ from roundel import ChatOptions, Message, RoundelError, Session, ToolContext, as
 from roundel.chat.updates import StepFinished, StepStarted, SubagentUpdate
 from roundel.errors import LimitError, OutputError, ProviderError
 from roundel.testing import ScriptedClient, call
-from roundel.workflows import CheckpointError, StepError, StepRefusedError, journal, workflow
+from roundel.workflows import CheckpointError, StepError, StepRefusedError, replay, workflow
 from tests.support.serving import until
 
 
@@ -541,7 +541,7 @@ async def test_as_another_agents_model_it_answers_each_turn():
 
 
 async def test_a_changed_function_without_branches_fails_without_waiting(monkeypatch):
-    monkeypatch.setattr(journal, "_PATIENCE", 1e6)
+    monkeypatch.setattr(replay, "_PATIENCE", 1e6)
 
     def version(*words):
         async def run(flow):
@@ -573,7 +573,7 @@ async def test_a_branch_that_is_much_slower_in_a_replay_is_not_taken_for_a_chang
 
 
 async def test_a_changed_branch_fails_before_any_new_step(log, monkeypatch):
-    monkeypatch.setattr(journal, "_PATIENCE", 0.05)
+    monkeypatch.setattr(replay, "_PATIENCE", 0.05)
     paused = await two_branches(log, 0, "a").run("Go", session=(session := Session()))
     with pytest.raises(CheckpointError, match="other arguments"):
         await two_branches(log, 0, "b").run(session=session, resume=yes(paused))

@@ -1,10 +1,10 @@
 """What a workflow's function is given: its input, and the ways to take a step."""
 
-import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, ParamSpec, overload
 
 from msgspec import json, structs
@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypeForm, TypeVar
 
-from roundel._util import new_id, resolved
+from roundel._util import new_id
 from roundel.agents.agent import Agent
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
 from roundel.agents.subagent import run_subagent
@@ -27,6 +27,7 @@ from roundel.errors import EmptyReplyError, OutputError, ToolError, UsageError
 from roundel.sessions.session import Session
 from roundel.tools.context import Paused
 from roundel.tools.tool import FunctionTool, Tool
+from roundel.workflows.checkpoint import PREFIX
 from roundel.workflows.data import (
     Codec,
     arguments_digest,
@@ -39,13 +40,16 @@ from roundel.workflows.data import (
     underlying,
 )
 from roundel.workflows.errors import CheckpointError
-from roundel.workflows.journal import PREFIX, Checkpoints
+from roundel.workflows.execution import Checkpoints
+from roundel.workflows.shield import Shield
 from roundel.workflows.values import GENERATED_ID
 
 T = TypeVar("T")
 Reply = TypeVar("Reply", default=str)
 P = ParamSpec("P")
 _OUTPUT_RETRIES = 2
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+"""A step cannot change these, so it needs no copy of them."""
 
 
 class Flow:
@@ -153,7 +157,9 @@ class Flow:
         value: Reply = await self._step("ask", digest("ask", message), codec_for(kind), call)  # type: ignore[arg-type]
         return value
 
-    async def _step(self, name: str, inputs: str, codec: Codec, call: Callable[[str], Awaitable[Any]]) -> Any:
+    async def _step(
+        self, name: str, inputs: str, codec: Codec, call: Callable[[str], Awaitable[Any]], shield: Shield | None = None
+    ) -> Any:
         emit, fresh = self._emit, None
 
         async def work(key: str) -> bytes:
@@ -169,7 +175,7 @@ class Flow:
             fresh = (restored,)
             return data
 
-        data = await self._checkpoints.step(name, inputs, work)
+        data = await self._checkpoints.step(name, inputs, work, shield)
         self._lasting_ids.update(GENERATED_ID.findall(data.decode()))
         try:
             return (fresh or codec.decode(data))[0]
@@ -184,18 +190,21 @@ class Flow:
         function = underlying(target)
         name = function.__name__
         inputs = arguments_digest(name, (args, kwargs), self._lasting_ids)
+        shield = None if inspect.iscoroutinefunction(function) else Shield()
 
         async def call(key: str) -> Any:
-            own_args, own_kwargs = own_copy(name, (args, kwargs), self.messages)
-            if inspect.iscoroutinefunction(function):
+            own_args, own_kwargs = args, kwargs
+            if not _SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
+                own_args, own_kwargs = own_copy(name, (args, kwargs), self.messages)
+            if shield is None:
                 value = await target(*own_args, **own_kwargs)
             else:
-                value = await resolved(await asyncio.to_thread(target, *own_args, **own_kwargs))
+                value = await shield.call_function(partial(target, *own_args, **own_kwargs))
             if value is None and arguments_digest(name, (own_args, own_kwargs), self._lasting_ids) != inputs:
                 raise UsageError("It changed an argument, which its caller never sees. Return the new value.")
             return value
 
-        return await self._step(name, inputs, result_codec(function), call)
+        return await self._step(name, inputs, result_codec(function), call, shield)
 
     async def _agent_step(
         self, agent: Agent, messages: Messages, *, output: Any = None, options: ChatOptions | None = None
@@ -245,6 +254,10 @@ class Flow:
         given = named_arguments(tool, args, kwargs)
         arguments = as_json_arguments(tool.name, given)
         codec = result_codec(underlying(tool.function)) if isinstance(tool, FunctionTool) else codec_for(Any)
+        request = self._request
+        shield = Shield() if _runs_on_a_thread(tool) else None
+        if shield:
+            request = request.replace(hooks=(*request.hooks, shield.call_tool))
 
         def check_result(value: Any, plain: Any) -> None:
             data = json.encode([plain])
@@ -256,11 +269,11 @@ class Flow:
             _check_arguments(tool, given, arguments)
             session = self._workspace(key)
             value = await call_directly(
-                tool, arguments, session, self._request, self._emit, self._usages, retry=True, check=check_result
+                tool, arguments, session, request, self._emit, self._usages, retry=True, check=check_result
             )
             return codec.decode(json.encode([value]))[0]
 
-        return await self._step(tool.name, digest(tool.name, arguments), codec, call)
+        return await self._step(tool.name, digest(tool.name, arguments), codec, call, shield)
 
     def _answer(self, key: str, message: str, schema: dict[str, Any] | None, expires_in: float | None) -> Answer:
         """The answer to this step's question. Raises `Paused` until there is one."""
@@ -290,6 +303,13 @@ def _require_answer(agent: Agent, response: Response[Any]) -> None:
 def _said(messages: Sequence[Message]) -> object:
     """Messages without their ids, which are random."""
     return [(message.role, message.parts) for message in messages]
+
+
+def _runs_on_a_thread(tool: Tool) -> bool:
+    if not isinstance(tool, FunctionTool):
+        return False
+    function = underlying(tool.function)
+    return not inspect.iscoroutinefunction(function) and not inspect.iscoroutinefunction(inspect.unwrap(function))
 
 
 def _check_arguments(tool: Tool, given: dict[str, Any], sent: dict[str, Any]) -> None:

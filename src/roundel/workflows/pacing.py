@@ -1,45 +1,55 @@
-"""Hands results to parallel branches one at a time, so that their race can be run again."""
+"""Gives a workflow's function one outcome at a time, so that a race between its branches can be run again.
+
+The function gets the next outcome only when it is at rest. Otherwise the branch that moves first would depend on
+how close together two steps ended, which a replay cannot know.
+"""
 
 import asyncio
 from collections import deque
+from collections.abc import Iterable
 
-CALM_TURNS = 10
-"""Turns of the event loop. A result takes two to climb out of each `gather`, `TaskGroup` or `wait_for`."""
+from roundel.workflows.activity import Activity
+from roundel.workflows.checkpoint import StepRecord
+from roundel.workflows.step import OpenStep
 
 
-class Pacer:
-    """Lets a branch go on only once the others have finished reacting to the result before.
+class Outcomes:
+    """The outcomes that the function has yet to be given, in order. `asked` counts the steps that it has asked for."""
 
-    Otherwise who gets to their next step first would depend on how close together two results came in, which a
-    replay cannot know.
-    """
+    def __init__(self, activity: Activity, records: Iterable[StepRecord]) -> None:
+        self.queue = deque(records)
+        self.asked = 0
+        self._activity = activity
+        self._turns: dict[str, asyncio.Future[None]] = {}
 
-    def __init__(self) -> None:
-        self._turns_left = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
+    async def take(self, record: StepRecord) -> None:
+        """Wait until the function may be given this outcome, and remove it from the queue."""
+        if not (self._activity.is_at_rest and self._is_due(record)):
+            turn = asyncio.Future[None]()
+            self._turns[record.key] = turn
+            self._activity.watch()
+            try:
+                await turn
+            finally:
+                del self._turns[record.key]
+        self.queue.popleft()
 
-    @property
-    def calm(self) -> bool:
-        return not self._turns_left
+    def note_cancellation(self, step: OpenStep, cancellation: asyncio.CancelledError) -> None:
+        """Make a cancellation the outcome of a step in the queue. It keeps its place, if it can wait for it."""
+        step.cancellation = cancellation
+        self._activity.callback_scheduled()
+        if not step.can_wait:
+            self.queue.remove(step.record)
 
-    def stir(self) -> None:
-        """Note that a branch has moved."""
-        if not self._turns_left:
-            asyncio.get_running_loop().call_soon(self._turn)
-        self._turns_left = CALM_TURNS
+    def wake_next(self) -> bool:
+        """Let the first step in the queue go on. Returns whether it was ready to."""
+        record = self.queue[0]
+        turn = self._turns.get(record.key)
+        if turn is None or not self._is_due(record):
+            return False
+        if not turn.done():
+            turn.set_result(None)
+        return True
 
-    async def wait(self) -> None:
-        """Return when it is this branch's turn: first come, first served."""
-        self._waiting.append(turn := asyncio.Future[None]())
-        self.stir()
-        await turn
-
-    def _turn(self) -> None:
-        self._turns_left -= 1
-        if self._turns_left:
-            asyncio.get_running_loop().call_soon(self._turn)
-            return
-        while self._waiting:
-            if not (turn := self._waiting.popleft()).done():
-                turn.set_result(None)
-                return self.stir()
+    def _is_due(self, record: StepRecord) -> bool:
+        return record is self.queue[0] and record.asked <= self.asked

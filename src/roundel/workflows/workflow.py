@@ -19,10 +19,11 @@ from roundel.chat.updates import Emit, MessageDone
 from roundel.errors import OutputError, ProviderError, UsageError
 from roundel.sessions.session import Session
 from roundel.tools.context import Paused
+from roundel.workflows.checkpoint import PREFIX
 from roundel.workflows.data import underlying
 from roundel.workflows.errors import StepError
+from roundel.workflows.execution import Execution
 from roundel.workflows.flow import Flow
-from roundel.workflows.journal import PREFIX, Journal
 
 Body: TypeAlias = Callable[[Flow], Coroutine[Any, Any, Any]]
 
@@ -94,11 +95,11 @@ class Workflow(Agent):
         session.approvals = [approval for approval in session.approvals if approval.id not in call.answers]
         session.put(_CALL, call)
         session.save_soon()
-        journal, seen = Journal(session), _seen(session, call)
+        execution, seen = Execution(session), _seen(session, call)
         request = request.replace(resume=list(call.answers.values()))
-        flow = Flow(seen, _input(session, call), journal, request, emit, usages)
+        flow = Flow(seen, _input(session, call), execution, request, emit, usages)
         try:
-            value = await journal.run(self.function(flow))
+            value = await execution.run(self.function(flow))
         except StepError as error:
             if isinstance(error.__cause__, ProviderError | OutputError):
                 error.__cause__.add_note(f"In step '{error.step}' of workflow '{self.name}'.")
