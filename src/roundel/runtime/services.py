@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from roundel._util import Class
 from roundel.errors import UsageError
-from roundel.runtime.turns import Queues, Turn, current_turn
+from roundel.runtime.loans import Loan, Queues, current_loan
 
 T = TypeVar("T")
 log = logging.getLogger("roundel.hosting")
@@ -195,19 +195,19 @@ class Scope:
         """Whether there is a service of this type."""
         return self._services.provides(kind)
 
-    def new_turn(self, deadline: asyncio.Timeout) -> Turn | None:
+    def new_loan(self, deadline: asyncio.Timeout) -> Loan | None:
         """For a tool call to hold while it runs. None in a host where no call ever has to wait."""
         if not self._services.any_takes_turns:
             return None
-        return Turn(self._queues, current_turn(self._queues), deadline)
+        return Loan(self._queues, current_loan(self._queues), deadline)
 
-    async def take_turn(self, kinds: Iterable[object], held: Iterable[object]) -> None:
+    async def borrow(self, kinds: Iterable[object], held: Iterable[object]) -> None:
         """In a tool call, wait for the services of these types, and for those among the objects that the tool holds."""
-        if turn := current_turn(self._queues):
+        if loan := current_loan(self._queues):
             held_ids = set(map(id, held))
             keys: list[Key] = [(kind, None) for kind in kinds]
             keys += [key for key, built in self._built.items() if id(built) in held_ids]
-            await turn.take({used for key in keys for used in self._services.used_by(key)})
+            await loan.take({used for key in keys for used in self._services.used_by(key)})
 
     def give(self, values: Mapping[type, object]) -> None:
         """Hand the scope its request's own objects."""
@@ -219,17 +219,17 @@ class Scope:
 
         A tool call waits for its turn with a scoped service, and then has it to itself until the call ends.
         """
-        return await self._resolve_in_turn((kind, name))  # type: ignore[no-any-return]
+        return await self._resolve_on_loan((kind, name))  # type: ignore[no-any-return]
 
-    async def _resolve_in_turn(self, key: Key) -> Any:
-        turn = current_turn(self._queues)
-        if turn is None:
+    async def _resolve_on_loan(self, key: Key) -> Any:
+        loan = current_loan(self._queues)
+        if loan is None:
             return await self.resolve(key)
-        await turn.take(self._services.used_by(key))
+        await loan.take(self._services.used_by(key))
         if key in self._built:
             return await self.resolve(key)
         # A service that is safe to share may still be built from one that is not.
-        with turn.briefly() as building:
+        with loan.briefly() as building:
             await building.take(self._services.used_to_build(key))
             return await self.resolve(key)
 

@@ -81,15 +81,15 @@ def check_current_run(tool: str, needs: Sequence[Need]) -> None:
 @contextmanager
 def taking_turns(ctx: ToolContext, deadline: asyncio.Timeout) -> Iterator[None]:
     """Around a call: the scoped services that it gets are its alone until the block ends."""
-    turn = ctx.run.services.new_turn(deadline) if ctx.run else None
-    if turn is None:
+    loan = ctx.run.services.new_loan(deadline) if ctx.run else None
+    if loan is None:
         yield
         return
     try:
-        with holding(turn):
+        with holding(loan):
             yield
     finally:
-        turn.end(ctx.thread)
+        loan.end(ctx.thread)
 
 
 async def injected(function: Callable[..., Any], needs: Sequence[Need], ctx: ToolContext) -> dict[str, Any]:
@@ -100,7 +100,7 @@ async def injected(function: Callable[..., Any], needs: Sequence[Need], ctx: Too
         return values
     services = ctx.run.services
     ctx.is_queued = True
-    await services.take_turn([need.kind for need in needs], held_by(function))
+    await services.borrow([need.kind for need in needs], held_by(function))
     for need in needs:
         if services.provides(need.kind):
             values[need.parameter] = await _service(need, services.get, ctx.call.name)

@@ -9,18 +9,18 @@ from typing import Any, TypeAlias
 from roundel.chat.ambient import current_context
 from roundel.errors import ToolError
 
-Queues: TypeAlias = "dict[Hashable, list[Turn]]"
+Queues: TypeAlias = "dict[Hashable, list[Loan]]"
 """For each service of one scope, the call that has it and then those that wait for it."""
 
 
-class Turn:
+class Loan:
     """One tool call's claims on its run's services, first come first served.
 
     A call never waits for one that is itself waiting for it, such as the tool that started its agent. That one stands
     still meanwhile, so its services can be lent, and no order of claims can deadlock.
     """
 
-    def __init__(self, queues: Queues, outer: "Turn | None", deadline: asyncio.Timeout) -> None:
+    def __init__(self, queues: Queues, outer: "Loan | None", deadline: asyncio.Timeout) -> None:
         self._deadline = deadline
         self._queues = queues
         self._claims: set[Hashable] = set()
@@ -51,15 +51,15 @@ class Turn:
             self._leave_queues()
 
     @contextmanager
-    def briefly(self) -> Iterator["Turn"]:
-        """A turn inside this one, for services that the call needs only during the block."""
-        inner = Turn(self._queues, self, self._deadline)
+    def briefly(self) -> Iterator["Loan"]:
+        """A loan inside this one, for services that the call needs only during the block."""
+        inner = Loan(self._queues, self, self._deadline)
         try:
             yield inner
         finally:
             inner.end()
 
-    def _next_ahead(self, services: Collection[Hashable]) -> "Turn | None":
+    def _next_ahead(self, services: Collection[Hashable]) -> "Loan | None":
         for service in self._claims.intersection(services):
             queue = self._queues[service]
             for other in reversed(queue[: queue.index(self)]):
@@ -67,7 +67,7 @@ class Turn:
                     return other
         return None
 
-    def _is_awaited_by(self, other: "Turn") -> bool:
+    def _is_awaited_by(self, other: "Loan") -> bool:
         seen = {self}
         unvisited = [self]
         while unvisited:
@@ -79,7 +79,7 @@ class Turn:
                     unvisited.append(waiting)
         return False
 
-    async def _wait_for(self, other: "Turn") -> None:
+    async def _wait_for(self, other: "Loan") -> None:
         other._awaited_by.append(self)
         try:
             with self._clock_stopped():
@@ -115,9 +115,9 @@ class Turn:
             self._queues[self._claims.pop()].remove(self)
 
 
-def current_turn(queues: Queues) -> Turn | None:
-    """The turn of the innermost tool call that this code is part of."""
+def current_loan(queues: Queues) -> Loan | None:
+    """The loan of the innermost tool call that this code is part of."""
     for held in reversed(current_context().held):
-        if isinstance(held, Turn) and held._queues is queues:
+        if isinstance(held, Loan) and held._queues is queues:
             return held
     return None
