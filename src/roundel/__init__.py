@@ -20,9 +20,10 @@ from roundel.chat.updates import Emit, Update
 from roundel.errors import RoundelError, ToolError
 from roundel.sessions.session import Session
 from roundel.sessions.store import SessionKey, SessionStore
+from roundel.tools.base import Tool, ToolSource
 from roundel.tools.context import ToolContext
+from roundel.tools.function import tool
 from roundel.tools.injection import Injected
-from roundel.tools.tool import Tool, ToolSource, tool
 
 if TYPE_CHECKING:
     from roundel.codeact.tool import CodeAct

@@ -13,13 +13,14 @@ from urllib.parse import urlsplit
 from roundel.chat.caller import Caller
 from roundel.chat.messages import Media, Message, Text
 from roundel.errors import ToolError, UsageError, needs_extra
+from roundel.tools.base import DEFAULT_TIMEOUT, Arguments, Gate, Tool, ToolSettings, ToolSource
+from roundel.tools.function import FunctionTool
 from roundel.tools.mcp.connection import McpError, new_client, open_http
 from roundel.tools.mcp.content import model_name, read_block, read_contents
 from roundel.tools.mcp.credentials import Auth, Credentials, Headers
 from roundel.tools.mcp.link import Link, Open
 from roundel.tools.mcp.open_call import OpenCall
 from roundel.tools.mcp.tool import McpTool
-from roundel.tools.tool import DEFAULT_TIMEOUT, Arguments, FunctionTool, Gate, Tool, ToolSettings, ToolSource
 
 with needs_extra("mcp"):
     import mcp_types as types

@@ -11,6 +11,7 @@ from msgspec import Struct
 from roundel.chat.options import ToolSpec
 from roundel.errors import ToolError, needs_extra
 from roundel.tools.arguments import as_meant
+from roundel.tools.base import Arguments, Tool, ToolSettings
 from roundel.tools.context import Paused, ToolContext
 from roundel.tools.mcp.connection import McpError, McpSignInError, RequestFailedError
 from roundel.tools.mcp.content import read_result, schema_problem
@@ -18,7 +19,6 @@ from roundel.tools.mcp.link import Link
 from roundel.tools.mcp.open_call import Asking, OpenCall, OpenCalls, Outcome
 from roundel.tools.mcp.questions import Question, question_from, responses_to, take_answers
 from roundel.tools.results import unknown_outcome
-from roundel.tools.tool import Arguments, Tool, ToolSettings
 
 with needs_extra("mcp"):
     import mcp_types as types

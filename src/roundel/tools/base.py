@@ -1,0 +1,130 @@
+"""What every kind of tool has: its settings, its approval, and how a call is run."""
+
+import asyncio
+import copy
+import functools
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+from roundel.chat.options import ToolSpec
+from roundel.errors import UsageError
+from roundel.tools.context import ToolContext
+from roundel.tools.injection import Need, taking_turns
+from roundel.tools.predicates import ask_predicate, check_predicate
+
+log = logging.getLogger("roundel.tools")
+
+Arguments: TypeAlias = dict[str, Any]
+Gate: TypeAlias = bool | Callable[..., bool | Awaitable[bool]]
+ToolHook: TypeAlias = Callable[[ToolContext, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+"""`async (ctx, call_next) -> result`, around a call that was validated and, if gated, approved."""
+
+DEFAULT_TIMEOUT = 120.0
+VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class Tool(ABC):
+    """A tool that the agent runs. `@tool` makes one from a function; subclass this for other kinds.
+
+    `approval` is True, or a predicate that takes some of the arguments by name, or all of them as `**arguments`.
+    An approval lapses after `expires_in` seconds. A tool may raise `Paused`, and one that does so for gated calls of
+    its own is `resumable`.
+    """
+
+    resumable = False
+    needs: Sequence[Need] = ()
+    instructions: str | None = None  # joined to the agent's while this tool is on offer
+    is_stale = False  # a source's tool sets this once a call may have changed what the source has
+
+    def __init__(
+        self,
+        spec: ToolSpec,
+        *,
+        approval: Gate = False,
+        expires_in: float | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._configure(spec.name, approval, expires_in, timeout)
+        if callable(approval):
+            check_predicate(spec.name, approval, spec.schema.get("properties", ()))
+        self.spec = spec
+
+    def _configure(
+        self,
+        name: str,
+        approval: Gate = False,
+        expires_in: float | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        if not VALID_NAME.fullmatch(name):
+            raise UsageError(f"{name!r} cannot name a tool. Pass name= with 1 to 64 letters, digits, _ or -.")
+        self.approval = approval
+        self.expires_in = expires_in
+        self.timeout = timeout
+
+    def _own_settings(self) -> "ToolSettings":
+        return ToolSettings(approval=self.approval, expires_in=self.expires_in, timeout=self.timeout)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def validate(self, arguments: Arguments) -> Arguments:
+        """The arguments to run with. Raises `ToolError` if the model's are not acceptable."""
+        return copy.deepcopy(arguments)
+
+    @abstractmethod
+    async def invoke(self, arguments: Arguments, ctx: ToolContext) -> Any:
+        """Run with validated arguments. Return text, `Media`, a list of both, or anything that can be JSON."""
+
+    async def needs_approval(self, arguments: Arguments) -> bool:
+        """Whether a person must agree to this call. A predicate that fails counts as a yes."""
+        if not callable(self.approval):
+            return bool(self.approval)
+        try:
+            return await ask_predicate(self.approval, arguments, self._hidden_arguments())
+        except Exception:
+            log.exception("The approval predicate of tool %r failed, so the call needs approval.", self.name)
+            return True
+
+    def _hidden_arguments(self) -> Arguments:
+        """What a predicate may ask for by name, besides the model's arguments."""
+        return {}
+
+    async def run(self, arguments: Arguments, ctx: ToolContext) -> Any:
+        """`invoke`, inside the run's hooks and this tool's time-out."""
+        call_next: Callable[[], Awaitable[Any]] = functools.partial(self.invoke, arguments, ctx)
+        for hook in reversed(ctx.hooks):
+            call_next = functools.partial(hook, ctx, call_next)
+        try:
+            async with asyncio.timeout(self.timeout) as deadline:
+                with taking_turns(ctx, deadline):
+                    return await call_next()
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("Something that the tool awaited was cancelled.") from error
+        except SystemExit as error:  # from argparse or click, say. In a task it would stop the whole event loop.
+            raise RuntimeError("The tool tried to exit the process.") from error
+
+
+class ToolSettings(TypedDict, total=False):
+    """The keyword arguments of `Tool`."""
+
+    approval: Gate
+    expires_in: float | None
+    timeout: float | None
+
+
+class ToolSource(ABC):
+    """Tools that are looked up at the start of each run, such as an MCP server's."""
+
+    known_tools: "Sequence[Tool | ToolSource]" = ()
+    """Those that it is known to use before any run, for a host to check at start-up."""
+
+    @abstractmethod
+    async def list_tools(self) -> Sequence[Tool]:
+        """The tools for the current run."""
