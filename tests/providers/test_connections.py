@@ -92,6 +92,19 @@ def test_a_blank_key_never_stands_for_the_environments(provider, blank, environm
         client_for(f"{provider}:model", api_key=blank)
 
 
+@pytest.mark.parametrize("settings", [{"api_key": None}, {"api_key": None, "base_url": None}])
+@pytest.mark.parametrize("provider", ALL)
+def test_a_key_of_none_never_stands_for_the_environments(provider, settings):
+    with pytest.raises(UsageError, match="api_key is None"):
+        client_for(f"{provider}:model", **settings)
+
+
+async def test_a_key_of_none_sends_none_to_a_given_address():
+    async with upstream(HELLO) as server:
+        await OpenAIChat("model", base_url=server.url, api_key=None).complete("Hi")
+    assert "authorization" not in server.requests[0].headers
+
+
 @pytest.mark.parametrize("provider", ALL)
 def test_a_blank_address_never_stands_for_the_environments(provider):
     with pytest.raises(UsageError, match="base_url"):

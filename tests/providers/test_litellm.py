@@ -187,6 +187,10 @@ async def test_a_refused_key_has_its_own_error_which_does_not_show_it(cloud):
         (Gemini.name, {"api_key": ""}, "blank"),
         (Bedrock.name, {"aws_access_key_id": "", "aws_secret_access_key": ""}, "blank"),
         (Vertex.name, {"vertex_credentials": " "}, "blank"),
+        (Gemini.name, {"api_key": None}, "api_key is None"),
+        (Bedrock.name, {"aws_access_key_id": None, "aws_secret_access_key": None}, "aws_access_key_id is None"),
+        (Bedrock.name, {"aws_role_name": None}, "aws_role_name is None"),
+        (Vertex.name, {"vertex_credentials": None}, "vertex_credentials is None"),
         (Gemini.name, {"base_url": "http://127.0.0.1:1"}, "With base_url="),
     ],
 )

@@ -15,6 +15,7 @@ from roundel.hosting import Caller
 from roundel.testing import ScriptedClient, call
 from roundel.tools.mcp import McpError, McpServer
 from tests.support.agui import Client, connect, hosted, new_host, user
+from tests.support.programs import free_port
 from tests.support.serving import until
 from tests.tools import mcp_shop
 from tests.tools.mcp_site import Site, legacy, relaying, result, results
@@ -300,3 +301,12 @@ async def test_a_connection_that_does_not_list_its_tools_in_time_is_replaced(sho
 def test_a_predicate_must_take_the_name_and_the_arguments():
     with pytest.raises(UsageError, match=r"takes \(name, arguments\)"):
         program(approval=lambda environment: environment == "prod")
+
+
+@pytest.mark.parametrize("blank", [{"Authorization": "Bearer"}, {"X-API-Key": ""}])
+async def test_a_blank_key_is_never_sent(blank):
+    url = f"http://127.0.0.1:{free_port()}/mcp"
+    with pytest.raises(UsageError, match="blank"):
+        McpServer.http(url, headers=blank)
+    with pytest.raises(UsageError, match="blank"):
+        await McpServer.http(url, headers=lambda run: blank).list_tools()

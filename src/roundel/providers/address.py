@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import SplitResult, urlsplit
 
 from roundel.errors import UsageError
@@ -38,10 +38,14 @@ def named_server(provider: str | None) -> Server | None:
     return SERVERS[provider] if provider else None
 
 
-def locate(server: Server | None, base_url: str | None, api_key: ApiKey | None) -> tuple[Address, ApiKey | None]:
+def locate(server: Server | None, settings: Mapping[str, Any]) -> tuple[Address, ApiKey | None]:
     """Fill in what was not given. With no `server`, the variables are OpenAI's and the host name picks the dialect."""
     home = server or OPENAI
+    base_url = settings.get("base_url")
+    api_key = settings.get("api_key")
     if base_url is None:
+        if api_key is None and "api_key" in settings:
+            raise missing_key("api_key")
         base_url = _url_from_environment(home)
         if api_key is None:
             api_key = _key_from_environment(home)
@@ -86,6 +90,11 @@ def _azure_base(path: str, query: str, api: str) -> tuple[str, str]:
     elif path and not _PROJECT.search(path):
         return path, query
     return path + AZURE.root, "&".join(undated)
+
+
+def missing_key(setting: str) -> UsageError:
+    """None is what a tenant with no key has in its record, so it never stands for the platform's key."""
+    return UsageError(f"{setting} is None. Give it a value, or leave it out to use the environment's credentials.")
 
 
 def checked_key(key: object) -> str:

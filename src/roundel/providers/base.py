@@ -49,7 +49,7 @@ class HttpClient(RemoteModel):
             raise UsageError(f"{type(self).__name__} has no setting {min(unknown)!r}. Is it one of ChatOptions?")
         if not isinstance(model, str) or not model.strip():
             raise UsageError(f"{type(self).__name__} needs a model's name.")
-        address, key = locate(server, settings.get("base_url"), settings.get("api_key"))
+        address, key = locate(server, settings)
         url = endpoint_url(address, self._path)
         self.model = model
         self._server = address.server

@@ -16,7 +16,7 @@ from roundel.protocols.models import Model
 from roundel.protocols.openai.chat import on_chat
 from roundel.protocols.openai.chat_reader import ChatReader
 from roundel.protocols.prompt import Json, Prompt
-from roundel.providers.address import checked_key, parse_url
+from roundel.providers.address import checked_key, missing_key, parse_url
 from roundel.providers.base import checked_headers, digest
 from roundel.providers.http import SECRET_NAME, masked, retrying
 from roundel.providers.remote_model import RemoteModel
@@ -31,6 +31,7 @@ with needs_extra("litellm"):
 
 litellm.suppress_debug_info = True  # it would print advice to stdout with every error
 _CREDENTIALS = ("api_key", "aws_access_key_id", "vertex_credentials")
+_IDENTITIES = (*_CREDENTIALS, "aws_profile_name", "aws_role_name")
 
 
 class LiteLLM(RemoteModel):
@@ -108,6 +109,10 @@ class LiteLLM(RemoteModel):
 def _checked(settings: Json) -> Json:
     """LiteLLM takes a blank setting for a missing one, and would then use the environment's credentials."""
     given = {name: value for name, value in settings.items() if value is not None}
+    if not given.keys() & _IDENTITIES:
+        for name in _IDENTITIES:
+            if name in settings:
+                raise missing_key(name)
     if "api_key" in given:
         given["api_key"] = checked_key(given["api_key"])
     if "extra_headers" in given:

@@ -35,7 +35,7 @@ def openai_client(model: str, provider: str | None, **settings: Any) -> ChatClie
     """Responses at OpenAI and Azure, and at an unknown server for a model that needs it. Otherwise Chat Completions."""
     if "store" in settings:
         return OpenAIResponses(model, provider=provider, **settings)
-    address, _ = locate(named_server(provider), settings.get("base_url"), settings.get("api_key"))
+    address, _ = locate(named_server(provider), settings)
     needs = model_named(model).api
     if address.server is COMPATIBLE:
         responses = needs == "responses"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import json
 
-from roundel._util import resolved
+from roundel._util import refuse_blank_credentials, resolved
 from roundel.chat.ambient import HostedRun
 from roundel.chat.caller import Caller
 from roundel.errors import UsageError, needs_extra
@@ -32,6 +32,8 @@ class Credentials:
     def __init__(self, url: str = "", headers: Headers | None = None, auth: Auth | None = None) -> None:
         if not isinstance(auth, Auth | None):
             raise UsageError("auth takes an OAuthApp or another provider from mcp.client.oauth. A key goes in headers.")
+        if headers and not callable(headers):
+            refuse_blank_credentials(headers)
         self._url = url
         self._headers = headers or {}
         self._auth = auth
@@ -49,6 +51,7 @@ class Credentials:
 
     async def for_run(self, run: HostedRun | None) -> Access:
         headers = dict(await resolved(self._headers(run)) if callable(self._headers) else self._headers)
+        refuse_blank_credentials(headers)
         for name, value in headers.items():
             # Checked here, because the HTTP library's error would quote the value.
             if not (isinstance(value, str) and value.isascii() and value.isprintable() and value == value.strip()):
