@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from roundel import Media, Text, ToolCall, ToolContext, ToolError, as_agent, tool
+from roundel import ChatOptions, Media, Text, ToolCall, ToolContext, ToolError, as_agent, tool
 from roundel.errors import UsageError
 from roundel.testing import ScriptedClient, call
 from tests.support.serving import until
@@ -389,3 +389,15 @@ def test_a_bare_default_beside_annotated_parameters_is_hidden_even_if_it_is_text
     def look(order: int, tenant="acme"): ...
 
     assert list(tool(look).spec.schema["properties"]) == ["order"]
+
+
+async def test_a_runs_tool_is_not_dropped_for_one_of_the_agents():
+    def refund(amount: int):
+        return "Refunded"
+
+    agent = as_agent(ScriptedClient(call("refund", amount=1), "Done"), tools=[refund])
+    for other in (tool(refund, approval=True), tool(lambda amount: "Other", name="refund")):
+        with pytest.raises(UsageError, match="Two different tools are named 'refund'"):
+            await agent.run("Go", options=ChatOptions(tools=[other]))
+    reply = await agent.run("Go", options=ChatOptions(tools=[refund]))
+    assert reply.messages[1].tool_results[0].content == "Refunded"

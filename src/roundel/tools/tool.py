@@ -47,9 +47,9 @@ def as_tool(given: ToolLike) -> Tool | ToolSpec | ToolSource:
 
 
 async def resolve_tools(given: Iterable[Any]) -> dict[str, Tool | ToolSpec]:
-    """A run's tools by name. The first of a name wins, but a declared tool never hides one that can run.
+    """A run's tools by name. One that is only declared gives way to one that can run, or to an earlier one.
 
-    A source's names are not known beforehand, so one that clashes with another tool is an error.
+    Two different tools that can run may not share a name: the one that was dropped might be the one that asks first.
     """
     found: dict[str, Tool | ToolSpec] = {}
     entries: dict[str, object] = {}
@@ -61,12 +61,19 @@ async def resolve_tools(given: Iterable[Any]) -> dict[str, Tool | ToolSpec]:
                 if each.needs:
                     check_current_run(each.name, each.needs)
                 found[each.name], entries[each.name] = each, entry
-            elif first is not entry and (isinstance(first, ToolSource) or isinstance(entry, ToolSource)):
+            elif not _is_same(first, entry):
                 raise UsageError(
-                    f"Two different tools are named '{each.name}'. Rename one, or give its MCP server "
-                    "a prefix= or exclude=."
+                    f"Two different tools are named '{each.name}'. Rename one with tool(..., name=...), or give its "
+                    "MCP server a prefix= or exclude=."
                 )
     return found
+
+
+def _is_same(first: object, second: object) -> bool:
+    """A method or a closure becomes a new tool each time that it is listed."""
+    if type(first) is FunctionTool and type(second) is FunctionTool:
+        return bool(first.function == second.function and first.approval == second.approval)
+    return first is second
 
 
 async def tool_specs(given: Sequence[Any]) -> list[ToolSpec]:
