@@ -7,6 +7,7 @@ from msgspec import DecodeError, json, structs
 from roundel._util import new_id
 from roundel.chat.exchange import FinishReason, Request, Response, Usage
 from roundel.chat.messages import Citation, Message, Part, ProviderStep, Reasoning, Text, ToolCall
+from roundel.chat.think_tags import Split, ThinkTags
 from roundel.chat.updates import (
     CallDelta,
     CallStarted,
@@ -34,7 +35,10 @@ class Draft:
 
 
 class ReplyBuilder:
-    """Writes a client's or a custom agent's reply: add pieces as they come, then return `finish()`."""
+    """Writes a client's or a custom agent's reply: add pieces as they come, then return `finish()`.
+
+    With `think_tags`, a `<think>` block at the start of the text is reasoning.
+    """
 
     __slots__ = (
         "_citations",
@@ -47,13 +51,15 @@ class ReplyBuilder:
         "_step",
         "_taken",
         "_text",
+        "_think_tags",
         "message_id",
     )
 
-    def __init__(self, request: Request, emit: Emit, provider: str | None = None) -> None:
+    def __init__(self, request: Request, emit: Emit, provider: str | None = None, *, think_tags: bool = False) -> None:
         self._request, self._emit, self._provider = request, emit, provider
         self._drafts: list[Draft] = []
         self._text: list[str] | None = None
+        self._think_tags = ThinkTags() if think_tags else None  # None again once the answer has begun
         self._taken: set[str] | None = None
         self._citations: list[Citation] = []
         self._step: str | None = None
@@ -64,7 +70,7 @@ class ReplyBuilder:
     @property
     def started(self) -> bool:
         """Whether anything was added. From then on, a retry would repeat what the caller has seen."""
-        return bool(self._drafts or self._citations)
+        return bool(self._drafts or self._citations or (self._think_tags and self._think_tags.started))
 
     def text_length(self) -> int:
         """The length of the text so far, for a citation's `span`."""
@@ -77,9 +83,24 @@ class ReplyBuilder:
         """Add to the answer."""
         if delta:
             if self._text is None:
+                if self._think_tags:
+                    self._add_split(self._think_tags.read(delta))
+                    return
                 self._text = self._open(Draft(Text)).pieces
             self._text.append(delta)
             self._emit(TextDelta(self.message_id, delta))
+
+    def _add_split(self, split: Split) -> None:
+        if split.thought:
+            # Never added to a block that the provider has marked as its own.
+            self.reasoning(split.thought, new=bool(self._drafts and self._drafts[-1].opaque))
+        if split.text:
+            self._think_tags = None
+            ReplyBuilder.text(self, split.text)  # a subclass has seen this text already
+
+    def _end_thinking(self, *, is_whole_answer: bool) -> None:
+        if self._think_tags and self._think_tags.started:
+            self._add_split(self._think_tags.end(is_whole_answer=is_whole_answer))
 
     def reasoning(self, delta: str = "", *, new: bool = False) -> Draft:
         """Add to the current block of thinking, or begin a `new` one."""
@@ -92,6 +113,7 @@ class ReplyBuilder:
 
     def call(self, name: str, id: str | None = None) -> Draft:
         """Begin a tool call. An id that is missing, or already used in the conversation, is replaced."""
+        self._end_thinking(is_whole_answer=False)
         parent = self._request.parent
         if self._taken is None:
             self._taken = set() if parent else {c.id for m in self._request.messages for c in m.tool_calls}
@@ -141,6 +163,7 @@ class ReplyBuilder:
         conversation_id: str | None = None,
     ) -> Response[Any]:
         """The response. Only "length" and "refusal" are taken on trust; other reasons follow from the content."""
+        self._end_thinking(is_whole_answer=reason == "stop")
         self.end_step()
         parts: list[Part] = []
         has_calls = has_text = False

@@ -13,8 +13,8 @@ class StoppingBuilder(ReplyBuilder):
 
     __slots__ = ("_held", "_pattern", "_stopped", "_stops")
 
-    def __init__(self, request: Request, emit: Emit, provider: str | None = None) -> None:
-        super().__init__(request, emit, provider)
+    def __init__(self, request: Request, emit: Emit, provider: str | None = None, *, think_tags: bool = False) -> None:
+        super().__init__(request, emit, provider, think_tags=think_tags)
         self._stops = [stop for stop in request.options.stop if stop]
         self._pattern = re.compile("|".join(map(re.escape, self._stops)) or "(?!)")
         self._held = ""

@@ -74,7 +74,7 @@ class Local(ChatClient):
         tools = await tool_specs(options.tools)
         usable = usable_tools(tools, options.tool_choice, request.messages)
         turns = transcript([*self._examples, *messages], options, tools)
-        reply = ReplyBuilder(request, emit, "local")
+        reply = ReplyBuilder(request, emit, "local", think_tags=True)
         # After a tool's result the model should be free to answer.
         biases = {f" {SAY}": -self._tool_bias} if usable and request.messages[-1].role == "user" else {}
         generate = partial(self._engine.generate, turns, options, grammar(options, usable, actions=bool(tools)), biases)

@@ -103,7 +103,7 @@ class RemoteModel(ChatClient):
         while True:
             sent = fitted(prompt)
             builder = StoppingBuilder if prompt.options.stop and not sent.options.stop else ReplyBuilder
-            reply = builder(request, emit, self._issuer)
+            reply = builder(request, emit, self._issuer, think_tags=True)
             try:
                 response = await self._call(sent, request, reply)
                 break

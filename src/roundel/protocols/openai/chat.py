@@ -9,6 +9,7 @@ from msgspec import Struct, to_builtins
 from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall
 from roundel.chat.options import ToolSpec
 from roundel.chat.output import OutputFormat, output_format
+from roundel.chat.think_tags import CLOSING, OPENING
 from roundel.protocols.attachments import AUDIO_FORMATS, url_of
 from roundel.protocols.models import Model, model_named
 from roundel.protocols.prompt import TOOL_MODES, Json, Prompt, result_text, wire_id, wire_name
@@ -136,7 +137,7 @@ def _messages(prompt: Prompt, instructions: str, server: Server) -> list[Any]:
 def _assistant(message: Message, issuer: str, server: Server) -> Json:
     sent: Json = {"role": "assistant", "content": message.text}
     if calls := message.tool_calls:
-        sent["content"] = sent["content"] or None
+        sent["content"] = _think_block(message, issuer) + message.text or None
         sent["tool_calls"] = [_call(call, issuer, server) for call in calls]
         if server.unsigned_call:
             sent["tool_calls"][0].setdefault("extra_content", server.unsigned_call)
@@ -149,6 +150,13 @@ def _assistant(message: Message, issuer: str, server: Server) -> Json:
         else:
             sent[field] = thoughts[-1].opaque.get("details") or "".join(thought.text for thought in thoughts)
     return sent
+
+
+def _think_block(message: Message, issuer: str) -> str:
+    """Thinking that came in the text goes back in it, for a model that picks up its thoughts after a call."""
+    own = [part for part in message.parts if type(part) is Reasoning and part.provider == issuer]
+    thought = "".join(part.text for part in own if part.opaque is None)
+    return f"{OPENING}\n{thought}{CLOSING}\n\n" if thought else ""
 
 
 def _thinking_part(thought: Reasoning) -> Json:
