@@ -180,6 +180,19 @@ async def test_a_step_works_on_a_copy_of_its_arguments():
     assert mine == [1]
 
 
+async def test_the_copy_goes_all_the_way_down_and_keeps_what_is_shared():
+    def spoil(page: Page, loose: Loose, again: list) -> bool:
+        page.items[0]["tags"].append("new")
+        loose.more.append("new")
+        return again is page.items[0]["tags"]
+
+    page = Page(items=[{"tags": []}])
+    loose = Loose(more=[])
+    assert await before_and_after_a_pause(spoil, page, loose, page.items[0]["tags"]) == [True, True]
+    assert page.items == [{"tags": []}]
+    assert loose.more == []
+
+
 async def test_a_step_whose_only_result_is_a_changed_argument_is_refused():
     with pytest.raises(StepError, match="changed an argument"):
         await before_and_after_a_pause(lambda items: items.append(2), [1])

@@ -1,12 +1,10 @@
 """Steps' inputs and results as JSON. Nothing is pickled, and a stored result never names the type that it becomes."""
 
-import copy
 import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from msgspec import json
@@ -14,12 +12,13 @@ from pydantic import ConfigDict, PydanticSchemaGenerationError, PydanticUserErro
 from pydantic_core import to_jsonable_python
 
 from roundel.errors import UsageError
-from roundel.workflows.values import difference, steady
+from roundel.workflows.values import deep_copy, difference, steady
 
 T = TypeVar("T")
 _LOSSLESS = ConfigDict(ser_json_inf_nan="strings", ser_json_bytes="base64", val_json_bytes="base64")
 # In a fixed order, so that a set has the same digest in every process.
 _encode_inputs = json.Encoder(enc_hook=to_jsonable_python, order="deterministic").encode
+_NOT_PLAIN = (TypeError, ValueError, RecursionError)
 _MASKED = b'"**********"'  # how pydantic writes a SecretStr
 
 
@@ -54,9 +53,9 @@ def loss(original: Any, restored: Any, data: bytes, what: str) -> str | None:
     """What a step's `what` lost on its way through the JSON `data`, and how to avoid that. None if nothing."""
     if _MASKED in data and restored != original:
         return f"Its {what} holds a secret, which would be stored and read back as asterisks."
-    if found := difference(original, restored, what):
+    if found := difference(original, restored):
         return (
-            f"Its {what} is stored as JSON, and {found}. Annotate the exact class, and keep data in ordinary "
+            f"Its {what} is stored as JSON, and {what}{found}. Annotate the exact class, and keep data in ordinary "
             "fields with exact types: not private, excluded or init=False ones."
         )
     return None
@@ -102,36 +101,41 @@ def underlying(function: Any) -> Any:
 
 def digest(step: str, inputs: object) -> str:
     """What tells this use of a step from uses with other inputs."""
-    with _plain_arguments(step):
+    try:
         return hashlib.sha256(_encode_inputs((step, inputs))).hexdigest()[:24]
+    except _NOT_PLAIN as error:
+        raise _not_plain(step, error) from error
 
 
 def arguments_digest(step: str, arguments: object, lasting_ids: Container[str]) -> str:
     """The `digest` of a function's arguments. Only the messages in `lasting_ids` keep their ids on a resume."""
-    with _plain_arguments(step):
+    try:
         inputs = steady(arguments, lasting_ids)
+    except _NOT_PLAIN as error:
+        raise _not_plain(step, error) from error
     return digest(step, inputs)
 
 
 def own_copy(step: str, arguments: T, immutable: Iterable[object]) -> T:
     """Arguments that a step may change. It does not run again on a resume, so its caller must never see that."""
-    with _plain_arguments(step):
-        return copy.deepcopy(arguments, {id(each): each for each in immutable})
+    try:
+        copied: T = deep_copy(arguments, {id(each): each for each in immutable})
+    except _NOT_PLAIN as error:
+        raise _not_plain(step, error) from error
+    return copied
 
 
 def as_json_arguments(step: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """A tool's arguments as a model would send them."""
-    with _plain_arguments(step):
-        plain: dict[str, Any] = to_jsonable_python(steady(arguments))
-        return plain
-
-
-@contextmanager
-def _plain_arguments(step: str) -> Iterator[None]:
     try:
-        yield
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(
-            f"The arguments of step '{step}' must be plain data: {error}. "
-            "Give it a client or a connection with functools.partial, a closure or a bound method."
-        ) from error
+        plain: dict[str, Any] = to_jsonable_python(steady(arguments))
+    except _NOT_PLAIN as error:
+        raise _not_plain(step, error) from error
+    return plain
+
+
+def _not_plain(step: str, error: Exception) -> UsageError:
+    return UsageError(
+        f"The arguments of step '{step}' must be plain data: {error}. "
+        "Give it a client or a connection with functools.partial, a closure or a bound method."
+    )

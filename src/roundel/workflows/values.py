@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import re
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 from msgspec import Struct, structs, to_builtins
@@ -19,27 +20,47 @@ _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _SEQUENCES = (list, tuple, deque)
 
 
-def difference(original: Any, restored: Any, path: str, *, in_object: bool = False) -> str | None:
-    """Where a value that went through JSON is not what it was, or None.
+def difference(original: Any, restored: Any, *, in_object: bool = False) -> str | None:
+    """Where a value that went through JSON is not what it was, in words that follow the value's name. None if nowhere.
 
     Outside an object's fields it may change its form, as a date does that is read as `Any`. An object that is read
     as an object must be of the same class, and equal in every field.
     """
     if type(original) in _SCALARS and original == restored:
         return None
-    pairs = _paired_parts(original, restored)
-    if pairs is None:
-        must_be_equal = in_object or (_is_set_of_objects(original) and _is_set_of_objects(restored))
-        if must_be_equal and not _equal(original, restored):
-            return f"{path} would not come back the same"
-        return None
-    if _fields(original) is not None:
-        if _class_of(original) is not _class_of(restored):
-            return f"{path} is a {type(original).__name__}, and would come back as a {type(restored).__name__}"
-        in_object = True
-    for step, before, after in pairs:
-        if found := difference(before, after, path + step, in_object=in_object):
-            return found
+    if isinstance(original, _SEQUENCES) and isinstance(restored, _SEQUENCES) and len(original) == len(restored):
+        return _difference_in_items(original, restored, in_object)
+    before = _fields(original)
+    after = _fields(restored)
+    if before is not None and after is not None:
+        if type(original) is not type(restored) and _class_of(original) is not _class_of(restored):
+            return f" is a {type(original).__name__}, and would come back as a {type(restored).__name__}"
+        return _difference_in_fields(before, after)
+    if isinstance(original, Mapping) and isinstance(restored, Mapping) and original.keys() == restored.keys():
+        return _difference_in_items(original.values(), map(restored.__getitem__, original), in_object)
+    must_be_equal = in_object or (_is_set_of_objects(original) and _is_set_of_objects(restored))
+    if must_be_equal and not _equal(original, restored):
+        return " would not come back the same"
+    return None
+
+
+def _difference_in_items(original: Iterable[Any], restored: Iterable[Any], in_object: bool) -> str | None:
+    for before, after in zip(original, restored, strict=True):
+        if type(before) in _SCALARS and before == after:
+            continue
+        if found := difference(before, after, in_object=in_object):
+            return f"[...]{found}"
+    return None
+
+
+def _difference_in_fields(original: dict[str, Any], restored: dict[str, Any]) -> str | None:
+    for name in original | restored:
+        before = original.get(name)
+        after = restored.get(name)
+        if type(before) in _SCALARS and before == after:
+            continue
+        if found := difference(before, after, in_object=True):
+            return f".{name}{found}"
     return None
 
 
@@ -51,22 +72,18 @@ def _is_set_of_objects(value: Any) -> bool:
     return isinstance(value, set | frozenset) and any(_fields(item) is not None for item in value)
 
 
-def _paired_parts(original: Any, restored: Any) -> list[tuple[str, Any, Any]] | None:
-    """The parts of two values side by side, each with its step in a path. None if their shapes differ."""
-    before, after = _fields(original), _fields(restored)
-    if before is not None and after is not None:
-        return [(f".{name}", before.get(name), after.get(name)) for name in before | after]
-    if isinstance(original, Mapping) and isinstance(restored, Mapping) and original.keys() == restored.keys():
-        return [("[...]", value, restored[key]) for key, value in original.items()]
-    if isinstance(original, _SEQUENCES) and isinstance(restored, _SEQUENCES) and len(original) == len(restored):
-        return [("[...]", *pair) for pair in zip(original, restored, strict=True)]
-    return None
-
-
-def _fields(value: Any) -> dict[str, Any] | None:
-    """All that an object holds, also what its JSON leaves out. None for any other value."""
-    if isinstance(value, BaseModel):
-        return _model_fields(value) | (value.__pydantic_private__ or {})
+def _fields(value: Any, *, private: bool = True) -> dict[str, Any] | None:
+    """All that an object holds, also what its JSON leaves out. None for any other value. Not to be changed."""
+    names = _model_field_names(type(value))  # type: ignore[arg-type]
+    if names is not None:
+        fields: dict[str, Any] = value.__dict__
+        if fields.keys() != names:  # cached properties are there too
+            fields = {name: fields.get(name) for name in names}
+        if value.__pydantic_extra__:
+            fields = fields | value.__pydantic_extra__
+        if private and value.__pydantic_private__:
+            fields = fields | value.__pydantic_private__
+        return fields
     if isinstance(value, Struct):
         return structs.asdict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -74,9 +91,10 @@ def _fields(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def _model_fields(model: BaseModel) -> dict[str, Any]:
-    """Not all of its `__dict__`, where cached properties are too."""
-    return {name: model.__dict__.get(name) for name in type(model).model_fields} | (model.model_extra or {})
+@functools.lru_cache(maxsize=1024)
+def _model_field_names(kind: type) -> KeysView[str] | None:
+    """None for a class that is not a pydantic model. Asking pydantic each time would take most of a step's CPU."""
+    return kind.model_fields.keys() if issubclass(kind, BaseModel) else None
 
 
 def _class_of(value: object) -> object:
@@ -107,9 +125,18 @@ def steady(value: Any, lasting_ids: Container[str] = ()) -> Any:
     """
     if type(value) in _SCALARS:
         return value
+    if isinstance(value, _SEQUENCES):
+        changes = _steadied(enumerate(value), lasting_ids)
+        return _with_items(value, changes) if changes else value
+    if isinstance(value, dict):
+        changes = _steadied(value.items(), lasting_ids)
+        return {**value, **changes} if changes else value
     if type(value) is Message:
         is_random = value.id not in lasting_ids and GENERATED_ID.fullmatch(value.id)
         return structs.replace(value, id="") if is_random else value
+    if fields := _fields(value, private=False):
+        changes = _steadied(fields.items(), lasting_ids)
+        return _with_fields(value, changes) if changes else value
     if isinstance(value, Iterator):
         raise TypeError(f"a {type(value).__name__} can be read only once, so pass a list")
     if isinstance(value, set | frozenset):
@@ -117,24 +144,17 @@ def steady(value: Any, lasting_ids: Container[str] = ()) -> Any:
             return value
         items = [steady(item, lasting_ids) for item in value]
         return _Set(items) if isinstance(value, set) else _FrozenSet(items)
-    if isinstance(value, _SEQUENCES):
-        changes = _steadied(dict(enumerate(value)), lasting_ids)
-        return _with_items(value, changes) if changes else value
-    if isinstance(value, dict):
-        changes = _steadied(value, lasting_ids)
-        return {**value, **changes} if changes else value
-    written = _model_fields(value) if isinstance(value, BaseModel) else _fields(value)
-    changes = _steadied(written or {}, lasting_ids)
-    return _with_fields(value, changes) if changes else value
+    return value
 
 
-def _steadied(parts: Mapping[Any, Any], lasting_ids: Container[str]) -> dict[Any, Any]:
-    """Those of the parts that `steady` replaces."""
+def _steadied(parts: Iterable[tuple[Any, Any]], lasting_ids: Container[str]) -> dict[Any, Any]:
+    """Those of the parts that `steady` replaces, by their keys."""
     changes = {}
-    for key, part in parts.items():
-        replacement = steady(part, lasting_ids)
-        if replacement is not part:
-            changes[key] = replacement
+    for key, part in parts:
+        if type(part) not in _SCALARS:
+            replacement = steady(part, lasting_ids)
+            if replacement is not part:
+                changes[key] = replacement
     return changes
 
 
@@ -152,3 +172,36 @@ def _with_fields(value: Any, changes: dict[str, Any]) -> Any:
     for name, part in changes.items():
         set_field(changed, name, part)
     return changed
+
+
+def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
+    """`copy.deepcopy` for a value with no cycle. It is quicker, since it passes over scalars without a call."""
+    kind = type(value)
+    if id(value) in memo:
+        return memo[id(value)]
+    copied: Any
+    if kind is list or kind is tuple:
+        copied = kind([item if type(item) in _SCALARS else deep_copy(item, memo) for item in value])
+    elif kind is dict:
+        copied = value.copy()
+        _copy_values(copied, memo)
+    elif _is_plain_model(value):
+        copied = value.__copy__()
+        _copy_values(copied.__dict__, memo)
+    else:
+        return copy.deepcopy(value, memo)
+    memo[id(value)] = copied
+    return copied
+
+
+def _copy_values(parts: dict[Any, Any], memo: dict[int, Any]) -> None:
+    for key, part in parts.items():
+        if type(part) not in _SCALARS:
+            parts[key] = deep_copy(part, memo)
+
+
+def _is_plain_model(value: Any) -> bool:
+    """Whether it is a model that holds only its fields, and is copied in pydantic's own way."""
+    if getattr(type(value), "__deepcopy__", None) is not BaseModel.__deepcopy__:
+        return False
+    return _fields(value) is value.__dict__
