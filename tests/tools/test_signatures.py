@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Literal, NotRequired, Optional, TypedDict, Unpack
 
@@ -400,3 +401,19 @@ async def test_what_cannot_be_mended_is_still_invalid():
 
     calls = call("label", labels="red"), call("label", labels="[1]"), call("count", votes={"a": None})
     assert all("Invalid arguments" in result.content for result in await results([label, count], *calls))
+
+
+def test_a_predicates_default_does_not_hide_a_shortened_name():
+    def drop(environment: str, force: bool): ...
+
+    with pytest.raises(UsageError, match="takes 'env'"):
+        tool(drop, approval=lambda force, env=None: force or env == "prod")
+
+
+async def test_an_iterable_is_checked_whole_and_can_be_read_twice():
+    @tool(approval=lambda amounts: sum(amounts) > 100)
+    def total(amounts: Iterable[int]):
+        return sum(amounts)
+
+    assert await said(total, amounts=[1, 2]) == "3"
+    assert "Invalid arguments" in await said(total, amounts=[1, "two"])

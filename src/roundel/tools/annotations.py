@@ -6,7 +6,7 @@ import operator
 import sys
 import types
 import typing
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
@@ -97,6 +97,8 @@ def for_pydantic(annotation: Any, enclosing: tuple[Any, ...] = ()) -> Any:
     arguments = typing.get_args(annotation)
     if origin is Annotated:
         return Annotated[for_pydantic(arguments[0], enclosing), *map(_constraint, arguments[1:])]
+    if origin is Iterable and arguments:  # pydantic's is checked only as it is read, and can be read only once
+        return for_pydantic(types.GenericAlias(list, arguments), enclosing)
     if origin is not None and origin is not typing.Literal:
         inner = tuple(for_pydantic(each, enclosing) for each in arguments)
         if all(map(operator.is_, inner, arguments)):

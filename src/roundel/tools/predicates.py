@@ -1,7 +1,7 @@
 """Approval predicates: whether one fits its tool, and what it says of a call."""
 
 import difflib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from roundel._util import resolved
@@ -24,10 +24,16 @@ def check_predicate(tool: str, predicate: Callable[..., Any], names: Collection[
             continue
         # A default is the predicate's own setting, as in `limit=limit`, unless it looks like a misspelt argument.
         is_setting = parameter.default is not parameter.empty and (taken or takes_all or not names)
-        if not is_setting or difflib.get_close_matches(parameter.name, others, cutoff=0.8):
+        if not is_setting or _resembles(parameter.name, others):
             raise _misfit(tool, f"takes '{parameter.name}', which the tool does not", names)
     if parameters and not named and not takes_all:
         raise _misfit(tool, "has no named parameter", names)
+
+
+def _resembles(name: str, others: Sequence[str]) -> bool:
+    """Whether it is one of the others, misspelt or shortened."""
+    is_shortened = any(other.startswith(name) for other in others)
+    return is_shortened or bool(difflib.get_close_matches(name, others, cutoff=0.8))
 
 
 def _misfit(tool: str, problem: str, names: Collection[str]) -> UsageError:
