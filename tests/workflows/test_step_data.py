@@ -198,6 +198,11 @@ async def test_a_step_whose_only_result_is_a_changed_argument_is_refused():
         await before_and_after_a_pause(lambda items: items.append(2), [1])
 
 
+@pytest.mark.parametrize("value", [{1: "a"}, {date(2027, 1, 2): Shape(3)}, {"a", None}])
+async def test_an_argument_may_have_keys_and_members_of_any_plain_type(value):
+    assert await before_and_after_a_pause(lambda given: given == value, value) == [True, True]
+
+
 async def test_an_iterator_is_refused_and_not_used_up():
     numbers = (number for number in [1, 2])
     with pytest.raises(UsageError, match="pass a list"):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
-from msgspec import json
+from msgspec import json, structs
 from pydantic import ConfigDict, PydanticSchemaGenerationError, PydanticUserError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
@@ -102,9 +102,16 @@ def underlying(function: Any) -> Any:
 def digest(step: str, inputs: object) -> str:
     """What tells this use of a step from uses with other inputs."""
     try:
-        return hashlib.sha256(_encode_inputs((step, inputs))).hexdigest()[:24]
+        return hashlib.sha256(_written((step, inputs))).hexdigest()[:24]
     except _NOT_PLAIN as error:
         raise _not_plain(step, error) from error
+
+
+def _written(inputs: object) -> bytes:
+    try:
+        return _encode_inputs(inputs)
+    except TypeError:  # msgspec cannot order a dict whose keys are not text, or a set of mixed types
+        return _encode_inputs(to_jsonable_python(inputs, fallback=structs.asdict))
 
 
 def arguments_digest(step: str, arguments: object, lasting_ids: Container[str]) -> str:
