@@ -47,6 +47,8 @@ ORGANISATIONS = {
     "organization": {"organization": ["acme"]},
     "organization_id": {"organization_id": "acme"},
     "org_code": {"org_code": "acme"},
+    "org_uuid": {"org_uuid": "acme"},
+    "activeOrganizationId": {"activeOrganizationId": "acme"},
     "tid": {"tid": "acme"},
     "tenantId": {"tenantId": "acme"},
     "custom:tenant_id": {"custom:tenant_id": "acme"},

@@ -15,7 +15,9 @@ Claims: TypeAlias = Mapping[str, Any]
 
 # The end of a claim's name, so that "custom:tenant_id" and "https://example.com/orgId" count too.
 _ORGANISATION = re.compile(
-    r"(^|[/:.])(tid|o\.id|(org|organi[sz]ation|tenant|workspace)s?([-_:.]?(ids?|code|name|slug))?)$", re.IGNORECASE
+    r"(^|[/:.])(tid|o\.id|((active|current)[-_]?)?"
+    r"(org|organi[sz]ation|tenant|workspace)s?([-_:.]?(ids?|uuid|code|name|slug))?)$",
+    re.IGNORECASE,
 )
 # Where Clerk, Supabase and Firebase nest the claims that they vouch for.
 _NESTED = ("o", "app_metadata", "firebase")
