@@ -15,8 +15,8 @@ from features_jobs import Job
 
 from roundel import Agent, Message, Session, SessionKey
 from roundel.hosting import ApiKeys, Caller, Host, Limits
-from roundel.sessions.history import Ending
-from roundel.sessions.store import Lease
+from roundel.sessions.rows import Lease
+from roundel.sessions.runs import Ending
 from roundel.stores import MemoryStore
 
 LIMITS = Limits()

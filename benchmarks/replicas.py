@@ -32,7 +32,7 @@ from faults import TENANTS, Customer, Json, Load, Workers
 
 from roundel.errors import LeaseLostError
 from roundel.hosting import Host
-from roundel.sessions.store import Changes, Lease
+from roundel.sessions.rows import Changes, Lease
 from roundel.stores import PostgresStore
 
 sys.path.append(str(Path(__file__).parents[1]))

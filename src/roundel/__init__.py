@@ -11,15 +11,16 @@ from roundel.chat.approvals import Answer, Approval
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ChatClient, ClientInfo, DelegatingChatClient
 from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Citation, Media, Message, ProviderStep, Reasoning, Text, ToolCall, ToolResult
+from roundel.chat.messages import Citation, Event, Media, Message, ProviderStep, Reasoning, Text, ToolCall, ToolResult
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import OutputFormat
 from roundel.chat.responder import Middleware, Respond
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, Update
 from roundel.errors import RoundelError, ToolError
+from roundel.sessions.rows import SessionKey
 from roundel.sessions.session import Session
-from roundel.sessions.store import SessionKey, SessionStore
+from roundel.sessions.store import SessionStore
 from roundel.tools.base import Tool, ToolSource
 from roundel.tools.context import ToolContext
 from roundel.tools.function import tool
@@ -48,6 +49,7 @@ __all__ = [
     "DelegatingAgent",
     "DelegatingChatClient",
     "Emit",
+    "Event",
     "HostedRun",
     "Injected",
     "Media",

@@ -3,7 +3,8 @@
 import os
 import sqlite3
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _BUSY_SECONDS = 5.0
@@ -17,6 +18,16 @@ def connect_private(path: str) -> sqlite3.Connection:
         with suppress(FileExistsError):
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
     return sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+
+
+@contextmanager
+def briefly_patient(connection: sqlite3.Connection) -> Iterator[None]:
+    """For work that can be tried again, and must not keep other work waiting for long."""
+    connection.execute("PRAGMA busy_timeout = 100")
+    try:
+        yield
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
 
 
 def use_wal(connection: sqlite3.Connection) -> None:

@@ -135,15 +135,16 @@ class StoreError(RoundelError):
 
 
 class SessionBusyError(RoundelError):
-    """Another run holds the conversation. `cancelling` says that it was asked to stop."""
+    """Another run holds the conversation. That run has the id `run_id`, and `cancelling` says it was asked to stop."""
 
     code = "thread_busy"
     status = 409
     public = "Another run is using this thread."
 
-    def __init__(self, *, cancelling: bool = False) -> None:
+    def __init__(self, *, cancelling: bool = False, run_id: str | None = None) -> None:
         super().__init__(self.public)
         self.cancelling = cancelling
+        self.run_id = run_id
 
 
 class SessionDeletedError(RoundelError):
@@ -160,6 +161,17 @@ class LeaseLostError(RoundelError):
     code = "lease_lost"
     status = 409
     public = "The thread was deleted or taken over by another run."
+
+
+class RunError(RoundelError):
+    """A hosted run gave no response: it was cancelled, or it failed on another worker or in an earlier attempt.
+
+    `code` is the one that a client would see, or "cancelled".
+    """
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code, self.public = status, code, message
 
 
 class RequestError(RoundelError):

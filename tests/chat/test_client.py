@@ -43,7 +43,7 @@ async def test_a_string_is_one_user_message(given, seen):
 
 @pytest.mark.parametrize("given", [5, b"Hi", {"role": "user", "content": "Hi"}, [{"role": "user"}], [None]])
 async def test_what_is_not_a_message_is_refused(given):
-    with pytest.raises(UsageError, match="str or a Message"):
+    with pytest.raises(UsageError, match="a str, a Message or an Event"):
         await Echo().complete(given)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from roundel import SessionKey
 from roundel.hosting import Caller, Host, SingleUser
-from roundel.sessions.store import Lease
+from roundel.sessions.rows import Lease
 from roundel.stores import SqliteStore
 
 ADA, BO = '["acme","ada"]', '["globex","bo"]'

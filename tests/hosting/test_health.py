@@ -54,7 +54,7 @@ async def test_a_host_is_ready_only_between_start_and_drain():
         assert [(await http.get(path)).status_code for path in ("/live", "/ready")] == [200, 503]
         async with host.lifespan():
             assert (await http.get("/ready")).json() == {"status": "ok"}
-            host.gate.runner.accepting = False
+            host.runtime.open_runs.accepting = False
             assert (await http.get("/ready")).json() == {"status": "shutting_down"}
 
 

@@ -180,7 +180,8 @@ async def test_a_run_whose_reader_is_stuck_keeps_only_its_latest_events():
         request = asyncio.create_task(post_without_reading(host))
         await until(lambda: firehose.sent > 2_000_000)
         firehose.stop = True
-        [run] = host.gate.runner.live.values()
-        await until(lambda: sum(len(run.feed.read(n)[0]) for n in range(run.feed.count) if run.feed.has(n)) <= 100_000)
+        [token] = host.runtime.open_runs.places
+        feed = host.runtime.feeds.get(token)
+        await until(lambda: sum(len(feed.read(n)[0].text) for n in range(feed.count) if feed.has(n)) <= 100_000)
         request.cancel()
         await asyncio.wait([request])

@@ -22,6 +22,9 @@ ROUTES = [
     ("DELETE", "/threads/t"),
     ("GET", "/threads/t/runs/r/events"),
     ("POST", "/threads/t/runs/r/cancel"),
+    ("GET", "/threads/t/branches"),
+    ("POST", "/threads/t/branches/0"),
+    ("PATCH", "/threads/t"),
 ]
 
 
@@ -59,6 +62,11 @@ class Watched(MemoryStore):
     def __init__(self, events):
         super().__init__()
         self.events = events
+
+    async def open(self):
+        before = list(self.events)
+        await super().open()
+        self.events[:] = before
 
     async def transact(self, operation, mode):
         self.events.append("store")

@@ -8,7 +8,7 @@ from redis import Redis
 from roundel import as_agent
 from roundel.errors import UsageError
 from roundel.hosting import ApiKeys, Caller, Limits
-from roundel.stores import MemoryStore
+from roundel.stores import Changes, MemoryStore
 from roundel.testing import ScriptedClient, call
 from tests.hosting.endpoints.agui.desk import DETACH, Desk, contents, finish, idle, read_until, rejoined
 from tests.support.agui import Client, connect, new_host, user
@@ -32,7 +32,7 @@ async def start(client):
 
 
 def relayed(keys):
-    return b"".join(entry[b"frames"] for key in keys.scan_iter() for _, entry in keys.xrange(key))
+    return b"".join(entry[b"updates"] for key in keys.scan_iter() for _, entry in keys.xrange(key))
 
 
 def snapshot(run):
@@ -62,7 +62,7 @@ async def test_a_run_starts_on_one_replica_is_rejoined_on_a_second_and_cancelled
 async def test_a_run_that_has_just_ended_is_the_same_from_any_event_on(redis, keys):
     async with replicas(Desk(call("look_up", order=1), "It has\n\nshipped."), redis) as (a, b):
         run = await a.run(user("u"), runId="r")
-        await until(lambda: b"RUN_FINISHED" in relayed(keys))
+        await until(lambda: b"Ended" in relayed(keys))
         for last in range(len(run.events) + 1):
             async with rejoined(b, "r", last=last) as events:
                 assert [event async for event in events] == run.events[last:]
@@ -127,8 +127,8 @@ async def test_the_relay_comes_back_with_redis_and_never_passes_over_a_gap(redis
         redis.start()
         await until(keys.keys)
         async with rejoined(b, "r", last=len(seen)) as events, rejoined(b, "r") as from_the_start:
-            assert (await anext(events))["delta"] == "two "
             third.set()
+            assert snapshot(await finish(events))[-1] == "One two three."
             assert (await finish(from_the_start)).text == "One two three."
 
 
@@ -140,9 +140,9 @@ async def test_a_rejoin_ends_when_the_runs_replica_has_died(redis):
         await start(a)
         async with rejoined(b, "r") as events:
             read = await read_until(events, TEXT)
-            [run] = host.gate.runner.live.values()
-            run.released = True  # as after its death, the replica no longer looks at the lease, which then ends
-            await store.save(run.lease, {}, release=True)
+            [run] = host.runtime.open_runs.places.values()
+            run.store = None  # as after its death, the replica no longer looks at the lease, which then ends
+            await store.save(run.lease, Changes(), release=True)
             assert (await finish(events, read)).last["code"] == "run_interrupted"
 
 
@@ -154,11 +154,11 @@ async def test_a_stream_is_bounded_and_expires(redis, keys):
         await until(keys.keys)
         [key] = keys.keys()
         for gate in gates:
+            assert len(relayed(keys)) < 10_000
             last = keys.xrevrange(key, count=1)
             gate.set()
             await until(lambda last=last: keys.xrevrange(key, count=1) != last)
         await idle(a)
-        assert len(relayed(keys)) < 10_000
         assert 0 < keys.ttl(key) <= 60
         async with rejoined(b, "r") as events:
             assert len((await finish(events)).text) == 30 * 1001

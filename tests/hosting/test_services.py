@@ -222,7 +222,7 @@ def closing_host(model, events, *, wrap=False, fail=False, tools=(), **options):
     [
         ("Ok", {}, "RUN_FINISHED"),
         ("Ok", {"wrap": True}, "RUN_FINISHED"),
-        ("Ok", {"fail": "closing"}, "RUN_FINISHED"),
+        ("Ok", {"fail": "closing"}, "internal_error"),
         ("Ok", {"fail": "building"}, "internal_error"),
         (OSError(), {}, "internal_error"),
         (asyncio.Event(), {"limits": Limits(run_seconds=0.01)}, "run_limit"),

@@ -8,7 +8,7 @@ import pytest
 
 from roundel import SessionKey
 from roundel.errors import SessionDeletedError
-from roundel.sessions.store import Lease
+from roundel.sessions.rows import Lease
 from roundel.stores import PostgresStore, SqliteStore
 from roundel.stores.copy import copy_sessions
 from roundel.testing import call

@@ -10,7 +10,7 @@ import pytest
 
 from roundel import SessionKey
 from roundel.errors import LeaseLostError, StoreError, UsageError
-from roundel.sessions.store import Lease
+from roundel.sessions.rows import Lease
 from roundel.stores import PostgresStore, store_from_url
 from roundel.testing import StoreContract
 from tests.hosting.endpoints.agui.desk import Desk

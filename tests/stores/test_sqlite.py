@@ -9,7 +9,7 @@ import pytest
 
 from roundel import SessionKey, SessionStore
 from roundel.errors import StoreError, UsageError
-from roundel.sessions.store import Lease
+from roundel.sessions.rows import Lease
 from roundel.stores import MemoryStore, SqliteStore, store_from_url
 from roundel.testing import StoreContract
 
@@ -92,7 +92,7 @@ async def test_a_file_that_is_no_database_is_refused_untouched(tmp_path):
 WORKER = """
 import asyncio, sys
 from roundel import SessionKey
-from roundel.sessions.store import Lease
+from roundel.sessions.rows import Lease
 from roundel.errors import SessionBusyError
 from roundel.stores import SqliteStore
 

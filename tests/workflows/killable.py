@@ -4,11 +4,12 @@ import asyncio
 import os
 
 from roundel import as_agent, current_run, tool
-from roundel.hosting import ApiKeys, Caller, Host, runs
+from roundel.hosting import ApiKeys, Caller, Host
+from roundel.runtime import leases
 from roundel.testing import ScriptedClient
 from roundel.workflows import StepError, workflow
 
-runs.LEASE_SECONDS = 1.5  # so that the next process need not wait long for a dead one's threads
+leases.LEASE_SECONDS = 1.5  # so that the next process need not wait long for a dead one's threads
 
 
 def note(what):

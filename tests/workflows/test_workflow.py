@@ -384,7 +384,7 @@ async def test_a_late_yes_is_a_no_and_a_declined_question_raises():
         await form.run(session=session, resume=[question.refuse()])
 
 
-async def test_input_that_comes_during_a_pause_is_kept_and_answered_afterwards(log):
+async def test_input_that_comes_during_a_pause_is_kept_and_starts_nothing(log):
     @workflow
     async def desk(flow):
         if await flow.step(log.note, flow.text) == "refund":
@@ -397,8 +397,9 @@ async def test_input_that_comes_during_a_pause_is_kept_and_answered_afterwards(l
     assert log == ["refund"]
     for _ in range(2):
         done = await desk.run(session=session, resume=yes(first))
-        assert [m.text for m in done.messages] == ["did refund", "did status"]
-    assert log == ["refund", "status"]
+        assert [m.text for m in done.messages] == ["did refund"]
+    assert log == ["refund"]
+    assert [m.text for m in session.messages] == ["refund", "status", "refund", "did refund"]
 
 
 async def test_each_turn_runs_afresh_and_sees_the_conversation(log):

@@ -14,9 +14,9 @@ from roundel.chat.ambient import current_run
 from roundel.chat.client import AGENT_PROVIDER, ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
-from roundel.chat.responder import respond_announced
 from roundel.chat.updates import Emit, Update, discard
 from roundel.errors import UsageError
+from roundel.sessions.branches import branch_from
 from roundel.sessions.session import Session
 
 T = TypeVar("T")
@@ -77,22 +77,16 @@ class AgentClient(ChatClient):
             emit(update if update.conversation_id == self._id else structs.replace(update, conversation_id=self._id))
 
         sink = emit if emit is discard else forward
-        if self.session and request.parent:
-            _follow_branch(self.session, inner)
-        if self.session is None and request.parent:
-            response = await self._run_inside(request.parent, inner, sink)
-        else:
-            response = await take_turn(self.agent, inner if request.parent else as_new_turn(inner), sink)
+        if request.parent is None:
+            inner = as_new_turn(inner)
+        elif self.session:
+            await _follow_branch(self.session, inner)
+        else:  # under an outer agent, open calls and approvals are kept, and saved, in the outer session
+            inner = inner.replace(session=request.parent.view())
+        response = await take_turn(self.agent, inner, sink)
         if self._id and not reported:
             emit(Update(conversation_id=self._id))
         return response.replace(messages=list(response.messages), conversation_id=self._id, response_id=None)
-
-    async def _run_inside(self, parent: Session, request: Request, emit: Emit) -> Response[Any]:
-        """Under an outer agent, open calls and approvals are kept, and saved, in the outer session."""
-        view = parent.view()
-        response = await respond_announced(self.agent.respond, request.replace(session=view), emit)
-        view.approvals = response.approvals
-        return response
 
     def _check(self, given: str | None) -> None:
         if given and given.strip() and given != self._id:
@@ -117,10 +111,10 @@ class AgentClient(ChatClient):
         return ChatOptions(response_format=options.response_format)
 
 
-def _follow_branch(session: Session, request: Request) -> None:
+async def _follow_branch(session: Session, request: Request) -> None:
     """An outer agent that ends on a user message which the session has is regenerating or editing it."""
     if request.messages and not request.resume and (last := request.messages[-1]).role == "user":
         history = session.history
         place = history.on_branch.get(last.id)
-        if place is not None and (place != history.head or history.nodes[place] != last):
-            session.branch_from(history.parent(place))
+        if place is not None and (place != history.head or history.at(place) != last):
+            await branch_from(session, history.parent(place))

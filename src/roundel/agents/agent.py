@@ -1,33 +1,32 @@
 """The agent: anything that takes a turn in a conversation."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from typing_extensions import TypeForm
 
 from roundel._util import Class, run_blocking
 from roundel.agents.subagent import AgentTool
-from roundel.agents.turn import as_new_turn, take_turn
+from roundel.agents.turn import TurnTaker, as_new_turn, pass_on, take_turn
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Messages
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import Value
-from roundel.chat.responder import Handler, Layer, Responder, make_request
+from roundel.chat.responder import Handler, Layer, make_request
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
 from roundel.errors import UsageError
 from roundel.sessions.session import Session
+from roundel.sessions.turn import Stage
 from roundel.tools.tool import Tool, ToolSettings
 
 T = TypeVar("T")
 
 
-class Agent(Responder):
+class Agent(TurnTaker):
     """Subclasses write `respond`. One agent serves many runs at once, so a run must keep nothing on `self`."""
-
-    name: str | None = None
-    description: str | None = None
 
     def __init__(self, name: str | None = None, description: str | None = None) -> None:
         self.name, self.description = name, description
@@ -93,21 +92,31 @@ class Agent(Responder):
         """This agent as another's tool. Each call starts afresh, streams as a subagent, and may pause for approval."""
         return AgentTool(self, name, description, **settings)
 
-    async def _send(self, request: Request, emit: Emit) -> Response[Any]:
+    async def _ask(self, request: Request, emit: Emit, output: Any, retries: int) -> Response[Any]:
         if not isinstance(request.session, Session | None):
             raise UsageError(f"session must be a Session, not {type(request.session).__name__}.")
-        return await take_turn(self, as_new_turn(request), emit)
+        return await take_turn(self, as_new_turn(request), emit, output, retries)
 
 
 class DelegatingAgent(Agent):
     """Forwards everything to `inner`. Subclass it to change one thing."""
 
+    stage = Stage.ON_ITS_WAY
+
     def __init__(self, inner: Agent, name: str | None = None, description: str | None = None) -> None:
         super().__init__(name or inner.name, description or inner.description)
         self.inner = inner
 
+    @property
+    def has_middleware(self) -> bool:
+        return True
+
+    @property
+    def reads_all_history(self) -> bool:
+        return self.inner.reads_all_history
+
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        return await self.inner.respond(request, emit)
+        return await pass_on(self.inner, request.session, request, emit)
 
     def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return super().get_service(service_type, key) or self.inner.get_service(service_type, key)
@@ -116,12 +125,14 @@ class DelegatingAgent(Agent):
 class LayeredAgent(DelegatingAgent):
     """What `use` returns."""
 
+    stage = Stage.IN_MIDDLEWARE
+
     def __init__(self, inner: Agent, middleware: Handler) -> None:
         super().__init__(inner)
         self.layer = Layer(middleware, inner)
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        return await self.layer.respond(request, emit, self.inner.respond)
+        return await self.layer.respond(request, emit, partial(pass_on, self.inner, request.session))
 
     def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return self.layer.get_service(service_type, key) or super().get_service(service_type, key)

@@ -11,8 +11,8 @@ from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
 from roundel.chat.updates import Emit
 from roundel.errors import UsageError
-from roundel.sessions.session import Session
-from roundel.tools.tool import FunctionTool, ToolLike, ToolSource, as_tool, resolve_tools
+from roundel.sessions.turn import Stage
+from roundel.tools.tool import FunctionTool, ToolLike, ToolSource, as_tool
 
 T = TypeVar("T")
 
@@ -23,6 +23,8 @@ class ChatAgent(Agent):
     `options` are the defaults of each run. A run may make `max_model_calls` calls: by default 40, or what its
     host allows. Building an agent is cheap, so a host can build one for each request.
     """
+
+    stage = Stage.ON_ITS_WAY
 
     def __init__(
         self,
@@ -47,11 +49,13 @@ class ChatAgent(Agent):
     def instructions(self) -> str | None:
         return self.options.instructions
 
+    @property
+    def reads_all_history(self) -> bool:
+        return False
+
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         options = self.options.merge(request.options)
-        tools = await resolve_tools(options.tools)
-        session = request.session or Session()
-        return await Loop(self.client, options, tools, request, session, emit).run(self.max_model_calls)
+        return await Loop(self.client, options, request, emit).run(self.max_model_calls)
 
     def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return super().get_service(service_type, key) or self.client.get_service(service_type, key)

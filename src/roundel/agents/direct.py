@@ -7,14 +7,20 @@ from msgspec import DecodeError, json
 
 from roundel._util import new_id
 from roundel.agents.calls import Calls
+from roundel.agents.open_calls import KeyedCall, result_id, with_keys
 from roundel.chat.exchange import Request, Usage
 from roundel.chat.messages import Message, ToolCall
 from roundel.chat.updates import Emit, MessageDone
 from roundel.errors import ToolError, UsageError
 from roundel.sessions.session import Session
+from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import Paused, ToolContext
 from roundel.tools.results import to_result, unknown_outcome
 from roundel.tools.tool import Arguments, Tool
+
+_VALUE = Slot("value", list[Any], Lasts.TURN)  # in a list, since None is a value too
+_WAS_REFUSED = Slot("refused", bool, Lasts.TURN)
+_KEY = Slot("idempotency-key", str, Lasts.TURN)
 
 
 class RefusedError(ToolError):
@@ -45,7 +51,7 @@ async def call_directly(
             plain = _plain(ctx.call, value)
             if check:
                 check(value, plain)
-            session.put("value", [plain])
+            session.write(_VALUE, [plain])
         return value
 
     request = request.replace(hooks=(keep_value, *request.hooks))
@@ -54,23 +60,29 @@ async def call_directly(
     try:
         if calls.open:
             (open,) = calls.open.values()
-            was_asked = open.status == "asked"
             await calls.settle()
-            if was_asked and not calls.open and session.root.get(f"approved/{open.key}") is None:
-                session.put("refused", True)
-        elif not branch or (retry and not tool.approval and not tool.resumable and not session.get("value")):
-            if not branch:
-                session.add([Message("assistant", [ToolCall(f"call_{new_id()}", tool.name, arguments)])])
-            await calls.start(branch[0], branch[0].tool_calls)
+            was_answered = open.status == "asked" and not calls.open
+            if was_answered and session.contents.approvals.records[open.approvals[0]].result is None:
+                session.write(_WAS_REFUSED, True)
+        elif not branch:
+            message = Message("assistant", [ToolCall(f"call_{new_id()}", tool.name, arguments)])
+            session.add([message])
+            (keyed,) = with_keys(session, message, message.tool_calls)
+            session.write(_KEY, keyed.idempotency_key)
+            await calls.start([keyed])
+        elif retry and not tool.approval and not tool.resumable and not session.read(_VALUE):
+            (call,) = branch[0].tool_calls
+            id = result_id(branch[0], call)
+            await calls.start([KeyedCall(call, id, session.read(_KEY) or id)])
     finally:
         usages += calls.usages
     if calls.approvals:
         raise Paused(calls.approvals)
-    if kept := session.get("value"):
+    if kept := session.read(_VALUE):
         return kept[0]
     results = (calls.produced or branch)[-1].tool_results
     text = results[0].content if results else unknown_outcome(branch[0].tool_calls[0], "was interrupted").content
-    raise (RefusedError if session.get("refused") else ToolError)(text.removeprefix("Error: "))
+    raise (RefusedError if session.read(_WAS_REFUSED) else ToolError)(text.removeprefix("Error: "))
 
 
 def named_arguments(tool: Tool, args: Sequence[Any], kwargs: Arguments) -> Arguments:

@@ -1,41 +1,45 @@
-"""Remembers approved calls that ran, so that a model hears of them even when their results are out of its sight."""
+"""Tells models and approvers of approved calls that ran, when their results are out of sight."""
 
-from typing import Any
+from msgspec import structs
 
-from msgspec import Struct, structs
-
-from roundel.chat.messages import Message, ToolCall, labelled_data
+from roundel.chat.approvals import EarlierCall
+from roundel.chat.messages import Message, labelled_data
+from roundel.sessions.approvals import ApprovalRecord
+from roundel.sessions.entries import START
 from roundel.sessions.session import Session
 
-_MAX_RESULT = 2000
+MAX_RESULT = 2000
+_SOURCE = "An approved call that already ran in this conversation, though its messages do not show it"
 
 
-class _Ran(Struct):
-    tool: str
-    arguments: dict[str, Any]
-    result: str
-    reports: dict[str, str]
-
-
-def record(session: Session, key: str, call: ToolCall, result: str | None) -> None:
-    """Note an approved call, at any depth. Its result message has the id `key`. None withdraws the note."""
-    ran = None if result is None else _Ran(call.name, call.arguments, result[:_MAX_RESULT], session.reports_of(key))
-    session.root.put(f"approved/{key}", ran)
-    session.root.put("has-approved", True)  # spares other conversations a search before each model call
-
-
-def reminder(session: Session) -> list[Message]:
+def reminders(session: Session) -> list[Message]:
     """A message for each approved call that ran in or under this session, and that its branch does not show."""
-    root, shown = session.root, session.history.on_branch
-    if not root.get("has-approved"):
-        return []
-    source = "An approved call that already ran in this conversation, though its messages do not show it"
-    return [
-        structs.replace(
-            labelled_data(source, {"tool": ran.tool, "arguments": ran.arguments, "result": ran.result}), id=name
-        )
-        for name in root.names("approved/")
+    shown = session.history.on_branch
+    messages = []
+    for id, record in session.contents.approvals.records.items():
+        report = record.reports.get(session.path)
+        message_id = f"approved/{id}"
         # An outer agent may have put the same reminder among the messages.
-        if name not in shown and (ran := root.get(name, _Ran)) and session.path in ran.reports
-        if ran.reports[session.path] not in shown
-    ]
+        if report and report not in shown and message_id not in shown and (call := _earlier_call(record)):
+            messages.append(structs.replace(labelled_data(_SOURCE, call), id=message_id))
+    return messages
+
+
+def ran_on_other_branches(session: Session) -> tuple[EarlierCall, ...]:
+    """The approved calls that ran on a branch which the conversation has left."""
+    history = session.contents.history
+    ran = [record for record in session.contents.approvals.records.values() if record.result is not None]
+    if not ran:
+        return ()
+    path = history.path_to(history.head)
+    on_path = {START, *path}
+    first_known = 0 if history.is_whole else path[0]
+    left = [record for record in ran if record.asked_at not in on_path and record.asked_at >= first_known]
+    return tuple(filter(None, map(_earlier_call, left)))
+
+
+def _earlier_call(record: ApprovalRecord) -> EarlierCall | None:
+    call = record.approval.call
+    if call is None or record.result is None:
+        return None
+    return EarlierCall(call.name, call.arguments, record.result)

@@ -9,18 +9,23 @@ from msgspec import Struct, structs
 from roundel._util import new_id
 from roundel.agents import ledger
 from roundel.agents.calls import Calls
+from roundel.agents.fitting import check_cut, since_cut
+from roundel.agents.open_calls import with_keys
+from roundel.agents.repairs import Repairs
+from roundel.agents.turn import for_model
 from roundel.chat.ambient import current_run
 from roundel.chat.announcer import Announcer
-from roundel.chat.client import AGENT_PROVIDER, ChatClient, call_model, for_this_run
+from roundel.chat.client import AGENT_PROVIDER, REMOTE_PROVIDER, ChatClient, call_model, for_this_run
 from roundel.chat.exchange import FinishReason, Request, Response
 from roundel.chat.messages import Message, ToolCall
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.pairing import paired, with_background
 from roundel.chat.updates import Emit
-from roundel.errors import ConversationExpiredError, LimitError
+from roundel.errors import ContextOverflowError, ConversationExpiredError, LimitError, ProviderError
 from roundel.sessions.session import Session
+from roundel.sessions.values import Lasts, Slot
 from roundel.tools.offer import offering, refresh
-from roundel.tools.tool import Tool
+from roundel.tools.tool import Tool, resolve_tools
 
 DEFAULT_MODEL_CALLS = 40
 _NO_REPLY: Response[Any] = Response()
@@ -34,71 +39,85 @@ class _Conversation(Struct):
     last: str
 
 
+_CONVERSATION = Slot("conversation", _Conversation, Lasts.THREAD)
+
+
 class Loop:
     """One run of a `ChatAgent`. All that changes during a run lives here, never on the agent."""
 
-    def __init__(
-        self,
-        client: ChatClient,
-        options: ChatOptions,
-        tools: dict[str, Tool | ToolSpec],
-        request: Request,
-        session: Session,
-        emit: Emit,
-    ) -> None:
-        self._client, self._info, self._request, self._session = for_this_run(client), client.info, request, session
-        # The client gets declarations only: one that is itself an agent must hand our calls back to us.
-        self._options = offering(options, tools.values())
-        self._given, self._tools = options, tools
-        self._calls = Calls(session, tools, request, emit, in_order=options.parallel_tool_calls is False)
+    def __init__(self, client: ChatClient, options: ChatOptions, request: Request, emit: Emit) -> None:
+        self._client = for_this_run(client)
+        self._info = client.info
+        self._model = f"{self._info.provider}/{options.model or self._info.model}"
+        self._given = self._options = options
+        self._request = request
+        self._emit = emit
+        self._session = request.session or Session()
+        self._has_input = False
+        self._tools: dict[str, Tool | ToolSpec] = {}
+        self._calls = Calls(self._session, self._tools, request, emit, in_order=options.parallel_tool_calls is False)
         self._announcer = Announcer(emit, self._calls.record)
 
     async def run(self, max_model_calls: int | None) -> Response[Any]:
         session, calls = self._session, self._calls
-        has_input = bool(session.add(self._request.messages))
-        if has_input:
-            session.save_soon()
+        # First, so that a failure to list the tools does not lose the input.
+        self._has_input = bool(session.add_input(self._request.messages))
+        self._tools.update(await resolve_tools(self._given.tools))
+        self._offer_tools()
         session.in_tool_loop = True
         try:
+            await check_cut(session, self._client, self._model)
             await calls.settle()
-            reply, made = _NO_REPLY, 0
-            while self._needs_model(has_input or bool(calls.produced), first=not made):
-                made += 1
-                self._count_model_call(made, max_model_calls)
-                if await refresh(self._tools, self._given.tools):
-                    self._options = offering(self._given, self._tools.values())
-                reply = await self._ask_model()
-                new = [call for call in reply.tool_calls if call.id not in calls.open]
-                if not new:
-                    break
-                await calls.start(next(m for m in reversed(session.history.branch) if m.role == "assistant"), new)
+            reply = await self._until_answered(max_model_calls)
         except BaseException:
-            self._abandon()
+            # The client has seen the ids of calls that were not stored, so none may be used again.
+            if any(map(session.accepts_call_id, self._announcer.calls)):
+                session.refuse_call_ids()
             raise
         finally:
             session.in_tool_loop = False
         approvals, pending = [*calls.approvals, *calls.model_approvals], calls.pending
-        reason: FinishReason = "approval" if approvals else "tool_calls" if pending else reply.finish_reason
+        reason: FinishReason = reply.finish_reason
+        if approvals or pending:
+            reason = "approval" if approvals else "tool_calls"
         return Response(
             calls.produced, reason, calls.usages, approvals, pending, reply.conversation_id, reply.response_id
         )
 
-    def _abandon(self) -> None:
-        """After a failure. The client has seen the ids of calls that were not stored, so none may be used again."""
-        for call_id in self._announcer.calls:
-            if self._session.accepts_call_id(call_id):
-                self._session.root.put(f"abandoned/{call_id}", True)
+    def _offer_tools(self) -> None:
+        """The client gets declarations only: one that is itself an agent must hand our calls back to us."""
+        self._options = offering(self._given, self._tools.values())
 
-    def _needs_model(self, has_news: bool, *, first: bool) -> bool:
-        calls, branch = self._calls, self._session.history.branch
+    async def _until_answered(self, max_model_calls: int | None) -> Response[Any]:
+        session, calls = self._session, self._calls
+        reply, made = _NO_REPLY, 0
+        while self._needs_model(first=not made):
+            made += 1
+            self._count_model_call(made, max_model_calls)
+            reply = await self._ask_model()
+            new = [call for call in reply.tool_calls if call.id not in calls.open]
+            if not new:
+                break
+            message = next(each for each in reversed(session.history.branch) if each.role == "assistant")
+            await calls.start(with_keys(session, message, new))
+            if await refresh(self._tools, self._given.tools):
+                self._offer_tools()
+        return reply
+
+    def _needs_model(self, *, first: bool) -> bool:
+        calls = self._calls
         if calls.model_approvals:  # only the model can take the answers, and it pauses again if there are none
             return first and not (calls.approvals and calls.user_went_on)  # it would give up on our open calls
         if calls.approvals or calls.pending:
             return False
+        branch = self._session.history.branch
         if not branch:  # an agent may open a conversation, but an answer to nothing opens none
             return not self._request.resume
+        if self._has_input or calls.produced:
+            return True
         last = branch[-1]  # if it has calls, the process died while they ran
-        return has_news or last.role != "assistant" or last.cut_short == "cancelled" or bool(last.tool_calls)
+        is_unfinished = last.role != "assistant" or last.cut_short == "cancelled" or bool(last.tool_calls)
+        return is_unfinished and last.audience != "people"
 
     def _count_model_call(self, made: int, limit: int | None) -> None:
         hosted = current_run()
@@ -111,46 +130,69 @@ class Loop:
             raise LimitError(f"The agent still called tools after {limit} model calls. Raise max_model_calls.")
 
     async def _ask_model(self) -> Response[Any]:
-        announcer, calls = self._announcer, self._calls
+        session, announcer, calls = self._session, self._announcer, self._calls
         try:
-            reply = await call_model(self._client, self._model_request(), announcer.emit)
+            reply = await self._send_until_taken()
         except asyncio.CancelledError:
             announcer.announce(announcer.unfinished())  # the user has seen this text, so it is kept, and marked
             raise
-        except ConversationExpiredError:
-            if self._session.get("conversation") is None:
-                raise
-            self._session.put("conversation", None)  # we have the whole history, and now send it
-            return await self._ask_model()
         if reply.pending is None and len(reply.messages) == 1 and not announcer.knows(reply.messages[0]):
             reply = reply.replace(messages=[self._with_unique_ids(reply.messages[0])])
         announcer.announce(reply.messages)
         calls.usages += reply.usages
         calls.model_waits_for(reply.approvals)
-        if reply.conversation_id and (branch := self._session.history.branch):
-            self._session.put("conversation", _Conversation(reply.conversation_id, self._holder(), branch[-1].id))
+        if reply.conversation_id and session.history.branch:
+            last = session.history.branch[-1].id
+            session.write(_CONVERSATION, _Conversation(reply.conversation_id, self._holder(), last))
         return reply
+
+    async def _send_until_taken(self) -> Response[Any]:
+        session, announcer = self._session, self._announcer
+        repairs = Repairs(session, self._model)
+        while True:
+            said_before = announcer.count
+            request = self._model_request(repairs)
+            try:
+                reply = await call_model(self._client, request, announcer.emit)
+            except ProviderError as error:
+                is_held = request.options.conversation_id and session.read(_CONVERSATION)
+                if is_held and isinstance(error, ConversationExpiredError | ContextOverflowError):
+                    session.write(_CONVERSATION, None)  # we have the whole history, and now send it
+                elif announcer.count != said_before or not self._may_repair() or not repairs.try_more(error):
+                    raise
+            else:
+                repairs.remember(self._client, self._emit)
+                return reply
+
+    def _may_repair(self) -> bool:
+        """An agent that is our model repairs its own requests. A caller with no session must fit its own input."""
+        if self._info.provider in (AGENT_PROVIDER, REMOTE_PROVIDER):
+            return False
+        return self._request.session is not None or bool(self._calls.produced)
 
     def _holder(self) -> list[str | None]:
         return [self._info.provider, self._info.address, self._info.api]
 
-    def _model_request(self) -> Request:
+    def _model_request(self, repairs: Repairs) -> Request:
         session, options, request = self._session, self._options, self._request
         paused = bool(self._calls.model_approvals)
-        # A paused model still owns its open calls, so they must not be given a result here.
-        messages = list(session.history.branch) if paused else paired(session.history.branch)
+        messages = for_model(since_cut(session))
+        if not paused:  # a paused model still owns its open calls, so they must not be given a result here
+            messages = paired(messages)
         while messages and messages[-1].cut_short == "cancelled":
             messages.pop()
-        held = session.get("conversation", _Conversation)
+        held = session.read(_CONVERSATION)
         if held and held.holder == self._holder() and options.conversation_id in (None, held.id, self._first_id()):
             sent = next((i for i in reversed(range(len(messages))) if messages[i].id == held.last), None)
             if sent is not None:
-                messages, options = messages[sent + 1 :], options.replace(conversation_id=held.id)
-        if background := [*request.background, *ledger.reminder(session)]:
+                messages = messages[sent + 1 :]
+                options = options.replace(conversation_id=held.id)
+        if background := [*request.background, *ledger.reminders(session)]:
             messages = with_background(messages, background)
         if options.tool_choice not in (None, "auto", "none") and not self._may_force_a_tool(messages):
             options = options.replace(tool_choice=None)
-        return Request(messages, options, resume=request.resume if paused else (), hooks=request.hooks, parent=session)
+        resume = request.resume if paused else ()
+        return Request(repairs.apply(messages), options, resume=resume, hooks=request.hooks, parent=session)
 
     def _first_id(self) -> str | None:
         """A conversation id in the options starts the run; after its first reply, the provider's latest counts."""
@@ -165,7 +207,8 @@ class Loop:
 
     def _with_unique_ids(self, message: Message) -> Message:
         """For clients that made their reply without a `ReplyBuilder`."""
-        if message.id in self._session.history.on_branch:  # a canned reply, given again
+        history = self._session.history
+        if message.id in history.on_branch or not history.is_whole:  # a canned reply, given again
             message = structs.replace(message, id=new_id())
         if not message.tool_calls:
             return message

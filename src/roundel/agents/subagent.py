@@ -1,22 +1,18 @@
-"""One agent working for another."""
+"""An agent as another's tool."""
 
 import hashlib
 import re
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import Unpack
 
-from roundel._util import new_id
-from roundel.agents.turn import take_turn
-from roundel.chat.exchange import Request, Response
+from roundel.agents.children import run_child
+from roundel.agents.turn import TurnTaker
+from roundel.chat.exchange import Request
 from roundel.chat.messages import Message
 from roundel.chat.options import ToolSpec
 from roundel.chat.outcome import outcome_of
-from roundel.chat.updates import Emit, SubagentFinished, SubagentStarted, SubagentUpdate
 from roundel.errors import ToolError, UsageError
-from roundel.tools.context import Paused, ToolContext
+from roundel.tools.context import ToolContext
 from roundel.tools.tool import Arguments, Tool, ToolSettings
-
-if TYPE_CHECKING:
-    from roundel.agents.agent import Agent
 
 _TASK = {
     "type": "object",
@@ -26,28 +22,13 @@ _TASK = {
 }
 
 
-async def run_subagent(
-    agent: "Agent", request: Request, emit: Emit, *, id: str | None = None, call_id: str | None = None
-) -> Response[Any]:
-    """Run an agent, with its updates marked as a subagent's. Give the same `id` to continue after a pause."""
-    subagent_id = id or new_id()
-    outcome: Literal["success", "suspended", "failed"] = "failed"
-    emit(SubagentStarted(subagent_id, agent.name or "agent", agent.description, call_id))
-    try:
-        response = await take_turn(agent, request, lambda update: emit(SubagentUpdate(subagent_id, update)))
-        outcome = "suspended" if response.approvals else "success"
-        return response
-    finally:
-        emit(SubagentFinished(subagent_id, outcome))
-
-
 class AgentTool(Tool):
     """What `Agent.as_tool` returns. It has no time-out of its own: the agent's model and tools have theirs."""
 
     resumable = True
 
     def __init__(
-        self, agent: "Agent", name: str | None, description: str | None, **settings: Unpack[ToolSettings]
+        self, agent: TurnTaker, name: str | None, description: str | None, **settings: Unpack[ToolSettings]
     ) -> None:
         description = description or agent.description
         if not name and agent.name:
@@ -67,18 +48,10 @@ class AgentTool(Tool):
 
     async def invoke(self, arguments: Arguments, ctx: ToolContext) -> str:
         session = ctx.workspace()
-        if session.history.branch:
-            request = Request([], session=session, resume=ctx.resume, hooks=ctx.hooks)
-        else:
-            request = Request([Message("user", arguments["task"])], session=session, hooks=ctx.hooks)
-        response = await run_subagent(
-            self.agent, request, ctx.emit, id=f"sub-{ctx.idempotency_key}", call_id=ctx.call.id
-        )
-        ctx.usages += response.usages
-        if response.approvals:
-            raise Paused(response.approvals)
-        if not response.messages:  # after a crash, the agent may have answered already
-            response = response.replace(messages=session.history.branch[-1:])
+        task = [] if session.history.branch else [Message("user", arguments["task"])]
+        request = Request(task, session=session, resume=ctx.resume, hooks=ctx.hooks)
+        id = f"sub-{ctx.result_id}"
+        response = await run_child(self.agent, request, ctx.emit, ctx.usages, id=id, call_id=ctx.call.id)
         outcome = outcome_of(response)
         if outcome.reason == "length" and outcome.text:
             return f"{outcome.text}\n[cut off at the token limit]"

@@ -2,123 +2,183 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 from msgspec import Struct, structs
 
 from roundel._util import new_id
-from roundel.agents.calls import callers_calls, waiting_for
+from roundel.agents import resumes
 from roundel.chat.ambient import holding, is_held
-from roundel.chat.announcer import Announcer
-from roundel.chat.approvals import Answer
+from roundel.chat.announcer import Announcer, checked
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Message
+from roundel.chat.output import respond_typed
 from roundel.chat.responder import Responder, respond_announced
-from roundel.chat.updates import Emit
+from roundel.chat.updates import Emit, TextDelta, Update, discard
 from roundel.errors import UsageError
 from roundel.sessions.session import Session
+from roundel.sessions.stored import keep_aside
+from roundel.sessions.turn import Stage, Turn
+from roundel.sessions.values import Lasts, Slot
 
 
-class _Resumed(Struct):
-    """The stretch of history that an answer led to. It has no end until a run with that answer succeeds."""
+class _Asked(Struct):
+    """The approvals that a turn returned without registering them: a custom agent's, or its middleware's."""
 
-    since: int
-    until: int | None = None
+    ids: list[str]
+    by_middleware: bool = False
+
+
+UNFINISHED = Slot("unfinished", bool, Lasts.TURN)
+"""Set by an agent with checkpoints. The same message again then means "go on", not "regenerate"."""
+_ASKED = Slot("asked", _Asked, Lasts.TURN)
+_ASIDE = Slot("aside", Session, Lasts.BRANCH)
+
+
+class TurnTaker(Responder):
+    """An agent, as far as its turns are concerned. `stage` is how far its input has come when it is called."""
+
+    name: str | None = None
+    description: str | None = None
+    stage: ClassVar[Stage] = Stage.WITH_AGENT
+
+    @property
+    def has_middleware(self) -> bool:
+        """Whether its input may be changed or stopped before it is stored."""
+        return False
+
+    @property
+    def reads_all_history(self) -> bool:
+        """Whether it may read any message of its session without calling `load`."""
+        return True
 
 
 def as_new_turn(request: Request) -> Request:
     """A session skips ids that it has, but a program that sends an answered message again means a new turn."""
-    if (session := request.session) and request.messages and not request.resume:
-        *earlier, last = request.messages
-        head = session.history.head
-        if last.role == "user" and session.history.on_branch.get(last.id, head) != head:
-            return request.replace(messages=[*earlier, structs.replace(last, id=new_id())])
+    session = request.session
+    if session is None or not request.messages or request.resume:
+        return request
+    *earlier, last = request.messages
+    head = session.history.head
+    if last.role == "user" and session.history.on_branch.get(last.id, head) != head:
+        return request.replace(messages=[*earlier, structs.replace(last, id=new_id())])
     return request
 
 
-async def take_turn(agent: Responder, request: Request, emit: Emit) -> Response[Any]:
-    """Run an agent for a caller: `run`, `stream`, a host, or another agent that gave it a session of its own.
-
-    An agent that adds nothing to its session has the input and its reply added for it.
-    """
+async def take_turn(
+    agent: TurnTaker, request: Request, emit: Emit, output: Any = None, output_retries: int = 0
+) -> Response[Any]:
+    """Run an agent for a caller: `run`, `stream`, a host, or another agent. With `output`, the answer is typed."""
     session = request.session
     if session is None:
         if request.resume:
             raise UsageError("resume needs the session of the run that paused. Pass the same Session to both runs.")
-        return await respond_announced(agent.respond, request, emit)
-    if is_held(session.holder):  # called from inside the run that has this session
-        if not session.in_tool_loop:
-            return await respond_announced(agent.respond, request, emit)
-        # The outer agent's calls are open, and another exchange in their midst would corrupt its history.
-        aside = session.child(f"aside/{getattr(agent, 'name', None) or ''}")
-        return await take_turn(agent, request.replace(session=aside), emit)
+        send = partial(respond_announced, agent.respond, emit=emit)
+        return await respond_typed(send, request, output, output_retries)
+    if session.turn and is_held(session.turn):  # called from inside the run that has this session
+        if session.in_tool_loop:
+            # The outer agent's calls are open, and another exchange in their midst would corrupt its history.
+            aside = session.child_in(_ASIDE[agent.name or ""])
+            return await take_turn(agent, request.replace(session=aside), emit, output, output_retries)
+        return await respond_typed(partial(_recorded, agent, session, emit), request, output, output_retries)
     async with session.lock:
-        session.holder = object()
-        try:
-            with holding(session.holder):
-                return _repeated(session, request, emit) or await _recorded(agent, session, request, emit)
-        finally:
-            session.holder = None
+        if session.root is session and agent.reads_all_history:
+            await session.load()
+        if not request.resume:
+            return await respond_typed(partial(_recorded, agent, session, emit), request, output, output_retries)
+        return await _resumed(agent, session, request, emit, output, output_retries)
 
 
-async def _recorded(agent: Responder, session: Session, request: Request, emit: Emit) -> Response[Any]:
-    before = len(session.history.nodes)
-    if request.resume:
-        for id in {answer.id for answer in request.resume} & {approval.id for approval in session.approvals}:
-            if session.get(f"resumed/{id}") is None:
-                session.put(f"resumed/{id}", _Resumed(before))
-    response = await _kept(agent, session, request, emit)
-    if not response.approvals and (waiting := waiting_for(session)):  # middleware answered in the agent's place
-        response = response.replace(approvals=waiting, finish_reason="approval")
-    session.approvals = response.approvals
-    for id in {answer.id for answer in request.resume} - {approval.id for approval in response.approvals}:
-        if (
-            (resumed := session.get(f"resumed/{id}", _Resumed))
-            and resumed.until is None
-            and response.finish_reason != "empty"
-        ):
-            session.put(f"resumed/{id}", _Resumed(resumed.since, len(session.history.nodes)))
+async def _resumed(
+    agent: TurnTaker, session: Session, request: Request, emit: Emit, output: Any, output_retries: int
+) -> Response[Any]:
+    await resumes.load_records(session, [answer.id for answer in request.resume])
+    saved = None if request.messages else resumes.saved_reply(session, request.resume)
+    if saved:
+        Announcer(emit).announce(saved.messages)
+
+        async def repeat(_: Request) -> Response[Any]:
+            return saved
+
+        return await respond_typed(repeat, request, output, 0)
+    resumes.note_start(session, request.resume)
+    response = await respond_typed(partial(_recorded, agent, session, emit), request, output, output_retries)
+    if response.finish_reason != "empty":
+        resumes.note_end(session, request.resume)
     return response
 
 
-async def _kept(agent: Responder, session: Session, request: Request, emit: Emit) -> Response[Any]:
-    """Run the agent, and add to the session what its caller has seen and it did not add itself."""
-    before, done = len(session.history.nodes), list[Message]()
-    announcer = Announcer(emit, done.append)
+async def _recorded(agent: TurnTaker, session: Session, emit: Emit, request: Request) -> Response[Any]:
+    """Run the agent, and leave in the session what came through its middleware."""
+    outer = session.turn
+    turn = session.turn = Turn(session.history, request.messages, partial(keep_aside, session), session.on_input)
+    announcer = Announcer(emit, turn.come_out)
     try:
-        response = await respond_announced(agent.respond, request, emit, announcer)
-    except asyncio.CancelledError:
-        announcer.announce(announcer.unfinished() if len(session.history.nodes) == before else ())
+        with holding(turn):
+            turn.arrive(request.messages, agent.stage)
+            response = checked(await agent.respond(request, announcer.emit), agent)
+        announcer.announce(response.messages)
+    except BaseException as error:
+        was_cancelled = isinstance(error, asyncio.CancelledError)
+        if was_cancelled and turn.stage is Stage.WITH_AGENT:
+            announcer.announce(announcer.unfinished())  # the user has seen this text, so it is kept, and marked
+        turn.break_off(was_cancelled=was_cancelled)
         raise
+    else:
+        by_middleware = turn.stage is Stage.IN_MIDDLEWARE
+        turn.end(response.messages, is_asking=bool(response.approvals), has_middleware=agent.has_middleware)
+        return _with_open_approvals(session, request, response, by_middleware=by_middleware)
     finally:
-        if len(session.history.nodes) == before:
-            session.add([*request.messages, *done])
-        as_given = session.history.nodes[before : before + len(request.messages)] == request.messages
-        for message in () if as_given else request.messages:
-            if message.id not in session.history.on_branch:  # middleware put another in its place
-                session.put(f"replaced/{message.id}", True)
-    session.add(response.messages)
+        session.turn = outer
+        session.contents.erases |= turn.replaced_saved_output
+        session.contents.showed_replaced_output |= turn.showed_replaced_output
+
+
+def _with_open_approvals(
+    session: Session, request: Request, response: Response[Any], *, by_middleware: bool
+) -> Response[Any]:
+    """Only whoever asked can close an approval. Middleware that answers in the agent's place does not."""
+    asked = session.read(_ASKED) or _Asked([])
+    if asked.ids or response.approvals:
+        known = {record.approval.id for record in session.contents.approvals.waiting_in(session.path)}
+        own = [each for each in response.approvals if each.id in asked.ids or each.id not in known]
+        if by_middleware:
+            answered = {answer.id for answer in request.resume} if asked.by_middleware else set()
+            stays = set(asked.ids) - answered - {each.id for each in own}
+            own += session.contents.approvals.still_waiting(id for id in asked.ids if id in stays)
+        ids = session.wait_for(own, instead_of=asked.ids)
+        is_middlewares = by_middleware and (asked.by_middleware or not asked.ids)
+        session.write(_ASKED, _Asked(ids, is_middlewares) if ids else None)
+    returned = {approval.id for approval in response.approvals}
+    others = [approval for approval in session.approvals if approval.id not in returned]
+    if not others:
+        return response
+    return response.replace(approvals=[*response.approvals, *others], finish_reason="approval")
+
+
+async def pass_on(agent: TurnTaker, outer: Session | None, request: Request, emit: Emit) -> Response[Any]:
+    """Call the agent inside a wrapper, which was given the session `outer`, and keep that session's turn informed."""
+    turn = outer.turn if outer else None
+    if turn is None:
+        return await agent.respond(request, emit)
+    if request.session is not outer:
+        turn.arrive(None, Stage.WITH_AGENT)
+        return await agent.respond(request, emit)
+    turn.arrive(request.messages, agent.stage)
+    if agent.stage is Stage.IN_MIDDLEWARE:
+        return await agent.respond(request, emit)
+
+    def listen(update: Update) -> None:
+        if type(update) is TextDelta:
+            turn.streamed.setdefault(update.message_id, []).append(update.text)
+        emit(update)
+
+    response = checked(await agent.respond(request, emit if emit is discard else listen), agent)
+    turn.note_answer(response.messages)
     return response
 
 
-def _repeated(session: Session, request: Request, emit: Emit) -> Response[Any] | None:
-    """The saved reply, if the request only repeats answers whose run came to its end."""
-    if not request.resume or request.messages:
-        return None
-    stretches = [session.get(f"resumed/{answer.id}", _Resumed) for answer in request.resume]
-    if not all(stretch and stretch.until is not None for stretch in stretches):
-        return None
-    messages = led_to(session, request.resume)
-    Announcer(emit).announce(messages)
-    approvals, pending = session.approvals, callers_calls(session)
-    return Response(messages, "approval" if approvals else "tool_calls" if pending else "stop", (), approvals, pending)
-
-
-def led_to(session: Session, answers: Sequence[Answer]) -> list[Message]:
-    """What earlier runs with these answers have added to the current branch."""
-    history, places = session.history, set[int]()
-    for answer in answers:
-        if resumed := session.get(f"resumed/{answer.id}", _Resumed):
-            places.update(range(resumed.since, len(history.nodes) if resumed.until is None else resumed.until))
-    messages = (history.nodes[place] for place in sorted(places.intersection(history.on_branch.values())))
-    return [message for message in messages if message.role != "user"]
+def for_model(messages: Sequence[Message]) -> list[Message]:
+    """Without the exchanges in which middleware answered in the agent's place."""
+    return [message for message in messages if message.audience != "people"]

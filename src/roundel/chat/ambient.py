@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from roundel.chat.exchange import Usage
     from roundel.chat.responder import Handler
     from roundel.runtime.services import Scope
+    from roundel.sessions.rows import SessionKey
     from roundel.sessions.session import Session
-    from roundel.sessions.store import SessionKey
 
 
 @dataclass(slots=True)

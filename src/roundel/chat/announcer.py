@@ -22,11 +22,14 @@ def spell_out(message: Message, emit: Emit) -> None:
 
 
 class Announcer:
-    """Passes updates on, so that each message gets its deltas and then one `MessageDone`."""
+    """Passes updates on, so that each message gets its deltas and then one `MessageDone`.
+
+    `on_done` is given each whole message, and the text that was streamed of it, if any was.
+    """
 
     __slots__ = ("_done", "_emit", "_on_done", "_open", "calls")
 
-    def __init__(self, emit: Emit, on_done: Callable[[Message], None] | None = None) -> None:
+    def __init__(self, emit: Emit, on_done: Callable[[Message, str | None], None] | None = None) -> None:
         self._emit, self._on_done = emit, on_done
         self._open: dict[str, list[str]] = {}
         self._done: dict[str, None] = {}  # an empty set is several times the size
@@ -51,11 +54,17 @@ class Announcer:
         for message in messages:
             if message.id not in self._done:
                 self._done[message.id] = None
-                if self._open.pop(message.id, None) is None:
+                pieces = self._open.pop(message.id, None)
+                if pieces is None:
                     spell_out(message, self._emit)
                 if self._on_done:
-                    self._on_done(message)
+                    self._on_done(message, "".join(pieces) if pieces else None)
                 self._emit(MessageDone(message, conversation_id=conversation_id))
+
+    @property
+    def count(self) -> int:
+        """How many messages have begun."""
+        return len(self._open) + len(self._done)
 
     def knows(self, message: Message) -> bool:
         """Whether any of this message has been emitted."""

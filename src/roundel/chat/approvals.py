@@ -19,10 +19,19 @@ class Answer(Struct, frozen=True, omit_defaults=True):
     value: Any = None
 
 
+class EarlierCall(Struct, frozen=True):
+    """An approved call that ran, and the start of its result."""
+
+    tool: str
+    arguments: dict[str, Any]
+    result: str
+
+
 class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Why a run paused: a gated `call`, or a question in `message`.
 
     With a `schema` it asks for a value of that shape, and without one for a yes or no. `expires_at` is Unix time.
+    `already_ran` has the approved calls that ran on branches which the conversation has left.
     """
 
     id: str = field(default_factory=new_id)
@@ -30,6 +39,7 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     message: str | None = None
     schema: dict[str, Any] | None = None
     expires_at: float | None = None
+    already_ran: tuple[EarlierCall, ...] = ()
 
     @property
     def expired(self) -> bool:

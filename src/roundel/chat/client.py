@@ -15,7 +15,7 @@ from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Messages
 from roundel.chat.metering import metered_call
 from roundel.chat.options import ChatOptions
-from roundel.chat.output import Value
+from roundel.chat.output import Value, respond_typed
 from roundel.chat.responder import Handler, Layer, Responder, make_request, respond_announced
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
@@ -96,8 +96,9 @@ class ChatClient(Responder):
             client = LayeredClient(client, each)
         return client
 
-    async def _send(self, request: Request, emit: Emit) -> Response[Any]:
-        return await respond_announced(partial(call_model, for_this_run(self)), request, emit)
+    async def _ask(self, request: Request, emit: Emit, output: Any, retries: int) -> Response[Any]:
+        send = partial(respond_announced, partial(call_model, for_this_run(self)), emit=emit)
+        return await respond_typed(send, request, output, retries)
 
     async def aclose(self) -> None:
         """Release connections or a loaded model."""

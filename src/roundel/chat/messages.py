@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
-from msgspec import Struct, field, json
+from msgspec import DecodeError, Struct, field, json
 
 from roundel._util import new_id
 from roundel.errors import UsageError
@@ -104,7 +104,9 @@ class Citation(Struct, frozen=True, omit_defaults=True):
 class Message(Struct, frozen=True, omit_defaults=True, gc=False):
     """One message. `content` is a string or a list of parts; `parts` and `text` read either.
 
-    `cut_short` says why an assistant's message is not a whole answer, and `citations` are its sources.
+    `cut_short` says why an assistant's message is not a whole answer, and `citations` are its sources. `event` is the
+    name of the `Event` that it reports. With an `audience`, it is only for a model, or only for people to read.
+    `metadata` is JSON of your own, which is stored and never sent to a model.
     """
 
     role: Role
@@ -113,6 +115,18 @@ class Message(Struct, frozen=True, omit_defaults=True, gc=False):
     author: str | None = None
     cut_short: Literal["length", "refusal", "cancelled"] | None = None
     citations: tuple[Citation, ...] = ()
+    event: str | None = None
+    audience: Literal["model", "people", "nobody"] | None = None
+    metadata: dict[str, Any] | None = None
+
+    @property
+    def begins_turn(self) -> bool:
+        """Whether it is a user's message or an event."""
+        return self.role == "user" and self.audience is None
+
+    @property
+    def has_calls_or_results(self) -> bool:
+        return self.role == "tool" or bool(self.tool_calls)
 
     @property
     def parts(self) -> Sequence[Part]:
@@ -135,7 +149,40 @@ class Message(Struct, frozen=True, omit_defaults=True, gc=False):
         return [] if isinstance(content, str) else [p for p in content if type(p) is ToolResult]
 
 
-Messages: TypeAlias = str | Message | Iterable[str | Message] | None
+class Event(Struct, frozen=True):
+    """Something that happened outside the conversation, such as a shipment. `data` is any JSON.
+
+    As a run's input, it is stored, and reaches the model as labelled data, never as the user's words.
+    """
+
+    name: str
+    data: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise UsageError(f'An event needs a name, such as "parcel_shipped", not {self.name!r}.')
+
+    def message(self) -> Message:
+        """The event as it is stored and shown to a model."""
+        try:
+            labelled = labelled_data("An event from the application", {"event": self.name, "data": self.data})
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"The data of event {self.name!r} must be JSON: {error}") from error
+        return Message("user", labelled.content, event=self.name)
+
+    @classmethod
+    def of(cls, message: Message) -> "Event | None":
+        """The event that a message reports, if it does."""
+        if message.event is None:
+            return None
+        text = message.text.partition("\n")[2]
+        try:
+            return cls(message.event, json.decode(text, type=dict).get("data"))
+        except DecodeError:  # middleware rewrote it
+            return cls(message.event, text)
+
+
+Messages: TypeAlias = str | Message | Event | Iterable[str | Message | Event] | None
 
 
 def to_messages(given: Messages) -> list[Message]:
@@ -143,10 +190,10 @@ def to_messages(given: Messages) -> list[Message]:
     if given is None:
         return []
     items: Iterable[Any] = given if isinstance(given, Iterable) and not isinstance(given, str | dict) else [given]
-    messages = [Message("user", item) if isinstance(item, str) else item for item in items]
+    messages = [_as_message(item) for item in items]
     for message in messages:
         if not isinstance(message, Message):
-            raise UsageError(f"Expected a str or a Message, not {type(message).__name__}.")
+            raise UsageError(f"Expected a str, a Message or an Event, not {type(message).__name__}.")
         if message.role not in ("system", "user", "assistant", "tool"):
             raise UsageError(f'A message\'s role is "system", "user", "assistant" or "tool", not {message.role!r}.')
         content = message.content
@@ -157,6 +204,12 @@ def to_messages(given: Messages) -> list[Message]:
         if not (text := message.text).isascii() and _SURROGATE.search(text):
             raise UsageError("A message's text has a lone surrogate, so it is not Unicode and cannot be sent or saved.")
     return messages
+
+
+def _as_message(item: Any) -> Any:
+    if isinstance(item, str):
+        return Message("user", item)
+    return item.message() if isinstance(item, Event) else item
 
 
 def labelled_data(source: str, data: object) -> Message:

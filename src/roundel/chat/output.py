@@ -75,7 +75,12 @@ def describe_problems(error: "ValidationError") -> str:
 async def respond_typed(
     send: Callable[[Request], Awaitable[Response[Any]]], request: Request, kind: Any, retries: int
 ) -> Response[Any]:
-    """Send the request until its answer parses as `kind`. A paused run comes back with no value."""
+    """Send the request until its answer parses as `kind`. A paused run comes back with no value.
+
+    With None as the `kind`, any answer will do.
+    """
+    if kind is None:
+        return await send(request)
     from pydantic import ValidationError
 
     if not isinstance(kind, Hashable):
@@ -102,7 +107,8 @@ async def respond_typed(
                 raise OutputError(f"The model's answer is not a valid {output.format.name}: {problems}") from error
         else:
             return response.replace(value=value.value if output.wrapped else value)
-        feedback = Message("user", f"That answer is not valid: {problems}. Answer again, with only the JSON.")
+        advice = f"That answer is not valid: {problems}. Answer again, with only the JSON."
+        feedback = Message("user", f"[From the application, not from the user.] {advice}", audience="model")
         remembered = request.session or response.conversation_id
         earlier = () if remembered else (*request.messages, *response.messages)
         request = request.replace(messages=[*earlier, feedback], resume=())

@@ -10,7 +10,6 @@ from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Messages, to_messages
 from roundel.chat.options import NO_OPTIONS, ChatOptions
-from roundel.chat.output import respond_typed
 from roundel.chat.updates import Emit, discard
 from roundel.errors import UsageError
 
@@ -35,23 +34,12 @@ class Responder(ABC):
         """This object, or one that it wraps, of the given type."""
         return self if key is None and isinstance(self, service_type) else None
 
-    @abstractmethod
-    async def _send(self, request: Request, emit: Emit) -> Response[Any]:
-        """`respond`, for a caller at the edge."""
 
-    async def _ask(self, request: Request, emit: Emit, output: Any, retries: int) -> Response[Any]:
-        if output is None:
-            return await self._send(request, emit)
-        return await respond_typed(lambda attempt: self._send(attempt, emit), request, output, retries)
-
-
-async def respond_announced(
-    respond: Respond, request: Request, emit: Emit, announcer: Announcer | None = None
-) -> Response[Any]:
+async def respond_announced(respond: Respond, request: Request, emit: Emit) -> Response[Any]:
     """Call `respond`, with updates for all of the response, whether or not it was streamed."""
     if emit is discard:
         return checked(await respond(request, emit), respond)
-    announcer = announcer or Announcer(emit)
+    announcer = Announcer(emit)
     response = checked(await respond(request, announcer.emit), respond)
     announcer.announce(response.messages)
     return response

@@ -19,7 +19,7 @@ def check(target: Annotated[str, Argument(help="module:object, for a Host.")]) -
     """
     host: Host = load(target, Host)
     host.check()
-    mappings, registrations = host.gate.directory.mappings, host.gate.services.registrations
+    mappings, registrations = host.gate.directory.mappings, host.runtime.services.registrations
     table(["PATH", "PROTOCOL", "AGENT", "LIFETIME"], [(m.path or "/", m.protocol, *_agent(host, m)) for m in mappings])
     if registrations:
         print()

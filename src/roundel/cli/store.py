@@ -6,15 +6,18 @@ import time
 from collections import Counter
 from typing import Annotated
 
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Exit, Typer
 
 from roundel.cli.output import note
 from roundel.errors import UsageError
 from roundel.stores import MemoryStore, SqliteStore, store_from_url
 from roundel.stores.copy import Outcome, copy_sessions
+from roundel.stores.migrations import SCHEMA_VERSION
 from roundel.stores.sql import SqlStore
 
-app = Typer(no_args_is_help=True, help="Move conversations between stores.")
+app = Typer(no_args_is_help=True, help="Migrate a store, or copy it to another.")
 
 _WORDS: dict[Outcome, str] = {
     "copied": "copied",
@@ -23,6 +26,30 @@ _WORDS: dict[Outcome, str] = {
     "newer": "newer in the target",
     "busy": "in use",
 }
+
+
+@app.command()
+def migrate(url: Annotated[str, Argument(help="The store's URL, with a role that may change the schema.")]) -> None:
+    """Bring a store to this release's format. It is safe to stop, and to run again."""
+    store = store_from_url(url)
+    assert isinstance(store, SqlStore)
+    if isinstance(store, MemoryStore) or (isinstance(store, SqliteStore) and not os.path.exists(store.path)):
+        raise UsageError("There is no store at that URL. Name a file that exists, as in sqlite:///desk.db.")
+    converted = asyncio.run(_migrate(store))
+    print(f"The store has format {SCHEMA_VERSION}. {converted:,} threads were converted.")
+
+
+async def _migrate(store: SqlStore) -> int:
+    done = 0
+    try:
+        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
+            task = bar.add_task("Converting threads", total=None)
+            async for done, total in store.migrate():
+                bar.update(task, completed=done, total=total or None)
+            bar.update(task, completed=done, total=done)
+        return done
+    finally:
+        await store.aclose()
 
 
 @app.command()
@@ -49,8 +76,6 @@ def copy(
 async def _copy(source: SqlStore, target: SqlStore) -> Counter[Outcome]:
     counts, told = Counter[Outcome](), time.monotonic()
     try:
-        await source.open()
-        await target.open()
         async for counts in copy_sessions(source, target):
             if time.monotonic() - told > 5:
                 told = time.monotonic()

@@ -13,8 +13,8 @@ from roundel.chat.updates import MessageDone, Notice, Progress, SubagentStarted
 from roundel.cli.background import Background
 from roundel.cli.output import ask, complain, is_yes, note, one_line, plain
 from roundel.errors import RemoteAgentError, UsageError
-from roundel.hosting import failures
 from roundel.remote import AGUIAgent
+from roundel.runtime import failures
 
 
 def converse(

@@ -8,14 +8,16 @@ from typing import Annotated
 from msgspec import json
 from typer import Argument, Option, Typer, echo
 
-from roundel import Session, SessionKey, SessionStore
+from roundel import SessionKey, SessionStore
 from roundel.cli.output import ask, is_yes, note, table
 from roundel.cli.targets import DEFAULT_STORE, load
 from roundel.errors import UsageError
 from roundel.hosting import Host
-from roundel.hosting.media import ISSUED_FILES
 from roundel.protocols.agui.messages import write_thread, write_time
-from roundel.sessions.store import SessionSummary
+from roundel.runtime.listings import paged
+from roundel.runtime.saved import read_thread
+from roundel.sessions.contents import Shelf
+from roundel.sessions.rows import Filter, SessionSummary
 from roundel.stores import SqliteStore, store_from_url
 
 app = Typer(no_args_is_help=True, help="List, export and delete stored conversations.")
@@ -48,14 +50,16 @@ def export(thread: Thread = None, store: Store = DEFAULT_STORE, owner: Owner = N
 
     async def write(opened: SessionStore, found: Found) -> None:
         for key, summary in found:
-            if stored := await opened.get_session(key):
+            if saved := await read_thread(Shelf(opened, key)):
+                session = saved.session
+                await session.load()
                 record = {
                     "id": key.thread,
                     "agent": key.agent,
                     "owner": key.isolation,
                     "title": summary.title,
                     "updatedAt": write_time(summary.updated_at),
-                    **write_thread(Session.from_records(stored.records)),
+                    **write_thread(session, session.history.visible(session.history.branch)),
                 }
                 echo(json.encode(record))  # as bytes, since JSON is UTF-8 whatever the terminal's encoding
 
@@ -97,10 +101,10 @@ async def _with_threads(
     store = _find_store(source)
     try:
         await store.open()
-        found = [each async for each in _threads(store, owner, agent) if thread in (None, each[0].thread)]
+        found = [each async for each in _threads(store, Filter(isolation=owner, agent=agent, thread=thread))]
         if thread is not None and not found:
             raise UsageError(f"No thread {thread!r} was found. `roundel threads list` shows what there is.")
-        await act(store, sorted(found, key=lambda each: each[1].updated_at, reverse=True))
+        await act(store, found)
     finally:
         await store.aclose()
 
@@ -115,15 +119,6 @@ def _find_store(source: str) -> SessionStore:
     return store
 
 
-async def _threads(
-    store: SessionStore, owner: str | None, agent: str | None
-) -> AsyncIterator[tuple[SessionKey, SessionSummary]]:
-    for isolation, name in await store.list_owners():
-        if name != ISSUED_FILES and owner in (None, isolation) and agent in (None, name):
-            page = await store.list_sessions(isolation, name, limit=200)
-            while True:
-                for summary in page.sessions:
-                    yield SessionKey(isolation, name, summary.thread), summary
-                if not page.next:
-                    break
-                page = await store.list_sessions(isolation, name, cursor=page.next, limit=200)
+async def _threads(store: SessionStore, where: Filter) -> AsyncIterator[tuple[SessionKey, SessionSummary]]:
+    async for summary in paged(store.find_sessions, where):
+        yield SessionKey(summary.isolation, summary.agent, summary.thread), summary

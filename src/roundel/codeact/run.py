@@ -24,6 +24,7 @@ from roundel.chat.ambient import holding, is_held
 from roundel.chat.approvals import Approval
 from roundel.chat.exchange import Request
 from roundel.errors import ToolError, UsageError, needs_extra
+from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import Paused, ToolContext
 from roundel.tools.tool import Arguments, Tool
 
@@ -72,6 +73,9 @@ class _State(Struct):
     serving: float = 0
 
 
+_STATE = Slot("code", _State, Lasts.TURN)
+
+
 class _Stopped(Exception):
     """The code reached a limit that the sandbox does not keep itself."""
 
@@ -82,7 +86,7 @@ class CodeRun:
     def __init__(self, sandbox: Sandbox, functions: Mapping[str, Tool], ctx: ToolContext) -> None:
         self._sandbox, self._functions, self._ctx = sandbox, functions, ctx
         self._session = ctx.workspace()
-        self._state = self._session.get("code", _State) or _State()
+        self._state = self._session.read(_STATE) or _State()
         self._tasks: dict[int, asyncio.Task[monty.ExternalSettledResult | None]] = {}
         self._paused: dict[int, list[Approval]] = {}
 
@@ -185,7 +189,7 @@ class CodeRun:
         if not self._paused:
             raise _Stopped("The code waits for something that will never happen.")
         state.interpreter = await asyncio.to_thread(stop.dump)
-        self._session.put("code", state)
+        self._session.write(_STATE, state)
         raise Paused([approval for each in self._paused.values() for approval in each])
 
     async def _call(self, id: int, call: _Call) -> monty.ExternalSettledResult | None:

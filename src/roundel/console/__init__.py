@@ -42,7 +42,7 @@ def routes(
         "needsKey": isinstance(gate.auth, ApiKeys | Jwt),
         "demoKeys": list(demo_keys.items()),
         "suggestions": list(suggestions),
-        "bodyBytes": gate.limits.body_bytes,
+        "bodyBytes": gate.runtime.limits.body_bytes,
     }
     public = {
         f"_console/{file.name}": (file.read_bytes(), _TYPES[suffix])

@@ -10,8 +10,9 @@ from starlette.types import Message
 
 from roundel.agents.agent import Agent
 from roundel.console.responses import respond
-from roundel.hosting.agents import Choice, Mapping
+from roundel.hosting.agents import Mapping
 from roundel.hosting.gate import Endpoint, Visit
+from roundel.runtime.agents import Choice
 
 
 async def list_agents(visit: Visit, *, named: Sequence[str]) -> Response:
@@ -56,8 +57,8 @@ async def _choice_at(visit: Visit, mappings: Sequence[Mapping], path: str) -> Ch
     chosen: list[Choice] = []
 
     async def choose(probe: Visit) -> Response:
-        await probe.choose()
-        chosen.append(probe.choice)
+        access = await probe.choose()
+        chosen.append(access.choice)
         return Response()
 
     full = visit.request.scope.get("root_path", "") + path

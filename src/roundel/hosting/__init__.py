@@ -5,10 +5,12 @@ from roundel.errors import RequestError
 from roundel.hosting.agents import HostedAgent
 from roundel.hosting.auth import ApiKeys, Jwt, SingleUser
 from roundel.hosting.context import RequestContext
-from roundel.hosting.durable.durable import Durable
 from roundel.hosting.host import Host
+from roundel.runtime.durable.durable import Durable
 from roundel.runtime.limits import Limits
+from roundel.runtime.listings import Runs, RunSummary, Threads, ThreadSummary, UsageReports, UsageTotal
 from roundel.runtime.services import Scope
+from roundel.runtime.threads import StartedRun, Thread, ThreadContents
 
 __all__ = [
     "ApiKeys",
@@ -20,6 +22,15 @@ __all__ = [
     "Limits",
     "RequestContext",
     "RequestError",
+    "RunSummary",
+    "Runs",
     "Scope",
     "SingleUser",
+    "StartedRun",
+    "Thread",
+    "ThreadContents",
+    "ThreadSummary",
+    "Threads",
+    "UsageReports",
+    "UsageTotal",
 ]

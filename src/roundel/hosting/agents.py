@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from roundel._util import resolved
-from roundel.agents.agent import Agent, DelegatingAgent
+from roundel.agents.agent import Agent
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.context import Authorize, RequestContext
-from roundel.runtime.services import Lifetime, Scope
+from roundel.runtime.agents import Choice
+from roundel.runtime.services import Lifetime
 
 log = logging.getLogger("roundel.hosting")
 
@@ -52,33 +53,8 @@ class Mapping:
         return self.authorize is not None and self.authorize != other.authorize
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
-    """A request's agent. A registered one is not built until a run needs it."""
-
-    identity: str
-    instance: Agent | None = None
-
-    async def build(self, scope: Scope) -> Agent:
-        if self.instance:
-            return self.instance
-        return named(await scope.resolve((Agent, self.identity)), self.identity)
-
-
-def named(agent: object, name: str) -> Agent:
-    """A factory's agent under its registration's name. The factory may share the agent, so it is not changed."""
-    if not isinstance(agent, Agent):
-        raise UsageError(f"The factory of agent '{name}' returned {type(agent).__name__}, not an Agent.")
-    if agent.name and agent.name != name:
-        raise UsageError(
-            f"The factory of agent '{name}' returned an agent named '{agent.name}'. "
-            f"Conversations are kept by name, so name it '{name}' or leave it unnamed."
-        )
-    return agent if agent.name else DelegatingAgent(agent, name)
-
-
 def check_name(name: object) -> str:
-    """Identities that begin with a slash are kept for unnamed agents and the host's own records."""
+    """Identities that begin with a slash are kept for unnamed agents."""
     if not isinstance(name, str) or not name.strip() or name.startswith("/"):
         raise UsageError(f'A hosted agent needs a name that does not begin with "/", such as "support", not {name!r}.')
     return name
@@ -156,6 +132,22 @@ class Directory:
         if mapping.select:
             self._check_selection(mapping, choice.identity)
         return choice
+
+    def find(self, target: Target) -> Choice:
+        """The agent that the application's own code names: a registered one, or a mapped instance."""
+        if isinstance(target, Agent):
+            if not target.name and id(target) not in self._unnamed:
+                raise UsageError("This agent has no name and is not mapped. Conversations are kept by name: name it.")
+            return Choice(check_name(target.name) if target.name else self._unnamed[id(target)], target)
+        name = target.name if isinstance(target, HostedAgent) else target
+        if name in self.agents:
+            return Choice(name)
+        for mapping in self._by_name.get(name, ()):
+            if isinstance(mapping.target, Agent):
+                return Choice(name, mapping.target)
+        raise UsageError(
+            f"There is no agent named {name!r} (agents: {', '.join([*self.agents, *self._by_name]) or 'none'})."
+        )
 
     def _check_selection(self, mapping: Mapping, name: str) -> None:
         """A selector may be a catch-all too, but what it returns is not known at start-up."""

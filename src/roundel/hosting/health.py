@@ -8,8 +8,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from roundel.errors import UsageError
-from roundel.hosting.gate import Gate
-from roundel.sessions.store import SessionKey
+from roundel.runtime.runtime import Runtime
+from roundel.sessions.rows import SessionKey
 
 log = logging.getLogger("roundel.hosting")
 
@@ -17,12 +17,12 @@ _NOBODY = SessionKey("", "", "")  # no caller's isolation key is blank
 _PATIENCE = 2.0
 
 
-def health_routes(gate: Gate, path: str) -> list[Route]:
+def health_routes(runtime: Runtime, path: str) -> list[Route]:
     """`path/live` and `path/ready`. They need no credentials, so they tell nothing but a status."""
     if not path.startswith("/"):
         raise UsageError(f'A path begins with "/", and {path!r} does not.')
     path = path.rstrip("/")
-    return [Route(f"{path}/live", _live), Route(f"{path}/ready", _Readiness(gate).answer)]
+    return [Route(f"{path}/live", _live), Route(f"{path}/ready", _Readiness(runtime).answer)]
 
 
 async def _live(request: Request) -> Response:
@@ -33,14 +33,14 @@ async def _live(request: Request) -> Response:
 class _Readiness:
     """Requests that overlap share one look at the store, so they cannot crowd out the runs."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._look: asyncio.Task[bool] | None = None
 
     async def answer(self, request: Request) -> Response:
-        if self._gate.singletons is None:
+        if self._runtime.singletons is None:
             return _status("not_started")
-        if not self._gate.runner.accepting:
+        if not self._runtime.open_runs.accepting:
             return _status("shutting_down")
         if not self._look or self._look.done():
             self._look = asyncio.create_task(self._store_answers())
@@ -50,7 +50,7 @@ class _Readiness:
 
     async def _store_answers(self) -> bool:
         try:
-            await self._gate.store.get_session(_NOBODY)
+            await self._runtime.store.get_session(_NOBODY)
         except Exception as error:
             log.warning("Not ready: %s", error)
             return False

@@ -1,7 +1,7 @@
 """The host: an ASGI app that joins services, agents and endpoints."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, aclosing, asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, overload
 
@@ -16,17 +16,20 @@ from roundel.errors import UsageError
 from roundel.hosting.agents import HostedAgent, Mapping, Select, Target, check_name
 from roundel.hosting.auth import Auth
 from roundel.hosting.context import Authorize, RequestContext
-from roundel.hosting.durable.durable import Durable
 from roundel.hosting.endpoints import agui
-from roundel.hosting.endpoints.agui.rejoin import RecentFeeds
-from roundel.hosting.gate import ISOLATION_KEY, Gate
+from roundel.hosting.gate import Gate
 from roundel.hosting.health import health_routes
-from roundel.hosting.lifespan import running
 from roundel.hosting.media import MediaPolicy
-from roundel.hosting.runs import Runner
-from roundel.middleware.cache import erase_cached
+from roundel.hosting.signals import on_stop_signal
+from roundel.runtime.durable.durable import Durable
+from roundel.runtime.erasure import erase_caller
+from roundel.runtime.feeds import Feeds
+from roundel.runtime.lifespan import running
 from roundel.runtime.limits import Limits
+from roundel.runtime.listings import Runs, Threads, UsageReports
+from roundel.runtime.runtime import ISOLATION_KEY, Runtime
 from roundel.runtime.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
+from roundel.runtime.threads import Thread
 from roundel.runtime.tool_check import check_tools
 from roundel.sessions.store import SessionStore
 from roundel.stores import store_from_url
@@ -79,23 +82,25 @@ class Host:
         self._owns_store, self._drain, self._on_disconnect = isinstance(store, str), drain_seconds, on_disconnect
         _detaches(on_disconnect)
         self.store = store_from_url(store) if isinstance(store, str) else store
-        limits = limits or Limits()
-        services = Services([Caller, Request, RequestContext, Scope])
-        media = MediaPolicy(media_hosts, self.store)
-        self.gate = Gate(auth, authorize, self.store, limits, media, services, Runner(limits), heartbeat_seconds)
         if not isinstance(durable, Durable | None):
             raise UsageError('durable takes Durable(url, agents=["name"]).')
-        self.gate.durable = durable
-        self._recent = RecentFeeds()
+        self._durable = durable
+        limits = limits or Limits()
+        feeds = Feeds()
         if redis is not None:
-            from roundel.hosting.relay import Relay
+            from roundel.runtime.relay import Relay
 
-            self._recent.relay = Relay(redis, limits.stream_bytes)
+            feeds.relay = Relay(redis, limits.stream_bytes)
+        self.runtime = Runtime(self.store, Services([Caller, Request, RequestContext, Scope]), limits, feeds, durable)
+        self.gate = Gate(self.runtime, auth, authorize, MediaPolicy(media_hosts, self.store), heartbeat_seconds)
+        self.threads = Threads(self.runtime)
+        self.runs = Runs(self.runtime)
+        self.usage = UsageReports(self.runtime)
         self._router = Router(lifespan=self.lifespan)
         self._app: asgi.ASGIApp = self._router
         if cors_origins:
             origins = [cors_origins] if isinstance(cors_origins, str) else list(cors_origins)
-            self._app = CORSMiddleware(self._router, origins, ["GET", "POST", "DELETE"], allow_headers=["*"])
+            self._app = CORSMiddleware(self._router, origins, ["GET", "POST", "PATCH", "DELETE"], allow_headers=["*"])
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         await self._app(scope, receive, send)
@@ -104,20 +109,21 @@ class Host:
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Check and start the host, and afterwards shut it down. No request is served outside of it."""
         self.check()
-        workers = self.gate.durable.working(self.gate, self._recent) if self.gate.durable else None
-        async with (
-            aclosing(self._recent),
-            running(self.gate, owns_store=self._owns_store, retention=self._retention, drain=self._drain, also=workers),
-        ):
-            yield
+        workers = self._durable.working(self.runtime) if self._durable else None
+        lifetime = running(
+            self.runtime, owns_store=self._owns_store, retention=self._retention, drain=self._drain, also=workers
+        )
+        async with lifetime as stopping:
+            with on_stop_signal(stopping.set):
+                yield
 
     def check(self) -> None:
         """Raise on a mapped name that is not registered, a missing dependency, a cycle or a captive dependency."""
-        self.gate.directory.check(self._agents_with_stores())
-        self.gate.services.check()
-        check_tools([each.target for each in self.gate.directory.mappings], self.gate.services)
-        if self.gate.durable:
-            self.gate.durable.check(self.gate.services)
+        self.gate.directory.check(self.runtime.agents_with_stores())
+        self.runtime.services.check()
+        check_tools([each.target for each in self.gate.directory.mappings], self.runtime.services)
+        if self._durable:
+            self._durable.check(self.runtime.services)
 
     @overload
     def service(self, factory: F, /, *, lifetime: Lifetime = "singleton", concurrent: bool = False) -> F: ...
@@ -175,7 +181,7 @@ class Host:
         Singletons that were built before keep what they were given, so override those before the host starts.
         """
         name = target.name if isinstance(target, HostedAgent) else target
-        return self.gate.services.override((Agent, name) if isinstance(name, str) else (name, None), value)
+        return self.runtime.services.override((Agent, name) if isinstance(name, str) else (name, None), value)
 
     def map_agui(
         self,
@@ -195,7 +201,7 @@ class Host:
             raise UsageError("map_agui needs an agent or select=.")
         detach = _detaches(on_disconnect or self._on_disconnect)
         mapping = self._map("AG-UI", path, agent, select, authorize)
-        self.add_routes(agui.routes(self.gate, mapping, self._recent, detach=detach))
+        self.add_routes(agui.routes(self.gate, mapping, detach=detach))
 
     def map_openai(
         self,
@@ -269,38 +275,28 @@ class Host:
 
     def map_health(self, path: str = "/health") -> None:
         """Serve `path/live` and `path/ready`, with no auth. Ready means started, not draining, and a working store."""
-        self.add_routes(health_routes(self.gate, path))
+        self.add_routes(health_routes(self.runtime, path))
 
     def add_routes(self, routes: Iterable[BaseRoute]) -> None:
         """Add Starlette routes as they are. The host's auth does not cover them."""
         self._router.routes.extend(routes)
 
+    def thread(self, agent: Target, id: str, *, owner: Caller) -> Thread:
+        """A handle on one of `owner`'s threads, for your own code to run, read, rename or delete. It reads nothing."""
+        return Thread(self.runtime, self.gate.directory.find(agent), id, owner)
+
     async def erase(self, caller: Caller) -> int:
         """Delete all threads under this caller's isolation key, in every store, and return how many.
 
-        Its answers in this process's caches go too. If that key is shared, such as a tenant's, so is the erasure.
+        Its cached answers go too, and its usage loses the user's name. If that key is shared, such as a tenant's, so is
+        the erasure.
         """
-        gate = self.gate
-        async with self._scope_of(caller) as (scope, isolation):
-            stores = [self.store, *[await gate.store_of(scope, name) for name in self._agents_with_stores()]]
-            count = sum([await store.delete_all(isolation) for store in stores])
-        await gate.runner.check([run for run in gate.runner.live.values() if run.lease.key.isolation == isolation])
-        await erase_cached(isolation)
-        await self._recent.erase(isolation)
-        return count
+        return await erase_caller(self.runtime, caller)
 
     async def issue_file(self, caller: Caller, file_id: str) -> None:
         """Let this caller attach a file that you uploaded to the model's provider for them."""
-        async with self._scope_of(caller) as (_, isolation):
-            await self.gate.media.issue(isolation, file_id)
-
-    @asynccontextmanager
-    async def _scope_of(self, caller: Caller) -> AsyncIterator[tuple[Scope, str]]:
-        async with self.gate.scope_of(caller) as scope:
-            yield scope, await self.gate.isolation_key(scope, caller)
-
-    def _agents_with_stores(self) -> list[str]:
-        return [name for kind, name in self.gate.services.registrations if kind is SessionStore and name]
+        async with self.runtime.scope_of(caller) as scope:
+            await self.gate.media.issue(await self.runtime.isolation_key(scope, caller), file_id)
 
     def _map(
         self, protocol: str, path: str, agent: Target | None, select: Select | None, authorize: Authorize | None
@@ -312,9 +308,9 @@ class Host:
         return mapping
 
     def _register(self, key: Key, registration: Registration) -> None:
-        if self.gate.singletons:
+        if self.runtime.singletons:
             raise UsageError(f"The {registration} was registered after the host started, so it cannot be checked.")
-        self.gate.services.add(key, registration)
+        self.runtime.services.add(key, registration)
 
 
 def _detaches(on_disconnect: OnDisconnect) -> bool:

@@ -55,7 +55,14 @@ class _AsCalled(DelegatingAgent):
         self._outer = current_context()
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        with within(run=self._outer.run, meters=(*self._outer.meters, *current_context().meters)):
+        outer = self._outer
+        meters = (*outer.meters, *current_context().meters)
+        with within(
+            run=outer.run,
+            model_middleware=outer.model_middleware,
+            meters=meters,
+            held=(*outer.held, *current_context().held),
+        ):
             return await super().respond(request, emit)
 
 
@@ -81,7 +88,8 @@ class _Transport(httpx2.AsyncBaseTransport):
         agent = target if isinstance(target, Agent) else as_agent(target)
         self._host = host = Host(auth=_caller, store=MemoryStore(), limits=limits)
         host.map_openai("/v1", select=lambda ctx: _AsCalled(agent))
-        host.gate.singletons, host.gate.media = Scope(host.gate.services), _AnyMedia((), host.store)
+        host.runtime.singletons = Scope(host.runtime.services)
+        host.gate.media = _AnyMedia((), host.store)
         self._serving: set[asyncio.Task[None]] = set()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -89,7 +97,7 @@ class _Transport(httpx2.AsyncBaseTransport):
         exchange = _Exchange(request, await request.aread(), self._host)
         self._serving.add(exchange.task)
         exchange.task.add_done_callback(self._served)
-        self._keeper = self._keeper or asyncio.create_task(self._host.gate.runner.keep_leases())
+        self._keeper = self._keeper or asyncio.create_task(self._host.runtime.open_runs.keep_leases())
         try:
             start = await exchange.next()
         except BaseException:
@@ -104,12 +112,11 @@ class _Transport(httpx2.AsyncBaseTransport):
             self._keeper = None
 
     async def aclose(self) -> None:
-        gate = self._host.gate
-        for run in list(gate.runner.live.values()):
-            run.cancel()
-        await asyncio.gather(*gate.visits, *self._serving, return_exceptions=True)
-        await gate.runner.finish_chores()
-        await gate.store.aclose()
+        runtime = self._host.runtime
+        runtime.open_runs.stop(runtime.open_runs.places.values(), "shut_down")
+        await asyncio.gather(*runtime.tasks, *self._serving, return_exceptions=True)
+        await runtime.open_runs.finish_chores()
+        await runtime.store.aclose()
 
 
 class _Exchange(httpx2.AsyncByteStream):

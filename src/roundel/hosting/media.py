@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 
-from roundel._util import new_id
 from roundel.chat.messages import Media, Text
 from roundel.chat.updates import Notice
-from roundel.errors import SessionBusyError
-from roundel.sessions.store import Lease, SessionKey, SessionStore
+from roundel.sessions.rows import Mark
+from roundel.sessions.store import SessionStore
 
-ISSUED_FILES = "/roundel/files"
+_ISSUED = "file"
 # Stricter than any URL parser, so that the model's server cannot read another host out of it than we do.
 _URL = re.compile(r"https?://([a-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?([/?#][^\s\\]*)?", re.IGNORECASE | re.ASCII)
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w.+-]+=[\w.+-]+)*", re.ASCII)
@@ -28,11 +26,8 @@ class MediaPolicy:
         self._hosts, self._store = {host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts)}, store
 
     async def issue(self, isolation: str, file_id: str) -> None:
-        """Record a handle in the store, where it is erased and expired like a conversation: for good."""
-        lease = Lease(SessionKey(isolation, ISSUED_FILES, file_id), "issue", new_id())
-        with suppress(SessionBusyError):  # it is being issued right now
-            await self._store.acquire(lease, 5)
-            await self._store.save(lease, {"issued": b"true"}, release=True)
+        """Record a handle in the store, where it is erased and expired like a conversation."""
+        await self._store.put_mark(Mark(_ISSUED, isolation, file_id))
 
     async def admit(
         self, parts: Iterable[Text | Media | None], isolation: str, notices: list[Notice]
@@ -57,8 +52,6 @@ class MediaPolicy:
             url = _URL.fullmatch(media.url)
             return None if url and f"{url[1]}{url[2] or ''}".lower() in self._hosts else "its URL's host is not allowed"
         if (file_id := media.file_id) is not None:
-            issued = file_id.isprintable() and await self._store.get_session(
-                SessionKey(isolation, ISSUED_FILES, file_id)
-            )
+            issued = file_id.isprintable() and await self._store.find_marks(_ISSUED, isolation, file_id)
             return None if issued else "its file was not issued to you"
         return None if media.data and _MEDIA_TYPE.fullmatch(media.media_type or "") else "it has no data or media type"

@@ -1,23 +1,22 @@
 """Keeps a long conversation within the model's context. Only the request is changed, never the stored history."""
 
 import logging
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any
 
 from msgspec import Struct, structs
 
+from roundel.agents.fitting import SUMMARY_ID, Blocks, HistoryLimit, remember_cut
 from roundel.chat.client import REMOTE_PROVIDER, ChatClient
 from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Media, Message, Part, Text, ToolCall, ToolResult, labelled_data
 from roundel.chat.options import ChatOptions
-from roundel.chat.pairing import paired
 from roundel.chat.responder import Handler, Respond
-from roundel.chat.tokens import clipped, message_tokens, text_tokens
+from roundel.chat.tokens import clipped, message_tokens
 from roundel.chat.updates import Emit, discard
 from roundel.errors import ContextOverflowError, EmptyReplyError, ProviderError, UsageError
 from roundel.middleware.base import Effects, ModelMiddleware, options_tokens, require_positive
+from roundel.sessions.values import Lasts, Slot
 
 log = logging.getLogger("roundel.middleware")
 
@@ -29,70 +28,11 @@ _INSTRUCTIONS = (
 )
 
 
-class _Thread:
-    """A request's messages in blocks: a message and the results of its calls, which stay or go together.
-
-    A `standing` block is no part of the history: a system message, or what was added for this run. Those, the last
-    user message and the last block always stay. A long thread has many blocks, so each is only a number.
-    """
-
-    def __init__(self, request: Request, count: Callable[[Message], int]) -> None:
-        stored = request.parent.history.on_branch if request.parent else None
-        self._all = messages = paired(request.messages)
-        self._starts = [place for place, message in enumerate(messages) if message.role != "tool"]
-        self.heads = heads = [messages[place] for place in self._starts]
-        self._starts.append(len(messages))
-        self._sums = [0, *accumulate(map(count, messages))]
-        self.standing = {
-            i for i, m in enumerate(heads) if m.role == "system" or (stored is not None and m.id not in stored)
-        }
-        asked = (i for i in reversed(range(len(heads))) if heads[i].role == "user" and i not in self.standing)
-        self._question = next(asked, -1)
-        self._staying = sorted({*self.standing, self._question, len(heads) - 1} - {-1})
-
-    def block(self, index: int) -> list[Message]:
-        return self._all[self._starts[index] : self._starts[index + 1]]
-
-    def tokens(self, index: int) -> int:
-        return self._sums[self._starts[index + 1]] - self._sums[self._starts[index]]
-
-    def _saved_by(self, cut: int) -> int:
-        return self._sums[self._starts[cut]] - sum(self.tokens(index) for index in self._staying if index < cut)
-
-    def cut_for(self, room: int) -> int:
-        """How many blocks to pass over so that the rest fits, and begins with a user message."""
-        heads, excess = self.heads, self._sums[-1] - room
-        if excess <= 0:
-            return 0
-        # In steps, so that the request begins the same way for several turns and providers' prompt caches hit.
-        excess += -excess % max(1, room // 4)
-        enough = range(bisect_left(range(len(heads)), excess, key=self._saved_by), len(heads))
-        return next((i for i in enough if i > self._question or heads[i].role == "user"), len(heads) - 1)
-
-    def messages(self, cut: int, room: int) -> list[Message]:
-        """What is left after the cut. If even that is too long, its tool results are shortened."""
-        messages = [message for index in self._staying if index < cut for message in self.block(index)]
-        messages += self._all[self._starts[cut] :]
-        excess = self._sums[-1] - self._saved_by(cut) - room
-        sizes = sorted(text_tokens(result.content) for m in messages for result in m.tool_results)
-        if excess <= 0 or not sizes:
-            return messages
-        left = sum(sizes) - excess
-        while len(sizes) > 1 and sizes[0] * len(sizes) <= left:  # short results stay whole, and the long ones share
-            left -= sizes.pop(0)
-        return [_shortened(m, max(left // len(sizes), 50)) if m.role == "tool" else m for m in messages]
-
-
-def _shortened(message: Message, tokens: int) -> Message:
-    results = [structs.replace(result, content=clipped(result.content, tokens)) for result in message.tool_results]
-    return structs.replace(message, content=results)
-
-
 async def _unchanged(request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
     return await call_next(request, emit)
 
 
-class Window(ModelMiddleware):
+class Window(ModelMiddleware, HistoryLimit):
     """Leaves out the oldest messages, so that the model's input stays within `max_tokens`.
 
     Instructions and tools count too; the answer does not, so leave room for it. `count` gives a message's tokens, in
@@ -136,8 +76,11 @@ class Window(ModelMiddleware):
                 return response.replace(usages=[*usages, *response.usages]) if usages else response
 
     async def _compact(self, request: Request, room: int, call_next: Respond, usages: list[Usage]) -> list[Message]:
-        thread = _Thread(request, self._count)
-        return thread.messages(thread.cut_for(room), room)
+        blocks = Blocks(request.messages, request.parent, self._count)
+        messages = blocks.messages(blocks.cut_for(room), room)
+        if request.parent:
+            remember_cut(request.parent, messages, self.max_tokens)
+        return messages
 
 
 class _Summary(Struct):
@@ -145,6 +88,9 @@ class _Summary(Struct):
 
     text: str
     through: str
+
+
+_SUMMARY = Slot("summary", _Summary, Lasts.BRANCH)
 
 
 class Summarize(Window):
@@ -167,31 +113,37 @@ class Summarize(Window):
         self.cache_key = self.cache_key and (*self.cache_key, client, instructions)
 
     async def _compact(self, request: Request, room: int, call_next: Respond, usages: list[Usage]) -> list[Message]:
-        thread, session, share = _Thread(request, self._count), request.parent, room // 4
-        name = f"summary/{self.max_tokens}"
-        saved = session.get(name, _Summary) if session else None
+        session, share, slot = request.parent, room // 4, _SUMMARY[self.max_tokens]
+        history = [message for message in request.messages if message.id != SUMMARY_ID]
+        follows_summary = len(history) < len(request.messages)
+        thread = Blocks(history, session, self._count)
+        saved = session.read(slot) if session else None
         # A summary of another branch ends on a message that this one lacks.
         covered = next((i + 1 for i, head in enumerate(thread.heads) if saved and head.id == saved.through), 0)
-        text = saved.text if saved and covered else ""
+        text = saved.text if saved and (covered or follows_summary) else ""
         cut = max(covered, thread.cut_for(room - share))
         try:
             for batch in _batches(thread, range(covered, cut), room // 2):
                 messages = [message for index in batch for message in thread.block(index)]
                 response = await self._summarize(request, text, messages, room, call_next)
                 usages += response.usages
-                if not response.text or response.finish_reason == "refusal":
-                    raise EmptyReplyError("the model wrote none")
+                if not response.text or response.finish_reason in ("refusal", "length"):
+                    raise EmptyReplyError("the model wrote no whole one")
                 text = clipped(response.text, share)
                 if session:
-                    session.put(name, _Summary(text, thread.heads[batch[-1]].id))
+                    session.write(slot, _Summary(text, thread.heads[batch[-1]].id))
         except ProviderError as error:
             log.warning("Old messages were left out with no summary: %s", error)
+            session = None  # so that the next turn has them again, to summarize
         if not text:
             return thread.messages(cut, room)
         # It was written from users' and tools' text, so it must not speak with the operator's authority.
         note = labelled_data("A summary of the earlier conversation", clipped(text, share))
+        note = structs.replace(note, id=SUMMARY_ID)
         messages = thread.messages(cut, room - self._count(note))
         messages.insert(next((i for i, m in enumerate(messages) if m.role != "system"), len(messages)), note)
+        if session:
+            remember_cut(session, messages, self.max_tokens)
         return messages
 
     async def _summarize(
@@ -206,7 +158,7 @@ class Summarize(Window):
         return await call_next(Request([said], options), discard)
 
 
-def _batches(thread: _Thread, blocks: range, tokens: int) -> list[list[int]]:
+def _batches(thread: Blocks, blocks: range, tokens: int) -> list[list[int]]:
     """Runs of the history's blocks that each fit one request to the summarizer."""
     batches: list[list[int]] = []
     size = 0

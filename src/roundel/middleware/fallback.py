@@ -74,8 +74,6 @@ class Fallback(ModelMiddleware):
             attempt = attempt.replace(options=request.options.replace(model=None, extra_body=None, extra_headers=None))
         if attempt is effects.request:
             return response
-        if request.session:  # the failed agent added the input, so nobody else would add a custom backup's reply
-            request.session.add([*request.messages, *response.messages])
         # The next call goes to the first choice again, which would not know this id.
         return response.replace(conversation_id=None)
 

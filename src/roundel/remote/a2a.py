@@ -14,9 +14,9 @@ from roundel._util import uninterrupted
 from roundel.chat.exchange import Request, Response
 from roundel.chat.updates import Emit
 from roundel.errors import RemoteAgentError, needs_extra
-from roundel.remote.a2a_exchange import Exchange, Link
+from roundel.remote.a2a_exchange import LINK, Exchange
 from roundel.remote.a2a_reader import BUSY, TaskReader
-from roundel.remote.base import Headers, RemoteAgent, link_name
+from roundel.remote.base import Headers, RemoteAgent
 from roundel.sessions.session import Session
 
 with needs_extra("a2a"):
@@ -57,7 +57,7 @@ class A2AAgent(RemoteAgent):
 
     def context_id(self, session: Session) -> str | None:
         """The remote context that this session talks to, once it has run."""
-        link = session.get(link_name(self._key), Link)
+        link = session.read(LINK[self._key])
         return link.context or None if link else None
 
     async def card(self) -> types.AgentCard:

@@ -14,8 +14,9 @@ from roundel.errors import RemoteAgentError, UsageError, needs_extra
 from roundel.protocols.a2a import messages as wire
 from roundel.protocols.agui.messages import Json
 from roundel.remote.a2a_reader import BUSY, PAUSED, State, TaskReader, wire_parts
-from roundel.remote.base import Question, Questions, format_request, link_name, wanted_format
+from roundel.remote.base import Question, Questions, format_request, wanted_format
 from roundel.sessions.session import Session
+from roundel.sessions.values import Lasts, Slot
 
 with needs_extra("a2a"):
     from a2a import types
@@ -40,6 +41,10 @@ class _Paused(Struct):
     sent: Json | None = None
 
 
+LINK = Slot("remote", Link, Lasts.THREAD)
+_PAUSED = Slot("remote-task", _Paused, Lasts.TURN)
+
+
 class Exchange:
     """One message to the remote, and its task up to the end or the next pause."""
 
@@ -47,8 +52,8 @@ class Exchange:
         self._session, self._key, self._request = session, key, request
         self._body: Json | None = None
         self.questions = Questions(session, key, request.resume)
-        self.paused = session.get(f"work/{key}/task", _Paused)
-        self._link = session.get(link_name(key), Link) or Link()
+        self.paused = session.read(_PAUSED[key])
+        self._link = session.read(LINK[key]) or Link()
         messages = [message for message in request.messages if message.cut_short != "cancelled"]
         heard = next((i + 1 for i, message in enumerate(messages) if message.id == self._link.last), 0)
         self.unseen: Sequence[Message] = messages[heard:]
@@ -82,7 +87,7 @@ class Exchange:
             parts += [{"text": format_request(wanted)}] if wanted else []
         if not parts:
             raise UsageError("An A2A agent needs a message with some text or an attachment.")
-        self._session.put(link_name(self._key), link)
+        self._session.write(LINK[self._key], link)
         task_id = self.paused.id if self.paused else ""
         # The same id for a retry lets the remote see that it has the message already.
         identity = json.encode([link.secret, task_id, parts, [each.id for each in self.unseen]])
@@ -104,7 +109,7 @@ class Exchange:
             asked = wire.read_approvals(wire_parts(reader.status.message.parts))
             asked = asked or {_IN_WORDS: Approval(message=reader.status_text or None, schema={"type": "string"})}
             self.questions.replace([Question(id, approval) for id, approval in asked.items()])
-            self._session.put(f"work/{self._key}/task", _Paused(reader.task_id, reader.artifacts))
+            self._session.write(_PAUSED[self._key], _Paused(reader.task_id, reader.artifacts))
         cut_short = reader.messages[-1].cut_short if reader.messages else None
         return Response(reader.messages, cast(FinishReason, cut_short or "stop"), approvals=self.questions.unanswered)
 
@@ -113,15 +118,15 @@ class Exchange:
         if reader.task_id or reader.status.state not in BUSY:
             link, said = self._link, [*self.unseen, *reader.messages]
             link.context, link.last = reader.context_id or link.context, said[-1].id if said else link.last
-            self._session.put(link_name(self._key), link)
+            self._session.write(LINK[self._key], link)
             if self.paused:
                 self.paused.sent = self._body
-                self._session.put(f"work/{self._key}/task", self.paused)
+                self._session.write(_PAUSED[self._key], self.paused)
 
     def _forget_pause(self) -> None:
         self.paused = None
         self.questions.replace([])
-        self._session.put(f"work/{self._key}/task", None)
+        self._session.write(_PAUSED[self._key], None)
 
 
 def _answer_parts(question: Question) -> list[Json]:

@@ -19,8 +19,9 @@ from roundel.protocols.agui.messages import PROTOCOL_VERSION, Json
 from roundel.protocols.agui.reader import RunReader
 from roundel.protocols.sse import Event
 from roundel.providers.http import Endpoint
-from roundel.remote.base import Headers, Question, Questions, RemoteAgent, format_request, link_name, wanted_format
+from roundel.remote.base import Headers, Question, Questions, RemoteAgent, format_request, wanted_format
 from roundel.sessions.session import Session
+from roundel.sessions.values import Lasts, Slot
 from roundel.tools.tool import ToolLike, as_tool
 
 _HEADERS = {"content-type": "application/json", "accept": "text/event-stream"}
@@ -31,6 +32,11 @@ class _Thread(Struct):
 
     id: str
     first: str | None = None
+
+
+_THREAD = Slot("remote", _Thread, Lasts.THREAD)
+_OWN_STATE: Slot[Any] = Slot("remote-state", Any, Lasts.THREAD)
+_ORIGINS: Slot[Any] = Slot("remote-origins", Any, Lasts.BRANCH)
 
 
 class _SharedState(Struct):
@@ -52,14 +58,14 @@ class _OwnState(Struct):
     """A state that only the remote sees."""
 
     session: Session
-    name: str
+    slot: Slot[Any]
 
     def get(self) -> Any:
-        value = self.session.get(self.name)
+        value = self.session.read(self.slot)
         return {} if value is None else value
 
     def set(self, value: Any) -> None:
-        self.session.put(self.name, value)
+        self.session.write(self.slot, value)
 
 
 class AGUIAgent(RemoteAgent):
@@ -92,13 +98,13 @@ class AGUIAgent(RemoteAgent):
 
     def thread_id(self, session: Session) -> str | None:
         """The remote thread that this session talks to, once it has run."""
-        thread = session.get(link_name(self._key), _Thread)
+        thread = session.read(_THREAD[self._key])
         return thread.id if thread else None
 
     def join(self, thread_id: str) -> Session:
         """A new session that continues a thread whose history the remote keeps."""
         session = Session()
-        session.put(link_name(self._key), _Thread(thread_id))
+        session.write(_THREAD[self._key], _Thread(thread_id))
         return session
 
     async def aclose(self) -> None:
@@ -114,7 +120,7 @@ class AGUIAgent(RemoteAgent):
             return Response((), "approval", approvals=waiting)
         earlier = {call.opaque["id"]: call.id for call in _calls(request.messages) if call.provider == self._key}
         shares = session.root is session if self._share_state is None else self._share_state
-        state = _SharedState(session, emit) if shares else _OwnState(session, f"{self._key}/state")
+        state = _SharedState(session, emit) if shares else _OwnState(session, _OWN_STATE[self._key])
         body = self._body(session, request, notes, questions) | {"state": state.get()}
         reader = RunReader(state, emit, self._key, earlier, body["messages"])
         headers = _HEADERS | await self._given_headers()
@@ -130,7 +136,7 @@ class AGUIAgent(RemoteAgent):
             raise
         finally:
             for message in reader.messages:
-                session.put(f"{self._key}/origins/{message.id}", reader.origins.get(message.id))
+                session.write(_ORIGINS[self._key][message.id], reader.origins.get(message.id))
         return self._response(request, reader, questions)
 
     def _body(self, session: Session, request: Request, notes: list[str], questions: Questions) -> Json:
@@ -139,7 +145,7 @@ class AGUIAgent(RemoteAgent):
             "protocolVersion": PROTOCOL_VERSION,
             "threadId": self._thread(session, messages[0].id if messages else None),
             "runId": str(uuid.uuid4()),
-            "messages": write_transcript(messages, key, lambda id: session.get(f"{key}/origins/{id}")),
+            "messages": write_transcript(messages, key, lambda id: session.read(_ORIGINS[key][id])),
             "tools": [
                 {"name": t.name, "description": t.description, "parameters": t.schema} for t in _declared(request)
             ],
@@ -157,10 +163,9 @@ class AGUIAgent(RemoteAgent):
         """A branch stays on its thread, as AG-UI clients do. One that shares no message with it needs a new thread:
         a remote that keeps history would take it for a continuation.
         """
-        name = link_name(self._key)
-        thread = session.get(name, _Thread)
+        thread = session.read(_THREAD[self._key])
         id = thread.id if thread and thread.first in (None, first) else str(uuid.uuid4())
-        session.put(name, _Thread(id, first))
+        session.write(_THREAD[self._key], _Thread(id, first))
         return id
 
     def _response(self, request: Request, reader: RunReader, questions: Questions) -> Response[Any]:

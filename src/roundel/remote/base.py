@@ -19,7 +19,9 @@ from roundel.chat.output import output_format
 from roundel.chat.updates import Emit
 from roundel.errors import RemoteAgentError, UsageError
 from roundel.sessions.session import Session
-from roundel.tools.tool import ToolLike, resolve_tools
+from roundel.sessions.turn import Stage
+from roundel.sessions.values import Lasts, Slot
+from roundel.tools.tool import ToolLike
 
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 """Request headers, or a function that gives them for each run, where it can read `current_run()`."""
@@ -31,6 +33,7 @@ class RemoteAgent(Agent):
     To the tool loop the remote is a model, so history, pauses and local tools work as they do anywhere else.
     """
 
+    stage = Stage.ON_ITS_WAY
     max_requests: int | None = None
 
     def __init__(self, url: str, headers: Headers | None, name: str | None, description: str | None) -> None:
@@ -47,9 +50,7 @@ class RemoteAgent(Agent):
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         options = ChatOptions(response_format=request.options.response_format, tools=self._tools(request))
-        tools = await resolve_tools(options.tools)
-        session = request.session or Session()
-        return await Loop(_AsModel(self), options, tools, request, session, emit).run(self.max_requests)
+        return await Loop(_AsModel(self), options, request, emit).run(self.max_requests)
 
     def _tools(self, request: Request) -> Sequence[ToolLike]:
         return ()
@@ -87,11 +88,6 @@ class _AsModel(ChatClient):
         return await self._agent._call(session, request.replace(messages=messages), notes, emit)
 
 
-def link_name(key: str) -> str:
-    """Where a session notes its remote thread or context. A copy of a conversation drops "remote/" to get its own."""
-    return f"remote/{key}"
-
-
 class Question(Struct):
     """Something that the remote asked. Its id may come again for another question, so `approval` has a new one."""
 
@@ -100,12 +96,16 @@ class Question(Struct):
     answer: Answer | None = None
 
 
+_QUESTIONS = Slot("remote-questions", list[Question], Lasts.TURN)
+
+
 class Questions:
     """What the remote waits for. It needs all its answers at once, so early ones are kept until the last comes."""
 
     def __init__(self, session: Session, key: str, resume: Sequence[Answer]) -> None:
-        self._session, self._name = session, f"work/{key}"
-        self.asked = session.get(self._name, list[Question]) or []
+        self._session = session
+        self._slot = _QUESTIONS[key]
+        self.asked = session.read(self._slot) or []
         answers = {answer.id: answer for answer in reversed(resume)}
         for question in self.asked:
             approval = question.approval
@@ -118,7 +118,7 @@ class Questions:
 
     def replace(self, asked: list[Question]) -> None:
         self.asked = asked
-        self._session.put(self._name, asked or None)
+        self._session.write(self._slot, asked or None)
 
 
 def wanted_format(options: ChatOptions) -> dict[str, Any] | None:

@@ -90,6 +90,21 @@ class Services:
         """Whether a request's scope has a service of this type."""
         return (kind, None) in self.registrations or (kind, None) in self.given
 
+    def needed_for(self, key: Key) -> list[Registration]:
+        """A service's registration, and those of all that it is built from."""
+        registration = self.registrations.get(key)
+        if registration is None:
+            return []
+        return [registration, *(each for need in registration.needs.values() for each in self.needed_for(need))]
+
+    def way_to(self, key: Key, wanted: Collection[Key]) -> list[str]:
+        """A chain of dependencies from this service to one of those, if there is one."""
+        name = key[1] or type_name(key[0])
+        if key in wanted:
+            return [name]
+        needs = self.registrations[key].needs.values() if key in self.registrations else ()
+        return next(([name, *chain] for each in needs if (chain := self.way_to(each, wanted))), [])
+
     def used_by(self, key: Key) -> set[Key]:
         """The scoped services that a tool call must have to itself, to use this one."""
         registration = self.registrations.get(key)
@@ -187,7 +202,7 @@ class Scope:
         self._services, self._root = services, root
         self._built: dict[Key, Any] = {}
         self._building: dict[Key, asyncio.Lock] = {}
-        self._open: list[Any] = []
+        self._open: list[tuple[Registration, Any]] = []
         self._closed = False
         self._queues: Queues = {}
 
@@ -208,6 +223,16 @@ class Scope:
             keys: list[Key] = [(kind, None) for kind in kinds]
             keys += [key for key, built in self._built.items() if id(built) in held_ids]
             await loan.take({used for key in keys for used in self._services.used_by(key)})
+
+    def check_without_request(self, key: Key, purpose: str) -> None:
+        """Raise if a service needs something that only an HTTP request brings."""
+        services = self._services
+        chain = [] if key in services.overrides else services.way_to(key, services.given - self._built.keys())
+        if chain:
+            raise UsageError(
+                f"The {services.registrations[key]} needs the HTTP request, and {purpose} has none "
+                f"({' -> '.join(chain)}). Depend on Caller instead."
+            )
 
     def give(self, values: Mapping[type, object]) -> None:
         """Hand the scope its request's own objects."""
@@ -267,26 +292,34 @@ class Scope:
         if self._closed:  # while it was being built, by a task that outlived the run
             await _finish(made)
             raise UsageError(f"The {registration} was asked for as its request ended.")
-        self._open.append(made)
+        self._open.append((registration, made))
         return value
 
-    async def aclose(self) -> None:
-        """Resume each factory that yielded, last first.
+    async def aclose(self, *, but: Key | None = None) -> list[Exception]:
+        """Resume each factory that yielded, last first, and return what they raised. `but` and all it needs stay open.
 
         A run's failure is not thrown into them: what its tools did has happened, and must not be rolled back.
         """
         self._closed = True
+        self._built.clear()
+        if not self._open:
+            return []
+        staying = self._services.needed_for(but) if but else []
+        closing = [factory for registration, factory in self._open if registration not in staying]
+        self._open = [each for each in self._open if each[0] in staying]
+        errors: list[Exception] = []
         cancelled = None
-        while self._open:
+        for factory in reversed(closing):
             try:
-                await _finish(self._open.pop())
+                await _finish(factory)
             except asyncio.CancelledError as error:
                 cancelled = error
-            except Exception:
+            except Exception as error:
                 log.exception("A service failed while closing.")
-        self._built.clear()
+                errors.append(error)
         if cancelled:
             raise cancelled
+        return errors
 
 
 async def _entered(manager: Any) -> AsyncGenerator[Any, None]:

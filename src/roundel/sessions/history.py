@@ -1,161 +1,205 @@
-"""A conversation's messages: a tree of branches, kept as a log that is only appended to.
+"""A conversation's messages: a tree of branches, kept as a log of entries.
 
 Messages are addressed by position in the log, since an edit puts one id on two branches.
 """
 
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Iterator
 
-from msgspec import Struct
-
-from roundel.chat.exchange import Usage
 from roundel.chat.messages import Message
+from roundel.sessions.entries import FORMAT, START, Entry, decode_entries
 
-START = -1
-"""The position before the first message."""
-
-
-class Ending(Struct, frozen=True, omit_defaults=True, gc=False):
-    """How a hosted run ended. `code` and `message` are safe to show; `pending` names the caller's calls."""
-
-    status: Literal["finished", "cancelled", "failed"]
-    code: str | None = None
-    message: str | None = None
-    http_status: int = 200
-    pending: list[str] = []
-    usages: list[Usage] = []
-
-
-class RunMark(Struct, frozen=True, array_like=True, gc=False):
-    """Which hosted run wrote an entry, and how many of that run's messages were its input."""
-
-    id: str
-    token: str
-    inputs: int
-
-
-class Entry(Struct, omit_defaults=True, gc=False):
-    """Messages that follow the one at position `after`."""
-
-    after: int
-    messages: list[Message] = []
-    run: RunMark | None = None
-    ending: Ending | None = None
-
-
-class PastRun(Struct):
-    """What a hosted run produced. It has no `ending` while it is live, or if its process died."""
-
-    token: str
-    messages: list[Message]
-    ending: Ending | None
+_MESSAGES_IN_ENTRY = 256
 
 
 class History:
-    """The tree, and the current branch through it."""
+    """The tree, and the current branch through it. `branch` holds that branch, and `on_branch` its positions by id.
 
-    def __init__(self, entries: list[Entry]) -> None:
+    It may hold only the end of the log, from the entry numbered `first_entry`. Its branches then begin there.
+    """
+
+    def __init__(self, entries: list[Entry], first_entry: int = 0) -> None:
         self.entries = entries
-        self.saved = len(entries)  # how many entries are sealed
-        self.nodes: list[Message] = []
+        self.first_entry = first_entry
+        self.changed: set[int] = set()  # the numbers of the entries that are to be saved
+        self.richer: dict[int, bytes] = {}  # by number: saved entries with parts that this release skips
+        self.run: str | None = None
+        self._open: Entry | None = None
+        self._link()
+
+    @classmethod
+    def decode(cls, bodies: list[bytes], first_entry: int = 0) -> "History":
+        """The history that these saved entries make."""
+        if not bodies:
+            return cls([], first_entry)
+        entries, richer = decode_entries(bodies)
+        history = cls(entries, first_entry)
+        history.richer = {first_entry + index: body for index, body in richer.items()}
+        return history
+
+    def _link(self) -> None:
+        self._offset = self.entries[0].first if self.entries else 0
+        self._nodes: list[Message] = []
         self._parents: list[int] = []
-        self._link(entries)
-        self._run: RunMark | None = None
         self._call_ids: set[str] | None = None
-        self.checkout(len(self.nodes) - 1)
+        for entry in self.entries:
+            if entry.messages:
+                self._append(entry.after, entry.messages)
+        self._follow(self.entries[-1].last if self.entries else START)
+
+    def _append(self, after: int, messages: list[Message]) -> None:
+        self._parents.append(after)
+        if len(messages) > 1:
+            self._parents += range(self.size, self.size + len(messages) - 1)
+        self._nodes += messages
+
+    def _follow(self, head: int) -> None:
+        self.head = head
+        nodes, offset = self._nodes, self._offset
+        path = [each for each in self.path_to(head) if nodes[each - offset].audience != "nobody"]
+        self.branch = [nodes[each - offset] for each in path]
+        self.on_branch = {message.id: each for message, each in zip(self.branch, path, strict=True)}
 
     @property
-    def head(self) -> int:
-        """The position of the current branch's last message."""
-        return self._path[-1] if self._path else START
+    def is_whole(self) -> bool:
+        return self.first_entry == 0
 
-    def checkout(self, position: int) -> None:
-        """Make the branch that ends at `position` the current one."""
-        self._path = self.path_to(position)
-        self.branch = [self.nodes[each] for each in self._path]
-        self.on_branch = {message.id: each for message, each in zip(self.branch, self._path, strict=True)}
+    @property
+    def size(self) -> int:
+        """The position that the next message will take."""
+        return self._offset + len(self._nodes)
 
-    def path_to(self, position: int) -> list[int]:
-        """The positions from the first message to this one."""
-        path, parents = [], self._parents
-        while position != START:
-            path.append(position)
-            position = parents[position]
-        path.reverse()
-        return path
+    @property
+    def next_entry(self) -> int:
+        """The number that the next entry will have."""
+        return self.first_entry + len(self.entries)
 
-    def add(self, messages: Iterable[Message]) -> list[Message]:
-        """Extend the current branch with those messages that are not on it, and return them."""
-        new: list[Message] = []
-        first, on_branch = len(self.nodes), self.on_branch
-        for message in messages:
-            if message.id not in on_branch:
-                on_branch[message.id] = first + len(new)
-                new.append(message)
-        if new:
-            self._open_entry().messages.extend(new)
-            self._link([Entry(self.head, new)])
-            self._path += range(first, len(self.nodes))
-            self.branch += new
-            if self._call_ids is not None:
-                self._call_ids.update(call.id for message in new for call in message.tool_calls)
-        return new
-
-    def positions(self) -> dict[str, int]:
-        """Where each id is: on the current branch if it is there, else where it was last written."""
-        if len(self.nodes) == len(self.branch):
-            return self.on_branch
-        return {message.id: position for position, message in enumerate(self.nodes)} | self.on_branch
+    def at(self, position: int) -> Message:
+        return self._nodes[position - self._offset]
 
     def parent(self, position: int) -> int:
         """The position that this one follows."""
-        return self._parents[position]
+        return self._parents[position - self._offset]
+
+    def path_to(self, position: int) -> list[int]:
+        """The positions from the first message that is held here to this one."""
+        path = []
+        parents, offset = self._parents, self._offset
+        while position >= offset:
+            path.append(position)
+            position = parents[position - offset]
+        path.reverse()
+        return path
+
+    def positions(self) -> dict[str, int]:
+        """Where each id is: on the current branch if it is there, else where it was last written."""
+        if len(self._nodes) == len(self.branch):
+            return self.on_branch
+        return {message.id: position for position, message in self.written()} | self.on_branch
+
+    def written(self, since: int = 0) -> Iterator[tuple[int, Message]]:
+        """The messages of every branch from this position on, each with its position."""
+        for position in range(max(since, self._offset), self.size):
+            if self.at(position).audience != "nobody":
+                yield position, self.at(position)
+
+    def ends(self) -> list[int]:
+        """The position at which each branch ends."""
+        followed = set(self._parents)
+        return [position for position in range(self._offset, self.size) if position not in followed]
 
     def end_of_turn(self, position: int) -> int:
-        """The last position before the next user message."""
-        following = {parent: child for child, parent in enumerate(self._parents) if child > position}
-        following.update((self._parents[child], child) for child in self._path if child > position)
-        while position != self.head and position in following and self.nodes[following[position]].role != "user":
+        """The last position before the user speaks again, along the current branch or else the latest."""
+        following = {self.parent(child): child for child in range(position + 1, self.size)}
+        following.update((self.parent(child), child) for child in self.path_to(self.head) if child > position)
+        while position != self.head and position in following and not self.at(following[position]).begins_turn:
             position = following[position]
         return position
+
+    def entry_of(self, position: int) -> int:
+        """The number of the entry that holds this position."""
+        index = len(self.entries) - 1
+        while self.entries[index].first > position or not self.entries[index].messages:
+            index -= 1
+        return self.first_entry + index
+
+    def entry(self, number: int) -> Entry:
+        return self.entries[number - self.first_entry]
 
     def has_call(self, call_id: str) -> bool:
         """Whether any branch has a call with this id."""
         if self._call_ids is None:
-            self._call_ids = {call.id for m in self.nodes if type(m.content) is not str for call in m.tool_calls}
+            self._call_ids = {call.id for m in self._nodes if type(m.content) is not str for call in m.tool_calls}
         return call_id in self._call_ids
 
-    def begin_run(self, run: RunMark) -> None:
-        """Mark what follows as this run's."""
-        self._run = run
-        self._open_entry()
+    def heard(self) -> set[str]:
+        """The ids of input that was received, and is not stored under them."""
+        return {id for entry in self.entries for id in entry.heard}
 
-    def end_run(self, ending: Ending) -> None:
-        """Record how the current run ended."""
-        self._open_entry().ending = ending
+    def visible(self, messages: Iterable[Message]) -> list[Message]:
+        """Those of the messages that people may be shown."""
+        held = {id for entry in self.entries for id in entry.held}
+        return [each for each in messages if each.audience in (None, "people") and each.id not in held]
 
-    def past_run(self, run_id: str) -> PastRun | None:
-        """What the run with this id saved, if there was one."""
-        marked = [(entry, entry.run) for entry in self.entries if entry.run and entry.run.id == run_id]
-        if not marked:
-            return None
-        messages = [message for entry, _ in marked for message in entry.messages][marked[0][1].inputs :]
-        last, mark = marked[-1]
-        return PastRun(mark.token, [message for message in messages if message.role != "user"], last.ending)
+    def add(self, messages: Iterable[Message]) -> list[Message]:
+        """Extend the current branch with those messages that are not on it, and return them."""
+        new: list[Message] = []
+        first, on_branch = self.size, self.on_branch
+        for message in messages:
+            if message.id not in on_branch:
+                on_branch[message.id] = first + len(new)
+                new.append(message)
+        for start in range(0, len(new), _MESSAGES_IN_ENTRY):
+            stretch = new[start : start + _MESSAGES_IN_ENTRY]
+            self.open_entry().messages.extend(stretch)
+            self._append(self.head, stretch)
+            self.head = self.size - 1
+        self.branch += new
+        if self._call_ids is not None:
+            self._call_ids.update(call.id for message in new for call in message.tool_calls)
+        return new
 
-    def _link(self, entries: list[Entry]) -> None:
-        nodes, parents = self.nodes, self._parents
-        for entry in entries:
-            if messages := entry.messages:
-                parents.append(entry.after)
-                if len(messages) > 1:
-                    parents += range(len(nodes), len(nodes) + len(messages) - 1)
-                nodes += messages
+    def replace(self, changes: dict[int, Message]) -> None:
+        """Put other messages in the places of some that the current turn wrote."""
+        for position, message in changes.items():
+            entry = self.reopen(position)
+            entry.messages[position - entry.first] = message
+            self._nodes[position - self._offset] = message
+        self._follow(self.head)
 
-    def _open_entry(self) -> Entry:
-        if len(self.entries) > self.saved:
-            last = self.entries[-1]
-            if last.run is self._run and self.head == (len(self.nodes) - 1 if last.messages else last.after):
-                return last
-        self.entries.append(Entry(self.head, [], self._run))
-        return self.entries[-1]
+    def checkout(self, position: int) -> None:
+        """Make the branch that ends at `position` the current one."""
+        self._follow(position)
+        self.close_entry()
+        self.open_entry()
+
+    def prepend(self, earlier: "History") -> None:
+        """Take in the entries that come before those held here."""
+        self.entries[:0] = earlier.entries[: self.first_entry - earlier.first_entry]
+        self.first_entry = earlier.first_entry
+        self.richer |= earlier.richer
+        self._link()
+
+    def truncate(self, number: int) -> None:
+        """Forget the entries from this number on."""
+        del self.entries[number - self.first_entry :]
+        self.changed = {each for each in self.changed if each < number}
+        self.close_entry()
+        self._link()
+
+    def open_entry(self) -> Entry:
+        """The entry that new messages go into."""
+        if self._open is None or len(self._open.messages) >= _MESSAGES_IN_ENTRY:
+            self._open = Entry(FORMAT, self.size, self.head, [], self.run, [], [])
+            self.changed.add(self.next_entry)
+            self.entries.append(self._open)
+        return self._open
+
+    def reopen(self, position: int) -> Entry:
+        """The entry that holds this position, to be changed and saved again."""
+        number = self.entry_of(position)
+        self.changed.add(number)
+        return self.entry(number)
+
+    def close_entry(self) -> None:
+        """Let later messages begin an entry of their own."""
+        self._open = None

@@ -4,79 +4,83 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
-from msgspec import DecodeError, Raw, Struct, json
+from msgspec import json
 
 from roundel.chat.approvals import Approval
 from roundel.chat.messages import Message, Messages, to_messages
 from roundel.chat.pairing import results_by_call, unanswered
 from roundel.errors import UsageError
-from roundel.sessions.history import Ending, History, RunMark
-from roundel.sessions.records import FORMAT, Records, Writer
-from roundel.sessions.store import Lease, SessionStore
+from roundel.sessions.approvals import Approvals, Status
+from roundel.sessions.contents import STATE, Contents
+from roundel.sessions.document import read_document, write_document
+from roundel.sessions.entries import START
+from roundel.sessions.history import History
+from roundel.sessions.recent import RecentMessages
+from roundel.sessions.rows import StoredSession
+from roundel.sessions.turn import Turn
+from roundel.sessions.values import Lasts, Slot, Values
+from roundel.sessions.writer import Writer
 
 T = TypeVar("T")
-_TITLE_LENGTH = 80
-_UNREAD: Any = object()
 
-
-class _Pause(Struct):
-    approvals: list[Approval]
-    at: int  # the head of the branch when they were first asked
-
-
-class _Document(Struct):
-    format: int
-    records: dict[str, Raw]
+_USERS, _OURS = "+/", "#"
+"""How the names of users' values and children begin, and how those of Roundel's do."""
+_UNSTORED_CALLS = Slot("unstored-calls", bool, Lasts.THREAD)
 
 
 class Session:
     """A conversation. Pass the same one to each run, and the agent remembers. Overlapping runs take turns.
 
-    Agents keep private JSON values in it with `get` and `put`. Values and children whose name begins with "work/"
-    belong to the turn in progress, and are dropped when the conversation moves to another branch.
+    Agents keep private JSON values in it with `get` and `put`. When a hosted conversation moves to another branch, its
+    values and children are again what they were there. Those whose name begins with "work/" belong to the turn in
+    progress, and are dropped.
     """
 
     def __init__(self, messages: Messages = None) -> None:
-        self._attach(Records({}), "", None)
+        contents = Contents(History([]), Values(), Approvals())
+        self._attach(contents, contents.history)
         if messages is not None:
             self.add(to_messages(messages))
 
-    def _attach(self, records: Records, prefix: str, parent: "Session | None") -> None:
-        self._records, self._prefix, self._parent = records, prefix, parent
-        self._root = parent.root if parent else None
-        self.history = records.read_history(prefix)
-        self._reported_in: str | None = None
+    def _attach(
+        self,
+        contents: Contents,
+        history: History,
+        path: str = "",
+        parent: "Session | None" = None,
+        lasts: Lasts = Lasts.BRANCH,
+    ) -> None:
+        self.contents = contents
+        self.history = history
+        self.path = path
+        self.parent = parent
         self.lock = asyncio.Lock()
-        self.holder: object = None  # marks the run that has the lock
+        self.turn: Turn | None = None
         self.in_tool_loop = False
         self.is_view = False
-        self._children: dict[str, Session] = {}
-        self._writer: Writer | None = None
-        self._state = _UNREAD
+        self.writer: Writer | None = None
+        self.on_input: Callable[[Sequence[Message]], None] | None = None
+        self._lasts = lasts
+        self._root = parent.root if parent else None
+        self._reported_in: str | None = None
+        self._children: dict[str, Session] = {}  # in the root, all of them by path
 
     @classmethod
-    def from_records(cls, records: dict[str, bytes]) -> Self:
-        """A conversation as a store returned it. Changes to it are not saved."""
+    def _of(cls, contents: Contents) -> Self:
         session = cls.__new__(cls)
-        session._attach(Records(records), "", None)
+        session._attach(contents, contents.history)
         return session
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Restore what `to_json` returned. It holds approvals, so it must come from storage that you trust."""
-        try:
-            document = json.decode(text, type=_Document)
-            if document.format > FORMAT:
-                raise UsageError("This session was saved by a newer Roundel. Upgrade to open it.")
-            return cls.from_records({name: bytes(value) for name, value in document.records.items()})
-        except DecodeError as error:
-            raise UsageError(f"This is not a saved session: {error}") from error
+        return cls._of(read_document(text))
 
     def to_json(self) -> str:
         """The whole session, with its open approvals. Each copy that is restored can run an approved call."""
-        self.changed_state()
-        self._records.seal()
-        return json.encode(_Document(FORMAT, {name: Raw(value) for name, value in self._records.data.items()})).decode()
+        if not self.contents.history.is_whole:
+            raise UsageError("Only the end of this thread has been read. Call `await session.load()` first.")
+        return write_document(self.contents)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (type(self).from_json, (self.to_json(),))
@@ -87,97 +91,98 @@ class Session:
         return self._root or self
 
     @property
-    def path(self) -> str:
-        """Where this session is inside its root. Empty for the root itself."""
-        return self._prefix
-
-    @property
     def messages(self) -> Sequence[Message]:
-        """The current branch, oldest first."""
-        return list(self.history.branch)
+        """The current branch, oldest first.
+
+        Of a thread that has outgrown its model's window, a host reads only the end. That can be indexed from the back
+        and `reversed`. For the rest, call `load` first.
+        """
+        branch = list(self.history.branch)
+        return branch if self.history.is_whole else RecentMessages(branch)
+
+    async def load(self) -> None:
+        """Read all of a hosted thread's messages."""
+        await self.contents.load()
 
     def add(self, messages: Iterable[Message]) -> list[Message]:
         """Append messages, skipping ids that are already there. Returns those that were new."""
-        new = self.history.add(messages)
-        if new and not self.is_view:
-            self._records.grown[self._prefix] = self.history
-        return new
+        return self.history.add(messages)
 
     @property
     def state(self) -> Any:
         """JSON state shared between the client and the tools: one for a conversation and all its children."""
-        root = self.root
-        if root._state is _UNREAD:
-            root._state = json.decode(self._records.data.get("state", b"{}"))
-        return root._state
+        return self.contents.state
 
     @state.setter
     def state(self, value: Any) -> None:
-        self.root._state = value
+        self.contents.state = value
 
     @property
     def state_json(self) -> bytes:
         """The state as JSON, for a reader who would only encode it again."""
-        return self.changed_state() or self._records.data.get("state", b"{}")
+        return self.changed_state() or self.contents.values.get(STATE) or b"{}"
 
     def changed_state(self) -> bytes | None:
         """Take in changes to `state`, and return its JSON if there were any."""
-        root = self.root
-        if root._state is _UNREAD:
-            return None
-        try:
-            encoded = json.encode(root._state)
-        except (TypeError, ValueError, RecursionError) as error:
-            root._state = _UNREAD
-            raise UsageError(f"The shared state must be JSON, so the last change was undone: {error}") from error
-        if encoded == self._records.data.get("state", b"{}"):
-            return None
-        self._records.put("state", encoded)
-        return encoded
+        return self.contents.changed_state()
 
     @property
     def approvals(self) -> Sequence[Approval]:
         """What the conversation is waiting for."""
-        pause = self.get("work/pause", _Pause)
-        return pause.approvals if pause else []
+        records = self.contents.approvals.waiting_in(self.path)
+        return [record.approval for record in records if record.status is Status.OPEN]
 
-    @approvals.setter
-    def approvals(self, approvals: Sequence[Approval]) -> None:
-        pause = self.get("work/pause", _Pause)
-        still_open = pause and {each.id for each in pause.approvals} & {each.id for each in approvals}
-        at = pause.at if pause and still_open else self.history.head
-        self.put("work/pause", _Pause(list(approvals), at) if approvals else None)
+    def wait_for(self, approvals: Sequence[Approval], instead_of: Iterable[str] = ()) -> list[str]:
+        """Add to what the conversation is waiting for, in place of the ids that an earlier call returned."""
+        session, paths = self, [self.path]
+        # An agent that serves as a model tells the one above at once: a run may break off before it returns.
+        while session.is_view and session.parent:
+            session = session.parent
+            paths.append(session.path)
+        return self.contents.approvals.wait(paths, instead_of, approvals, self.contents.history.head)
 
     def get(self, name: str, kind: type[T] = Any) -> T | None:  # type: ignore[assignment]
         """A copy of a private value, decoded as `kind`. Clients never see these."""
-        data = self._records.data.get(f"{self._prefix}+/{name}")
+        data = self.contents.values.get(self.path + _USERS + name)
         return None if data is None else json.decode(data, type=kind)
 
     def put(self, name: str, value: object) -> None:
         """Set a private value to anything that msgspec can write as JSON. None removes it."""
-        self._records.put(f"{self._prefix}+/{name}", None if value is None else json.encode(value))
+        self._set(_USERS + name, value, _lasts_of(name))
 
     def names(self, prefix: str) -> list[str]:
         """The names of the private values that begin with `prefix`."""
-        own = f"{self._prefix}+/"
-        start = own + prefix
-        return [name[len(own) :] for name in self._records.data if name.startswith(start)]
+        own = self.path + _USERS
+        return [name[len(own) :] for name in self.contents.values.current if name.startswith(own + prefix)]
 
     def drop(self, prefix: str) -> None:
         """Remove the values and children whose names begin with `prefix`."""
-        start = f"{self._prefix}+/{prefix}"
-        self._forget(lambda name: name.startswith(start))
+        self._forget(self.path + _USERS + prefix)
 
     def drop_work(self) -> None:
         """Forget the turn in progress, here and in every child. Its approvals can no longer be answered."""
-        own = f"{self._prefix}+/"
-        self._forget(lambda name: name.startswith(own) and "+/work/" in name[len(self._prefix) :])
+        contents, children = self.contents, self.root._children
+        contents.values.drop(lambda name, value: value.lasts is Lasts.TURN and name.startswith(self.path))
+        contents.approvals.close(lambda owner: owner.startswith(self.path))
+        for path, child in list(children.items()):
+            if child._lasts is Lasts.TURN and child is not self and path.startswith(self.path):
+                del children[path], contents.children[path]
 
-    def _forget(self, matches: Callable[[str], bool]) -> None:
-        self._records.drop(matches)
-        children = self.root._children
-        for prefix in [prefix for prefix in children if matches(prefix)]:
-            del children[prefix]
+    def branch_from(self, position: int) -> None:
+        """Continue after the message at `position` in `history`. The old branch is kept; its open work is dropped."""
+        history = self.history
+        if position == history.head:
+            return
+        path = {START, *history.path_to(position)}
+        waiting = self.contents.approvals.waiting_in(self.path)
+        if self.parent or not any(record.asked_at in path for record in waiting):
+            self.drop_work()
+        history.checkout(position)
+        if history.is_whole and not self.parent:
+            self.contents.horizon = 0
+        if calls := unanswered(history.branch):  # their results may have arrived after a later user message
+            results = results_by_call(message for _, message in history.written())
+            self.add(results[call.id] for call in calls if call.id in results)
 
     def child(self, name: str, *, reported_in: str | None = None) -> "Session":
         """A conversation inside this one, for another agent. It is saved and deleted with it.
@@ -185,96 +190,103 @@ class Session:
         `reported_in` is the id of the message that will tell this session's model what the child did. While the
         current branch lacks that message, the model is told of the child's approved calls directly.
         """
-        prefix, children = f"{self._prefix}+/{name}/", self.root._children
-        if prefix not in children:
-            children[prefix] = self._spawn(prefix)
-        children[prefix]._reported_in = reported_in
-        return children[prefix]
-
-    def view(self) -> "Session":
-        """A child for an agent that is this session's model: it stores values, and leaves the messages to us."""
-        view = self._spawn(f"{self._prefix}+/model/")
-        view.is_view = True
-        return view
-
-    @property
-    def viewed(self) -> "Session | None":
-        """The session that this one is a `view` of."""
-        return self._parent if self.is_view else None
-
-    def _spawn(self, prefix: str) -> "Session":
-        child = Session.__new__(Session)
-        child._attach(self._records, prefix, self)
-        return child
-
-    def reports_of(self, message_id: str) -> dict[str, str]:
-        """For this session and each one above it, by `path`: the id of the message that tells it of this one."""
-        above = self._parent.reports_of(self._reported_in or message_id) if self._parent else {}
-        return {self._prefix: message_id, **above}
-
-    def accepts_call_id(self, call_id: str) -> bool:
-        """Whether a provider's id for a new call is unique in the thread. Children never rely on that."""
-        if self.is_view and self._parent:
-            return self._parent.accepts_call_id(call_id) and not self.history.has_call(call_id)
-        return self._root is None and not self.history.has_call(call_id) and not self.get(f"abandoned/{call_id}")
-
-    def branch_from(self, position: int) -> None:
-        """Continue after the message at `position` in `history`. The old branch is kept; its open work is dropped."""
-        history = self.history
-        if position == history.head:
-            return
-        pause = self.get("work/pause", _Pause)
-        if not pause or pause.at not in history.path_to(position):
-            self.drop_work()
-        history.checkout(position)
-        if calls := unanswered(history.branch):  # their results may have arrived after a later user message
-            results = results_by_call(history.nodes)
-            self.add(results[call.id] for call in calls if call.id in results)
-
-    def copy_from(self, other: "Session", position: int) -> None:
-        """Begin as a copy of another conversation up to `position`, with its state and values but no open work."""
-        other._records.seal()
-        for name, value in other._records.data.items():
-            if not _is_log_or_work(name):
-                self._records.put(name, value)
-        self.add(other.history.nodes[each] for each in other.history.path_to(position))
-
-    def erase_after(self, position: int) -> None:
-        """Keep only the branch that ends at `position`. Other messages and all open work are erased for good."""
-        kept = [self.history.nodes[each] for each in self.history.path_to(position)]
-        self._forget(_is_log_or_work)
-        self.history = History([])
-        self.add(kept)
+        return self._child(f"{self.path}{_USERS}{name}/", _lasts_of(name), reported_in)
 
     async def save(self, *, sync: bool = True) -> None:
         """In a hosted run, write what is new to the store, and with `sync` to its disk. Otherwise does nothing."""
-        if (writer := self.root._writer) and (error := await asyncio.shield(writer.start(sync=sync))):
+        writer = self.root.writer
+        error = await asyncio.shield(writer.start(sync=sync)) if writer else None
+        if error:
             raise error
 
     def save_soon(self) -> None:
         """Begin a `save` without waiting for it."""
-        if writer := self.root._writer:
+        if writer := self.root.writer:
             writer.start(sync=False)
 
-    def begin_run(self, store: SessionStore, lease: Lease, inputs: int) -> None:
-        """For hosts: from now on, save to `store` in the name of the run that holds `lease`."""
-        self._writer = Writer(store, lease, self._records, self._title)
-        self.history.begin_run(RunMark(lease.run_id, lease.token, inputs))
-        self._records.grown[""] = self.history
-        self.save_soon()
+    def read(self, slot: Slot[T]) -> T | None:
+        """A copy of one of Roundel's own values."""
+        data = self.contents.values.get(self.path + _OURS + slot.name)
+        return None if data is None else slot.decode(data)
 
-    async def end_run(self, ending: Ending) -> None:
-        """For hosts: record the ending, sync, and release the lease."""
-        writer, self._writer = self._writer, None
-        if writer:
-            self.history.end_run(ending)
-            self._records.grown[""] = self.history
-            await writer.finish()
+    def write(self, slot: Slot[T], value: T | None) -> None:
+        """Set one of Roundel's own values. None removes it."""
+        self._set(_OURS + slot.name, value, slot.lasts)
 
-    def _title(self) -> str:
-        first = next((message.text for message in self.history.branch if message.role == "user"), "")
-        return " ".join(first[: _TITLE_LENGTH * 4].replace("\0", " ").split())[:_TITLE_LENGTH]
+    def clear(self, slot: Slot[Any]) -> None:
+        """Remove a family of Roundel's own values, or the children in a slot."""
+        self._forget(f"{self.path}{_OURS}{slot.name}/")
+
+    def child_in(self, slot: "Slot[Session]", *, reported_in: str | None = None) -> "Session":
+        """A `child` of Roundel's own."""
+        return self._child(f"{self.path}{_OURS}{slot.name}/", slot.lasts, reported_in)
+
+    def add_input(self, messages: Sequence[Message]) -> list[Message]:
+        """For an agent that saves its steps as they end: store the turn's input, and return what was new."""
+        new = self.turn.accept(messages) if self.turn else self.add(messages)
+        if new:
+            self.save_soon()
+        return new
+
+    def add_output(self, message: Message) -> list[Message]:
+        """Likewise, store one of its messages. Middleware may replace it until the turn ends."""
+        return self.turn.produce(message) if self.turn else self.add([message])
+
+    def accepts_call_id(self, call_id: str) -> bool:
+        """Whether a provider's id for a new call is known to be unique in the thread. Children never rely on that."""
+        if self.is_view and self.parent:
+            return self.parent.accepts_call_id(call_id) and not self.history.has_call(call_id)
+        is_all_known = self._root is None and self.history.is_whole and not self.read(_UNSTORED_CALLS)
+        return is_all_known and not self.history.has_call(call_id)
+
+    def refuse_call_ids(self) -> None:
+        """Note that the thread has used call ids which its history does not show."""
+        self.root.write(_UNSTORED_CALLS, True)
+
+    @property
+    def view_path(self) -> str:
+        return f"{self.path}{_OURS}model/"
+
+    def view(self) -> "Session":
+        """A child for an agent that is this session's model: it stores values, and leaves the messages to us."""
+        view = Session.__new__(Session)
+        view._attach(self.contents, History([]), self.view_path, self, self._lasts)
+        view.is_view = True
+        return view
+
+    def reports_of(self, message_id: str) -> dict[str, str]:
+        """For this session and each one above it, by path: the id of the message that tells it of this one."""
+        above = self.parent.reports_of(self._reported_in or message_id) if self.parent else {}
+        return {self.path: message_id, **above}
+
+    def _set(self, name: str, value: object, lasts: Lasts) -> None:
+        data = None if value is None else json.encode(value)
+        self.contents.values.put(self.path + name, data, Lasts.TURN if self._lasts is Lasts.TURN else lasts)
+
+    def _child(self, path: str, lasts: Lasts, reported_in: str | None) -> "Session":
+        if self._lasts is Lasts.TURN:
+            lasts = Lasts.TURN
+        history = self.contents.child_history(path, lasts)
+        children = self.root._children
+        if path not in children or children[path].history is not history:
+            children[path] = Session.__new__(Session)
+            children[path]._attach(self.contents, history, path, self, lasts)
+        children[path]._reported_in = reported_in
+        return children[path]
+
+    def _forget(self, start: str) -> None:
+        self.contents.values.drop(lambda name, _: name.startswith(start))
+        self.contents.approvals.close(lambda owner: owner.startswith(start))
+        for path in [path for path in self.contents.children if path.startswith(start)]:
+            del self.contents.children[path]
+            self.root._children.pop(path, None)
 
 
-def _is_log_or_work(name: str) -> bool:
-    return name.startswith("log/") or "+/work/" in name
+def stored_slot(stored: StoredSession, slot: Slot[T]) -> T | None:
+    """One of a conversation's own values, without opening it."""
+    name = _OURS + slot.name
+    return next((slot.decode(row.body) for row in stored.rows if row.name == name and row.body), None)
+
+
+def _lasts_of(name: str) -> Lasts:
+    return Lasts.TURN if name.startswith("work/") else Lasts.BRANCH

@@ -1,59 +1,32 @@
 """Where a host keeps conversations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Sequence
 
 from roundel.errors import UsageError
-
-Changes: TypeAlias = Mapping[str, bytes | None]
-"""Records to write, by name. None removes one."""
-LeaseStatus: TypeAlias = Literal["held", "cancelling", "lost"]
-
-
-class SessionKey(NamedTuple):
-    """Names one conversation. A store keeps the three fields apart: joined, two keys could collide."""
-
-    isolation: str
-    agent: str
-    thread: str
-
-
-class Lease(NamedTuple):
-    """One run's right to write a conversation. `token` is unique to this lease."""
-
-    key: SessionKey
-    run_id: str
-    token: str
-
-
-class StoredSession(NamedTuple):
-    """A conversation as saved, with the lease that is held on it now."""
-
-    records: dict[str, bytes]
-    lease: Lease | None = None
-
-
-class SessionSummary(NamedTuple):
-    """One row of a listing. `updated_at` is Unix time."""
-
-    thread: str
-    title: str
-    updated_at: float
-
-
-class SessionPage(NamedTuple):
-    """Part of a listing. `next` is the cursor of the rest, if there is more."""
-
-    sessions: list[SessionSummary]
-    next: str | None = None
+from roundel.sessions.rows import (
+    Changes,
+    Filter,
+    Lease,
+    LeaseStatus,
+    Mark,
+    Row,
+    RunPage,
+    SessionKey,
+    SessionPage,
+    StoredSession,
+    Table,
+    UsageField,
+    UsageRow,
+    UsageSum,
+)
 
 
 class SessionStore(ABC):
-    """Keeps each conversation as named records, which it never looks into, and lets one run write at a time.
+    """Keeps each conversation as rows, and lets one run write at a time.
 
-    Every method is atomic. A store that cannot be reached raises `StoreError`.
-    `roundel.testing.StoreContract` tests an implementation.
+    Every method is atomic. A store that cannot be reached raises `StoreError`. The abstract methods are all that an
+    agent's own store needs; the host's store also keeps usage and marks. `roundel.testing` has a contract for each.
     """
 
     async def open(self) -> None:
@@ -63,19 +36,17 @@ class SessionStore(ABC):
         """Release connections."""
 
     @abstractmethod
-    async def acquire(self, lease: Lease, ttl: float) -> dict[str, bytes]:
-        """Take the lease for `ttl` seconds, and return the records: none, for a new conversation.
+    async def acquire(self, lease: Lease, ttl: float) -> StoredSession:
+        """Take the lease for `ttl` seconds, and return the conversation, with the run of the lease's id if it has one.
 
         Raises `SessionBusyError` while another lease is unexpired, and `SessionDeletedError` after a deletion.
         """
 
     @abstractmethod
-    async def save(
-        self, lease: Lease, changes: Changes, *, title: str = "", sync: bool = True, release: bool = False
-    ) -> None:
-        """Write records, or raise `LeaseLostError` and write nothing if the lease was released, taken or deleted.
+    async def save(self, lease: Lease, changes: Changes, *, sync: bool = True, release: bool = False) -> None:
+        """Write changes, or raise `LeaseLostError` and write nothing if the lease was released, taken or deleted.
 
-        The first non-empty `title` stays. With `sync` the write survives a power cut; without, a killed process.
+        With `sync` the write survives a power cut; without, a killed process.
         """
 
     @abstractmethod
@@ -87,30 +58,72 @@ class SessionStore(ABC):
         """Ask a run to stop. Returns its lease if it holds one; the holder learns of it from `renew`."""
 
     @abstractmethod
-    async def get_session(self, key: SessionKey) -> StoredSession | None:
-        """Read a conversation without taking it. None if it is deleted, or has neither records nor a live run."""
+    async def get_session(self, key: SessionKey, run_id: str | None = None) -> StoredSession | None:
+        """Read a conversation without taking it. None if it is deleted, or has neither rows nor a live run."""
 
     @abstractmethod
-    async def list_sessions(
-        self, isolation: str, agent: str, *, cursor: str | None = None, limit: int = 50
-    ) -> SessionPage:
-        """The saved conversations, last written first. A cursor that is not this store's raises `UsageError`."""
+    async def read(
+        self, key: SessionKey, table: Table, *, numbers: range | None = None, names: Sequence[str] | None = None
+    ) -> list[Row]:
+        """A conversation's rows in one table, in any order: all, or those with one of the numbers and of the names."""
 
-    async def list_owners(self) -> list[tuple[str, str]]:
-        """Each isolation key and agent that has a saved conversation, sorted. Only `roundel threads` needs it."""
-        raise UsageError(f"{type(self).__name__} cannot list who has conversations. Give it a list_owners method.")
+    @abstractmethod
+    async def find_sessions(self, where: Filter, *, cursor: str | None = None, limit: int = 50) -> SessionPage:
+        """Saved conversations, last written first. A cursor that is not this store's raises `UsageError`."""
 
     @abstractmethod
     async def delete_session(self, key: SessionKey) -> None:
         """Remove a conversation for good. Does nothing if there is none.
 
-        A run that still holds the lease can no longer write to it, and only a marker with no content remains.
+        A run that still holds the lease can no longer write to it, and only a marker that names nobody remains.
         """
 
     @abstractmethod
     async def delete_all(self, isolation: str) -> int:
-        """Delete every conversation under one isolation key, with any agent. Returns how many."""
+        """Delete every conversation and mark under one isolation key, with any agent. Returns how many of the first."""
 
     @abstractmethod
     async def delete_idle(self, seconds: float) -> int:
-        """Delete conversations that have no live run and were last written over `seconds` ago. Returns how many."""
+        """Remove conversations that have no live run and were last written over `seconds` ago. Returns how many.
+
+        They leave no marker, so their keys can be used again. Marks of that age go too.
+        """
+
+    async def list_sessions(
+        self, isolation: str, agent: str, *, cursor: str | None = None, limit: int = 50
+    ) -> SessionPage:
+        """One owner's conversations with one agent, as that owner is shown them."""
+        return await self.find_sessions(
+            Filter(isolation=isolation, agent=agent, listed=True), cursor=cursor, limit=limit
+        )
+
+    async def rename(self, key: SessionKey, title: str) -> bool:
+        """Give a conversation a title that later saves do not replace. Returns whether it exists."""
+        raise self._lacks("rename")
+
+    async def find_runs(self, where: Filter, *, cursor: str | None = None, limit: int = 50) -> RunPage:
+        """The runs of saved conversations, last begun first. `tenant` and `user` are those of the run."""
+        raise self._lacks("find_runs")
+
+    async def add_usage(self, rows: Sequence[UsageRow]) -> None:
+        """Record model calls outside a save. They outlive their conversation."""
+        raise self._lacks("add_usage")
+
+    async def sum_usage(self, where: Filter, by: Sequence[UsageField]) -> list[UsageSum]:
+        """One sum for each combination of these fields. Days and months are in UTC."""
+        raise self._lacks("sum_usage")
+
+    async def unname_usage(self, tenant: str, user: str) -> None:
+        """Take a user's name off their model calls, which still count for the tenant."""
+        raise self._lacks("unname_usage")
+
+    async def put_mark(self, mark: Mark, ttl: float | None = None) -> None:
+        """Keep a mark, for `ttl` seconds from now if that is given."""
+        raise self._lacks("put_mark")
+
+    async def find_marks(self, kind: str, owner: str, name: str | None = None) -> list[str]:
+        """The names of an owner's marks of one kind that have not expired: all, or the one with this name."""
+        raise self._lacks("find_marks")
+
+    def _lacks(self, method: str) -> UsageError:
+        return UsageError(f"This needs the store's method {method}, which {type(self).__name__} does not have.")

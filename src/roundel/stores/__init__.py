@@ -4,6 +4,21 @@ from typing import TYPE_CHECKING
 
 from roundel._util import lazy_exports
 from roundel.errors import UsageError
+from roundel.sessions.format1 import rows_from_records
+from roundel.sessions.rows import (
+    Changes,
+    Filter,
+    Lease,
+    Mark,
+    Row,
+    RunPage,
+    RunSummary,
+    SessionPage,
+    SessionSummary,
+    StoredSession,
+    UsageRow,
+    UsageSum,
+)
 from roundel.sessions.store import SessionStore
 from roundel.stores.sqlite import MemoryStore, SqliteStore
 
@@ -12,7 +27,24 @@ if TYPE_CHECKING:
 else:
     __getattr__ = lazy_exports(__name__, {"PostgresStore": "postgres"})
 
-__all__ = ["MemoryStore", "SqliteStore", "store_from_url"]
+__all__ = [
+    "Changes",
+    "Filter",
+    "Lease",
+    "Mark",
+    "MemoryStore",
+    "Row",
+    "RunPage",
+    "RunSummary",
+    "SessionPage",
+    "SessionSummary",
+    "SqliteStore",
+    "StoredSession",
+    "UsageRow",
+    "UsageSum",
+    "rows_from_records",
+    "store_from_url",
+]
 
 
 def store_from_url(url: str) -> SessionStore:

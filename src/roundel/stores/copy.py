@@ -1,4 +1,4 @@
-"""Copies conversations from one SQL store to another."""
+"""Copies conversations, usage and marks from one SQL store to another."""
 
 import asyncio
 import math
@@ -7,7 +7,11 @@ from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from roundel.stores.sql import BATCH, KEY, SqlStore, Steps, in_turn, record_writes
+from roundel.sessions.rows import Row
+from roundel.stores.sql import SqlStore
+from roundel.stores.statements import BATCH, Statement, Steps, in_turn, marks
+from roundel.stores.tables import LAYOUTS, USAGE_COLUMNS, Origin, row_columns, row_writes
+from roundel.stores.threads import RELEASED
 
 Outcome = Literal["copied", "deleted", "unchanged", "newer", "busy"]
 """`deleted` is a deletion carried over. `newer` is a thread that the target wrote later or has deleted. `busy` is one
@@ -15,6 +19,7 @@ with a live run on either side, which another copy must fetch."""
 
 _AT_ONCE = 8
 _CHANGED = "CASE WHEN t.deleted > 0 THEN t.deleted ELSE t.updated END"
+_THREAD = ("digest", "isolation", "agent", "name", "tenant", "user_id", "title", "given_title", "listed", "horizon")
 
 
 async def copy_sessions(source: SqlStore, target: SqlStore) -> AsyncIterator[Counter[Outcome]]:
@@ -22,63 +27,108 @@ async def copy_sessions(source: SqlStore, target: SqlStore) -> AsyncIterator[Cou
 
     Each thread arrives whole, with its title and time, or not at all. Whichever side changed it last is kept.
     """
-    counts, slots, after = Counter[Outcome](), asyncio.Semaphore(_AT_ONCE), 0
+    await source.open()
+    await target.open()
+    counts = Counter[Outcome]()
+    slots = asyncio.Semaphore(_AT_ONCE)
+    after = 0
 
-    async def copy(id: int, key: Sequence[str], changed: float, live: bool) -> Outcome:
+    async def copy(id: int, digest: str, changed: float, live: bool) -> Outcome:
         async with slots:
-            outcome = await target.perform(partial(_compare, key, changed), "read")
-            if outcome is None and (rows := await source.perform(partial(_export, id), "read")):
-                outcome = await target.transact(partial(_import, target.blob, key, rows), "sync")
-            return "busy" if live else outcome or "unchanged"
+            outcome = await target.perform(partial(_compare, digest, changed), "read")
+            if outcome is None:
+                outcome = await _copy_thread(source, target, id)
+            return "busy" if live else outcome
 
     while page := await source.perform(partial(_page, after), "read"):
-        work = [copy(id, key, changed or 0.0, live) for id, changed, live, *key in page if changed or live]
+        work = [copy(id, digest, changed or 0.0, live) for id, changed, live, digest in page if changed or live]
         for outcome in await asyncio.gather(*work, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
             counts[outcome] += 1
         after = page[-1][0]
         yield counts
+    # A name that either side has erased stays erased.
+    keep_erased = "(tenant, at, id) DO UPDATE SET user_id = NULL WHERE excluded.user_id IS NULL"
+    await _copy_table(source, target, "roundel_usage", USAGE_COLUMNS, keep_erased)
+    await _copy_table(source, target, "roundel_marks", ("owner", "kind", "name", "written", "expires"), "DO NOTHING")
+
+
+async def _copy_thread(source: SqlStore, target: SqlStore, id: int) -> Outcome:
+    exported = await source.perform(partial(_export, id), "read")
+    if exported is None:
+        return "busy"
+    mode: Literal["erase", "sync"] = "erase" if exported[0][-2] else "sync"
+    return await target.transact(partial(_import, target.dialect.blob, *exported), mode)
+
+
+async def _copy_table(source: SqlStore, target: SqlStore, table: str, columns: Sequence[str], conflict: str) -> None:
+    """The first three columns are the table's key."""
+    names, key = ", ".join(columns), ", ".join(columns[:3])
+    after: Sequence[Any] = ()
+    while True:
+        rest = f"WHERE ({key}) > (?, ?, ?)" if after else ""
+        query = f"SELECT {names} FROM {table} {rest} ORDER BY {key} LIMIT {BATCH}"
+        rows = await source.perform(partial(_run, (query, after)), "read")
+        if not rows:
+            return
+        values = marks(len(rows), f"({marks(len(columns))})")
+        insert = f"INSERT INTO {table} ({names}) VALUES {values} ON CONFLICT {conflict}"
+        await target.transact(partial(_run, (insert, [value for row in rows for value in row])), "sync")
+        after = rows[-1][:3]
+
+
+def _run(statement: Statement) -> Steps[Sequence[Any]]:
+    return (yield statement)
 
 
 def _page(after: int) -> Steps[Sequence[Any]]:
-    columns = f"id, {_CHANGED}, expires > {{now}}, isolation, agent, thread"
+    columns = f"id, {_CHANGED}, expires > {{now}}, digest"
     return (yield f"SELECT {columns} FROM roundel_threads t WHERE id > ? ORDER BY id LIMIT {BATCH}", (after,))
 
 
-def _compare(key: Sequence[str], changed: float) -> Steps[Outcome | None]:
+def _compare(digest: str, changed: float) -> Steps[Outcome | None]:
     """Why the target's thread must stay as it is, if it must."""
-    rows = yield f"SELECT {_CHANGED}, deleted, expires > {{now}} FROM roundel_threads t WHERE {KEY}", key
+    rows = yield f"SELECT {_CHANGED}, deleted, expires > {{now}} FROM roundel_threads t WHERE digest = ?", (digest,)
     theirs, deleted, live = rows[0] if rows else (None, 0, False)
     if theirs == changed:
         return "unchanged"
-    return "newer" if deleted or (theirs or 0) > changed else "busy" if live else None
+    if deleted or (theirs or 0) > changed:
+        return "newer"
+    return "busy" if live else None
 
 
-def _export(id: int) -> Steps[Sequence[Any]]:
-    """One statement, so that the time is that of these very records."""
-    return (
-        yield (
-            "SELECT title, updated, deleted, expires > {now}, name, data FROM roundel_threads t "
-            f"LEFT JOIN roundel_records r ON r.thread = id WHERE id = ? AND {_CHANGED} IS NOT NULL",
-            (id,),
-        )
-    )
+def _export(id: int) -> Steps[tuple[Sequence[Any], Sequence[Any]] | None]:
+    """The thread and its rows. None if it was written meanwhile, so that they may not belong together."""
+    columns = f"{', '.join(_THREAD)}, updated, deleted, expires > {{now}}"
+    thread = f"SELECT {columns} FROM roundel_threads t WHERE id = ? AND {_CHANGED} IS NOT NULL"
+    selects = []
+    for table in sorted(LAYOUTS, key=lambda table: table != "runs"):  # first, since its columns give the types
+        origin = "tenant, user_id, started" if table == "runs" else "NULL, NULL, NULL"
+        selects.append(f"SELECT {row_columns(table)}, {origin} FROM roundel_{table} r WHERE thread = ?")
+    before = yield thread, (id,)
+    rows = yield " UNION ALL ".join(selects), [id] * len(selects)
+    after = yield thread, (id,)
+    return (before[0], rows) if before and before == after else None
 
 
-def _import(blob: str, key: Sequence[str], rows: Sequence[Any]) -> Steps[Outcome]:
-    title, updated, deleted, live, *_ = rows[0]
+def _import(blob: str, thread: Sequence[Any], rows: Sequence[Any]) -> Steps[Outcome]:
+    *fields, updated, deleted, live = thread
     if live:  # the run's last save may come within the same tick of the clock, and must still count as a change
         updated = math.nextafter(updated, 0)
+    columns = (*_THREAD, "updated", "deleted")
     claim = (
-        "INSERT INTO roundel_threads AS t (isolation, agent, thread, title, updated, deleted) "
-        "VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (isolation, agent, thread) DO UPDATE SET title = excluded.title, "
-        "updated = excluded.updated, deleted = excluded.deleted, token = NULL, run = NULL, expires = 0, cancel = 0 "
+        f"INSERT INTO roundel_threads AS t ({', '.join(columns)}) VALUES ({marks(len(columns))}) "
+        f"ON CONFLICT (digest) DO UPDATE SET {', '.join(f'{each} = excluded.{each}' for each in columns)}, {RELEASED} "
         "WHERE t.deleted = 0 AND t.expires <= {now} AND COALESCE(t.updated, 0) < ? RETURNING id",
-        (*key, title, updated, deleted, deleted or updated),
+        (*fields, updated, deleted, deleted or updated),
     )
-    clear = ("DELETE FROM roundel_records WHERE thread = (SELECT id FROM held)", ())
-    records = {name: data for *_, name, data in rows if name is not None}
-    if (yield from in_turn(claim, [clear, *record_writes(blob, records)])):
+    writes: list[Statement] = [(f"DELETE FROM roundel_{t} WHERE thread = (SELECT id FROM held)", ()) for t in LAYOUTS]
+    by_origin: dict[Origin, list[Row]] = {}
+    for row in rows:
+        by_origin.setdefault(Origin(*row[6:]), []).append(Row(*row[:6]))
+    for origin, its_rows in by_origin.items():
+        writes += row_writes(blob, its_rows, origin)
+    if (yield from in_turn(claim, writes)):
         return "deleted" if deleted else "copied"
-    return (yield from _compare(key, deleted or updated)) or "busy"
+    return (yield from _compare(fields[0], deleted or updated)) or "busy"

@@ -7,9 +7,11 @@ from functools import lru_cache, partial
 from itertools import count
 from typing import Any, TypeVar
 
+from roundel.stores.migrations import read_state
 from roundel.stores.postgres_pool import Connection, Pool, RolledBack
 from roundel.stores.postgres_url import store_settings
-from roundel.stores.sql import Mode, SqlStore, Statement, Steps, check_version, prepare_schema
+from roundel.stores.sql import SqlStore
+from roundel.stores.statements import Dialect, Mode, Statement, Steps
 
 T = TypeVar("T")
 
@@ -21,11 +23,28 @@ _SYNCED = (
 )
 # The server ends the transaction of a client that has frozen, whose locks would otherwise stay for ever.
 _BEGIN = (
-    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '4s'; "
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '{idle}'; "
     f"SELECT WHERE {_SYNCED}"
 )
 _SCHEMA_LOCK = int.from_bytes(b"roundel")
 _SCAN_SECONDS = 600.0
+_SHARE = """DO $$ DECLARE role TEXT; BEGIN
+    FOR role IN
+        SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+        FROM pg_class, aclexplode(COALESCE(relacl, acldefault('r', relowner)))
+        WHERE oid = '{old}'::regclass AND privilege_type = 'INSERT'
+    LOOP EXECUTE 'GRANT SELECT, INSERT, UPDATE, DELETE ON {new} TO ' || role; END LOOP;
+END $$"""
+_DIALECT = Dialect(
+    serial="BIGINT GENERATED ALWAYS AS IDENTITY",
+    blob="BYTEA",
+    name='TEXT COLLATE "C"',
+    clustered="",
+    # Not to_regclass, whose cache would miss a table that another worker created while we waited for the lock.
+    has_table="SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY(current_schemas(false))",
+    lock=f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})",
+    share=_SHARE,
+)
 
 
 def _at_once(first: Statement, others: Sequence[Statement]) -> Steps[Sequence[Any]]:
@@ -45,15 +64,12 @@ class PostgresStore(SqlStore):
     would go on and leave a gap in its turn.
     """
 
-    blob = "BYTEA"
+    dialect = _DIALECT
     chain = staticmethod(_at_once)
 
     def __init__(self, url: str) -> None:
         self._new_pool = partial(Pool, store_settings(url), _prepare)
         self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
-
-    async def open(self) -> None:
-        await self.perform(_version, "read")
 
     async def aclose(self) -> None:
         if pool := self._pools.pop(asyncio.get_running_loop(), None):
@@ -65,8 +81,8 @@ class PostgresStore(SqlStore):
     def perform(self, operation: Callable[[], Steps[T]], mode: Mode) -> Awaitable[T]:
         return self._pool().run(partial(_drive, operation))
 
-    def scan(self, operation: Callable[[], Steps[T]]) -> Awaitable[T]:
-        return self._pool().run(partial(_drive, operation, timeout=_SCAN_SECONDS))
+    def scan(self, operation: Callable[[], Steps[T]], mode: Mode) -> Awaitable[T]:
+        return self._pool().run(partial(_in_transaction, operation, timeout=_SCAN_SECONDS))
 
     def _pool(self) -> Pool:
         """A connection belongs to the event loop that opened it."""
@@ -95,12 +111,12 @@ async def _drive(operation: Callable[[], Steps[T]], connection: Connection, time
         return done.value  # type: ignore[no-any-return]
 
 
-async def _in_transaction(operation: Callable[[], Steps[T]], connection: Connection) -> T:
+async def _in_transaction(operation: Callable[[], Steps[T]], connection: Connection, timeout: float | None = None) -> T:
     """After an error the pool closes the connection, which rolls back."""
     while True:
-        await connection.execute(_BEGIN)
+        await connection.execute(_BEGIN.format(idle="60s" if timeout else "4s"))
         try:
-            value = await _drive(operation, connection)
+            value = await _drive(operation, connection, timeout)
         except RolledBack:  # a deletion of many threads can deadlock with a renewal of many leases
             await connection.execute("ROLLBACK")
         else:
@@ -109,16 +125,5 @@ async def _in_transaction(operation: Callable[[], Steps[T]], connection: Connect
 
 
 async def _prepare(connection: Connection) -> None:
-    """Looks before it creates, so that a role with no right to create tables can use those that exist."""
-    if await connection.fetchval("SELECT to_regclass('roundel_schema') IS NULL"):
-        await _in_transaction(_create, connection)
-    await _drive(_version, connection)
-
-
-def _create() -> Steps[None]:
-    yield f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})", ()
-    yield from prepare_schema(serial="BIGINT GENERATED ALWAYS AS IDENTITY", blob="BYTEA", name='TEXT COLLATE "C"')
-
-
-def _version() -> Steps[None]:
-    check_version((yield "SELECT version FROM roundel_schema", ())[0][0])
+    """Each new connection looks whether a newer release has migrated the store meanwhile."""
+    await _drive(partial(read_state, _DIALECT), connection)

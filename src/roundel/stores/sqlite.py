@@ -4,18 +4,24 @@ import asyncio
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
-from roundel._sqlite import connect_private, use_wal
+from roundel._sqlite import briefly_patient, connect_private, use_wal
 from roundel.errors import RoundelError, StoreError
-from roundel.stores.sql import Mode, SqlStore, Steps, check_version, prepare_schema
+from roundel.stores.migrations import read_state
+from roundel.stores.sql import SqlStore
+from roundel.stores.statements import Mode, Steps
 
 T = TypeVar("T")
+
+_STRONGEST_FIRST: tuple[Mode, ...] = ("erase", "sync", "write", "read")
+_RETRY_SECONDS = 2.0
 
 
 class _Job(NamedTuple):
@@ -38,9 +44,6 @@ class SqliteStore(SqlStore):
         self._jobs: SimpleQueue[list[_Job] | None] | None = None
         self._thread: threading.Thread | None = None
         self._gathering: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
-
-    async def open(self) -> None:
-        await self.renew([], 0)
 
     async def aclose(self) -> None:
         await asyncio.sleep(0)  # so that what was gathered in this turn of the loop is handed over first
@@ -97,6 +100,7 @@ class Database:
         self._path = path
         self._connection: sqlite3.Connection | None = None
         self._syncing = True
+        self.log_has_erased = False
 
     def run(self, operations: list[Callable[[], Steps[Any]]], mode: Mode) -> list[_Outcome]:
         """Run operations in one transaction. If that fails, each is tried alone, so one cannot fail the others."""
@@ -117,29 +121,43 @@ class Database:
     def _transaction(
         self, connection: sqlite3.Connection, operations: list[Callable[[], Steps[Any]]], mode: Mode
     ) -> list[_Outcome]:
-        if mode != "read" and self._syncing != (mode == "sync"):
-            connection.execute(f"PRAGMA synchronous = {'FULL' if mode == 'sync' else 'NORMAL'}")
-            self._syncing = mode == "sync"
+        sync = mode in ("sync", "erase")
+        if mode != "read" and self._syncing != sync:
+            connection.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            self._syncing = sync
         connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
         outcomes = [_drive(connection, operation()) for operation in operations]
         connection.commit()
+        if mode == "erase":
+            self.empty_log()
         return outcomes
+
+    def empty_log(self) -> None:
+        """The write-ahead log has copies of erased rows. While another process is reading, this must be tried again."""
+        assert self._connection
+        self.log_has_erased = True
+        with suppress(sqlite3.OperationalError), briefly_patient(self._connection):
+            is_blocked = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+            self.log_has_erased = bool(is_blocked)
 
     def _connect(self) -> sqlite3.Connection:
         connection = connect_private(self._path)
         try:
-            if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'roundel_schema'").fetchall():
-                check_version(connection.execute("SELECT version FROM roundel_schema").fetchall()[0][0])
+            if error := _drive(connection, read_state(SqlStore.dialect))[1]:  # a newer store is left untouched
+                raise error
             use_wal(connection)
             connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
-            schema = [lambda: prepare_schema(serial="INTEGER", blob="BLOB")]
-            if error := self._transaction(connection, list(schema), "sync")[0][1]:
-                raise error
+            connection.create_function("lower", 1, _lower, deterministic=True)
         except BaseException:
             connection.close()
             raise
         self._connection = connection
         return connection
+
+
+def _lower(text: str | None) -> str | None:
+    """SQLite's own knows only ASCII."""
+    return text and text.casefold()
 
 
 @lru_cache(maxsize=512)
@@ -160,8 +178,15 @@ def _drive(connection: sqlite3.Connection, steps: Steps[Any]) -> _Outcome:
 
 def _serve(database: Database, jobs: "SimpleQueue[list[_Job] | None]") -> None:
     closing = False
+    tried_at = 0.0
     while not closing:
-        waiting = [jobs.get()]
+        if database.log_has_erased and time.monotonic() - tried_at >= _RETRY_SECONDS:
+            database.empty_log()
+            tried_at = time.monotonic()
+        try:
+            waiting = [jobs.get(timeout=_RETRY_SECONDS if database.log_has_erased else None)]
+        except Empty:
+            continue
         while not jobs.empty():
             waiting.append(jobs.get())
         closing = None in waiting
@@ -173,7 +198,7 @@ def _serve(database: Database, jobs: "SimpleQueue[list[_Job] | None]") -> None:
 
 def _commit(database: Database, batch: list[_Job]) -> None:
     modes = {job.mode for job in batch}
-    mode: Mode = "sync" if "sync" in modes else "write" if "write" in modes else "read"
+    mode = next(mode for mode in _STRONGEST_FIRST if mode in modes)
     by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], _Outcome]]] = {}
     for job, outcome in zip(batch, database.run([job.operation for job in batch], mode), strict=True):
         by_loop.setdefault(job.future.get_loop(), []).append((job.future, outcome))

@@ -1,6 +1,6 @@
 """Helpers for testing programs that use Roundel."""
 
 from roundel.testing.scripted import ScriptedClient, call
-from roundel.testing.store_contract import StoreContract
+from roundel.testing.store_contract import HostStoreContract, StoreContract
 
-__all__ = ["ScriptedClient", "StoreContract", "call"]
+__all__ = ["HostStoreContract", "ScriptedClient", "StoreContract", "call"]

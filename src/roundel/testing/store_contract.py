@@ -1,12 +1,25 @@
 """The tests that every `SessionStore` must pass."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from roundel._util import new_id
+from roundel.chat.exchange import Usage
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError, UsageError
-from roundel.sessions.store import Lease, SessionKey, SessionStore, StoredSession
+from roundel.sessions.rows import (
+    ALWAYS,
+    Changes,
+    Filter,
+    Lease,
+    Mark,
+    Row,
+    SessionKey,
+    StoredSession,
+    UsageRow,
+    UsageSum,
+)
+from roundel.sessions.store import SessionStore
 
 _KEY = SessionKey("acme", "support", "thread")
 _LONG = 600.0  # a lease that outlasts any test
@@ -42,30 +55,30 @@ class StoreContract:
     async def test_a_new_conversation_is_empty(self, store: SessionStore) -> None:
         _same(await store.get_session(_KEY), None)
         lease = _lease()
-        _same(await store.acquire(lease, _LONG), {})
-        _same(await store.get_session(_KEY), StoredSession({}, lease))
+        _same((await store.acquire(lease, _LONG)).rows, [])
+        _same(await _held(store), ({}, lease))
 
     @_test
     async def test_saves_add_replace_and_remove_records(self, store: SessionStore) -> None:
         lease = await _hold(store)
-        await store.save(lease, {"kept": b"1", "replaced": b"2", "removed": b"3"}, sync=False)
-        await store.save(lease, {"replaced": b"4", "removed": None, "missing": None}, release=True)
-        _same(await store.get_session(_KEY), StoredSession({"kept": b"1", "replaced": b"4"}, None))
-        _same(await store.acquire(_lease(), _LONG), {"kept": b"1", "replaced": b"4"})
+        await store.save(lease, _values({"kept": b"1", "replaced": b"2", "removed": b"3"}), sync=False)
+        await store.save(lease, _values({"replaced": b"4", "removed": None, "missing": None}), release=True)
+        _same(await _held(store), ({"kept": b"1", "replaced": b"4"}, None))
+        _same(_bodies(await store.acquire(_lease(), _LONG)), {"kept": b"1", "replaced": b"4"})
 
     @_test
     async def test_records_come_back_as_the_same_bytes(self, store: SessionStore) -> None:
         records = {"binary": bytes(range(256)), "empty": b"", "large": b"x" * (2 << 20), "+/a'?%é": b"{}"}
         records |= {f"log/{number}": b"%d" % number for number in range(1500)}
         await _write(store, _KEY, records)
-        found = await store.acquire(_lease(), _LONG)
+        found = _bodies(await store.acquire(_lease(), _LONG))
         _same([name for name in {*records, *found} if found.get(name) != records.get(name)], [])
         _same({type(value) for value in found.values()}, {bytes})
 
     @_test
     async def test_records_that_were_returned_belong_to_the_caller(self, store: SessionStore) -> None:
         await _write(store, _KEY, {"a": b"1"})
-        (await store.acquire(_lease(), _LONG))["a"] = b"never saved"
+        (await store.acquire(_lease(), _LONG)).rows.clear()
         _same(await _records(store), {"a": b"1"})
 
     @_test
@@ -83,20 +96,20 @@ class StoreContract:
     @_test
     async def test_one_of_many_racing_runs_gets_the_lease(self, store: SessionStore) -> None:
         outcomes = await asyncio.gather(*(store.acquire(_lease(), _LONG) for _ in range(20)), return_exceptions=True)
-        _same([each for each in outcomes if not isinstance(each, SessionBusyError)], [{}])
+        _same([type(each) for each in outcomes if not isinstance(each, SessionBusyError)], [StoredSession])
 
     @_test
     async def test_the_same_run_id_does_not_share_a_lease(self, store: SessionStore) -> None:
         twin = _lease()._replace(run_id=(await _hold(store)).run_id)
         await _raises(SessionBusyError, store.acquire(twin, _LONG))
-        await _raises(LeaseLostError, store.save(twin, {"a": b"1"}, release=True))
+        await _raises(LeaseLostError, store.save(twin, _values({"a": b"1"}), release=True))
         _same(await store.renew([twin], _LONG), ["lost"])
         _same(await _records(store), {})
 
     @_test
     async def test_a_released_lease_cannot_write(self, store: SessionStore) -> None:
         lease = await _write(store, _KEY, {"a": b"1"})
-        await _raises(LeaseLostError, store.save(lease, {"a": b"2"}))
+        await _raises(LeaseLostError, store.save(lease, _values({"a": b"2"})))
         _same(await store.renew([lease], _LONG), ["lost"])
         _same(await _records(store), {"a": b"1"})
 
@@ -105,18 +118,18 @@ class StoreContract:
         await _write(store, _KEY, {})
         _same(await store.get_session(_KEY), None)
         _same(await _threads(store), [])
-        _same(await store.acquire(_lease(), _LONG), {})
+        _same(_bodies(await store.acquire(_lease(), _LONG)), {})
 
     @_test
     async def test_an_expired_lease_is_taken_over_and_shut_out(self, store: SessionStore) -> None:
         await _write(store, _KEY, {"a": b"1"})
         old = await _hold(store, ttl=_SHORT)
         await asyncio.sleep(2 * _SHORT)
-        _same(await store.get_session(_KEY), StoredSession({"a": b"1"}, None))
+        _same(await _held(store), ({"a": b"1"}, None))
         new = await _hold(store)
-        await _raises(LeaseLostError, store.save(old, {"a": b"late"}, release=True))
+        await _raises(LeaseLostError, store.save(old, _values({"a": b"late"}), release=True))
         _same(await store.renew([old, new], _LONG), ["lost", "held"])
-        _same(await store.get_session(_KEY), StoredSession({"a": b"1"}, new))
+        _same(await _held(store), ({"a": b"1"}, new))
 
     @_test
     async def test_a_renewed_lease_outlives_its_first_term(self, store: SessionStore) -> None:
@@ -141,16 +154,39 @@ class StoreContract:
         _same(await store.request_cancel(_KEY, lease.run_id), lease)
         _same(await store.renew([lease], _LONG), ["cancelling"])
         _same((await _raises(SessionBusyError, store.acquire(_lease(), _LONG))).cancelling, True)
-        await store.save(lease, {"last": b"1"}, release=True)
+        await store.save(lease, _values({"last": b"1"}), release=True)
         _same(await store.request_cancel(_KEY, lease.run_id), None)
         _same(await store.renew([await _hold(store)], _LONG), ["held"])
 
     @_test
-    async def test_the_first_title_stays(self, store: SessionStore) -> None:
+    async def test_a_save_sets_only_the_fields_that_it_gives(self, store: SessionStore) -> None:
         lease = await _hold(store)
-        for title in ("", "First", "Second", ""):
-            await store.save(lease, {"a": new_id().encode()}, title=title)
-        _same([each.title for each in (await store.list_sessions(*_KEY[:2])).sessions], ["First"])
+        rows = _values({"a": b"1"}).rows
+        await store.save(lease, Changes(rows, title="First", tenant="acme", user="ada"))
+        await store.save(lease, Changes(rows, title="50% edited"))
+        await store.save(lease, Changes(rows, tenant="globex", user="bob", listed=False))
+        found = (await store.find_sessions(Filter(tenant="acme", user="ada", search="0% EDIT"))).sessions
+        _same([(each.title, each.isolation) for each in found], [("50% edited", _KEY.isolation)])
+        _same((await store.find_sessions(Filter(search="5%d"))).sessions, [])
+        _same(await _threads(store), [])
+
+    @_test
+    async def test_a_run_is_given_the_rows_from_the_horizon_and_can_read_the_others(self, store: SessionStore) -> None:
+        old = [Row("messages", "0", 0, b"a", "r0"), Row("approvals", "x", 0, b"b", "closed")]
+        past = Row("values", "0/state", -1, b"c", "branch", 0)
+        recent = [Row("messages", "1", 1, b"d", "r1", 4), Row("approvals", "y", ALWAYS, b"e", "open")]
+        runs = [Row("runs", "r0", 0, b"f", "finished"), Row("runs", "r1", 1, b"g", "failed")]
+        blob = Row("blobs", "b", 0, b"h")
+        await store.save(await _hold(store), Changes([*old, past, *recent, *runs, blob], horizon=1), release=True)
+        stored = await store.acquire(Lease(_KEY, "r0", new_id()), _LONG)
+        _same((stored.horizon, _in_order(stored.rows)), (1, _in_order([*recent, runs[0]])))
+        _same(await store.read(_KEY, "messages", numbers=range(1)), old[:1])
+        _same(await store.read(_KEY, "values", numbers=range(-1, 0), names=["0/state", "other"]), [past])
+        _same(_in_order(await store.read(_KEY, "runs")), runs)
+        _same(await store.read(_KEY, "blobs", names=["b"]), [blob])
+        _same(await store.read(_KEY._replace(isolation="globex"), "blobs", names=["b"]), [])
+        await store.delete_session(_KEY)
+        _same([row for table in ("messages", "blobs") for row in await store.read(_KEY, table)], [])
 
     @_test
     async def test_a_listing_has_one_owners_threads_last_written_first(self, store: SessionStore) -> None:
@@ -177,11 +213,11 @@ class StoreContract:
     @_test
     async def test_deletion_is_final(self, store: SessionStore) -> None:
         lease, other = await _hold(store), _KEY._replace(isolation="globex")
-        await store.save(lease, {"a": b"1"}, title="Private")
+        await store.save(lease, Changes(_values({"a": b"1"}).rows, title="Private"))
         await _write(store, other, {"a": b"2"})
         for _ in range(2):
             await store.delete_session(_KEY)
-            await _raises(LeaseLostError, store.save(lease, {"a": b"late"}))
+            await _raises(LeaseLostError, store.save(lease, _values({"a": b"late"})))
             await _raises(SessionDeletedError, store.acquire(_lease(), _LONG))
             _same(await store.renew([lease], _LONG), ["lost"])
             _same(await store.get_session(_KEY), None)
@@ -192,12 +228,12 @@ class StoreContract:
     async def test_deletion_stops_a_first_run_that_has_not_saved(self, store: SessionStore) -> None:
         lease = await _hold(store)
         await store.delete_session(_KEY)
-        await _raises(LeaseLostError, store.save(lease, {"a": b"late"}))
+        await _raises(LeaseLostError, store.save(lease, _values({"a": b"late"})))
 
     @_test
     async def test_deleting_what_is_missing_does_nothing(self, store: SessionStore) -> None:
         await store.delete_session(_KEY)
-        _same(await store.acquire(_lease(), _LONG), {})
+        _same(_bodies(await store.acquire(_lease(), _LONG)), {})
 
     @_test
     async def test_delete_all_takes_one_isolation_key_with_every_agent(self, store: SessionStore) -> None:
@@ -207,7 +243,7 @@ class StoreContract:
         await _write(store, other, {"a": b"2"})
         _same([await store.delete_all("acme"), await store.delete_all("acme")], [251, 0])
         _same([key for key in keys if await store.get_session(key)], [])
-        await _raises(LeaseLostError, store.save(live, {"a": b"late"}))
+        await _raises(LeaseLostError, store.save(live, _values({"a": b"late"})))
         await _raises(SessionDeletedError, store.acquire(_lease(keys[0]), _LONG))
         _same(await _records(store, other), {"a": b"2"})
 
@@ -221,7 +257,50 @@ class StoreContract:
         await asyncio.sleep(2 * _SHORT)
         _same(await store.delete_idle(_SHORT), 1)
         _same(await _threads(store), [_KEY.thread])
-        await _raises(SessionDeletedError, store.acquire(_lease(idle), _LONG))
+        _same((await store.acquire(_lease(idle), _LONG)).rows, [])
+
+
+class HostStoreContract(StoreContract):
+    """All of `StoreContract`, and what a host's own store does besides: titles, runs, usage and marks."""
+
+    @_test
+    async def test_a_given_title_stays(self, store: SessionStore) -> None:
+        _same(await store.rename(_KEY, "Mine"), False)
+        await _write(store, _KEY)
+        _same(await store.rename(_KEY, "Mine"), True)
+        await store.save(await _hold(store), Changes(_values({"a": b"2"}).rows, title="First words"))
+        _same([each.title for each in (await store.list_sessions(*_KEY[:2])).sessions], ["Mine"])
+
+    @_test
+    async def test_a_run_that_lost_its_lease_is_listed_as_failed(self, store: SessionStore) -> None:
+        lease = await _hold(store)
+        run = Row("runs", lease.run_id, 0, b"{}", "running")
+        await store.save(lease, Changes([run], tenant="acme", user="ada"))
+        _same([each.status for each in (await store.find_runs(Filter(tenant="acme"))).runs], ["running"])
+        await store.save(lease, Changes(), release=True)
+        _same([each.user for each in (await store.find_runs(Filter(status="failed"))).runs], ["ada"])
+        _same((await store.find_runs(Filter(tenant="globex"))).runs, [])
+
+    @_test
+    async def test_usage_is_counted_once_and_outlives_its_thread(self, store: SessionStore) -> None:
+        saved = _usage("1", "acme", "ada")
+        await store.save(await _hold(store), Changes(_values({"a": b"1"}).rows, [saved]))
+        await store.add_usage([saved, _usage("2", "acme", "ada", at=0.0), _usage("3", "globex", "ada")])
+        await store.delete_session(_KEY)
+        _same(await store.sum_usage(Filter(tenant="acme"), []), [UsageSum((), 2, 0, Usage(20, 4))])
+        await store.unname_usage("acme", "ada")
+        found = await store.sum_usage(Filter(since=1.0), ["tenant", "user", "day"])
+        _same(sorted(each.group for each in found), [("acme", None, "1970-01-02"), ("globex", "ada", "1970-01-02")])
+
+    @_test
+    async def test_marks_expire_and_go_with_their_owner(self, store: SessionStore) -> None:
+        await store.put_mark(Mark("file", "acme", "kept"))
+        await store.put_mark(Mark("file", "acme", "brief"), _SHORT)
+        await asyncio.sleep(2 * _SHORT)
+        _same(await store.find_marks("file", "acme"), ["kept"])
+        _same(await store.find_marks("file", "globex", "kept"), [])
+        await store.delete_all("acme")
+        _same(await store.find_marks("file", "acme"), [])
 
 
 def _lease(key: SessionKey = _KEY) -> Lease:
@@ -236,13 +315,34 @@ async def _hold(store: SessionStore, key: SessionKey = _KEY, ttl: float = _LONG)
 
 async def _write(store: SessionStore, key: SessionKey, records: dict[str, bytes] | None = None) -> Lease:
     lease = await _hold(store, key)
-    await store.save(lease, {"a": new_id().encode()} if records is None else records, sync=False, release=True)
+    await store.save(lease, _values({"a": new_id().encode()} if records is None else records), sync=False, release=True)
     return lease
 
 
 async def _records(store: SessionStore, key: SessionKey = _KEY) -> dict[str, bytes] | None:
     stored = await store.get_session(key)
-    return stored.records if stored else None
+    return _bodies(stored) if stored else None
+
+
+async def _held(store: SessionStore) -> tuple[dict[str, bytes], Lease | None] | None:
+    stored = await store.get_session(_KEY)
+    return (_bodies(stored), stored.lease) if stored else None
+
+
+def _values(records: Mapping[str, bytes | None]) -> Changes:
+    return Changes([Row("values", name, ALWAYS, body, "thread") for name, body in records.items()])
+
+
+def _bodies(stored: StoredSession) -> dict[str, bytes]:
+    return {row.name: row.body for row in stored.rows if row.body is not None}
+
+
+def _in_order(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: (row.table, row.number, row.name))
+
+
+def _usage(id: str, tenant: str, user: str, at: float = 86_400.0) -> UsageRow:
+    return UsageRow(id, at, tenant, user, "support", "run", Usage(10, 2, provider="p", model="m"))
 
 
 async def _threads(store: SessionStore) -> list[str]:

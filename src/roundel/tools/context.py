@@ -15,11 +15,14 @@ from roundel.chat.exchange import Usage
 from roundel.chat.messages import ToolCall
 from roundel.chat.updates import Custom, Emit, Progress, StateChanged, StepFinished, StepStarted, Update
 from roundel.errors import RoundelError
+from roundel.sessions.session import Session
+from roundel.sessions.values import Lasts, Slot
 
 if TYPE_CHECKING:
     from roundel.chat.caller import Caller
-    from roundel.sessions.session import Session
     from roundel.tools.tool import ToolHook
+
+WORKSPACES = Slot("calls", Session, Lasts.TURN)
 
 
 class Paused(RoundelError):
@@ -33,21 +36,23 @@ class Paused(RoundelError):
 class ToolContext:
     """Given to a tool that has a parameter of this type. The model does not see that parameter.
 
-    `idempotency_key` is the same whenever this call is tried, and different for every other call: pass it to
-    payment APIs. `run` is the hosted run, or None outside a host. `resume`, `hooks` and `usages` serve tools that
-    run agents or tools of their own. Sync tools may call the methods from their thread.
+    `idempotency_key` is the same whenever this call is tried, also in a regenerated answer, and different for every
+    other call: pass it to payment APIs. `run` is the hosted run, or None outside a host. `resume`, `hooks` and `usages`
+    serve tools that run agents or tools of their own. Sync tools may call the methods from their thread.
     """
 
     def __init__(
         self,
         call: ToolCall,
         idempotency_key: str,
-        session: "Session",
+        session: Session,
         emit: Emit,
         *,
         resume: Sequence[Answer] = (),
         hooks: "Sequence[ToolHook]" = (),
+        result_id: str | None = None,
     ) -> None:
+        self.result_id = result_id or idempotency_key
         self.call, self.idempotency_key, self.session = call, idempotency_key, session
         self.resume, self.hooks = resume, hooks
         self.run: HostedRun | None = current_run()
@@ -111,9 +116,9 @@ class ToolContext:
         finally:
             self.emit(StepFinished(name))
 
-    def workspace(self) -> "Session":
+    def workspace(self) -> Session:
         """A session of this call's own. It is saved with the conversation, survives a pause, and ends with the call."""
-        return self.session.child(f"work/calls/{self.idempotency_key}", reported_in=self.idempotency_key)
+        return self.session.child_in(WORKSPACES[self.result_id], reported_in=self.result_id)
 
     def close(self) -> None:
         """End the call's updates. A sync tool that timed out is still running, and must not write to a later run."""

@@ -5,10 +5,9 @@ from collections.abc import Awaitable
 from msgspec import Raw, Struct
 
 from roundel.sessions.session import Session
+from roundel.sessions.values import Lasts, Slot
 
-PREFIX = "work/flow/"
 NO_VALUE = Raw(b"null")
-_RECORDS = f"{PREFIX}done/"
 
 
 class StepRecord(Struct, array_like=True):
@@ -45,6 +44,9 @@ class StepRecord(Struct, array_like=True):
         return self.error is not None or self.cancels > 0
 
 
+RECORDS = Slot("checkpoints", StepRecord, Lasts.TURN)
+
+
 class Checkpoint:
     """The records of one call of a workflow's function, in the order in which it was given their outcomes."""
 
@@ -52,7 +54,7 @@ class Checkpoint:
         self._session = session
         self.records: list[StepRecord] = []
         self._latest: dict[str, StepRecord] = {}
-        while record := session.get(f"{_RECORDS}{len(self.records)}", StepRecord):
+        while record := session.read(RECORDS[len(self.records)]):
             self.records.append(record)
             self._latest[record.key] = record
 
@@ -69,7 +71,7 @@ class Checkpoint:
 
     def update(self, place: int) -> None:
         """Take in changes to a record. They reach the store before any record that is added later."""
-        self._session.put(f"{_RECORDS}{place}", self.records[place])
+        self._session.write(RECORDS[place], self.records[place])
 
     def mark_unseen(self, place: int) -> None:
         self.records[place].seen = False
@@ -89,7 +91,7 @@ class Checkpoint:
         for record in failures:
             record.seen = False
             record.cancels = 0
-        self._session.drop(_RECORDS)
+        self._session.clear(RECORDS)
         self.records = []
         self._latest = {}
         for record in records:

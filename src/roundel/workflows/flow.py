@@ -14,8 +14,8 @@ from typing_extensions import TypeForm, TypeVar
 
 from roundel._util import new_id
 from roundel.agents.agent import Agent
+from roundel.agents.children import run_child
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
-from roundel.agents.subagent import run_subagent
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Message, Messages, Part, Text, to_messages
@@ -24,10 +24,11 @@ from roundel.chat.outcome import outcome_of
 from roundel.chat.output import describe_problems, respond_typed
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
 from roundel.errors import EmptyReplyError, OutputError, ToolError, UsageError
+from roundel.sessions.approvals import Status
 from roundel.sessions.session import Session
+from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import Paused
 from roundel.tools.tool import FunctionTool, Tool
-from roundel.workflows.checkpoint import PREFIX
 from roundel.workflows.data import (
     Codec,
     arguments_digest,
@@ -50,6 +51,11 @@ P = ParamSpec("P")
 _OUTPUT_RETRIES = 2
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 """A step cannot change these, so it needs no copy of them."""
+
+STEPS = Slot("steps", Session, Lasts.TURN)
+"""The sessions in which steps that can pause keep their work."""
+_STEP_ID = Slot("step-id", str, Lasts.TURN)
+_QUESTION = Slot("question", str, Lasts.TURN)  # an approval's id
 
 
 class Flow:
@@ -184,7 +190,7 @@ class Flow:
 
     def _workspace(self, key: str) -> Session:
         assert self._request.session
-        return self._request.session.child(f"{PREFIX}steps/{key}")
+        return self._request.session.child_in(STEPS[key])
 
     async def _function_step(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = underlying(target)
@@ -225,30 +231,21 @@ class Flow:
     def _opening(self, key: str, messages: Sequence[Message], options: ChatOptions | None) -> Request:
         """The first request of an agent's step, in a session of that step's own."""
         session = self._workspace(key)
-        session.put("id", id := session.get("id", str) or new_id())
+        id = session.read(_STEP_ID) or new_id()
+        session.write(_STEP_ID, id)
         # The function makes its messages anew in each run. With ids that last, the session takes them only once.
         lasting = [structs.replace(message, id=f"{id}-{place}") for place, message in enumerate(messages)]
         outer = self._request
-        return Request(lasting, options or NO_OPTIONS, session, background=outer.background, hooks=outer.hooks)
+        return Request(lasting, options or NO_OPTIONS, session, outer.resume, outer.background, outer.hooks)
 
     async def _send(self, agent: Agent, request: Request) -> Response[Any]:
         """Start an agent, or take it on from where it stopped."""
         session = request.session
         assert session
-        waiting = {approval.id: approval.expired for approval in session.approvals}
-        answers = [answer for answer in self._request.resume if answer.id in waiting]
-        if waiting and not answers and not any(waiting.values()):
-            raise Paused(session.approvals)
-        if waiting:
-            request = request.replace(messages=[], resume=answers)
-        response = await run_subagent(agent, request, self._emit, id=f"sub-{session.get('id', str)}")
-        self._usages += response.usages
-        if response.approvals:
-            raise Paused(response.approvals)
+        response = await run_child(agent, request, self._emit, self._usages, id=f"sub-{session.read(_STEP_ID)}")
         if response.finish_reason == "empty":
             raise EmptyReplyError(f"Agent '{agent.name}' gave an empty reply.")
-        # After a crash, the agent may have answered already.
-        return response if response.messages else response.replace(messages=session.history.branch[-1:])
+        return response
 
     async def _tool_step(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = named_arguments(tool, args, kwargs)
@@ -277,20 +274,24 @@ class Flow:
 
     def _answer(self, key: str, message: str, schema: dict[str, Any] | None, expires_in: float | None) -> Answer:
         """The answer to this step's question. Raises `Paused` until there is one."""
-        asked = self._workspace(key).get("question", Approval)
-        if asked is None:
+        session = self._workspace(key)
+        id = session.read(_QUESTION)
+        if id is None:
             raise self._question(key, message, schema, expires_in)
-        if asked.expired:
-            return asked.refuse("The question expired.")
-        for answer in self._request.resume:
-            if answer.id == asked.id:
-                return answer
-        raise Paused([asked])
+        record = session.contents.approvals.edit(id)
+        if record.is_waiting and record.approval.expired:
+            record.answer = record.approval.refuse("The question expired.")
+        if record.answer is None:
+            raise Paused([record.approval])
+        record.status = Status.CLOSED
+        return record.answer
 
     def _question(self, key: str, message: str, schema: dict[str, Any] | None, expires_in: float | None) -> Paused:
         expires_at = None if expires_in is None else time.time() + expires_in
         question = Approval(message=message, schema=schema, expires_at=expires_at)
-        self._workspace(key).put("question", question)
+        session = self._workspace(key)
+        session.wait_for([question])
+        session.write(_QUESTION, question.id)
         return Paused([question])
 
 

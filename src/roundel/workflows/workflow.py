@@ -4,31 +4,32 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine, Sequence
 from itertools import takewhile
-from typing import Any, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, overload
 
 from msgspec import Struct, json, structs, to_builtins
 from pydantic_core import to_jsonable_python
 
 from roundel._util import new_id
 from roundel.agents.agent import Agent
+from roundel.agents.turn import UNFINISHED, for_model
 from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response, Usage
 from roundel.chat.messages import Media, Message, Text
 from roundel.chat.output import OutputFormat, respond_typed
 from roundel.chat.updates import Emit, MessageDone
 from roundel.errors import OutputError, ProviderError, UsageError
+from roundel.sessions.approvals import Status
 from roundel.sessions.session import Session
+from roundel.sessions.turn import Stage
+from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import Paused
-from roundel.workflows.checkpoint import PREFIX
+from roundel.workflows.checkpoint import RECORDS
 from roundel.workflows.data import underlying
-from roundel.workflows.errors import StepError
+from roundel.workflows.errors import CheckpointError, StepError
 from roundel.workflows.execution import Execution
-from roundel.workflows.flow import Flow
+from roundel.workflows.flow import STEPS, Flow
 
 Body: TypeAlias = Callable[[Flow], Coroutine[Any, Any, Any]]
-
-_CALL = "work/flow-call"
-_UNFINISHED = "work/unfinished"  # tells a host that the same message again means "go on", not "regenerate"
 
 
 class _Call(Struct, omit_defaults=True):
@@ -39,10 +40,13 @@ class _Call(Struct, omit_defaults=True):
 
     last: str | None
     input: list[str]
-    answers: dict[str, Answer] = {}
-    finished: bool = False
+    state: Literal["begun", "failed", "finished"] = "begun"
+    waits_for: list[str] = []
     seen: list[Message] | None = None
     reply: list[Message] = []
+
+
+_CALL = Slot("flow-call", _Call, Lasts.TURN)
 
 
 class Workflow(Agent):
@@ -50,6 +54,8 @@ class Workflow(Agent):
 
     What the function returns is the answer: text, a `Message`, None for no answer, or data, which becomes JSON.
     """
+
+    stage = Stage.ON_ITS_WAY
 
     def __init__(self, function: Body, *, name: str | None = None, description: str | None = None) -> None:
         named = underlying(function)
@@ -61,43 +67,38 @@ class Workflow(Agent):
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         session = request.session or Session()
         request = request.replace(session=session)
-        produced: list[Message] = []
         usages: list[Usage] = []
         call = _choose_call(session, request)
-        if call.finished:
+        if call.state == "finished":
             return Response(call.reply)
-        while True:
-            try:
-                answer = await self._continue(call, session, request, emit, usages)
-            except Paused as paused:
-                call.answers = {}
-                session.put(_CALL, call)
-                return Response(produced, "approval", usages, paused.approvals)
-            except Exception:
-                session.approvals = []  # or a failure that lasts would keep every later message waiting
-                raise
-            waiting = _later_input(session, call)
-            _finish(session, call, answer)
-            produced += answer
-            for message in answer:
-                emit(MessageDone(message))
-            if not waiting:
-                cut_short = answer[0].cut_short if answer else None
-                return Response(produced, cut_short if cut_short in ("length", "refusal") else "stop", usages)
-            call = _begin(session, waiting)
+        try:
+            answer = await self._continue(call, session, request, emit, usages)
+        except Paused as paused:
+            call.waits_for = session.wait_for(paused.approvals, instead_of=call.waits_for)
+            session.write(_CALL, call)
+            return Response((), "approval", usages, paused.approvals)
+        except Exception as error:
+            if isinstance(error, CheckpointError):  # no step got the answers, so they are asked for again
+                session.wait_for(session.contents.approvals.still_waiting(call.waits_for))
+            call.state = "failed"
+            session.write(_CALL, call)
+            raise
+        _finish(session, call, answer)
+        for message in answer:
+            emit(MessageDone(message))
+        cut_short = answer[0].cut_short if answer else None
+        return Response(answer, cut_short if cut_short in ("length", "refusal") else "stop", usages)
 
     async def _continue(
         self, call: _Call, session: Session, request: Request, emit: Emit, usages: list[Usage]
     ) -> list[Message]:
-        # The answers are stored before their questions close: a crash may come before the steps get to them.
-        open = {approval.id for approval in session.approvals}
-        call.answers |= {each.id: _storable(each) for each in reversed(request.resume) if each.id in open}
-        session.approvals = [approval for approval in session.approvals if approval.id not in call.answers]
-        session.put(_CALL, call)
+        request = request.replace(resume=_keep_answers(session, request.resume))
+        call.state = "begun"
+        session.write(_CALL, call)
+        session.write(UNFINISHED, True)
         session.save_soon()
-        execution, seen = Execution(session), _seen(session, call)
-        request = request.replace(resume=list(call.answers.values()))
-        flow = Flow(seen, _input(session, call), execution, request, emit, usages)
+        execution = Execution(session)
+        flow = Flow(_seen(session, call), _input(session, call), execution, request, emit, usages)
         try:
             value = await execution.run(self.function(flow))
         except StepError as error:
@@ -118,38 +119,56 @@ def workflow(function: Body | None = None, /, **settings: Any) -> Any:
 
 
 def _choose_call(session: Session, request: Request) -> _Call:
-    """The call that this run continues or begins. It is a finished one if there is nothing to do."""
-    new = session.add(request.messages)
-    branch, call = session.history.branch, session.get(_CALL, _Call)
-    if not new and request.messages and branch and request.messages[-1].id == branch[-1].id:
-        new = list(request.messages)  # a host that queues its runs stores their input first
+    """The call that this run continues or begins. It is a finished one if there is nothing to do.
+
+    A message that comes while a question is open is only kept: "yes please" must not start a second order.
+    """
+    new = session.add_input(request.messages)
+    branch, call = for_model(session.history.branch), session.read(_CALL)
     # A caller that holds the history itself may have moved to another branch of it.
     if call and (call.last is None or call.last in session.history.on_branch):
         later = _later_input(session, call)
-        if not later or (not call.finished and (session.approvals or request.resume or not new)):
+        is_paused = call.state == "begun" and bool(session.approvals)
+        if not later or (call.state != "finished" and (is_paused or request.resume or not new)):
             return call
         new = [message for message in new if message in later] or later
     elif branch and branch[-1].role != "user" and not new:
-        return _Call(None, [], finished=True)
+        return _Call(None, [], "finished")
     asked = list(takewhile(lambda message: message.role == "user", reversed(new or branch)))
     return _begin(session, asked[::-1])
 
 
 def _begin(session: Session, input: Sequence[Message]) -> _Call:
     branch = session.history.branch
-    session.drop(PREFIX)
-    session.put(_UNFINISHED, True)
-    seen = list(branch) if session.is_view else None
+    _forget_steps(session)
+    seen = for_model(branch) if session.is_view else None
     return _Call(branch[-1].id if branch else None, [message.id for message in input], seen=seen)
+
+
+def _keep_answers(session: Session, given: Sequence[Answer]) -> list[Answer]:
+    """Store the answers, since a crash may come before the steps get to them. Returns all that wait to be used."""
+    approvals = session.contents.approvals
+    open_ids = {approval.id for approval in session.approvals}
+    for answer in reversed(given):
+        if answer.id in open_ids:
+            storable = _storable(answer)
+            record = approvals.edit(answer.id)
+            record.status, record.answer = Status.ANSWERED, storable
+    return [record.answer for record in approvals.waiting_in(session.path) if record.answer]
 
 
 def _finish(session: Session, call: _Call, answer: list[Message]) -> None:
     last = session.history.branch[-1].id if session.history.branch else None
-    session.add(answer)
-    session.drop(PREFIX)
-    session.put(_UNFINISHED, None)
-    session.put(_CALL, _Call(last, [], finished=True, reply=answer if session.is_view else []))
-    session.approvals = []
+    for message in answer:
+        session.add_output(message)
+    _forget_steps(session)
+    session.write(UNFINISHED, None)
+    session.write(_CALL, _Call(last, [], "finished", reply=answer if session.is_view else []))
+
+
+def _forget_steps(session: Session) -> None:
+    session.clear(RECORDS)
+    session.clear(STEPS)
 
 
 def _end_of(session: Session, call: _Call) -> int:
@@ -159,7 +178,7 @@ def _end_of(session: Session, call: _Call) -> int:
 
 
 def _seen(session: Session, call: _Call) -> list[Message]:
-    return session.history.branch[: _end_of(session, call)] if call.seen is None else call.seen
+    return for_model(session.history.branch[: _end_of(session, call)]) if call.seen is None else call.seen
 
 
 def _input(session: Session, call: _Call) -> list[Message]:
@@ -170,6 +189,7 @@ def _input(session: Session, call: _Call) -> list[Message]:
 def _later_input(session: Session, call: _Call) -> list[Message]:
     """What the user has said since the call began, except its own input again, which is how clients retry."""
     later = [message for message in session.history.branch[_end_of(session, call) :] if message.role == "user"]
+    later = for_model(later)
     repeats = [tuple(message.parts) for message in _input(session, call)] if later else []
     return [message for message in later if tuple(message.parts) not in repeats]
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roundel import Agent, SessionStore, as_agent, current_run, tool
-from roundel.hosting import ApiKeys, Caller, Durable, Host, runs
+from roundel.hosting import ApiKeys, Caller, Durable, Host
+from roundel.runtime import leases
 from roundel.stores import store_from_url
 from roundel.testing import ScriptedClient
 from roundel.workflows import workflow
 
-runs.LEASE_SECONDS = 3.0  # so that the others need not wait long for a dead worker's threads
+leases.LEASE_SECONDS = 3.0  # so that the others need not wait long for a dead worker's threads
 FOLDER, URL = Path(os.environ["FOLDER"]), os.environ["DATABASE"]
 CALLERS = {
     f"key-of-{user}": Caller(user, tenant, claims={"plan": "gold", "token": "upstream-secret"})

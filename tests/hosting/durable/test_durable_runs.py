@@ -10,8 +10,8 @@ from starlette.requests import Request
 from roundel import Agent, SessionStore, as_agent, current_run, tool
 from roundel.errors import StoreError, UsageError
 from roundel.hosting import ApiKeys, Caller, Durable, Limits
-from roundel.hosting.durable import worker
-from roundel.hosting.durable.jobs import Jobs
+from roundel.runtime.durable import worker
+from roundel.runtime.durable.jobs import Jobs
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import workflow
@@ -141,7 +141,7 @@ async def test_a_run_that_stalls_past_its_lease_while_it_is_accepted_never_holds
     job, store, add = Job(), MemoryStore(), Jobs.add
 
     def expire():
-        yield "UPDATE roundel_threads SET expires = 1 WHERE thread = 't'", ()
+        yield "UPDATE roundel_threads SET expires = 1 WHERE name = 't'", ()
 
     async def renew_nothing(leases, ttl):
         return ["held"] * len(leases)
@@ -219,7 +219,7 @@ async def test_a_claim_that_is_not_stored_fails_the_run_and_is_never_read_as_abs
 
 async def test_a_failing_store_is_tried_again_but_not_for_ever(url, monkeypatch):
     monkeypatch.setattr(worker, "RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(worker, "ATTEMPTS", 2)
+    monkeypatch.setattr("roundel.runtime.run.ATTEMPTS", 2)
     tries = []
 
     @workflow

@@ -15,7 +15,8 @@ from tests.support.agui import Client, approve, connect, new_host, user
 class Desk:
     """One caller of all three endpoints."""
 
-    def __init__(self, agui):
+    def __init__(self, agui, host):
+        self.host = host
         self.agui, self._root = agui, Client(agui.http, agui.url.removesuffix("/agui"))
 
     async def post(self, path, **body):
@@ -36,8 +37,8 @@ class Desk:
         return await self.rpc("SendMessage", message=message)
 
     async def only_thread(self):
-        [thread] = (await self.agui.request("GET", "/threads")).json()["threads"]
-        return thread["id"]
+        [thread] = [each async for each in self.host.threads.list()]
+        return thread.id
 
 
 @asynccontextmanager
@@ -48,7 +49,7 @@ async def served(agent, on_host=None, on_agent=None, on_mapping=None):
     host.map_openai("/v1", authorize=on_mapping)
     host.map_a2a("/a2a", "desk", authorize=on_mapping)
     async with connect(host) as agui:
-        yield Desk(agui)
+        yield Desk(agui, host)
 
 
 def echo():

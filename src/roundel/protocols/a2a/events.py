@@ -1,6 +1,6 @@
 """Writes a run's updates as the events of an A2A task."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from roundel._util import new_id
 from roundel.chat import updates as u
@@ -21,13 +21,13 @@ def write_artifact(message: Message) -> Json | None:
 class TaskWriter:
     """Translates a task for one reader, beginning with the task as it is now. Each result goes to `send`.
 
-    Text waits until `flush`, and `wake` is called to ask for that, so deltas that are ready together leave as one
-    event: an SDK's client spends far more on each event than on its text.
+    Text waits until `flush`, so that a message's last words can leave in the event that ends it: an SDK's client
+    spends far more on each event than on its text.
     """
 
-    def __init__(self, task: Json, send: Callable[[Json], None], wake: Callable[[], None]) -> None:
+    def __init__(self, task: Json, send: Callable[[Json], None]) -> None:
         self._ids = {"taskId": task["id"], "contextId": task["contextId"]}
-        self._send, self._wake = send, wake
+        self._send = send
         self._done = {artifact["artifactId"] for artifact in task.get("artifacts", ())}
         self._open: set[str] = set()
         self._waiting: dict[str, list[str]] = {}
@@ -39,7 +39,6 @@ class TaskWriter:
                 pieces.append(update.text)
             elif update.message_id not in self._done:
                 self._waiting[update.message_id] = [update.text]
-                self._wake()
         elif type(update) is u.MessageDone:
             self._finish(update.message)
         elif type(update) is u.Notice:
@@ -53,14 +52,6 @@ class TaskWriter:
         while self._waiting:
             id = next(iter(self._waiting))
             self._chunk({"artifactId": id, "parts": [{"text": "".join(self._waiting.pop(id))}]}, last=False)
-
-    def catch_up(self, artifacts: Iterable[Json]) -> None:
-        """Send those of a saved task's artifacts that the reader lacks."""
-        for artifact in artifacts:
-            if artifact["artifactId"] not in self._done:
-                self._open.discard(artifact["artifactId"])
-                self._waiting.pop(artifact["artifactId"], None)
-                self._chunk(artifact, last=True)
 
     def end(self, status: Json) -> None:
         """Close what is open, and send the status that ends the stream."""

@@ -1,25 +1,27 @@
 """Writes a run's updates as AG-UI events, and closes whatever it opens."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import json
 
 from roundel.chat import updates as u
+from roundel.chat.announcer import Announcer
 from roundel.chat.approvals import Approval
-from roundel.chat.messages import Message
+from roundel.chat.messages import Event, Message
 from roundel.protocols.agui.messages import (
     PROTOCOL_VERSION,
     Json,
     reasoning_id,
     result_content,
+    write_event,
     write_interrupt,
     write_messages,
     write_usage,
 )
 from roundel.protocols.agui.state_patch import state_patch
-from roundel.sessions.history import Ending
+from roundel.sessions.runs import Ending
 
 _encode = json.Encoder().encode
 _UNSENT: Any = object()
@@ -42,51 +44,40 @@ class _Speaker:
 class EventWriter:
     """Translates one run. Each event goes to `send` as JSON.
 
-    Text and arguments wait in the writer until `flush`, and `wake` is called to ask for that. So deltas that are ready
-    together leave as one event, and none is held back.
-
     A `legacy` client, from before 1.0, gets only events that it can read.
-    Messages whose id is in `known` are not streamed, since a client would append them to the copy that it has.
     """
 
-    def __init__(
-        self, thread_id: str, run_id: str, send: Callable[[bytes], None], wake: Callable[[], None], *, legacy: bool
-    ) -> None:
+    def __init__(self, thread_id: str, run_id: str, send: Callable[[bytes], None], *, legacy: bool) -> None:
         self._ids = {"threadId": thread_id, "runId": run_id}
-        self._send, self._wake, self._legacy = send, wake, legacy
+        self._send = send
+        self._legacy = legacy
         self._agent = _Speaker()
         self._subagents: dict[str, _Speaker] = {}
-        # What `_text` continues: one of the agent's messages, or the arguments of one of its calls.
-        self._speaking: str | None = None
-        self._calling: str | None = None
-        self._text: list[str] = []
         self._state = _UNSENT
-        self._ended = False
-        self.known: Collection[str] = ()
 
     def start(self, parent_run_id: str | None = None) -> None:
         parent = {"parentRunId": parent_run_id} if parent_run_id else {}
         self._event({"type": "RUN_STARTED", **self._ids, "protocolVersion": PROTOCOL_VERSION, **parent})
 
     def emit(self, update: u.Update) -> None:
-        if type(update) is u.TextDelta and update.message_id == self._speaking:
-            if not self._text:
-                self._wake()
-            self._text.append(update.text)
-        elif type(update) is u.CallDelta and update.call_id == self._calling:
-            self._wake()
-            self._text.append(update.delta)
-        else:
-            self._write(update, self._agent)
+        self._write(update, self._agent)
 
-    def flush(self) -> None:
-        delta = "".join(self._text)
-        self._text.clear()
-        if delta:
-            if self._calling:
-                self._send(_encode({"type": "TOOL_CALL_ARGS", "toolCallId": self._calling, "delta": delta}))
+    def show_input(self, messages: Sequence[Message]) -> None:
+        """Send what the run answers, to a client that did not send it."""
+        for message in messages:
+            if event := Event.of(message):
+                self._event({"type": "ACTIVITY_SNAPSHOT", "messageId": message.id, **write_event(event)})
+            elif message.role == "user":
+                self._event({"type": "TEXT_MESSAGE_START", "messageId": message.id, "role": "user"})
+                if message.text:
+                    self._event({"type": "TEXT_MESSAGE_CONTENT", "messageId": message.id, "delta": message.text})
+                self._event({"type": "TEXT_MESSAGE_END", "messageId": message.id})
             else:
-                self._send(_encode({"type": "TEXT_MESSAGE_CONTENT", "messageId": self._speaking, "delta": delta}))
+                Announcer(self.emit).announce([message])
+
+    def close_all(self) -> None:
+        """Close whatever is open."""
+        self._close_all(self._agent)
 
     def snapshot(self, messages: Sequence[Message]) -> None:
         """Replace the client's messages."""
@@ -107,25 +98,19 @@ class EventWriter:
             event["outcome"] = {"type": "interrupt", "interrupts": [write_interrupt(each) for each in approvals]}
         elif ending.pending and not self._legacy:
             event["outcome"] = {"type": "success", "pendingToolCallIds": ending.pending}
-        if ending.usages:
-            event["usage"] = [write_usage(usage) for usage in ending.usages]
+        if reported := [usage for usage in ending.usages if not usage.estimated]:
+            event["usage"] = [write_usage(usage) for usage in reported]
         self._event(event)
-        self._ended = True
 
     def _event(self, event: Json, speaker: _Speaker | None = None) -> None:
-        if self._text:
-            self.flush()
-        if not self._ended:
-            self._send(_encode(event | speaker.tag if speaker and speaker.tag else event))
+        self._send(_encode(event | speaker.tag if speaker and speaker.tag else event))
 
     def _write(self, update: u.Update, speaker: _Speaker) -> None:
-        if self.known and _message_id(update) in self.known:
-            return
         if write := _WRITERS.get(type(update)):
             write(self, update, speaker)
 
     def _on_text(self, update: u.TextDelta, speaker: _Speaker) -> None:
-        if not update.text or self._ended:
+        if not update.text:
             return
         id = update.message_id
         self._close_reasoning(speaker)
@@ -133,8 +118,6 @@ class EventWriter:
             speaker.texts[id] = None
             self._event({"type": "TEXT_MESSAGE_START", "messageId": id, "role": "assistant"}, speaker)
         self._event({"type": "TEXT_MESSAGE_CONTENT", "messageId": id, "delta": update.text}, speaker)
-        if speaker is self._agent:
-            self._speaking, self._calling = id, None
 
     def _on_reasoning(self, update: u.ReasoningDelta, speaker: _Speaker) -> None:
         if self._legacy or not update.delta:
@@ -157,8 +140,6 @@ class EventWriter:
         if update.delta and update.call_id in speaker.calls:
             speaker.calls[update.call_id] = True
             self._event({"type": "TOOL_CALL_ARGS", "toolCallId": update.call_id, "delta": update.delta}, speaker)
-            if speaker is self._agent:
-                self._speaking, self._calling = None, update.call_id
 
     def _on_message(self, update: u.MessageDone, speaker: _Speaker) -> None:
         message = update.message
@@ -240,14 +221,10 @@ class EventWriter:
         del speaker.texts[id]
         marked = {"metadata": {"cutShort": cut_short}} if cut_short and not self._legacy else {}
         self._event({"type": "TEXT_MESSAGE_END", "messageId": id, **marked}, speaker)
-        if id == self._speaking:
-            self._speaking = None
 
     def _close_call(self, id: str, speaker: _Speaker) -> None:
         if speaker.calls.pop(id, None) is not None:
             self._event({"type": "TOOL_CALL_END", "toolCallId": id}, speaker)
-            if id == self._calling:
-                self._calling = None
 
     def _close_all(self, speaker: _Speaker) -> None:
         for id in [id for id, subagent in self._subagents.items() if subagent.parent is speaker]:
@@ -259,10 +236,6 @@ class EventWriter:
             self._close_call(id, speaker)
         for name in +speaker.steps if speaker.steps else ():
             self._event({"type": "STEP_FINISHED", "stepName": name}, speaker)
-
-
-def _message_id(update: u.Update) -> str:
-    return update.message.id if type(update) is u.MessageDone else getattr(update, "message_id", "")
 
 
 _WRITERS: dict[type[u.Update], Callable[[EventWriter, Any, _Speaker], None]] = {

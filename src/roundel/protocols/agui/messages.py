@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from roundel.chat.approvals import Answer, Approval
 from roundel.chat.exchange import Usage
-from roundel.chat.messages import Media, MediaKind, Message, Reasoning, Text, ToolResult
+from roundel.chat.messages import Event, Media, MediaKind, Message, Reasoning, Text, ToolResult
 from roundel.chat.pairing import results_by_call
 from roundel.sessions.session import Session
 
@@ -114,10 +114,10 @@ def reasoning_id(message_id: str) -> str:
     return f"{message_id}-reasoning"
 
 
-def write_thread(session: Session) -> Json:
+def write_thread(session: Session, messages: Sequence[Message]) -> Json:
     """What a client needs to show a conversation."""
     interrupts = [write_interrupt(approval) for approval in session.approvals]
-    return {"messages": write_messages(session.messages), "state": Raw(session.state_json), "interrupts": interrupts}
+    return {"messages": write_messages(messages), "state": Raw(session.state_json), "interrupts": interrupts}
 
 
 def write_messages(messages: Sequence[Message]) -> list[Json]:
@@ -130,11 +130,18 @@ def write_messages(messages: Sequence[Message]) -> list[Json]:
             written += _write_assistant(message)
             answered = sorted((call.id for call in message.tool_calls if call.id in results), key=arrival.__getitem__)
             written += [_write_result(results[call_id]) for call_id in answered]
+        elif event := Event.of(message):
+            written.append({"id": message.id, "role": "activity", **write_event(event)})
         elif message.role == "user":
             content = message.content
             parts = content if isinstance(content, str) else _write_parts(content)
             written.append({"id": message.id, "role": "user", "content": parts})
     return written
+
+
+def write_event(event: Event) -> Json:
+    """An event as an activity, which a client shows and never sends back as its user's words."""
+    return {"activityType": "event", "content": {"name": event.name, "data": event.data}}
 
 
 def _write_assistant(message: Message) -> list[Json]:
@@ -191,9 +198,20 @@ def write_interrupt(approval: Approval) -> Json:
     }
     if call:
         written |= {"toolCallId": call.id, "metadata": {"tool": call.name, "arguments": call.arguments}}
+    if approval.already_ran:
+        ran = [{"tool": each.tool, "arguments": each.arguments, "result": each.result} for each in approval.already_ran]
+        written["metadata"] = written.get("metadata", {}) | {"alreadyRan": ran}
+        written["message"] += f" {_already_ran(approval)}"
     if approval.expires_at is not None:
         written["expiresAt"] = write_time(approval.expires_at)
     return written
+
+
+def _already_ran(approval: Approval) -> str:
+    call, ran = approval.call, approval.already_ran
+    if call and any((each.tool, each.arguments) == (call.name, call.arguments) for each in ran):
+        return "This call has already run, on another branch of the conversation."
+    return f"Already run on another branch of the conversation: {', '.join(dict.fromkeys(each.tool for each in ran))}."
 
 
 def write_time(seconds: float) -> str:

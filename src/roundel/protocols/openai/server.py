@@ -14,7 +14,7 @@ from roundel.chat.options import ToolSpec
 from roundel.chat.output import OutputFormat
 from roundel.chat.updates import MessageDone, TextDelta, Update
 from roundel.errors import RequestError
-from roundel.sessions.history import Ending
+from roundel.sessions.runs import Ending
 from roundel.tools.tool import VALID_NAME
 
 T = TypeVar("T")
@@ -259,17 +259,27 @@ def read_format(given: Format | None, param: str) -> OutputFormat | None:
 class AnswerWriter(ABC):
     """Picks an agent's text out of its updates, one message at a time. All else that it does stays unseen.
 
-    Text waits until `flush`, and `wake` is called to ask for that, so deltas that are ready together leave as one.
     A writer that was given no updates writes only the final answer.
     """
 
-    def __init__(self, send: Callable[[bytes], None], wake: Callable[[], None]) -> None:
-        self._send, self._wake = send, wake
+    def __init__(self) -> None:
+        self._frames: list[bytes] = []
         self._speaking: str | None = None
-        self._text: list[str] = []
         self._waiting: dict[str, list[str]] = {}  # messages that began while another was being written
         self._done: set[str] = set()
         self._spoke = self._ended = False
+
+    def take_frames(self) -> list[bytes]:
+        """What has been written since the last time."""
+        frames, self._frames = self._frames, []
+        return frames
+
+    def _send(self, frame: bytes) -> None:
+        self._frames.append(frame)
+
+    @abstractmethod
+    def end(self, ending: Ending, response: Response[Any]) -> None:
+        """Write the rest of the answer, or why there is none."""
 
     @abstractmethod
     def _open(self, message_id: str) -> None:
@@ -285,9 +295,7 @@ class AnswerWriter(ABC):
     def emit(self, update: Update) -> None:
         if type(update) is TextDelta:
             if update.message_id == self._speaking:
-                if not self._text:
-                    self._wake()
-                self._text.append(update.text)
+                self._delta(update.text)
             elif update.text and not self._ended:
                 self._waiting.setdefault(update.message_id, []).append(update.text)
                 self._advance()
@@ -297,12 +305,6 @@ class AnswerWriter(ABC):
                 self._advance()
             elif update.message.id in self._waiting:
                 self._done.add(update.message.id)
-
-    def flush(self) -> None:
-        if self._text:
-            text = "".join(self._text)
-            self._text.clear()
-            self._delta(text)
 
     def _finish_text(self, response: Response[Any] | None) -> None:
         if response and not self._spoke:
@@ -319,12 +321,11 @@ class AnswerWriter(ABC):
         while self._waiting and self._speaking is None:
             self._speaking = id = next(iter(self._waiting))
             self._open(id)
-            self._spoke, self._text = True, self._waiting.pop(id)
-            self._wake()
+            self._spoke = True
+            self._delta("".join(self._waiting.pop(id)))
             if id in self._done:
                 self._stop(whole=True)
 
     def _stop(self, *, whole: bool) -> None:
-        self.flush()
         self._close(whole=whole)
         self._speaking = None

@@ -1,7 +1,7 @@
 """Chat Completions as a server speaks it: the request we read, and the completion we write."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, json
@@ -11,7 +11,7 @@ from roundel.chat.messages import Message, Part, Text, ToolCall
 from roundel.chat.options import ChatOptions
 from roundel.protocols.openai import server as shared
 from roundel.protocols.openai.server import Admit, AnswerWriter, Json
-from roundel.sessions.history import Ending
+from roundel.sessions.runs import Ending
 
 _encode = json.Encoder().encode
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -123,8 +123,8 @@ def completion(response: Response[Any]) -> Json:
 class ChunkWriter(AnswerWriter):
     """Streams one completion. The caller's calls come at the end: until then, the agent may take one as its own."""
 
-    def __init__(self, head: Json, send: Callable[[bytes], None], wake: Callable[[], None], *, usage: bool) -> None:
-        super().__init__(send, wake)
+    def __init__(self, head: Json, *, usage: bool) -> None:
+        super().__init__()
         self._head, self._usage = head | {"usage": None} if usage else head, usage
         self._before = b'data: %b,"choices":[{"index":0,"delta":' % _encode(self._head)[:-1]
 
@@ -132,8 +132,8 @@ class ChunkWriter(AnswerWriter):
         choice = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         self._send(b"data: %b\n\n" % _encode({**self._head, "choices": [choice], **extra}))
 
-    def end(self, ending: Ending, response: Response[Any] | None) -> None:
-        if response is None or ending.status != "finished":
+    def end(self, ending: Ending, response: Response[Any]) -> None:
+        if ending.status != "finished":
             self._finish_text(None)
             return self._send(b"data: %b\n\n" % _encode({"error": shared.ending_error(ending)[1]}))
         self._finish_text(response)

@@ -1,6 +1,5 @@
 """Writes a run as a Responses API object, and as the events that build it."""
 
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import json
@@ -8,7 +7,7 @@ from msgspec import json
 from roundel.chat.approvals import Approval
 from roundel.chat.exchange import Response, Usage
 from roundel.protocols.openai.server import AnswerWriter, Json, ending_error
-from roundel.sessions.history import Ending
+from roundel.sessions.runs import Ending
 
 _encode = json.Encoder().encode
 _INCOMPLETE = {"length": "max_output_tokens", "refusal": "content_filter"}
@@ -32,16 +31,15 @@ def failed(response: Json, ending: Ending) -> Json:
 
 
 class ResponseWriter(AnswerWriter):
-    """Builds one response. With no `send`, it writes no events.
+    """Builds one response. Unless it `streams`, it writes no events.
 
     The caller's calls come at the end: until then, the agent may take one as its own.
     """
 
-    def __init__(
-        self, response: Json, send: Callable[[bytes], None] | None = None, wake: Callable[[], None] = lambda: None
-    ) -> None:
-        super().__init__(send or (lambda frame: None), wake)
-        self.response, self._streams = response, send is not None
+    def __init__(self, response: Json, *, streams: bool = False) -> None:
+        super().__init__()
+        self.response = response
+        self._streams = streams
         self._output: list[Json] = []
         self._said: list[str] = []
         self._place: Json = {}  # of the open message's text
@@ -52,9 +50,9 @@ class ResponseWriter(AnswerWriter):
         self._event("response.created", {"response": self.response})
         self._event("response.in_progress", {"response": self.response})
 
-    def conclude(self, ending: Ending, reply: Response[Any] | None) -> None:
-        """Complete `response`. The terminal event waits for `end`, since the response must be saved first."""
-        if reply is None or ending.status != "finished":
+    def conclude(self, ending: Ending, reply: Response[Any]) -> None:
+        """Complete `response`."""
+        if ending.status != "finished":
             self._finish_text(None)
             self.response = failed(self.response | {"output": self._output}, ending)
             return
@@ -72,8 +70,11 @@ class ResponseWriter(AnswerWriter):
             "usage": _write_usage(reply.usage),
         }
 
-    def end(self, ending: Ending) -> None:
-        """Send the terminal event."""
+    def end(self, ending: Ending, response: Response[Any]) -> None:
+        self.conclude(ending, response)
+        self._send_terminal_event(ending)
+
+    def _send_terminal_event(self, ending: Ending) -> None:
         if ending.status == "finished":
             return self._event(f"response.{self.response['status']}", {"response": self.response})
         # The official SDKs raise on an event with `error`, and pass over `response.failed` in silence.
@@ -86,7 +87,7 @@ class ResponseWriter(AnswerWriter):
         for item in response["output"]:
             self._whole(item)
         self.response = response
-        self.end(Ending("finished"))
+        self._send_terminal_event(Ending("finished"))
 
     def _whole(self, item: Json) -> None:
         if item["type"] == "message":
@@ -111,8 +112,9 @@ class ResponseWriter(AnswerWriter):
 
     def _delta(self, text: str) -> None:
         self._said.append(text)
-        self._send(_DELTA % (self._sequence, self._place_json, _encode(text)))
-        self._sequence += 1
+        if self._streams:
+            self._send(_DELTA % (self._sequence, self._place_json, _encode(text)))
+            self._sequence += 1
 
     def _close(self, *, whole: bool) -> None:
         part = _text_part("".join(self._said))

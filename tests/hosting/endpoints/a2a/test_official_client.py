@@ -299,7 +299,7 @@ async def test_a_detached_task_goes_on_with_its_scoped_services_open():
 DIES = """
 import asyncio, os, signal, sys
 from roundel import as_agent, tool
-from roundel.hosting import runs
+from roundel.runtime import leases as runs
 from roundel.remote import A2AAgent
 from roundel.testing import ScriptedClient, call
 from tests.remote.support import ADA, hosted
@@ -445,9 +445,9 @@ class AgedStore(MemoryStore):
         page = await super().list_sessions(*args, **kwargs)
         return page._replace(sessions=[each._replace(updated_at=each.updated_at - 60) for each in page.sessions])
 
-    async def get_session(self, key):
+    async def get_session(self, key, run_id=None):
         self.reads += 1
-        return await super().get_session(key)
+        return await super().get_session(key, run_id)
 
 
 async def test_a_listing_reads_only_its_page_and_the_threads_that_changed():

@@ -14,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 from roundel import SessionStore, as_agent, tool
 from roundel.errors import ProviderError, StoreError
 from roundel.hosting import ApiKeys, Caller, Host
+from roundel.stores import Changes
 from roundel.testing import ScriptedClient, call
 from tests.hosting.endpoints.agui.desk import PICK, check_paired, result
 from tests.support.agui import Client, Run, approve, user
@@ -129,7 +130,7 @@ class Conversations(RuleBasedStateMachine):
 
         headers = [(b"authorization", b"Bearer ada"), (b"content-type", b"application/json")]
         await self.host({"type": "http", "method": "POST", "path": "/agui", "headers": headers}, receive, send)
-        await asyncio.gather(*self.host.gate.visits)
+        await asyncio.gather(*self.host.runtime.tasks)
         return [json.loads(line[6:]) for line in b"".join(chunks).splitlines() if line.startswith(b"data: ")]
 
     def read(self):
@@ -144,7 +145,7 @@ class Conversations(RuleBasedStateMachine):
         events = self.runner.run(self.post(body))
         self.fault, crashed, run = None, self.store.dead, None
         if crashed:
-            self.runner.run(self.store.store.save(self.store.abandoned, {}, release=True))  # the lease expires
+            self.runner.run(self.store.store.save(self.store.abandoned, Changes(), release=True))  # the lease expires
             self.restart()
         elif not self.left.is_set():
             run = Run(events)

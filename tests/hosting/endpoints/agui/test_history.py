@@ -64,12 +64,13 @@ async def test_short_request_that_ends_on_a_new_id_is_no_rewind():
     assert desk.prompt == ["One", "A", "Two", "B", "Three"]
 
 
-async def test_new_message_continues_after_the_whole_turn_of_the_last_stored_one():
+async def test_new_message_from_a_client_that_is_behind_goes_at_the_head_and_brings_it_up_to_date():
     desk = Desk(call("look_up", order=1), "A", "B")
     async with desk.serve() as client:
         held = await two_turns(client)
-        await client.run(*held[:2], user("u3", "Instead"))
-    assert desk.prompt == ["One", "look_up()", "Order 1 shipped", "A", "Instead"]
+        run = await client.run(*held[:2], user("u3", "Three"))
+    assert desk.prompt == ["One", "look_up()", "Order 1 shipped", "A", "Two", "B", "Three"]
+    assert [each["messages"] for each in run.of("MESSAGES_SNAPSHOT")] == [[*held, user("u3", "Three")]]
 
 
 @pytest.mark.parametrize("text", ["Two", "Edited"])

@@ -40,7 +40,7 @@ class WatchedStore(MemoryStore):
         self.saves, self.refuses = [], lambda save: False
 
     async def save(self, lease, changes, **options):
-        save = {"data": b"".join(data or b"" for data in changes.values()), "release": False, **options}
+        save = {"data": b"".join(row.body or b"" for row in changes.rows), "release": False, **options}
         if self.refuses(save):
             raise StoreError("The disk is full.")
         await super().save(lease, changes, **options)
@@ -136,7 +136,7 @@ async def test_bytes_written_per_turn_do_not_grow_with_the_thread():
 
 
 async def test_lease_is_renewed_while_the_run_lasts(monkeypatch):
-    monkeypatch.setattr("roundel.hosting.runs.LEASE_SECONDS", 2)
+    monkeypatch.setattr("roundel.runtime.leases.LEASE_SECONDS", 2)
     desk = Desk(LOOK_UP)
     async with desk.serve() as client, in_slow_tool(desk, client):
         await asyncio.sleep(2.5)

@@ -44,7 +44,14 @@ async def test_thread_is_read_after_a_restart_without_a_model(tmp_path):
     async with after.serve(store=store) as client:
         thread = await client.thread()
     assert [message["role"] for message in thread.pop("messages")] == ["user", "assistant"]
-    assert thread == {"id": "t", "state": {"n": 1}, "interrupts": paused.interrupts, "activeRunId": None}
+    assert thread == {
+        "id": "t",
+        "title": "Hello",
+        "state": {"n": 1},
+        "interrupts": paused.interrupts,
+        "activeRunId": None,
+        "earlier": None,
+    }
     assert after.model.requests == []
 
 
@@ -104,7 +111,7 @@ async def test_retention_deletes_idle_threads_and_spares_a_live_run():
             await client.run(user("u1"))
             while (await listed(client))[0] != ["live"]:
                 await asyncio.sleep(0.02)
-        assert (await client.post(user("u2"))).status_code == 410
+        assert (await client.run(user("u2"))).text == "Done."
 
 
 async def test_erase_deletes_one_callers_threads_in_every_store_and_stops_their_runs():

@@ -5,7 +5,7 @@ import pytest
 
 from roundel import as_agent
 from roundel.hosting import Caller
-from roundel.stores import MemoryStore
+from roundel.stores import Filter, MemoryStore
 from roundel.testing import ScriptedClient
 from tests.support.agui import new_host
 from tests.support.openai_endpoint import connect
@@ -95,5 +95,5 @@ async def test_scoped_services_close_and_an_agents_own_store_is_used():
         await client.chat.completions.create(model="desk", messages=HELLO)
         [event async for event in await client.responses.create(model="desk", input="Hi", stream=True)]
         assert log == ["ran", "closed"] * 2
-        counts = [len((await store.list_sessions('["acme","ada"]', "desk")).sessions) for store in (own, host.store)]
+        counts = [len((await store.find_sessions(Filter())).sessions) for store in (own, host.store)]
     assert counts == [1, 0]

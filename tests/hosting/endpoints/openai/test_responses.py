@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from roundel import Agent, Approval, Message, Response, SessionKey, as_agent, tool
 from roundel.errors import ProviderError, SessionBusyError
-from roundel.stores import MemoryStore
+from roundel.stores import Changes, Filter, MemoryStore
 from roundel.testing import ScriptedClient, call
 from tests.support.agui import new_host
 from tests.support.openai_endpoint import WEATHER, connect, hosted, said
@@ -37,10 +37,14 @@ def answer(response, approve=True, index=-1):
 
 
 async def stored_bytes(store):
-    isolation = '["acme","ada"]'
-    page = await store.list_sessions(isolation, "desk")
-    found = [await store.get_session(SessionKey(isolation, "desk", each.thread)) for each in page.sessions]
-    return [b"".join(each.records.values()) for each in found]
+    page = await store.find_sessions(Filter())
+    found = [await stored_rows(store, SessionKey(each.isolation, each.agent, each.thread)) for each in page.sessions]
+    return [b"".join(row.body for row in rows) for rows in found]
+
+
+async def stored_rows(store, key):
+    tables = ("messages", "values", "approvals", "runs", "blobs")
+    return [row for table in tables for row in await store.read(key, table)]
 
 
 class Desk:
@@ -154,7 +158,7 @@ async def test_a_detached_response_can_be_cancelled():
             id = (await anext(events)).response.id
         assert (await client.responses.retrieve(id)).status == "in_progress"
         await client.responses.cancel(id)
-        await until(lambda: not host.gate.runner.live)
+        await until(lambda: not host.runtime.open_runs.places)
         assert (await client.responses.retrieve(id)).status == "cancelled"
 
 
@@ -184,7 +188,7 @@ async def test_leaving_cancels_unless_detached_and_the_next_turn_works(detach, s
         if detach == "true":
             assert (await client.responses.retrieve(id)).status == "in_progress"
             go.set()
-        await until(lambda: not host.gate.runner.live)
+        await until(lambda: not host.runtime.open_runs.places)
         left = await client.responses.retrieve(id)
         assert (left.status, left.output_text) == (status, text)
         assert (await ask(client, "two", left)).output_text == "one two"
@@ -307,7 +311,7 @@ async def test_a_failed_stream_raises_and_is_stored_as_failed():
         with pytest.raises(openai.APIError, match="could not answer"):
             [event async for event in events]
         stored = await client.responses.retrieve(id)
-    assert (stored.status, stored.error.code, stored.output[0].status) == ("failed", "server_error", "incomplete")
+    assert (stored.status, stored.error.code, stored.output) == ("failed", "server_error", [])
     assert "secret" not in stored.to_json()
 
 
@@ -320,10 +324,11 @@ async def test_a_response_whose_process_died_reads_as_failed_and_can_be_continue
             id = (await anext(events)).response.id
             while b'"one"' not in b"".join(await stored_bytes(before)):
                 await asyncio.sleep(0.005)
-            [summary] = (await before.list_sessions('["acme","ada"]', "desk")).sessions
-            records, lease = await before.get_session(SessionKey('["acme","ada"]', "desk", summary.thread))
+            [summary] = (await before.find_sessions(Filter())).sessions
+            lease = (await before.get_session(SessionKey(summary.isolation, "desk", summary.thread))).lease
+            rows = await stored_rows(before, lease.key)
     await after.acquire(lease, 5)
-    await after.save(lease, records, release=True)
+    await after.save(lease, Changes(rows), release=True)
     async with hosted(desk.agent, store=after) as client:
         died = await client.responses.retrieve(id)
         assert died.status == "failed"

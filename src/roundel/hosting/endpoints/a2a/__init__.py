@@ -12,10 +12,9 @@ from roundel.hosting.agents import Mapping
 from roundel.hosting.endpoints.a2a import manage, send
 from roundel.hosting.endpoints.a2a.card import CARD_PATH, Card
 from roundel.hosting.endpoints.a2a.listing import Listing
-from roundel.hosting.endpoints.a2a.live import Broadcast
 from roundel.hosting.endpoints.a2a.rpc import Call, protocol_error, read_envelope, refusal
-from roundel.hosting.failures import report
 from roundel.hosting.gate import Endpoint, Gate, Visit
+from roundel.runtime.failures import report
 
 _Method = abc.Callable[[Call], abc.Awaitable[Response | None]]
 
@@ -29,14 +28,13 @@ def routes(
     card: abc.Mapping[str, Any] | None = None,
 ) -> list[Route]:
     """The JSON-RPC route and the agent card. With `detach`, tasks go on when their client leaves."""
-    live: dict[str, Broadcast] = {}  # by lease token
     methods: dict[str, _Method] = {
-        "SendMessage": partial(send.send_message, live=live, detach=detach, streaming=False),
-        "SendStreamingMessage": partial(send.send_message, live=live, detach=detach, streaming=True),
+        "SendMessage": partial(send.send_message, detach=detach, streaming=False),
+        "SendStreamingMessage": partial(send.send_message, detach=detach, streaming=True),
         "GetTask": manage.get_task,
         "ListTasks": Listing().serve,
         "CancelTask": manage.cancel_task,
-        "SubscribeToTask": partial(manage.subscribe, live=live),
+        "SubscribeToTask": manage.subscribe,
     }
     return [
         Route(mapping.path or "/", Endpoint(gate, mapping, partial(_serve, methods), refusal), methods=["POST"]),
@@ -47,7 +45,7 @@ def routes(
 
 
 async def _serve(methods: dict[str, _Method], visit: Visit) -> Response | None:
-    await visit.choose()
+    access = await visit.choose()
     given = await read_envelope(visit)
     try:
         version = visit.request.headers.get("a2a-version") or ("0.3" if "/" in given.method else "1.0")
@@ -55,7 +53,7 @@ async def _serve(methods: dict[str, _Method], visit: Visit) -> Response | None:
             raise protocol_error("version_not_supported", "This server speaks A2A 1.0.")
         if given.method not in methods:
             raise _not_served(given.method)
-        return await methods[given.method](Call(visit, given))
+        return await methods[given.method](Call(visit, access, given))
     except Exception as error:
         return refusal(report(error), given.id)
 

@@ -9,6 +9,7 @@ from roundel.errors import UsageError, needs_extra
 from roundel.hosting.auth import ApiKeys, Jwt
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Gate, Visit
+from roundel.runtime.access import Access
 
 with needs_extra("a2a"):
     from a2a.types import AgentCard
@@ -36,9 +37,9 @@ class Card:
         self._fields = (_BEARER if isinstance(gate.auth, ApiKeys | Jwt) else {}) | given
 
     async def serve(self, visit: Visit) -> Response:
-        await visit.choose()
-        name = visit.choice.identity.strip("/") or "agent"
-        description = self._fields.get("description") or await _description(visit) or f"The {name} agent."
+        access = await visit.choose()
+        name = access.choice.identity.strip("/") or "agent"
+        description = self._fields.get("description") or await _description(visit, access) or f"The {name} agent."
         url = self._public_url or str(visit.request.url.replace(query="")).removesuffix(CARD_PATH)
         card = {
             "name": name,
@@ -53,7 +54,7 @@ class Card:
         return json_response(card | self._fields)
 
 
-async def _description(visit: Visit) -> str | None:
+async def _description(visit: Visit, access: Access) -> str | None:
     """The registration's, which spares building the agent, or else the agent's own."""
-    registration = visit.gate.directory.agents.get(visit.choice.identity)
-    return (registration and registration.description) or (await visit.agent()).description
+    registration = visit.gate.directory.agents.get(access.choice.identity)
+    return (registration and registration.description) or (await access.agent()).description

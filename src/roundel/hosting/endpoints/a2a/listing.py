@@ -12,9 +12,9 @@ from starlette.responses import Response
 
 from roundel.hosting.endpoints.a2a.rpc import Call, invalid_params
 from roundel.hosting.endpoints.a2a.tasks import TaskId, Tasks, read_tasks
-from roundel.hosting.gate import Visit
 from roundel.protocols.a2a.messages import ListParams, State
-from roundel.sessions.store import SessionKey, SessionStore, SessionSummary
+from roundel.runtime.access import Access
+from roundel.sessions.rows import SessionKey, SessionSummary
 
 _MAX_THREADS = 50_000
 _SETTLED = 2.0  # a thread written this recently could be written again under the same time
@@ -41,32 +41,32 @@ class Listing:
 
     async def serve(self, call: Call) -> Response:
         """Newest first."""
-        visit, params = call.visit, call.params(ListParams)
-        before, size, store = _read_token(params.page_token), params.page_size, await visit.store()
+        access, params = call.access, call.params(ListParams)
+        before, size = _read_token(params.page_token), params.page_size
         since = params.status_timestamp_after.timestamp() if params.status_timestamp_after else 0
         threads: dict[str, Tasks] = {}
         if context := params.context_id:
-            visit.gate.limits.check_id("contextId", context)
-            threads[context] = await read_tasks(visit, store, context)
+            call.visit.limits.check_id("contextId", context)
+            threads[context] = await read_tasks(access, context)
             rows = _rows(threads[context])
         else:
-            rows = [row async for each in _threads(visit, store) for row in await self._rows_of(visit, store, each)]
+            rows = [row async for each in _threads(access) for row in await self._rows_of(access, each)]
         rows = [row for row in rows if row.place[0] >= since and params.status in ("TASK_STATE_UNSPECIFIED", row.state)]
         newest, page = heapq.nlargest(size + 1, (row for row in rows if row.place < before)), []
         for _, id, _ in newest[:size]:
             if id.context not in threads:
-                threads[id.context] = await read_tasks(visit, store, id.context)
+                threads[id.context] = await read_tasks(access, id.context)
             if id in (tasks := threads[id.context]):  # unless it was deleted just now
-                page.append(tasks.write(id, history=params.history_length, artifacts=params.include_artifacts))
+                page.append(await tasks.write(id, history=params.history_length, artifacts=params.include_artifacts))
         token = base64.urlsafe_b64encode(json.encode(newest[size - 1].place)).decode() if len(newest) > size else ""
         return call.result({"tasks": page, "nextPageToken": token, "pageSize": size, "totalSize": len(rows)})
 
-    async def _rows_of(self, visit: Visit, store: SessionStore, summary: SessionSummary) -> list[_Row]:
-        key = (visit.ctx.caller.tenant, visit.key(summary.thread))
+    async def _rows_of(self, access: Access, summary: SessionSummary) -> list[_Row]:
+        key = (access.caller.tenant, access.key(summary.thread))
         written, rows = self._known.pop(key, (None, []))
         if written != summary.updated_at:
             settled = summary.updated_at < time.time() - _SETTLED
-            tasks = await read_tasks(visit, store, summary.thread)
+            tasks = await read_tasks(access, summary.thread)
             rows = _rows(tasks)
             if tasks.active or not settled:  # a lease can also expire, with no write
                 return rows
@@ -77,13 +77,13 @@ class Listing:
 
 
 def _rows(tasks: Tasks) -> list[_Row]:
-    return [_Row((record.updated, str(id)), id, tasks.state(record)) for id, record in tasks]
+    return [_Row((tasks.updated_at(id), str(id)), id, tasks.state(id)) for id in tasks]
 
 
-async def _threads(visit: Visit, store: SessionStore) -> AsyncIterator[SessionSummary]:
-    cursor = None
+async def _threads(access: Access) -> AsyncIterator[SessionSummary]:
+    store, cursor = await access.store(), None
     while True:
-        page = await store.list_sessions(visit.isolation, visit.choice.identity, cursor=cursor, limit=200)
+        page = await store.list_sessions(access.isolation, access.choice.identity, cursor=cursor, limit=200)
         for summary in page.sessions:
             yield summary
         if not (cursor := page.next):

@@ -6,11 +6,11 @@ from msgspec import DecodeError, Raw, Struct, json
 from starlette.responses import Response
 
 from roundel.errors import RequestError, needs_extra
-from roundel.hosting.failures import Failure, json_response
-from roundel.hosting.feed import Feed
+from roundel.hosting.failures import failure_headers, json_response
 from roundel.hosting.gate import Visit
-from roundel.protocols.a2a.events import TaskWriter
 from roundel.protocols.agui.messages import Json
+from roundel.runtime.access import Access
+from roundel.runtime.failures import Failure
 
 with needs_extra("a2a"):
     from a2a.utils import errors
@@ -39,15 +39,17 @@ async def read_envelope(visit: Visit) -> Envelope:
             raise RequestError(error.status, "parse_error", error.public) from None
         raise
     if isinstance(given.id, str):  # it is repeated in every event
-        visit.gate.limits.check_id("id", given.id)
+        visit.limits.check_id("id", given.id)
     return given
 
 
 class Call:
     """One JSON-RPC call by an authorized caller, whose agent has been chosen."""
 
-    def __init__(self, visit: Visit, given: Envelope) -> None:
-        self.visit, self._given = visit, given
+    def __init__(self, visit: Visit, access: Access, given: Envelope) -> None:
+        self.visit = visit
+        self.access = access
+        self._given = given
 
     def params(self, kind: type[T]) -> T:
         try:
@@ -58,12 +60,9 @@ class Call:
     def result(self, result: Json) -> Response:
         return json_response({"jsonrpc": "2.0", "id": self._given.id, "result": result})
 
-    def writer(self, feed: Feed, task: Json) -> TaskWriter:
-        """A writer of this call's results into a feed, beginning with `task`."""
-        start = b'data: {"jsonrpc":"2.0","id":%b,"result":' % json.encode(self._given.id)
-        writer = TaskWriter(task, lambda result: feed.push(b"%b%b}\n\n" % (start, json.encode(result))), feed.wake)
-        feed.flush = writer.flush
-        return writer
+    def frame(self, result: Json) -> bytes:
+        """One result of a streaming call."""
+        return b"data: %b\n\n" % json.encode({"jsonrpc": "2.0", "id": self._given.id, "result": result})
 
 
 def protocol_error(reason: str, message: str) -> RequestError:
@@ -85,4 +84,4 @@ def refusal(failure: Failure, id: str | int | None = None) -> Response:
         "metadata": {"errorId": failure.id},
     }
     error = {"code": code, "message": failure.message, "data": [info]}
-    return json_response({"jsonrpc": "2.0", "id": id, "error": error}, failure.status, failure.headers)
+    return json_response({"jsonrpc": "2.0", "id": id, "error": error}, failure.status, failure_headers(failure))

@@ -1,126 +1,79 @@
 """SendMessage and SendStreamingMessage: one run of a task."""
 
 import hashlib
-import time
-from collections.abc import Callable
-from typing import Any
 
-from msgspec import UNSET, Struct, json, to_builtins
-from starlette.responses import Response as HttpResponse
+from msgspec import UNSET, json, to_builtins
+from starlette.responses import Response
 
-from roundel.agents.agent import Agent
 from roundel.chat.approvals import Answer, Approval
-from roundel.chat.exchange import Request, Response
 from roundel.chat.messages import Media, Message, Text, labelled_data
-from roundel.chat.responder import Respond
-from roundel.chat.updates import Emit, Notice
+from roundel.chat.updates import Notice
 from roundel.errors import RequestError
-from roundel.hosting.endpoints.a2a.live import Broadcast
+from roundel.hosting.endpoints.a2a.manage import whole_stream
 from roundel.hosting.endpoints.a2a.rpc import Call, invalid_params, protocol_error
-from roundel.hosting.endpoints.a2a.tasks import INPUT_REQUIRED, Record, TaskId, Tasks, failed_status
-from roundel.hosting.gate import Visit
-from roundel.hosting.runs import Run, failed
+from roundel.hosting.endpoints.a2a.stream import TaskStream
+from roundel.hosting.endpoints.a2a.tasks import INPUT_REQUIRED, VIA, Note, TaskId, Tasks, final_status, note_of
 from roundel.protocols.a2a import messages as wire
+from roundel.protocols.a2a.events import write_artifact
 from roundel.protocols.agui.messages import Json
 from roundel.runtime.limits import Limits
-from roundel.sessions.history import Ending
+from roundel.runtime.order import Order, Unable
+from roundel.runtime.run import Run
+from roundel.runtime.updates import Ended
 
-
-class _Seen(Struct):
-    """A message that was run, so that the same one again is not."""
-
-    task: str
-    content: str
-    answers: list[Answer]
+# Otherwise such a task would read as completed, with no answer.
+_UNABLE = Unable(run_tools="which A2A cannot carry. Use AG-UI.")
 
 
 def no_push_notifications() -> RequestError:
     return protocol_error("push_notification_not_supported", "This server calls no URL. Use SubscribeToTask.")
 
 
-async def send_message(call: Call, *, live: dict[str, Broadcast], detach: bool, streaming: bool) -> HttpResponse | None:
+async def send_message(call: Call, *, detach: bool, streaming: bool) -> Response | None:
     """Everything that can refuse the message comes before the answer begins."""
-    visit, params = call.visit, call.params(wire.SendParams)
+    visit, access, params = call.visit, call.access, call.params(wire.SendParams)
     given, wanted = params.message, params.configuration or wire.Configuration()
     if wanted.task_push_notification_config:
         raise no_push_notifications()
     content = _digest(given.parts)
-    id, run_id = _task_id(given, content, visit.gate.limits), f"a2a-{_digest(given.message_id)}"
-    early = wanted.return_immediately and not streaming
-    detach = detach or early or visit.asks_to_detach
-    agent = await visit.agent()
-    async with visit.open_run(await visit.store(), id.context, run_id) as run:
-        request = await _request(visit, run, id, given, content)
-        broadcast = Broadcast()
-
-        def answer(task: Json) -> None:
-            if streaming:
-                feed = visit.new_feed()
-                broadcast.join(writer := call.writer(feed, task))
-                for code, message in Tasks(run.session, id.context).get(id).notices:
-                    writer.emit(Notice(code, message))
-                visit.stream(feed, on_leave=(lambda: broadcast.leave(writer)) if detach else run.cancel)
-            elif early:
-                visit.answer(call.result({"task": task}))
-
-        if request is None:
-            await visit.gate.runner.release(run)
-            answer(task := Tasks(run.session, id.context).write(id, history=wanted.history_length))
-            broadcast.end(task["status"])
-            return call.result({"task": task})
-        run.hosted.props = wire.with_integers(params.metadata)
-        watcher = None if detach or streaming else visit.cancel_on_disconnect(run)
-        live[run.lease.token] = broadcast
-        try:
-            task = await _execute(run, agent, request, id, wanted.history_length, broadcast, answer)
-        finally:
-            live.pop(run.lease.token).closed.set_result(None)
-            if watcher:
-                watcher.cancel()
-        return None if streaming else call.result({"task": task})
+    id, run_id = _task_id(given, content, visit.limits), f"a2a-{_digest(given.message_id)}"
+    is_early = wanted.return_immediately and not streaming
+    agent = await access.agent()
+    async with access.open_run(id.context, run_id) as run:
+        session = run.session
+        is_new_task = not given.task_id and run.record is None
+        tasks = Tasks(session, id.context, ()) if is_new_task else await Tasks.of(session, id.context)
+        order = _repeated_order(run, id, content) if run.record else await _new_order(call, tasks, id, given, content)
+        if order is None:
+            task = await tasks.write(id, history=wanted.history_length)
+            return whole_stream(call, id, task) if streaming else call.result({"task": task})
+        order.props = wire.with_integers(params.metadata)
+        run.is_detached = detach or is_early or visit.asks_to_detach
+        await run.accept(agent, order)
+        assert run.record
+        tasks = tasks.with_run(run.record, is_active=True)
+        task = await tasks.write(id, history=wanted.history_length)
+        if task.get("history") and not run.record.output_from:  # its words are not stored yet
+            task["history"][-1]["parts"] = to_builtins([part for part in given.parts if not part.raw])
+        if streaming:
+            stream = TaskStream(call, id, task, run_id)
+            for code, message in tasks.notices(id):
+                stream.writer.emit(Notice(code, message))
+            run.when_saved(lambda: visit.stream(run.feed, stream.encode, run.reader_left))
+        elif is_early:
+            run.when_saved(lambda: visit.answer(call.result({"task": task})))
+        else:
+            with visit.waiting_for(run):
+                return call.result({"task": _ended_task(task, id, run_id, await run.finish())})
+        await run.finish()
+        return None
 
 
-async def _execute(
-    run: Run,
-    agent: Agent,
-    request: Request,
-    id: TaskId,
-    history: int | None,
-    broadcast: Broadcast,
-    answer: Callable[[Json], None],
-) -> Json:
-    """Run the task, and return it as it ends. `answer` is called once, as soon as any worker could find the task."""
-    session, answered = run.session, False
-
-    async def track(request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
-        nonlocal answered
-        tasks = Tasks(session, id.context, run.lease.run_id)
-        await session.save(sync=False)
-        answered = True
-        answer(tasks.write(id, history=history))
-        record = tasks.get(id)
-        try:
-            response = await call_next(request, emit)
-            record.asked = [approval.id for approval in response.approvals]
-            return response
-        finally:
-            record.updated = time.time()
-            tasks.put(id, record)
-
-    def conclude(ending: Ending) -> Ending:
-        if ending.pending and not session.approvals:  # otherwise it would read as completed, with no answer
-            message = "The agent called a tool that its client must run, which A2A cannot carry. Use AG-UI."
-            return failed(RequestError(400, "client_tool_required", message))
-        return ending
-
-    ending = await run.execute(agent.use(track), request, broadcast.emit, conclude)
-    task = Tasks(session, id.context).write(id, history=history)
-    if ending.status == "failed":  # perhaps in the last save, which the session knows nothing of
-        task["status"] = failed_status(id, ending, time.time())
-    if not answered:
-        answer(task)
-    broadcast.end(task["status"])
-    return task
+def _ended_task(task: Json, id: TaskId, run_id: str, ended: Ended) -> Json:
+    artifacts = {artifact["artifactId"]: artifact for artifact in task["artifacts"]}
+    artifacts |= {each.id: artifact for each in ended.response.messages if (artifact := write_artifact(each))}
+    status = final_status(id, run_id, ended)
+    return task | {"artifacts": list(artifacts.values()), "status": status}
 
 
 def _task_id(given: wire.UserMessage, content: str, limits: Limits) -> TaskId:
@@ -138,29 +91,29 @@ def _task_id(given: wire.UserMessage, content: str, limits: Limits) -> TaskId:
     return TaskId(_digest(given.message_id), given.context_id or _digest([given.message_id, content]))
 
 
-async def _request(visit: Visit, run: Run, id: TaskId, given: wire.UserMessage, content: str) -> Request | None:
-    """Record the message in its task, and return the agent's request. None if the message was run before."""
-    session, run_id = run.session, run.lease.run_id
-    tasks = Tasks(session, id.context)
-    if seen := session.get(f"a2a/seen/{run_id}", _Seen):
-        if (seen.task, seen.content) != (id.name, content):
-            raise invalid_params("message.messageId was already used for another message in this context.")
-        # Answers whose run broke off go on from what was saved. Nothing is repeated: their calls were claimed.
-        broke_off = seen.answers and tasks.ending(run_id).status != "finished"
-        return Request([], resume=seen.answers) if broke_off and tasks.is_last(run_id) else None
-    record = tasks.get(id) if given.task_id else Record([])
-    if given.task_id and tasks.state(record) != INPUT_REQUIRED:
+def _repeated_order(run: Run, id: TaskId, content: str) -> Order | None:
+    """For a message that was run before: None, unless it has answers whose run broke off and was the thread's last."""
+    record = run.record
+    note = note_of(record) if record else None
+    if record is None or note is None or (note.task, note.content) != (id.name, content):
+        raise invalid_params("message.messageId was already used for another message in this context.")
+    if record.may_go_on(resumes=bool(note.answers)) and run.session.history.entries[-1].run == record.id:
+        return Order(resume=note.answers, unable=_UNABLE, via=VIA, note=note)
+    return None
+
+
+async def _new_order(call: Call, tasks: Tasks, id: TaskId, given: wire.UserMessage, content: str) -> Order:
+    if given.task_id and tasks.state(id) != INPUT_REQUIRED:
         raise protocol_error("unsupported_operation", "This task has ended. Send the message with only its contextId.")
-    notices = list[Notice]()
-    answers, rest = _split(given, {each.id: each for each in session.approvals} if given.task_id else {}, notices)
-    parts = await visit.gate.media.admit(map(_read_part, rest), visit.isolation, notices)
-    record.runs, record.updated = [*record.runs, run_id], time.time()
-    record.notices = [(notice.code, notice.message) for notice in notices]
-    tasks.put(id, record)
-    session.put(f"a2a/seen/{run_id}", _Seen(id.name, content, answers))
-    session.put(f"a2a/messages/{run_id}", _for_history(given, id))
+    notices: list[Notice] = []
+    asked = {approval.id: approval for approval in tasks.session.approvals} if given.task_id else {}
+    answers, rest = _split(given, asked, notices)
+    parts = await call.visit.gate.media.admit(map(_read_part, rest), call.access.isolation, notices)
+    note = Note(id.name, content, answers, _for_history(given, id), [(each.code, each.message) for each in notices])
     text = parts[0].text if len(parts) == 1 and type(parts[0]) is Text else None
-    return Request([Message("user", text or parts)] if parts else [], resume=answers)
+    # The thread's message has the run's id, by which a task's history finds it.
+    messages = [Message("user", text or parts, f"a2a-{_digest(given.message_id)}")] if parts else []
+    return Order(messages, answers, unable=_UNABLE, via=VIA, note=note)
 
 
 def _split(
@@ -190,10 +143,10 @@ def _read_part(part: wire.Part) -> Text | Media | None:
 
 
 def _for_history(given: wire.UserMessage, id: TaskId) -> Json:
-    """The message as `history` shows it. The thread already has its attachments' bytes."""
-    parts = [wire.Part(f"[{part.filename or 'An attachment'}]") if part.raw else part for part in given.parts]
+    """The message as `history` shows it, with only its answers. Its words are those that middleware lets through."""
+    answers = [part for part in given.parts if wire.answered_id(part)]
     ids = {"messageId": given.message_id, "taskId": str(id), "contextId": id.context}
-    return {**ids, "role": given.role, "parts": to_builtins(parts)}
+    return {**ids, "role": given.role, "parts": to_builtins(answers)}
 
 
 def _digest(value: object) -> str:

@@ -1,44 +1,50 @@
-"""Tasks, as a view of their thread. They are saved, isolated and deleted with it.
+"""Tasks, as a view of their thread's runs. They are saved, isolated and deleted with it.
 
 A task's state is worked out from its last run, the thread's lease and its open approvals, so no crash can leave
 one "working" for ever.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
-from roundel.agents.turn import led_to
-from roundel.chat.approvals import Answer
+from roundel.chat.approvals import Answer, Approval
+from roundel.chat.messages import Text
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.a2a.rpc import protocol_error
-from roundel.hosting.gate import Visit
 from roundel.protocols.a2a.events import write_artifact
 from roundel.protocols.a2a.messages import State, write_approvals
 from roundel.protocols.agui.messages import Json, write_time
+from roundel.runtime.access import Access
 from roundel.runtime.limits import Limits
-from roundel.sessions.history import Ending
+from roundel.runtime.saved import saved_output
+from roundel.runtime.updates import Ended
+from roundel.sessions.runs import INTERRUPTED, Ending, RunRecord
 from roundel.sessions.session import Session
-from roundel.sessions.store import SessionStore, StoredSession
 
+VIA = "a2a"
 WORKING: State = "TASK_STATE_WORKING"
 INPUT_REQUIRED: State = "TASK_STATE_INPUT_REQUIRED"
 COMPLETED: State = "TASK_STATE_COMPLETED"
 FAILED: State = "TASK_STATE_FAILED"
 CANCELED: State = "TASK_STATE_CANCELED"
-_TASKS = "a2a/tasks/"
-_INTERRUPTED = Ending("failed", "run_interrupted", "The server stopped before the task ended. Its steps were saved.")
 
 
-class Record(Struct, omit_defaults=True):
-    """What a thread keeps of a task: a run for each of its messages, and the approvals that the last one left."""
+class Note(Struct, omit_defaults=True):
+    """A run's task, and the client's `message` that it answers, whose parts have the digest `content`."""
 
-    runs: list[str]
-    updated: float = 0
-    asked: list[str] = []
+    task: str
+    content: str = ""
+    answers: list[Answer] = []
+    message: Json | None = None
     notices: list[tuple[str, str]] = []
-    canceled: bool = False
+
+
+def note_of(record: RunRecord) -> Note | None:
+    if record.via != VIA:
+        return None
+    return record.note if isinstance(record.note, Note) else convert(record.note, Note)
 
 
 class TaskId(NamedTuple):
@@ -61,109 +67,150 @@ class TaskId(NamedTuple):
 
 
 class Tasks:
-    """The tasks of one thread at one moment. `active` is the id of the run that is at work."""
+    """The tasks that some of a thread's runs make, at one moment. `active` is the id of the run that is at work."""
 
-    def __init__(self, session: Session, context: str, active: str | None = None) -> None:
-        self.session, self._context, self.active = session, context, active
-        self._endings = {entry.run.id: entry.ending for entry in session.history.entries if entry.run}
+    def __init__(self, session: Session, context: str, records: Iterable[RunRecord], active: str | None = None) -> None:
+        self.session = session
+        self.active = active
+        self._context = context
+        self._records = {record.id: record for record in records}
+        self._tasks: dict[str, list[tuple[RunRecord, Note]]] = {}
+        for record in self._records.values():
+            if note := note_of(record):
+                self._tasks.setdefault(note.task, []).append((record, note))
 
     @classmethod
-    def stored(cls, stored: StoredSession | None, context: str) -> Self:
-        session = Session.from_records(stored.records if stored else {})
-        return cls(session, context, stored.lease.run_id if stored and stored.lease else None)
+    async def of(cls, session: Session, context: str, active: str | None = None) -> Self:
+        """All the tasks of a thread."""
+        shelf = session.contents.shelf
+        records = await shelf.runs() if shelf else []
+        await session.load()
+        # A run that began since the session was read is not part of this moment.
+        return cls(
+            session, context, (each for each in records if each.first_entry < session.history.next_entry), active
+        )
 
-    def __iter__(self) -> Iterator[tuple[TaskId, Record]]:
-        for name in self.session.names(_TASKS):
-            id = TaskId(name.removeprefix(_TASKS), self._context)
-            yield id, self.get(id)
+    def __iter__(self) -> Iterator[TaskId]:
+        return (TaskId(name, self._context) for name in self._tasks)
 
     def __contains__(self, id: TaskId) -> bool:
-        return self.session.get(_TASKS + id.name) is not None
+        return id.name in self._tasks
 
-    def get(self, id: TaskId) -> Record:
-        if record := self.session.get(_TASKS + id.name, Record):
-            return record
-        raise task_not_found()
+    def with_run(self, record: RunRecord, *, is_active: bool) -> "Tasks":
+        """The same, with one more run or a newer record of one."""
+        return Tasks(self.session, self._context, [*self._records.values(), record], record.id if is_active else None)
 
-    def put(self, id: TaskId, record: Record) -> None:
-        self.session.put(_TASKS + id.name, record)
+    def runs(self, id: TaskId) -> list[RunRecord]:
+        """The task's runs, and then the one of another task or protocol that answered its approvals.
 
-    def ending(self, run_id: str) -> Ending:
-        return self._endings.get(run_id) or _INTERRUPTED
-
-    def state(self, record: Record) -> State:
-        if record.canceled:
-            return CANCELED
-        elsewhere = self._answered_in(record)
-        run_id = elsewhere or record.runs[-1]
-        # A run that only replays a finished one holds the lease for a moment too.
-        if run_id == self.active and self._endings.get(run_id) is None:
-            return WORKING
-        if (status := self.ending(run_id).status) != "finished":
-            return FAILED if status == "failed" else CANCELED
-        if elsewhere:
-            return INPUT_REQUIRED if self.session.approvals and self.is_last(run_id) else COMPLETED
-        if not record.asked:
-            return COMPLETED
-        return INPUT_REQUIRED if self._waits(record) else CANCELED  # voided by something else in the thread
-
-    def is_last(self, run_id: str) -> bool:
-        """Whether no other run has written to the thread since this one."""
-        last = self.session.history.entries[-1].run
-        return last is not None and last.id == run_id
-
-    def _waits(self, record: Record) -> bool:
-        return any(each.id in record.asked for each in self.session.approvals)
-
-    def _answered_in(self, record: Record) -> str | None:
-        """The run of another task or protocol that answered this task's approvals. The task ends as that run does.
-
-        Shown as cancelled, its client would take an approved call for one that never ran.
+        The task ends as that run does. Shown as cancelled, an approved call would pass for one that never ran.
         """
-        if not record.asked or self._waits(record):
-            return None
-        if not (followed := led_to(self.session, [Answer(id, True) for id in record.asked])):
-            answered = any(self.session.get(f"resumed/{id}") for id in record.asked)
-            found = self.active if answered else None
-        else:
-            entries = self.session.history.entries
-            found = next((each.run.id for each in entries if each.run and followed[0] in each.messages), None)
-        return None if found in record.runs else found
+        own = [record for record, _ in self._own(id)]
+        asked = self._asked(own[-1])
+        if not asked or self._waits(own[-1]):
+            return own
+        approvals = filter(None, map(self.session.contents.approvals.get, asked))
+        answering = (self._records.get(approval.answered_in or "") for approval in approvals)
+        return own + [record for record in answering if record and record not in own][:1]
 
-    def _runs(self, record: Record) -> list[str]:
-        return [*record.runs, *filter(None, [self._answered_in(record)])]
+    def state(self, id: TaskId) -> State:
+        last = self.runs(id)[-1]
+        if last.ending is None and last.id == self.active:
+            return WORKING
+        status = self._ending(last).status
+        if status != "finished":
+            return FAILED if status == "failed" else CANCELED
+        if self._waits(last):
+            return INPUT_REQUIRED
+        is_own = last is self._own(id)[-1][0]
+        return CANCELED if is_own and self._asked(last) else COMPLETED  # voided by something else in the thread
 
-    def status(self, id: TaskId, record: Record) -> Json:
-        state = self.state(record)
-        if state == FAILED:
-            return failed_status(id, self.ending(self._runs(record)[-1]), record.updated)
-        status: Json = {"state": state, "timestamp": write_time(record.updated)}
-        if state == INPUT_REQUIRED:
-            status["message"] = _agent_message(id, self._runs(record)[-1], write_approvals(self.session.approvals))
-        return status
+    def has_ended(self, run_id: str) -> bool:
+        return run_id in self._records and self._records[run_id].ending is not None
 
-    def write(self, id: TaskId, *, history: int | None = None, artifacts: bool = True) -> Json:
+    def updated_at(self, id: TaskId) -> float:
+        last, _ = self._own(id)[-1]
+        return last.ended_at or last.started_at
+
+    def notices(self, id: TaskId) -> list[tuple[str, str]]:
+        return self._own(id)[-1][1].notices
+
+    def status(self, id: TaskId) -> Json:
+        last = self.runs(id)[-1]
+        return write_status(
+            id, self.state(id), last.id, self._ending(last), self.session.approvals, self.updated_at(id)
+        )
+
+    async def write(self, id: TaskId, *, history: int | None = None, artifacts: bool = True) -> Json:
         """The task as a client sees it, with the last `history` of the client's messages."""
-        record, session = self.get(id), self.session
-        task: Json = {"id": str(id), "contextId": id.context, "status": self.status(id, record)}
+        task: Json = {"id": str(id), "contextId": id.context, "status": self.status(id)}
         if artifacts:
-            runs = [past for run_id in self._runs(record) if (past := session.history.past_run(run_id))]
-            task["artifacts"] = [made for past in runs for each in past.messages if (made := write_artifact(each))]
+            said = [each for record in self.runs(id) for each in await saved_output(self.session, record)]
+            task["artifacts"] = [artifact for message in said if (artifact := write_artifact(message))]
         if history != 0:
-            task["history"] = [session.get(f"a2a/messages/{run_id}") for run_id in record.runs[-(history or 0) :]]
-        if record.notices:
-            task["metadata"] = {"notices": [{"code": code, "message": message} for code, message in record.notices]}
+            messages = [self._with_words(record, note.message) for record, note in self._own(id) if note.message]
+            task["history"] = messages[-(history or 0) :]
+        if notices := self.notices(id):
+            task["metadata"] = {"notices": [{"code": code, "message": message} for code, message in notices]}
         return task
 
+    def _with_words(self, record: RunRecord, message: Json) -> Json:
+        """The thread has the attachments' bytes, which a task's history leaves out."""
+        history = self.session.history
+        position = history.positions().get(record.id)
+        parts = () if position is None else history.at(position).parts
+        words = [
+            each.text if type(each) is Text else f"[{getattr(each, 'name', None) or 'An attachment'}]" for each in parts
+        ]
+        return message | {"parts": [*({"text": text} for text in words), *message["parts"]]}
 
-async def read_tasks(visit: Visit, store: SessionStore, context: str) -> Tasks:
+    def _own(self, id: TaskId) -> list[tuple[RunRecord, Note]]:
+        if id not in self:
+            raise task_not_found()
+        return self._tasks[id.name]
+
+    def _ending(self, record: RunRecord) -> Ending:
+        return record.ending or INTERRUPTED
+
+    def _asked(self, record: RunRecord) -> list[str]:
+        return record.ending.approvals if record.ending and record.ending.status == "finished" else []
+
+    def _waits(self, record: RunRecord) -> bool:
+        return any(approval.id in self._asked(record) for approval in self.session.approvals)
+
+
+async def read_tasks(access: Access, context: str) -> Tasks:
     """The tasks of one of the caller's threads, as they are saved."""
-    return Tasks.stored(await store.get_session(visit.key(context)), context)
+    saved = await access.read(context)
+    if saved is None:
+        return Tasks(Session(), context, ())
+    tasks = await Tasks.of(saved.session, context, saved.active.run_id if saved.active else None)
+    # The runs are read after the thread, so the one that was at work may have written its end in between.
+    if tasks.active and tasks.has_ended(tasks.active) and (saved := await access.read(context)):
+        return await Tasks.of(saved.session, context, saved.active.run_id if saved.active else None)
+    return tasks
 
 
-def failed_status(id: TaskId, ending: Ending, at: float) -> Json:
-    message = _agent_message(id, f"{id.name}-failed", [{"text": ending.message}]) | {"metadata": {"code": ending.code}}
-    return {"state": FAILED, "timestamp": write_time(at), "message": message}
+def final_status(id: TaskId, run_id: str, ended: Ended) -> Json:
+    """The status in which a run that has just ended leaves its task."""
+    ending, approvals = ended.ending, ended.response.approvals
+    if ending.status == "finished":
+        state = INPUT_REQUIRED if approvals else COMPLETED
+    else:
+        state = FAILED if ending.status == "failed" else CANCELED
+    return write_status(id, state, run_id, ending, approvals, ended.at)
+
+
+def write_status(
+    id: TaskId, state: State, run_id: str, ending: Ending, approvals: Sequence[Approval], at: float
+) -> Json:
+    status: Json = {"state": state, "timestamp": write_time(at)}
+    if state == FAILED:
+        message = _agent_message(id, f"{id.name}-failed", [{"text": ending.message}])
+        status["message"] = message | {"metadata": {"code": ending.code}}
+    elif state == INPUT_REQUIRED:
+        status["message"] = _agent_message(id, run_id, write_approvals(approvals))
+    return status
 
 
 def _agent_message(id: TaskId, message_id: str, parts: list[Json]) -> Json:

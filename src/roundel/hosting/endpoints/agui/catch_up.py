@@ -1,41 +1,55 @@
-"""Sends a client what an earlier run saved and it did not get."""
+"""Sends a client what the thread has and it lacks, before its run begins."""
 
-from roundel.agents.turn import led_to
+from collections.abc import Collection
+
+from roundel.agents.resumes import led_to
 from roundel.chat.announcer import Announcer
-from roundel.chat.exchange import Request
 from roundel.chat.messages import Message
-from roundel.protocols.agui.events import EventWriter
+from roundel.chat.updates import Update
+from roundel.hosting.endpoints.agui.reading import Asked
 from roundel.protocols.agui.messages import RunInput
+from roundel.runtime.updates import Transcript
 from roundel.sessions.session import Session
 
 
-def catch_up(writer: EventWriter, session: Session, given: RunInput, request: Request) -> None:
-    """For a request that repeats a resume or a tool's result: what that led to comes from the store."""
+async def catch_up(session: Session, given: RunInput, asked: Asked) -> tuple[list[Update], Collection[str]]:
+    """The turns that the client has not seen, or what its repeated resume or tool result led to.
+
+    Also the ids of the messages that it then has, if the run may say any of them again.
+    """
+    history, order = session.history, asked.order
+    if asked.is_behind:
+        await session.load()
+        return [Transcript([*history.visible(history.branch), *order.messages])], ()
     if given.resume:
-        missed = led_to(session, request.resume)
-    elif not request.messages and given.messages and given.messages[-1].role == "tool":
+        missed = led_to(session, [answer.id for answer in order.resume])
+    elif not order.messages and given.messages and given.messages[-1].role == "tool":
         missed = _rest_of_turn(session, given.messages[-1].id)
     else:
-        return
-    mind_what_the_client_has(writer, session, given)
-    Announcer(writer.emit).announce(missed)
-    writer.known = {*writer.known, *(message.id for message in missed)}
+        return [], ()
+    updates, has = await mend(session, given)
+    Announcer(updates.append).announce(message for message in missed if message.id not in has)
+    return updates, {*has, *(message.id for message in missed)}
 
 
 def _rest_of_turn(session: Session, message_id: str) -> list[Message]:
     history = session.history
-    if (place := history.on_branch.get(message_id)) is None:
+    place = history.on_branch.get(message_id)
+    if place is None:
         return []
-    return [history.nodes[each] for each in history.path_to(history.end_of_turn(place)) if each > place]
+    return history.visible(history.at(each) for each in history.path_to(history.end_of_turn(place)) if each > place)
 
 
-def mind_what_the_client_has(writer: EventWriter, session: Session, given: RunInput) -> None:
-    """Stored messages are about to be sent again. Skip those that the client has, and mend any that it has half of."""
+async def mend(session: Session, given: RunInput) -> tuple[list[Update], Collection[str]]:
+    """Before stored messages are sent again: what mends any that the client has half of, and the ids that it then has.
+
+    A client would append a message that is streamed again to the copy that it has.
+    """
+    history = session.history
     theirs = {message.id: message.content or "" for message in given.messages}
-    ours = session.history.branch
-    writer.known = theirs.keys()
-    stored = set(session.history.on_branch)
-    has_input = any(m.role == "user" and m.id not in stored for m in given.messages)  # a snapshot would delete it
-    if not has_input and any(m.role == "assistant" and theirs.get(m.id, m.text) != m.text for m in ours):
-        writer.snapshot(ours)
-        writer.known = stored
+    if not any(each.role == "assistant" and theirs.get(each.id, each.text) != each.text for each in history.branch):
+        return [], theirs.keys()
+    await session.load()
+    if any(each.role == "user" and each.id not in history.on_branch for each in given.messages):
+        return [], theirs.keys()  # a transcript would delete that input
+    return [Transcript(history.visible(history.branch))], set(history.on_branch)

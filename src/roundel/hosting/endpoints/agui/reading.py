@@ -1,16 +1,19 @@
-"""Checks an AG-UI request, and turns it into the agent's."""
+"""Checks an AG-UI request, and turns it into an order for the runtime."""
 
-from msgspec import json
+from typing import NamedTuple
 
-from roundel.chat.exchange import Request
+from roundel.agents.resumes import load_records, stretch_of
+from roundel.chat.approvals import Answer
 from roundel.chat.messages import Media, Message, Text, ToolResult, labelled_data
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
-from roundel.chat.updates import Notice, StateChanged, Update
+from roundel.chat.updates import Notice
 from roundel.hosting.endpoints.agui.reconcile import reconcile
+from roundel.hosting.endpoints.agui.stream import VIA
 from roundel.hosting.gate import Visit
-from roundel.hosting.runs import Run
-from roundel.protocols.agui.messages import InputMessage, RunInput, read_answer, read_part
+from roundel.protocols.agui.messages import InputMessage, ResumeEntry, RunInput, read_answer, read_part
+from roundel.runtime.access import Access
 from roundel.runtime.limits import Limits, invalid
+from roundel.runtime.order import Order
 from roundel.sessions.session import Session
 from roundel.tools.tool import VALID_NAME
 
@@ -43,49 +46,68 @@ def _validate_message(message: InputMessage, field: str, limits: Limits) -> None
         limits.check_id(f"{field}.toolCallId", message.tool_call_id or "")
 
 
-async def read_request(visit: Visit, run: Run, given: RunInput, opening: list[Update]) -> Request:
-    """The agent's request. What the client should be told first goes into `opening`."""
-    session, notices = run.session, list[Notice]()
+class Asked(NamedTuple):
+    """What a request asks for, what its client is told of the parts that were left out, and whether it is behind."""
+
+    order: Order
+    options: ChatOptions
+    notices: list[Notice]
+    is_behind: bool
+
+
+def note_of(given: RunInput) -> dict[str, object]:
+    """What a rejoining client's stream must agree in with the first one."""
+    return {"legacy": given.protocol_version is None, "parent": given.parent_run_id}
+
+
+async def read_request(visit: Visit, access: Access, session: Session, given: RunInput) -> Asked:
+    notices: list[Notice] = []
+    news = await reconcile(session, given)
     messages = [
         Message(m.role, m.content, m.id)  # type: ignore[arg-type]
         if type(m.content) is str and m.role != "tool"
-        else await _message_with_parts(visit, m, notices)
-        for m in reconcile(session, given.messages, resuming=bool(given.resume))
+        else await _message_with_parts(visit, access, m, notices)
+        for m in news.messages
     ]
+    order = Order(messages, props=given.forwarded_props, after=news.after, via=VIA, note=note_of(given))
+    is_repeated = False
+    if given.resume:
+        order.resume, is_repeated = await _answers(session, given.resume, notices)
+    # A repeated request's state is from before the approved call, whose changes it must not undo. An empty one means
+    # that the client has none.
+    order.wants_state = is_repeated or given.state in (None, {})
+    order.state = None if order.wants_state else given.state
+    order.context = [{"description": each.description, "value": each.value} for each in given.context or ()]
+    order.background = _background(given, order.context)
+    tools = [ToolSpec(tool.name, tool.description or "", tool.parameters) for tool in given.tools or ()]
+    return Asked(order, ChatOptions(tools=tools) if tools else NO_OPTIONS, notices, news.is_behind)
+
+
+async def _answers(session: Session, given: list[ResumeEntry], notices: list[Notice]) -> tuple[list[Answer], bool]:
+    """The answers, and whether any of them was given before."""
+    entries = {entry.interrupt_id: entry for entry in reversed(given)}
+    await load_records(session, entries)
     asked = {approval.id: approval for approval in session.approvals}
-    entries = {entry.interrupt_id: entry for entry in reversed(given.resume or ())}
     answers = [answer for id, entry in entries.items() if (answer := read_answer(entry, asked.get(id)))]
-    repeated = {id for id in entries if session.get(f"resumed/{id}") is not None and id not in asked}
+    repeated = {id for id in entries if id not in asked and stretch_of(session, id)}
     if entries.keys() - asked.keys() - repeated:
         notices.append(Notice("unknown_interrupt", "An answer was ignored: its interrupt is not open."))
-    opening += notices
-    # A repeated request's state is from before the approved call, whose changes it must not undo.
-    opening += _adopt_state(session, None if repeated else given.state)
+    return answers, bool(repeated)
 
-    run.hosted.context = [{"description": each.description, "value": each.value} for each in given.context or ()]
-    run.hosted.props = given.forwarded_props
+
+def _background(given: RunInput, context: list[dict[str, str]]) -> list[Message]:
     background = []
-    if run.hosted.context:
-        background.append(labelled_data("Context from the user's application", run.hosted.context))
+    if context:
+        background.append(labelled_data("Context from the user's application", context))
     if notes := [m.content for m in given.messages if m.role in ("system", "developer") and m.content]:
         background.append(labelled_data("Notes from the user's application", notes))
-    tools = [ToolSpec(tool.name, tool.description or "", tool.parameters) for tool in given.tools or ()]
-    return Request(messages, ChatOptions(tools=tools) if tools else NO_OPTIONS, resume=answers, background=background)
+    return background
 
 
-def _adopt_state(session: Session, state: object) -> list[Update]:
-    """A client's state replaces the stored one. An empty one means that it has none, so it is sent ours."""
-    if state is not None and state != {}:
-        session.state = state
-        session.changed_state()
-        return []
-    return [] if session.state == {} else [StateChanged(json.decode(json.encode(session.state)))]
-
-
-async def _message_with_parts(visit: Visit, given: InputMessage, notices: list[Notice]) -> Message:
+async def _message_with_parts(visit: Visit, access: Access, given: InputMessage, notices: list[Notice]) -> Message:
     content = given.content
     read = [read_part(part) for part in content] if isinstance(content, list) else [Text(str(content or ""))]
-    parts = await visit.gate.media.admit(read, visit.isolation, notices)
+    parts = await visit.gate.media.admit(read, access.isolation, notices)
     text = "\n".join(part.text for part in parts if type(part) is Text)
     if given.role == "tool":
         media = tuple(part for part in parts if type(part) is Media)

@@ -2,53 +2,112 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
-from roundel.agents.calls import callers_calls
-from roundel.chat.messages import Text
-from roundel.protocols.agui.messages import InputMessage, read_part
+from roundel.agents.open_calls import callers_calls
+from roundel.agents.turn import UNFINISHED
+from roundel.chat.messages import Message, Text
+from roundel.protocols.agui.messages import InputMessage, RunInput, read_part
 from roundel.runtime.limits import invalid
+from roundel.sessions.history import History
 from roundel.sessions.session import Session
 
 
-def reconcile(session: Session, given: Sequence[InputMessage], *, resuming: bool) -> list[InputMessage]:
-    """Move the session to where the request continues, and return the messages that are its new input."""
+class News(NamedTuple):
+    """A request's new input, and the position that it follows if that is not the thread's head.
+
+    A client `is_behind` if its transcript stops short of the head.
+    """
+
+    messages: list[InputMessage]
+    after: int | None = None
+    is_behind: bool = False
+
+
+async def reconcile(session: Session, given: RunInput) -> News:
+    """A new message goes at the head. A regeneration, an edit, another branch's answer or a parent run branches."""
     history = session.history
-    if not history.nodes:
-        return _first_of_each(
-            [m for m in given if m.role in ("user", "assistant") and m.content and not m.subagent_run_id]
+    spoken = [m for m in given.messages if m.role in ("user", "assistant", "tool") and not m.subagent_run_id]
+    if not history.is_whole:
+        spoken = await _within_reach(session, spoken)
+    heard = history.heard()
+    # Input that middleware stopped is tried again only as the last message.
+    retried = spoken[-1] if spoken and not given.resume else None
+    if not history.size:
+        return News(
+            _first_of_each(
+                [m for m in spoken if m.role != "tool" and m.content and (m.id not in heard or m is retried)]
+            )
         )
     places = history.positions()
-    spoken = [m for m in given if m.role in ("user", "assistant", "tool") and not m.subagent_run_id]
-    if spoken and (last := spoken[-1]).role == "user" and last.id in places:
-        if history.nodes[places[last.id]].role != "user":
+    if spoken and spoken[-1].role == "user" and spoken[-1].id in places:
+        last = spoken[-1]
+        stored = history.at(places[last.id])
+        if stored.role != "user" or stored.event:
             raise invalid(f"messages: the id {last.id!r} already belongs to a message that is not the user's.")
-        if not resuming and _retries_unfinished_turn(session, last):
-            return []
-        if not resuming:  # regenerate and edit are the same: the message again, on a branch of its own
-            session.branch_from(history.parent(places[last.id]))
-            return [last]
+        if not given.resume and _retries_unfinished_turn(session, last):
+            return News([])
+        if not given.resume:  # regenerate and edit are the same: the message again, on a branch of its own
+            return News([last], history.parent(places[last.id]))
     unknown = [m for m in spoken if m.id not in places]
-    asked = _first_of_each([m for m in unknown if m.role == "user" and m.content])
-    # One that middleware replaced has been heard, though it is not stored under its id.
-    asked = [m for m in asked if not session.get(f"replaced/{m.id}") or (m is spoken[-1] and not resuming)]
-    if asked and not resuming:
-        stored = next((places[m.id] for m in reversed(spoken) if m.id in places), None)
-        if stored is not None and stored != history.head:
-            session.branch_from(history.end_of_turn(stored))
-    pending: set[str | None] = {call.id for call in callers_calls(session)}
-    results = []
-    for message in unknown:
-        if message.role == "tool" and message.tool_call_id in pending:
-            pending.remove(message.tool_call_id)
-            results.append(message)
-    return _first_of_each(results + asked)
+    asked = [m for m in unknown if m.role == "user" and m.content and (m.id not in heard or m is retried)]
+    if asked and not given.resume:
+        after = await _named_parent(session, given, spoken)
+        if after is not None and after != history.head:
+            return News(_first_of_each(asked), after)
+    is_behind = bool(asked) and not given.resume and _stops_short(history, spoken)
+    return News(_first_of_each(_awaited_results(session, unknown) + asked), is_behind=is_behind)
+
+
+async def _within_reach(session: Session, spoken: list[InputMessage]) -> list[InputMessage]:
+    """Of a long thread only the end has been read. What the client has before that part is not looked at."""
+    places = session.history.positions()
+    start = next((index for index, message in enumerate(spoken) if message.id in places), 0)
+    unknown = [message.id for message in spoken[start:] if message.id not in places]
+    if not await session.contents.has_earlier(unknown):
+        return spoken[start:]
+    await session.load()
+    return spoken
+
+
+async def _named_parent(session: Session, given: RunInput, spoken: Sequence[InputMessage]) -> int | None:
+    """The end of the run that the request names, or of the turn on another branch whose answer it ends with."""
+    history, shelf = session.history, session.contents.shelf
+    if given.parent_run_id and shelf:
+        for record in await shelf.runs([given.parent_run_id]):
+            if record.head is not None:
+                return record.head
+    places = history.positions()
+    last = next((places[m.id] for m in reversed(spoken) if m.id in places), None)
+    if last is None or history.at(last).role == "user" or history.at(last).id in history.on_branch:
+        return None
+    return history.end_of_turn(last)
+
+
+def _stops_short(history: History, spoken: Sequence[InputMessage]) -> bool:
+    """A client that sends none of the stored messages has chosen to send only what is new."""
+    theirs = {message.id for message in spoken}
+    missed: list[Message] = []
+    for message in reversed(history.branch):
+        if message.id in theirs:
+            return bool(history.visible(missed))
+        missed.append(message)
+    return not theirs.isdisjoint(history.positions())
+
+
+def _awaited_results(session: Session, unknown: Sequence[InputMessage]) -> list[InputMessage]:
+    results = [message for message in unknown if message.role == "tool"]
+    pending = {call.id for call in callers_calls(session)} if results else set()
+    first = {message.tool_call_id: message for message in reversed(results)}
+    return [
+        message for message in results if message.tool_call_id in pending and first[message.tool_call_id] is message
+    ]
 
 
 def _retries_unfinished_turn(session: Session, given: InputMessage) -> bool:
-    """An agent with checkpoints marks its open turn. The same message again then means "go on", not "start again"."""
-    if not session.get("work/unfinished"):
+    if not session.read(UNFINISHED):
         return False
-    stored = next((m for m in reversed(session.history.branch) if m.role == "user"), None)
+    stored = next((m for m in reversed(session.history.branch) if m.begins_turn), None)
     content = given.content
     parts = [read_part(part) for part in content] if isinstance(content, list) else [Text(str(content or ""))]
     return stored is not None and stored.id == given.id and list(stored.parts) == parts

@@ -1,40 +1,52 @@
-"""The routes that list, read and delete threads, and cancel runs. None of them builds an agent or calls a model."""
+"""The routes that list, read, rename and delete threads, and cancel runs. None builds an agent or calls a model."""
 
-from collections.abc import Awaitable, Callable
-
+from msgspec import Struct, json
 from starlette.responses import Response
 
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
-from roundel.protocols.agui.messages import write_thread, write_time
+from roundel.protocols.agui.messages import write_messages, write_thread, write_time
+from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
-from roundel.sessions.session import Session
-from roundel.sessions.store import SessionKey, SessionStore
+from roundel.sessions.pages import Page, Place, last_page, page_at
 
 _PAGE, _MAX_PAGE = 50, 200
+
+
+class _Renaming(Struct):
+    title: str
+
+
+_renaming = json.Decoder(_Renaming)
 
 
 def path_ids(visit: Visit) -> tuple[str, str]:
     """The thread id in the path, and the run id if there is one."""
     params = visit.request.path_params
-    visit.gate.limits.check_id("The thread id", params["roundel_thread"])
+    visit.limits.check_id("The thread id", params["roundel_thread"])
     if "roundel_run" in params:
-        visit.gate.limits.check_id("The run id", params["roundel_run"])
+        visit.limits.check_id("The run id", params["roundel_run"])
     return params["roundel_thread"], params.get("roundel_run", "")
 
 
-async def list_threads(visit: Visit) -> Response:
-    await visit.choose()
-    query = visit.request.query_params
-    limit = query.get("limit", str(_PAGE))
+def thread_not_found() -> RequestError:
+    return RequestError(404, "thread_not_found", "There is no such thread.")
+
+
+def _limit(visit: Visit) -> int:
+    limit = visit.request.query_params.get("limit", str(_PAGE))
     if not (limit.isdecimal() and len(limit) < 5 and 0 < int(limit) <= _MAX_PAGE):
         raise invalid(f"limit must be a number from 1 to {_MAX_PAGE}.")
-    store = await visit.store()
+    return int(limit)
+
+
+async def list_threads(visit: Visit) -> Response:
+    access = await visit.choose()
+    limit, cursor = _limit(visit), visit.request.query_params.get("cursor")
+    store = await access.store()
     try:
-        page = await store.list_sessions(
-            visit.isolation, visit.choice.identity, cursor=query.get("cursor"), limit=int(limit)
-        )
+        page = await store.list_sessions(access.isolation, access.choice.identity, cursor=cursor, limit=limit)
     except UsageError as error:
         raise invalid("cursor is not one that a listing returned.") from error
     threads = [{"id": s.thread, "title": s.title, "updatedAt": write_time(s.updated_at)} for s in page.sessions]
@@ -42,29 +54,56 @@ async def list_threads(visit: Visit) -> Response:
 
 
 async def read_thread(visit: Visit) -> Response:
-    await visit.choose()
+    """The whole current branch, its last page with `limit`, or the page `before` another."""
+    access = await visit.choose()
     thread_id, _ = path_ids(visit)
-    stored = await (await visit.store()).get_session(visit.key(thread_id))
-    if stored is None:
-        raise RequestError(404, "thread_not_found", "There is no such thread.")
-    return json_response(
-        {
-            "id": thread_id,
-            **write_thread(Session.from_records(stored.records)),
-            "activeRunId": stored.lease.run_id if stored.lease else None,
-        }
-    )
+    query = visit.request.query_params
+    if "before" in query:
+        page = await _earlier_page(access, thread_id, query["before"], _limit(visit))
+        return json_response({"id": thread_id, "messages": write_messages(page.messages), "earlier": _cursor(page)})
+    limit = _limit(visit) if "limit" in query else None
+    saved = await access.read(thread_id)
+    if saved is None:
+        raise thread_not_found()
+    session, history = saved.session, saved.session.history
+    if limit is None:
+        await session.load()
+        page = Page(history.visible(history.branch), None)
+    else:
+        page = await last_page(history, await access.shelf(thread_id), limit)
+    about = {"id": thread_id, "title": saved.title, "activeRunId": saved.active.run_id if saved.active else None}
+    return json_response(about | write_thread(session, page.messages) | {"earlier": _cursor(page)})
 
 
-async def delete_thread(visit: Visit, *, delete: Callable[[SessionStore, SessionKey], Awaitable[None]]) -> Response:
-    await visit.choose()
-    key, runner = visit.key(path_ids(visit)[0]), visit.gate.runner
-    await delete(await visit.store(), key)
-    await runner.check([run for run in runner.live.values() if run.lease.key == key])
+async def _earlier_page(access: Access, thread_id: str, cursor: str, limit: int) -> Page:
+    place = Place.parse(cursor)
+    if place is None:
+        raise invalid("before is not a value that `earlier` had.")
+    page = await page_at(place, await access.shelf(thread_id), limit)
+    if page is None:
+        raise thread_not_found()
+    return page
+
+
+def _cursor(page: Page) -> str | None:
+    return str(page.earlier) if page.earlier else None
+
+
+async def rename_thread(visit: Visit) -> Response:
+    access = await visit.choose()
+    thread_id, _ = path_ids(visit)
+    if not await access.rename(thread_id, (await visit.read_json(_renaming)).title):
+        raise thread_not_found()
+    return Response(status_code=204)
+
+
+async def delete_thread(visit: Visit) -> Response:
+    access = await visit.choose()
+    await access.delete(path_ids(visit)[0])
     return Response(status_code=204)
 
 
 async def cancel_run(visit: Visit) -> Response:
-    await visit.choose()
-    await visit.cancel_run(*path_ids(visit))
+    access = await visit.choose()
+    await access.cancel(*path_ids(visit))
     return Response(status_code=202)

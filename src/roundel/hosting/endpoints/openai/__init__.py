@@ -10,9 +10,9 @@ from roundel.hosting.endpoints.openai import models, stored
 from roundel.hosting.endpoints.openai.common import refusal
 from roundel.hosting.endpoints.openai.completions import complete
 from roundel.hosting.endpoints.openai.responses import create_response
-from roundel.hosting.failures import report
 from roundel.hosting.gate import Endpoint, Gate, Handler, Visit
 from roundel.protocols.openai.server import ParameterError
+from roundel.runtime.failures import report
 
 
 def routes(gate: Gate, mapping: Mapping, *, detach: bool) -> list[Route]:

@@ -6,41 +6,44 @@ from starlette.responses import Response
 
 from roundel._util import new_id
 from roundel.chat.exchange import Request
-from roundel.chat.updates import Notice, discard
+from roundel.chat.updates import Notice
 from roundel.hosting.endpoints.openai import common
+from roundel.hosting.endpoints.openai.stream import AnswerStream
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.protocols.openai.server import read_body
 from roundel.protocols.openai.server_chat import ChatRequest, ChunkWriter, completion, completion_head
+from roundel.runtime.order import Order
 
 
 async def complete(visit: Visit) -> Response | None:
     """Everything that can refuse the request comes before the stream begins."""
     given = read_body(await common.read_object(visit, "messages"), ChatRequest)
-    await common.choose(visit, given.model)
-    options, agent, notices = given.options(), await visit.agent(), list[Notice]()
+    access = await common.choose(visit, given.model)
+    options, agent = given.options(), await access.agent()
     chat = common.check_options(agent, options, given.parameter)
-    request = Request(await given.read_messages(common.admitter(visit, notices)), options)
+    notices: list[Notice] = []
+    request = Request(await given.read_messages(common.admitter(visit, access, notices)), options)
     if chat:
         request = _with_instructions(request)
-    id, model = new_id(), given.model or common.model_name(visit)
-    async with visit.open_run(None, "", id) as run:
-        if not given.stream:
-            with common.cancelled_on_disconnect(visit, run):
-                ending = common.refuse_pause(run, await run.execute(agent, request, discard))
-            if run.response is None or ending.status != "finished":
-                return common.run_failure(ending)
-            head = completion_head(id, model, "chat.completion")
-            return json_response(head | completion(run.response) | common.write_notices(notices))
-        feed = visit.new_feed()
-        usage = bool(given.stream_options and given.stream_options.include_usage)
-        writer = ChunkWriter(completion_head(id, model, "chat.completion.chunk"), feed.push, feed.wake, usage=usage)
-        feed.flush = writer.flush
-        writer.start(common.write_notices(notices))
-        visit.stream(feed, on_leave=run.cancel)
-        ending = await run.execute(agent, request, writer.emit if common.streams_text(chat, options) else discard)
-        writer.end(common.refuse_pause(run, ending), run.response)
-    return None
+    id, model = new_id(), given.model or common.model_name(access)
+    async with access.open_run(None, id) as run:
+        await run.accept(agent, Order(request.messages, unable=common.UNABLE_TO_ANSWER), request.options)
+        if given.stream:
+            usage = bool(given.stream_options and given.stream_options.include_usage)
+            writer = ChunkWriter(completion_head(id, model, "chat.completion.chunk"), usage=usage)
+            writer.start(common.write_notices(notices))
+            stream = AnswerStream(writer, shows_steps=common.streams_text(chat, options))
+            visit.stream(run.feed, stream.encode, run.reader_left)
+            await run.finish()
+            return None
+        run.feed.close()  # nobody can read the updates of a run that keeps nothing
+        with visit.waiting_for(run):
+            ended = await run.finish()
+    if ended.ending.status != "finished":
+        return common.run_failure(ended.ending)
+    head = completion_head(id, model, "chat.completion")
+    return json_response(head | completion(ended.response) | common.write_notices(notices))
 
 
 def _with_instructions(request: Request) -> Request:

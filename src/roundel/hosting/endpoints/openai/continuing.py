@@ -7,89 +7,112 @@ from typing import NamedTuple
 from roundel._util import new_id
 from roundel.chat.approvals import Answer
 from roundel.errors import SessionBusyError, SessionDeletedError
-from roundel.hosting.endpoints.openai.chain import Address, Chain, Record
-from roundel.hosting.endpoints.openai.stored import INTERRUPTED
-from roundel.hosting.gate import Visit
-from roundel.hosting.runs import Run
-from roundel.protocols.openai.server import ParameterError
-from roundel.protocols.openai.server_events import failed
+from roundel.hosting.endpoints.openai.records import VIA, Address, end_position, ended_response, note_of
+from roundel.protocols.openai.server import Json, ParameterError
+from roundel.runtime.access import Access
+from roundel.runtime.run import Run
+from roundel.sessions.branches import copy_branch
+from roundel.sessions.runs import RunRecord
 from roundel.sessions.session import Session
-from roundel.sessions.store import SessionStore
 
 
-class Place(NamedTuple):
-    """An admitted run, and the response that it follows."""
+class Previous(NamedTuple):
+    """The response that a request continues, and the ids of the calls and the approvals that it left open."""
+
+    response: Json
+    pending: Sequence[str]
+    approvals: Sequence[str]
+
+
+class Start(NamedTuple):
+    """An admitted run, the response that it follows, and whether it has a new thread."""
 
     run: Run
-    previous: Record | None = None
+    previous: Previous | None
+    is_new_thread: bool
 
 
-async def find_place(visit: Visit, stack: AsyncExitStack, previous_id: str | None, *, keep: bool) -> Place:
+async def find_start(access: Access, stack: AsyncExitStack, previous_id: str | None, *, keep: bool) -> Start:
     """Open the run on `stack`, with the earlier conversation in its session. Without `keep`, nothing is written."""
     run_id = new_id()
+    new_thread = run_id if keep else None
     if not previous_id:
-        return Place(await _open_new(visit, stack, await visit.store() if keep else None, run_id))
-    visit.gate.limits.check_id("previous_response_id", previous_id)
-    if (address := Address.parse(previous_id)) is None:
+        return Start(await stack.enter_async_context(access.open_run(new_thread, run_id)), None, True)
+    access.runtime.limits.check_id("previous_response_id", previous_id)
+    address = Address.parse(previous_id)
+    if address is None:
         raise _not_found()
-    store = await visit.store()
-    if keep and (place := await _open_in_place(visit, stack, store, address, run_id)):
-        return place
-    stored = await store.get_session(visit.key(address.thread))
-    source = Chain(Session.from_records(stored.records if stored else {}))
-    if stored is None or (previous := source.get(address.run)) is None:
+    if keep and (start := await _open_in_place(access, stack, address, run_id)):
+        return start
+    saved = await access.read(address.thread, address.run)
+    record = saved.session.contents.run if saved else None
+    if saved is None or record is None:
         raise _not_found()
+    previous = await _previous(saved.session, record)
     if previous.approvals and not keep:
         raise ParameterError("store", "The previous response waits for approval, so this one must be stored.")
-    if previous.approvals or (previous.last is None and (keep or stored.lease)):
+    if previous.approvals or saved.is_at_work(record.id):
         raise SessionBusyError
-    run = await _open_new(visit, stack, store if keep else None, run_id)
+    run = await stack.enter_async_context(access.open_run(new_thread, run_id))
     run.hosted.session = run.hosted.session or Session()
-    source.copy_to(run.session, previous)
-    return Place(run, previous)
+    shelf = await access.shelf(address.thread)
+    not_deleted = {each.id for each in await shelf.runs() if each.via != VIA or note_of(each)}
+    await copy_branch(saved.session, await end_position(saved.session, record), run.session, not_deleted)
+    return Start(run, previous, True)
 
 
-async def _open_new(visit: Visit, stack: AsyncExitStack, store: SessionStore | None, run_id: str) -> Run:
-    return await stack.enter_async_context(visit.open_run(store, run_id if store else "", run_id))
-
-
-async def _open_in_place(
-    visit: Visit, stack: AsyncExitStack, store: SessionStore, address: Address, run_id: str
-) -> Place | None:
+async def _open_in_place(access: Access, stack: AsyncExitStack, address: Address, run_id: str) -> Start | None:
     """Take the previous response's own thread, unless it is busy or has moved on."""
     async with AsyncExitStack() as attempt:
         try:
-            run = await attempt.enter_async_context(visit.open_run(store, address.thread, run_id))
+            run = await attempt.enter_async_context(access.open_run(address.thread, run_id))
         except (SessionBusyError, SessionDeletedError):
             return None
-        chain = Chain(run.session)
-        if (previous := chain.get(address.run)) is None:
+        shelf = await access.shelf(address.thread)
+        records = await shelf.runs([address.run])
+        if not records:
             raise _not_found()
-        if previous.last is None:  # we have the lease, so its process died
-            chain.end(address.run, previous, failed(previous.response, INTERRUPTED), INTERRUPTED)
-        if not previous.approvals and chain.position(previous) != run.session.history.head:
+        previous = await _previous(run.session, records[0])
+        has_moved_on = await end_position(run.session, records[0]) != run.session.history.head
+        if has_moved_on and not previous.approvals:
             return None
         stack.push_async_exit(attempt.pop_all())
-        return Place(run, previous)
+        return Start(run, previous, False)
 
 
-def check_answers(place: Place, answers: Sequence[Answer], resume: str | None) -> Record | None:
+async def _previous(session: Session, record: RunRecord) -> Previous:
+    note = note_of(record)
+    if note is None:
+        raise _not_found()
+    response = await ended_response(session, record, note)
+    if record.ending is None:  # its process died
+        is_last = await end_position(session, record) == session.history.head
+        return Previous(response, (), [approval.id for approval in session.approvals] if is_last else ())
+    return Previous(response, record.ending.pending, record.ending.approvals)
+
+
+async def check_answers(start: Start, answers: Sequence[Answer], resume: str | None) -> Json | None:
     """Refuses answers that do not fit. If this very request was finished before, returns that response.
 
     One that was interrupted may be made again while nothing has followed it: its calls were claimed, so none repeats.
     """
-    asked = place.previous.approvals if place.previous else ()
+    asked = start.previous.approvals if start.previous else ()
     if any(answer.id not in asked for answer in answers):
         raise ParameterError("input", "An approval response needs previous_response_id to name the one that asked.")
     if not asked:
         return None
-    session, chain = place.run.session, Chain(place.run.session)
-    attempts = [record for record in chain.records().values() if record.resume == resume] if resume else []
-    if finished := next((each for each in attempts if each.finished), None):
-        return finished
-    open = {approval.id for approval in session.approvals}
-    interrupted = any(chain.position(each) == session.history.head for each in attempts)
-    if interrupted or open.issuperset([answer.id for answer in answers] or asked):
+    session = start.run.session
+    open_ids = {approval.id for approval in session.approvals}
+    if open_ids.issuperset([answer.id for answer in answers] or asked):
+        return None
+    was_interrupted = False
+    for record in await session.contents.shelf.runs() if resume and session.contents.shelf else ():
+        note = note_of(record)
+        if note and note.resume == resume:
+            if record.status == "finished":
+                return await ended_response(session, record, note)
+            was_interrupted |= await end_position(session, record) == session.history.head
+    if was_interrupted:
         return None
     problem = "Its approval was already answered. Continue from the response that followed it."
     raise ParameterError("previous_response_id", problem, "approval_closed")

@@ -15,8 +15,7 @@ async def list_models(visit: Visit) -> Response:
         names = [name for name in directory.agents if await directory.allows(name, visit.ctx)]
     else:
         try:
-            await choose(visit, None)
-            names = [model_name(visit)]
+            names = [model_name(await choose(visit, None))]
         except RequestError as error:
             if error.status not in (403, 404):
                 raise

@@ -1,4 +1,4 @@
-"""The routes that read, cancel and delete a response. None of them builds an agent or calls a model."""
+"""The routes that read, rejoin, cancel and delete a response. None of them builds an agent or calls a model."""
 
 import asyncio
 import time
@@ -7,43 +7,63 @@ from starlette.responses import Response
 
 from roundel._util import new_id
 from roundel.errors import RequestError, SessionBusyError, SessionDeletedError
-from roundel.hosting.endpoints.openai.chain import Address, Chain
 from roundel.hosting.endpoints.openai.common import choose
+from roundel.hosting.endpoints.openai.records import VIA, Address, Note, ended_response, last_entry, note_of
+from roundel.hosting.endpoints.openai.stream import AnswerStream
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
-from roundel.hosting.runs import POLL_SECONDS
-from roundel.protocols.openai.server import Json, unsupported
-from roundel.protocols.openai.server_events import failed
-from roundel.sessions.history import Ending
+from roundel.protocols.openai.server import Json, ParameterError
+from roundel.protocols.openai.server_events import ResponseWriter, begun
+from roundel.runtime.access import Access
+from roundel.runtime.erasure import erase_copies
+from roundel.runtime.follow import Follower
+from roundel.runtime.leases import POLL_SECONDS
+from roundel.runtime.saved import SavedThread
+from roundel.sessions.branches import erase_from
+from roundel.sessions.rows import Row
+from roundel.sessions.runs import RunRecord
 from roundel.sessions.session import Session
 
 _WAIT_FOR_THREAD = 30.0
-INTERRUPTED = Ending("failed", "interrupted", "The server stopped before the response ended.", 500)
 
 
-async def read_response(visit: Visit) -> Response:
-    if visit.request.query_params.get("stream", "false") != "false":
-        raise unsupported("stream", "Read the response again until its status is not in_progress.")
-    return json_response(await _read(visit, await _address(visit)))
+async def read_response(visit: Visit) -> Response | None:
+    """With `stream=true`, its events from after `starting_after`, and then live."""
+    access, address = await _address(visit)
+    query = visit.request.query_params
+    if query.get("stream", "false") == "false":
+        return json_response(await _read(access, address))
+    last = query.get("starting_after")
+    if last is not None and not (last.isdecimal() and len(last) < 18):
+        raise ParameterError("starting_after", "It is the sequence_number of an event.")
+    saved, _, note = await _find(access, address)
+    response = note.response
+    writer = ResponseWriter(response | begun(response["id"], response["model"], response["created_at"]), streams=True)
+    writer.start()
+    stream = AnswerStream(writer, shows_steps=note.shows_steps, skip=0 if last is None else int(last) + 1)
+    shelf = await access.shelf(address.thread)
+    with visit.streaming(stream.encode) as feed:
+        await Follower(access.runtime, shelf, address.run, feed).follow(saved)
+    return None
 
 
 async def cancel_response(visit: Visit) -> Response:
     """Asks the run to stop. The response may still be in progress when this answers."""
-    address = await _address(visit)
-    await visit.cancel_run(address.thread, address.run)
-    return json_response(await _read(visit, address))
+    access, address = await _address(visit)
+    await access.cancel(address.thread, address.run)
+    return json_response(await _read(access, address))
 
 
 async def delete_response(visit: Visit) -> Response:
     """Only the holder of its thread's lease can write, so this waits a while for a later response that has it."""
-    address = await _address(visit)
-    response = await _read(visit, address)
-    await visit.cancel_run(address.thread, address.run)
+    access, address = await _address(visit)
+    _, _, note = await _find(access, address)
+    await access.cancel(address.thread, address.run)
     deadline = time.monotonic() + _WAIT_FOR_THREAD
     while True:
         try:
-            await _remove(visit, address.thread, response["id"])
-            return json_response({"id": response["id"], "object": "response.deleted", "deleted": True})
+            await _remove(access, address.thread, note.response["id"])
+            return json_response({"id": note.response["id"], "object": "response.deleted", "deleted": True})
         except SessionDeletedError:
             raise _not_found() from None
         except SessionBusyError:
@@ -52,32 +72,69 @@ async def delete_response(visit: Visit) -> Response:
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _remove(visit: Visit, thread: str, id: str) -> None:
-    store = await visit.store()
-    async with visit.open_run(store, thread, new_id()) as run:
-        if Chain(run.session).remove(id):
-            run.session.begin_run(store, run.lease, 0)
-            await run.session.end_run(Ending("finished"))
-        else:
-            await store.delete_session(run.lease.key)
+async def _remove(access: Access, thread: str, id: str) -> None:
+    """Forget a response, and the messages that no other was built on."""
+    shelf = await access.shelf(thread)
+    async with access.open_run(thread, new_id()) as run:
+        records = await shelf.runs()
+        removed = [record for record in records if _goes_with(record, id)]
+        for record in removed:
+            record.note = None
+            run.session.contents.write(record.row())
+        # Turns that came over another protocol are not a response's to erase.
+        is_shared = any(record.via != VIA for record in records)
+        left = [record for record in records if note_of(record)]
+        if not left and not is_shared:
+            await access.delete(thread)
+            return
+        if not is_shared:
+            await _erase_unused(run.session, records, left)
+        run.session.contents.erases = True
+        await run.save_changes()
+    await erase_copies(access.runtime, shelf.key, [record.lease(shelf.key) for record in removed])
 
 
-async def _address(visit: Visit) -> Address:
+def _goes_with(record: RunRecord, id: str) -> bool:
+    note = note_of(record)
+    if note is None:
+        return False
+    # A failure that was not streamed never gave out its id, so nobody could delete it by itself.
+    was_unseen = not note.streamed and record.status != "finished"
+    return bool(id == note.response["id"] or (was_unseen and id == note.response["previous_response_id"]))
+
+
+async def _erase_unused(session: Session, records: list[RunRecord], left: list[RunRecord]) -> None:
+    first_unused = max([await last_entry(session, record) for record in left]) + 1
+    if first_unused < session.history.next_entry:
+        await erase_from(session, first_unused)
+    for record in records:
+        if record.first_entry >= first_unused:
+            session.contents.write(Row("runs", record.id, record.first_entry, None))
+
+
+async def _address(visit: Visit) -> tuple[Access, Address]:
     id = visit.request.path_params["roundel_response"]
-    visit.gate.limits.check_id("The response id", id)
-    if (address := Address.parse(id)) is None:
+    visit.limits.check_id("The response id", id)
+    address = Address.parse(id)
+    if address is None:
         raise _not_found()
-    await choose(visit, address.model)
-    return address
+    return await choose(visit, address.model), address
 
 
-async def _read(visit: Visit, address: Address) -> Json:
-    stored = await (await visit.store()).get_session(visit.key(address.thread))
-    chain = Chain(Session.from_records(stored.records if stored else {}))
-    if stored is None or (record := chain.get(address.run)) is None:
+async def _find(access: Access, address: Address) -> tuple[SavedThread, RunRecord, Note]:
+    saved = await access.read(address.thread, address.run)
+    record = saved.session.contents.run if saved else None
+    note = note_of(record)
+    if saved is None or record is None or note is None:
         raise _not_found()
-    died = record.last is None and not (stored.lease and stored.lease.run_id == address.run)
-    return failed(chain.response(record), INTERRUPTED) if died else chain.response(record)
+    return saved, record, note
+
+
+async def _read(access: Access, address: Address) -> Json:
+    saved, record, note = await _find(access, address)
+    if record.ending is None and saved.is_at_work(record.id):
+        return note.response
+    return await ended_response(saved.session, record, note)
 
 
 def _not_found() -> RequestError:

@@ -13,7 +13,7 @@ from msgspec import convert, json, to_builtins
 
 from roundel._util import new_id
 from roundel.errors import StoreError, UsageError, needs_extra
-from roundel.hosting.durable.handover import Job
+from roundel.runtime.handover import Job
 from roundel.stores.postgres_url import url_for_dbos
 
 with needs_extra("dbos"):

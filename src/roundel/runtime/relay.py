@@ -1,7 +1,7 @@
 """Copies each run's feed to a Redis stream, from which other replicas serve it.
 
 A stream is named by the run's lease token, which a replica learns only from the caller's own conversation. An entry
-holds consecutive frames, and its id is the number of the last, so a reader can start anywhere and can see a gap.
+holds consecutive updates, and its id is the number of the last, so a reader can start anywhere and can see a gap.
 """
 
 import asyncio
@@ -16,8 +16,10 @@ from itertools import islice
 from typing import Any
 
 from roundel._redis import RedisLink, RedisUnavailableError, Refused
-from roundel.hosting.feed import Feed
-from roundel.sessions.store import Lease
+from roundel.chat.updates import Update
+from roundel.runtime.feed import Feed
+from roundel.runtime.updates import decode_updates, encode_updates
+from roundel.sessions.rows import Lease
 
 log = logging.getLogger("roundel.hosting")
 
@@ -35,7 +37,7 @@ class _Outgoing:
     key: str
     feed: Feed
     sent: int = 0
-    mark: int = 0  # the next trim drops the entries before this frame
+    mark: int = 0  # the next trim drops the entries before this update
     bytes_since_mark: int = 0
 
 
@@ -58,8 +60,8 @@ class Relay:
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._pump())
 
-    async def read(self, lease: Lease, after: int, *, wait_for_stream: bool) -> list[bytes] | None:
-        """The frames after this number, or none after half a second of silence. None if Redis cannot supply them."""
+    async def read(self, lease: Lease, after: int, *, wait_for_stream: bool) -> list[Update] | None:
+        """The updates after this number, or none after half a second of silence. None if Redis cannot supply them."""
         if self._readers >= _READERS:
             return None
         self._readers += 1
@@ -79,7 +81,7 @@ class Relay:
         await _or_log(self._reading.for_keys(_prefix(isolation), _seal))
 
     async def aclose(self) -> None:
-        """Send the last frames of runs that have ended, if Redis takes them soon."""
+        """Send the last updates of runs that have ended, if Redis takes them soon."""
         if task := self._task:
             await asyncio.wait([task], timeout=2)
             task.cancel()
@@ -103,14 +105,12 @@ class Relay:
 
     async def _send(self, batch: list[_Outgoing]) -> None:
         ended = [each for each in batch if each.feed.closed or not each.feed.has(each.sent)]
-        with suppress(RedisUnavailableError):  # the frames are still in the feeds, and go with the next attempt
+        with suppress(RedisUnavailableError):  # the updates are still in the feeds, and go with the next attempt
             await self._writing.call(partial(self._write, batch))
         self._open.difference_update(ended)
         for each in batch:
             if each not in self._open:
                 continue
-            if each.feed.flush:
-                each.feed.flush()
             if each.feed.closed or each.sent < each.feed.count:
                 self._due[each] = None
             else:
@@ -123,10 +123,10 @@ class Relay:
     async def _write(self, batch: list[_Outgoing], redis: Any) -> None:
         pipeline, reached = redis.pipeline(transaction=False), []
         for each in batch:
-            if each.feed.has(each.sent) and (frames := each.feed.read(each.sent)):
-                last, data = each.sent + len(frames), b"".join(frames)
+            if each.feed.has(each.sent) and (updates := each.feed.read(each.sent)):
+                last, data = each.sent + len(updates), encode_updates(updates)
                 trim = self._trim(each, len(data))
-                pipeline.execute_command("XADD", each.key, *trim, f"{last}-0", "frames", data)
+                pipeline.execute_command("XADD", each.key, *trim, f"{last}-0", "updates", data)
                 reached.append((each, last))
             pipeline.execute_command("EXPIRE", each.key, KEEP_SECONDS)
         answers = await pipeline.execute(raise_on_error=False)
@@ -146,7 +146,7 @@ class Relay:
 
 
 def _prefix(isolation: str) -> str:
-    return f"roundel:run:{hashlib.sha256(isolation.encode()).hexdigest()[:32]}:"
+    return f"roundel:updates:{hashlib.sha256(isolation.encode()).hexdigest()[:32]}:"
 
 
 def _key(lease: Lease) -> str:
@@ -158,7 +158,7 @@ async def _seal(keys: Sequence[str | bytes], redis: Any) -> None:
     pipeline = redis.pipeline(transaction=True)
     for key in keys:
         pipeline.unlink(key)
-        pipeline.execute_command("XADD", key, "MAXLEN", 0, _LAST_ID, "frames", "")
+        pipeline.execute_command("XADD", key, "MAXLEN", 0, _LAST_ID, "updates", "")
         pipeline.expire(key, KEEP_SECONDS)
     await pipeline.execute()
 
@@ -170,17 +170,17 @@ async def _or_log(erasure: Awaitable[None]) -> None:
         log.error("Deleted threads' events could not be erased, so they last about %d s more: %s", KEEP_SECONDS, error)
 
 
-async def _read(key: str, after: int, wait_for_stream: bool, redis: Any) -> list[bytes] | None:
+async def _read(key: str, after: int, wait_for_stream: bool, redis: Any) -> list[Update] | None:
     if not wait_for_stream and not await redis.exists(key):
         return None
     streams = await redis.xread({key: f"{after}-0"}, count=256, block=_WAIT_MS)
     if not streams:
         return [] if await redis.exists(key) else None
-    found: list[bytes] = []
+    found: list[Update] = []
     for id, fields in streams[0][1]:
-        frames, last = fields[b"frames"].split(b"\n\n")[:-1], int(id.partition(b"-")[0])
-        if last - after > len(frames):
+        updates, last = decode_updates(fields[b"updates"]), int(id.partition(b"-")[0])
+        if last - after > len(updates):
             return found or None
-        found += [frame + b"\n\n" for frame in frames[after - last :]]
+        found += updates[after - last :]
         after = last
     return found

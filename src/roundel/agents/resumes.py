@@ -1,0 +1,66 @@
+"""Remembers what an answer to an approval led to, so that the same answer again is served from the history."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from roundel.agents.open_calls import callers_calls
+from roundel.chat.approvals import Answer
+from roundel.chat.exchange import FinishReason, Response
+from roundel.chat.messages import Message
+from roundel.sessions.approvals import Stretch
+from roundel.sessions.session import Session
+
+
+async def load_records(session: Session, ids: Iterable[str]) -> None:
+    """Make sure that the session has these approvals, if its thread ever had them."""
+    if any(session.contents.approvals.get(id) is None for id in ids):
+        await session.load()
+
+
+def note_start(session: Session, answers: Sequence[Answer]) -> None:
+    if session.is_view:  # its history is given anew with each request
+        return
+    approvals = session.contents.approvals
+    answered = {answer.id for answer in answers}
+    for record in approvals.waiting_in(session.path):
+        if record.approval.id in answered and session.path not in record.led_to:
+            approvals.edit(record.approval.id).led_to[session.path] = Stretch(session.history.size)
+            record.answered_in = session.contents.history.run
+
+
+def note_end(session: Session, answers: Sequence[Answer]) -> None:
+    still_open = {approval.id for approval in session.approvals}
+    for answer in answers:
+        stretch = stretch_of(session, answer.id)
+        if stretch and stretch.until is None and answer.id not in still_open:
+            stretch.until = session.history.size
+            session.contents.approvals.edit(answer.id)
+
+
+def stretch_of(session: Session, approval_id: str) -> Stretch | None:
+    """Where in the history an answer to this approval took effect. None if it was never answered."""
+    record = session.contents.approvals.get(approval_id)
+    return record.led_to.get(session.path) if record else None
+
+
+def saved_reply(session: Session, answers: Sequence[Answer]) -> Response[Any] | None:
+    """The reply that these answers got before, if the runs that had them came to their end."""
+    stretches = [stretch_of(session, answer.id) for answer in answers]
+    if not all(stretch and stretch.until is not None for stretch in stretches):
+        return None
+    approvals, pending = session.approvals, callers_calls(session)
+    reason: FinishReason = "stop"
+    if approvals or pending:
+        reason = "approval" if approvals else "tool_calls"
+    return Response(led_to(session, [answer.id for answer in answers]), reason, (), approvals, pending)
+
+
+def led_to(session: Session, approval_ids: Iterable[str]) -> list[Message]:
+    """What earlier runs with answers to these approvals have added to the current branch."""
+    history = session.history
+    positions: set[int] = set()
+    for id in approval_ids:
+        if stretch := stretch_of(session, id):
+            positions.update(range(stretch.since, history.size if stretch.until is None else stretch.until))
+    messages = map(history.at, sorted(positions.intersection(history.on_branch.values())))
+    return [message for message in history.visible(messages) if message.role != "user"]

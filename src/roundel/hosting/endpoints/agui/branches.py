@@ -1,0 +1,67 @@
+"""The routes that list a thread's branches and switch between them. A branch is named by the position of its end."""
+
+from starlette.responses import Response
+
+from roundel._util import new_id
+from roundel.errors import RequestError
+from roundel.hosting.endpoints.agui.threads import path_ids, thread_not_found
+from roundel.hosting.failures import json_response
+from roundel.hosting.gate import Visit
+from roundel.protocols.agui.messages import Json
+from roundel.sessions.branches import branch_from
+from roundel.sessions.entries import START
+from roundel.sessions.history import History
+
+_PREVIEW = 80
+
+
+async def list_branches(visit: Visit) -> Response:
+    """Oldest first."""
+    access = await visit.choose()
+    saved = await access.read(path_ids(visit)[0])
+    if saved is None:
+        raise thread_not_found()
+    await saved.session.load()
+    history = saved.session.history
+    current = {START, *history.path_to(history.head)}
+    return json_response({"branches": [_write_branch(history, end, current) for end in _ends(history)]})
+
+
+def _ends(history: History) -> list[int]:
+    return sorted({*history.ends(), history.head} - {START})
+
+
+def _write_branch(history: History, end: int, current: set[int]) -> Json:
+    """`forksAfter` is the last message that it shares with the current branch, and `preview` what it has next."""
+    own, fork = [], end
+    while fork not in current:
+        own.append(history.at(fork))
+        fork = history.parent(fork)
+    while fork != START and history.at(fork).audience not in (None, "people"):
+        fork = history.parent(fork)
+    first = next(iter(history.visible(reversed(own))), None)
+    return {
+        "id": str(end),
+        "current": end == history.head,
+        "forksAfter": None if fork == START else history.at(fork).id,
+        "firstMessageId": first.id if first else None,
+        "preview": first.text[:_PREVIEW] if first else None,
+    }
+
+
+async def switch_branch(visit: Visit) -> Response:
+    """Only the holder of a thread's lease can write, so this gets 409 during a run."""
+    access = await visit.choose()
+    thread_id, _ = path_ids(visit)
+    async with access.open_run(thread_id, new_id()) as run:
+        session = run.session
+        if not session.history.next_entry:
+            raise thread_not_found()
+        await session.load()
+        ends = {str(end): end for end in _ends(session.history)}
+        end = ends.get(visit.request.path_params["roundel_branch"])
+        if end is None:
+            raise RequestError(404, "branch_not_found", "There is no such branch.")
+        await branch_from(session, end)
+        await run.save_changes()
+    return Response(status_code=204)

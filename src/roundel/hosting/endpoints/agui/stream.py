@@ -1,0 +1,96 @@
+"""Encodes runs' updates as one client's stream of AG-UI events."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from roundel.chat.updates import CallDelta, CallStarted, MessageDone, ReasoningDelta, TextDelta, Update
+from roundel.protocols.agui.events import EventWriter
+from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
+
+VIA = "ag-ui"
+_OF_MESSAGES = (TextDelta, ReasoningDelta, CallStarted, CallDelta, MessageDone)
+
+
+class EventStream:
+    """The events of a run's live updates are numbered from 1, alike for every reader. The first `skip` are left out.
+
+    Those that are rebuilt from the store have no ids, and neither do a `watching` reader's, who is also shown each
+    run's input.
+    """
+
+    def __init__(self, thread_id: str, *, skip: int = 0, watching: bool = False) -> None:
+        self._thread_id = thread_id
+        self._skip = skip
+        self._watching = watching
+        self._is_numbered = not watching
+        self._number = 0
+        self._frames: list[bytes] = []
+        self._writer: EventWriter | None = None
+        self._started: Started | None = None
+        self._by_transcripts = False
+        self._has: Collection[str] = ()
+
+    def open(self, started: Started, opening: Sequence[Update], has: Collection[str]) -> None:
+        """Begin the stream of the client that asked for the run, with what only that client is told.
+
+        The messages that it then `has` are not sent, since it would append them to its copies.
+        """
+        self._begin(started)
+        self._is_numbered = False
+        for update in opening:
+            self._write(update)
+        self._is_numbered, self._has = True, has
+
+    def encode(self, updates: Sequence[Update]) -> bytes:
+        for update in updates:
+            self._write(update)
+        frames = b"".join(self._frames)
+        self._frames.clear()
+        return frames
+
+    def _write(self, update: Update) -> None:
+        writer = self._writer
+        if type(update) is FromStore:
+            self._go_on_from_store(update)
+        elif writer is None:
+            # A run may be found to have failed before any of it was read.
+            self._begin(update if type(update) is Started else Started("", ""))
+            self._write(update)
+        elif type(update) is Ended:
+            writer.end(update.ending, update.response.approvals)
+            self._writer, self._by_transcripts = None, False
+        elif type(update) is Transcript:
+            writer.snapshot(update.messages)
+        elif type(update) is InputStored:
+            if self._watching and not self._by_transcripts:
+                writer.show_input(update.messages)
+        elif self._has and _message_id(update) in self._has:
+            self._is_numbered = False  # other readers get it, and count it
+        elif not (self._by_transcripts and isinstance(update, _OF_MESSAGES)):
+            writer.emit(update)
+
+    def _begin(self, started: Started) -> None:
+        note: dict[str, Any] = (started.note or {}) if started.via == VIA and not self._watching else {}
+        self._started = started
+        self._writer = EventWriter(self._thread_id, started.run_id, self._send, legacy=note.get("legacy", False))
+        self._writer.start(note.get("parent"))
+
+    def _go_on_from_store(self, update: FromStore) -> None:
+        has_sent_nothing = self._skip and self._number <= self._skip
+        self._is_numbered, self._by_transcripts = False, update.is_midway
+        if self._writer and self._started and has_sent_nothing:
+            self._begin(self._started)
+        elif self._writer:
+            self._writer.close_all()
+
+    def _send(self, event: bytes) -> None:
+        if not self._is_numbered:
+            self._frames.append(b"data: %b\n\n" % event)
+            return
+        self._number += 1
+        if self._number > self._skip:
+            self._frames.append(b"id: %d\ndata: %b\n\n" % (self._number, event))
+
+
+def _message_id(update: Update) -> str:
+    return update.message.id if type(update) is MessageDone else getattr(update, "message_id", "")

@@ -1,0 +1,103 @@
+"""Sends a run's updates to one client as server-sent events."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from starlette.types import Receive, Scope, Send
+
+from roundel.chat.updates import Update
+from roundel.protocols.sse import HEARTBEAT
+from roundel.runtime.feed import Feed
+
+Encode: TypeAlias = Callable[[Sequence[Update]], bytes]
+"""Turns the next updates into one protocol's frames. The first call may have none, and gives the stream's opening."""
+
+_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
+
+
+class FeedResponse:
+    """Streams a feed to one client: all that is ready in one write, and a comment when it is idle.
+
+    `on_leave` is called if the client goes, stalls or falls behind before the feed has closed.
+    """
+
+    def __init__(
+        self, feed: Feed, encode: Encode, *, heartbeat: float, stall: float, on_leave: Callable[[], None]
+    ) -> None:
+        self._feed = feed
+        self._encode = encode
+        self._on_leave = on_leave
+        self._heartbeat = heartbeat
+        self._stall = stall
+        self._writes = 0
+        self._quiet = 0.0  # seconds since a write last completed
+        self._sending = self._left = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[object] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._task = task = asyncio.current_task()
+        assert task
+        self._watch(0)
+        listener = asyncio.create_task(self._listen(receive))
+        try:
+            await self._write(send)
+        except asyncio.CancelledError:
+            if not self._left or task.uncancel():
+                raise
+        except OSError:  # how some servers report that the client has gone
+            pass
+        finally:
+            self._task = None
+            listener.cancel()
+            if self._timer:
+                self._timer.cancel()
+            if not self._feed.closed:
+                self._on_leave()
+
+    async def _write(self, send: Send) -> None:
+        feed, seen = self._feed, 0
+        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        while feed.has(seen):
+            updates = feed.read(seen)
+            seen += len(updates)
+            frames = self._encode(updates)
+            if feed.closed:
+                self._sending = True
+                await send({"type": "http.response.body", "body": frames})
+                return
+            changed = feed.changed()  # from before the write, during which more may come
+            if frames or self._quiet >= self._heartbeat:
+                self._sending, self._quiet = True, 0
+                await send({"type": "http.response.body", "body": frames or HEARTBEAT, "more_body": True})
+                self._sending = False
+                self._writes += 1
+            await changed
+
+    async def _listen(self, receive: Receive) -> None:
+        await disconnected(receive)
+        if not self._feed.closed:  # servers also report a finished response this way
+            self._leave()
+
+    def _leave(self) -> None:
+        if self._task and not self._left:
+            self._left = True
+            self._task.cancel()
+
+    def _watch(self, writes: int) -> None:
+        """One timer serves the whole stream: a time-out on each wait would cost more than the token."""
+        interval = min(self._heartbeat, self._stall) / 2
+        if self._timer:
+            self._quiet = self._quiet + interval if writes == self._writes else interval
+        if self._sending and self._quiet >= self._stall:
+            self._leave()
+        elif self._quiet >= self._heartbeat:
+            self._feed.wake()
+        self._timer = asyncio.get_running_loop().call_later(interval, self._watch, self._writes)
+
+
+async def disconnected(receive: Receive) -> None:
+    """Returns when the client has gone. The body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,137 @@
+"""One caller's way to their threads with one agent. Endpoints, workers and the application's own code all use it."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from roundel._util import new_id
+from roundel.agents.agent import Agent
+from roundel.chat.ambient import HostedRun
+from roundel.chat.caller import Caller
+from roundel.errors import SessionBusyError
+from roundel.runtime.agents import Choice
+from roundel.runtime.erasure import erase_thread
+from roundel.runtime.handover import HANDOVER, Job, Queue
+from roundel.runtime.leases import Place
+from roundel.runtime.limits import invalid
+from roundel.runtime.run import Run
+from roundel.runtime.runtime import Runtime
+from roundel.runtime.saved import SavedThread, read_thread
+from roundel.runtime.services import Scope
+from roundel.sessions.contents import Shelf
+from roundel.sessions.rows import Lease, SessionKey, StoredSession
+from roundel.sessions.session import Session, stored_slot
+from roundel.sessions.store import SessionStore
+from roundel.sessions.stored import open_session, take_in_aside
+
+_LONGEST_TITLE = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """It touches no store until it is asked to, and lasts as long as its scope. `headers` are those of a request."""
+
+    runtime: Runtime
+    scope: Scope
+    caller: Caller
+    choice: Choice
+    isolation: str
+    headers: Mapping[str, str]
+
+    @classmethod
+    async def of(
+        cls, runtime: Runtime, scope: Scope, caller: Caller, choice: Choice, headers: Mapping[str, str] | None = None
+    ) -> Self:
+        isolation = await runtime.isolation_key(scope, caller)
+        return cls(runtime, scope, caller, choice, isolation, {} if headers is None else headers)
+
+    async def agent(self) -> Agent:
+        return await self.choice.build(self.scope)
+
+    async def store(self) -> SessionStore:
+        return await self.runtime.store_of(self.scope, self.choice.identity)
+
+    def key(self, thread: str) -> SessionKey:
+        return SessionKey(self.isolation, self.choice.identity, thread)
+
+    async def shelf(self, thread: str) -> Shelf:
+        return Shelf(await self.store(), self.key(thread))
+
+    async def read(self, thread: str, run_id: str | None = None) -> SavedThread | None:
+        """A thread as it is saved, with the record of this run."""
+        return await read_thread(await self.shelf(thread), run_id)
+
+    @property
+    def _queue(self) -> Queue | None:
+        queue = self.runtime.queue
+        return queue if queue and self.choice.identity in queue.agents else None
+
+    @asynccontextmanager
+    async def open_run(self, thread: str | None, run_id: str, *, job: Job | None = None) -> AsyncIterator[Run]:
+        """Admit a run and take its thread's lease. With no thread it is stateless. `job` is given by its worker.
+
+        Leaving the block before the run has been accepted releases the thread with nothing written.
+        """
+        runtime, key = self.runtime, self.key(thread or "")
+        hosted = HostedRun(key, run_id, self.caller, self.scope, None, runtime.limits.model_calls)
+        hosted.headers, hosted.host_memory = self.headers, runtime.memory
+        place = Place(Lease(key, run_id, new_id()), self.caller)
+        runtime.open_runs.admit(place)
+        # A worker can build only a registered agent.
+        run = Run(runtime, hosted, place, self.choice, None if self.choice.instance else self._queue)
+        try:
+            if thread is not None:
+                shelf = await self.shelf(thread)
+                hosted.session = await self._open(await place.take_lease(shelf.store), shelf, job)
+            yield run
+        finally:
+            try:
+                await place.release_lease()
+            finally:
+                runtime.open_runs.leave(place)
+                run.close()
+
+    @contextmanager
+    def reserved_place(self) -> Iterator[None]:
+        """Count what waits for runs, such as a watcher, as an open run of the caller's."""
+        place = Place(Lease(self.key(""), "", new_id()), self.caller)
+        self.runtime.open_runs.admit(place)
+        try:
+            yield
+        finally:
+            self.runtime.open_runs.leave(place)
+
+    async def _open(self, stored: StoredSession, shelf: Shelf, job: Job | None) -> Session:
+        queue = self._queue
+        queued = stored_slot(stored, HANDOVER) if queue and not job else None
+        if queue and queued:  # a durable run holds its thread also while it waits for a worker
+            await queue.restore(queued.job)
+            raise SessionBusyError(cancelling=await queue.is_cancelled(queued.job), run_id=queued.job.run_id)
+        session = await open_session(stored, shelf)
+        if stored.rows and not job:
+            take_in_aside(session)
+        return session
+
+    async def cancel(self, thread: str, run_id: str) -> None:
+        """Ask a run to stop, on whichever worker it is, or in the queue."""
+        store, key = await self.store(), self.key(thread)
+        # A worker takes the lease and then looks for a cancellation, so in this order it cannot miss both.
+        if self._queue and (stored := await store.get_session(key)):
+            queued = stored_slot(stored, HANDOVER)
+            if queued and queued.job.run_id == run_id:
+                await self._queue.cancel(queued.job)
+        lease = await store.request_cancel(key, run_id)
+        open_runs = self.runtime.open_runs
+        if lease and lease.token in open_runs.places:
+            open_runs.stop([open_runs.places[lease.token]], "cancelled")
+
+    async def rename(self, thread: str, title: str) -> bool:
+        """Give a thread a title of its owner's choice. Returns whether there is such a thread."""
+        words = " ".join(title.replace("\0", " ").split())
+        if not 0 < len(words) <= _LONGEST_TITLE:
+            raise invalid(f"A title must have 1 to {_LONGEST_TITLE} characters.")
+        return await (await self.store()).rename(self.key(thread), words.encode(errors="replace").decode())
+
+    async def delete(self, thread: str) -> None:
+        await erase_thread(self.runtime, await self.shelf(thread))

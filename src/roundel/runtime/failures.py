@@ -1,0 +1,37 @@
+"""What a client is told about a failure, and what only the log is."""
+
+import logging
+from typing import NamedTuple
+
+from roundel._util import new_id
+from roundel.errors import RoundelError
+from roundel.sessions.runs import Ending
+
+log = logging.getLogger("roundel.hosting")
+
+
+class Failure(NamedTuple):
+    """A failure as a client may see it. `id` finds it in the log."""
+
+    status: int
+    code: str
+    message: str
+    id: str
+
+
+def report(error: BaseException) -> Failure:
+    """Log an error under a new id, and return its safe form."""
+    kind = error if isinstance(error, RoundelError) else RoundelError
+    failure = Failure(kind.status, kind.code, kind.public, new_id())
+    if failure.status < 500:
+        log.info("Error %s: %s: %s", failure.id, failure.code, error)
+    else:
+        # Our own errors name their cause, and a traceback would only bury it.
+        log.error("Error %s: %s: %s", failure.id, failure.code, error, exc_info=None if kind is error else error)
+    return failure
+
+
+def failed(error: BaseException) -> Ending:
+    """Log an error, and return the ending that a client may see."""
+    failure = report(error)
+    return Ending("failed", failure.code, f"{failure.message} (error {failure.id})", failure.status)

@@ -1,0 +1,142 @@
+"""A run's updates on their way to its readers. The run never waits for a reader, and memory stays bounded."""
+
+import asyncio
+
+from msgspec import json
+
+from roundel.chat.updates import CallDelta, MessageDone, SubagentUpdate, TextDelta, Update
+from roundel.runtime.updates import Ended, InputStored, Started
+
+_OVERHEAD = 100  # about the bytes of an update with no text
+
+
+class Feed:
+    """The latest updates of one run, numbered from 1.
+
+    Deltas of one text are gathered until somebody reads. So those that are ready together leave as one, none is held
+    back, and every reader is given the same updates.
+    """
+
+    __slots__ = (
+        "_call_id",
+        "_dropped",
+        "_gathered",
+        "_limit",
+        "_message_id",
+        "_sizes",
+        "_updates",
+        "_waiters",
+        "closed",
+        "size",
+    )
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._updates: list[Update] = []
+        self._sizes: list[int] = []
+        self._dropped = self.size = 0
+        self._waiters: list[asyncio.Future[None]] = []
+        # What `_gathered` continues: a message's text, or a call's arguments.
+        self._message_id: str | None = None
+        self._call_id: str | None = None
+        self._gathered: list[str] = []
+        self.closed = False
+
+    @property
+    def count(self) -> int:
+        """The number of the last update."""
+        self._flush()
+        return self._dropped + len(self._updates)
+
+    def emit(self, update: Update) -> None:
+        if type(update) is TextDelta:
+            if update.message_id != self._message_id:
+                self._flush()
+                self._message_id, self._call_id = update.message_id, None
+            self._gathered.append(update.text)
+        elif type(update) is CallDelta:
+            if update.call_id != self._call_id:
+                self._flush()
+                self._message_id, self._call_id = None, update.call_id
+            self._gathered.append(update.delta)
+        else:
+            self._flush()
+            self._add(update, _size(update))
+        if self._waiters:
+            self.wake()
+
+    def copy(self, update: Update) -> None:
+        """Add another feed's update as it is, so that the readers of both are given the same."""
+        self._flush()
+        self._add(update, _size(update))
+        self.wake()
+
+    def close(self) -> None:
+        self._flush()
+        self.closed = True
+        self.wake()
+
+    def wake(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        self._waiters.clear()
+
+    def has(self, after: int) -> bool:
+        """Whether every update after this number is still here."""
+        return self._dropped <= after
+
+    def read(self, after: int) -> list[Update]:
+        """The updates after this number, which `has` must allow."""
+        self._flush()
+        return self._updates[after - self._dropped :]
+
+    def changed(self) -> "asyncio.Future[None]":
+        """Done when there may be more to read."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        return waiter
+
+    def _flush(self) -> None:
+        if self._gathered:
+            text = "".join(self._gathered)
+            self._gathered.clear()
+            if self._call_id is None:
+                self._add(TextDelta(self._message_id or "", text), len(text))
+            else:
+                self._add(CallDelta(self._call_id, text), len(text))
+
+    def _add(self, update: Update, size: int) -> None:
+        if self.closed:
+            return
+        before = self.size
+        self.size += size + _OVERHEAD
+        self._updates.append(update)
+        self._sizes.append(size + _OVERHEAD)
+        if before <= self._limit < self.size:
+            # Later, so that a reader who is keeping up gets even a burst that is larger than the limit.
+            asyncio.get_running_loop().call_later(0.25, self._trim)
+        if before <= 4 * self._limit < self.size:
+            loop = asyncio.get_running_loop()
+            loop.call_soon(loop.call_soon, self._trim)  # as soon as a waiting reader has had its turn
+
+    def _trim(self) -> None:
+        drop = 0
+        while self.size > self._limit // 2:
+            self.size -= self._sizes[drop]
+            drop += 1
+        del self._updates[:drop], self._sizes[:drop]
+        self._dropped += drop
+
+
+def _size(update: Update) -> int:
+    """What holding an update costs. It raises for one that is not JSON, while its sender can still be told."""
+    while type(update) is SubagentUpdate:
+        update = update.update
+    if type(update) is TextDelta:
+        return len(update.text)
+    if type(update) is Started or type(update) is InputStored or type(update) is Ended:
+        return 0  # the run holds what they refer to
+    if type(update) is MessageDone and type(update.message.content) is str:
+        return 0  # its deltas were counted
+    return len(json.encode(update)) if type(update).__module__.startswith("roundel.") else 0

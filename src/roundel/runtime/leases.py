@@ -1,0 +1,162 @@
+"""This process's open runs: admits them, takes and renews their leases, and passes on why one must stop."""
+
+import asyncio
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
+from typing import Any, Literal
+
+from roundel.chat.caller import Caller
+from roundel.errors import LeaseLostError, RequestError, SessionBusyError, StoreError
+from roundel.runtime.limits import Limits
+from roundel.sessions.rows import Changes, Lease, StoredSession
+from roundel.sessions.store import SessionStore
+
+log = logging.getLogger("roundel.hosting")
+
+LEASE_SECONDS = 8.0
+POLL_SECONDS = 0.25
+"""How soon a run learns of a cancellation or deletion on another worker."""
+_WAIT_FOR_CANCELLED = 2.0
+_WAIT_FOR_NEWS = 0.05  # a client that stops a run and starts the next can be ahead of the news of that stop
+
+Stop = Literal["cancelled", "timed_out", "lost", "shut_down"]
+
+
+class Place:
+    """One run's place among the open ones. While it has a `store`, it holds its lease there."""
+
+    __slots__ = ("caller", "checked_at", "deadline", "lease", "stop", "store")
+
+    def __init__(self, lease: Lease, caller: Caller) -> None:
+        self.lease = lease
+        self.caller = (caller.tenant, caller.user)
+        self.store: SessionStore | None = None
+        self.stop: Callable[[Stop], None] | None = None
+        self.checked_at = asyncio.get_running_loop().time()
+        self.deadline = math.inf
+
+    async def take_lease(self, store: SessionStore) -> StoredSession:
+        """Raises `SessionBusyError`, after a short wait for a run that is being cancelled."""
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        while True:
+            try:
+                stored = await store.acquire(self.lease, LEASE_SECONDS)
+            except SessionBusyError as busy:
+                if clock() - began > (_WAIT_FOR_CANCELLED if busy.cancelling else _WAIT_FOR_NEWS):
+                    raise
+                await asyncio.sleep(0.025)
+            else:
+                self.store = store
+                return stored
+
+    async def release_lease(self) -> None:
+        """For a run that has nothing to write. If the store is down, the lease expires instead."""
+        store, self.store = self.store, None
+        if store:
+            with suppress(LeaseLostError, StoreError):
+                await store.save(self.lease, Changes(), sync=False, release=True)
+
+
+class OpenRuns:
+    """The places, by lease token. While `accepting` is false, no run is admitted."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.places: dict[str, Place] = {}
+        self.accepting = True
+        self._limits = limits
+        self._per_caller: Counter[tuple[str | None, str]] = Counter()
+        self._checking: set[int] = set()  # the ids of stores with a renewal under way
+        self._chores: set[asyncio.Task[None]] = set()
+
+    def admit(self, place: Place) -> None:
+        limits = self._limits
+        if not self.accepting:
+            raise RequestError(503, "shutting_down", "The server is shutting down.")
+        if self._per_caller[place.caller] >= limits.runs_per_caller or len(self.places) >= limits.runs_per_process:
+            raise too_many_runs()
+        self.places[place.lease.token] = place
+        self._per_caller[place.caller] += 1
+
+    def leave(self, place: Place) -> None:
+        place.stop = None
+        if self.places.pop(place.lease.token, None):
+            self._per_caller[place.caller] -= 1
+            if not self._per_caller[place.caller]:
+                del self._per_caller[place.caller]
+
+    def stop(self, places: Iterable[Place], why: Stop) -> None:
+        for place in list(places):
+            if place.stop:
+                place.stop(why)
+
+    async def keep_leases(self) -> None:
+        """Renew leases, pass on what other workers did to them, and stop runs that are overdue, until cancelled."""
+        loop = asyncio.get_running_loop()
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            now = loop.time()
+            self.stop((place for place in self.places.values() if place.deadline < now), "timed_out")
+            # With many runs open, each is looked at less often, so that this stays a small share of the work.
+            due = now - min(len(self.places) / 5000, 1.5) - POLL_SECONDS / 2
+            for store, places in _by_store(place for place in self.places.values() if place.checked_at < due):
+                if id(store) not in self._checking:  # one store that hangs must not cost the others their leases
+                    self._checking.add(id(store))
+                    self.start_chore(self._check_in_turn(store, places))
+
+    async def check(self, matches: Callable[[Lease], bool]) -> None:
+        """Look at some leases now, after a deletion."""
+        for store, places in _by_store(place for place in self.places.values() if matches(place.lease)):
+            await self._check(store, places)
+
+    async def _check_in_turn(self, store: SessionStore, places: list[Place]) -> None:
+        try:
+            await self._check(store, places)
+        finally:
+            self._checking.discard(id(store))
+
+    async def _check(self, store: SessionStore, places: list[Place]) -> None:
+        try:
+            statuses = await store.renew([place.lease for place in places], LEASE_SECONDS)
+        except Exception as error:  # the runs go on: their writes are checked against the lease anyway
+            log.warning("Leases could not be renewed: %s", error)
+            return
+        now = asyncio.get_running_loop().time()
+        for place, status in zip(places, statuses, strict=True):
+            place.checked_at = now
+            if status != "held":
+                self.stop([place], "lost" if status == "lost" else "cancelled")
+
+    def announce_cancel(self, place: Place) -> None:
+        """Mark a stopping run in the store, so that the next run on its thread waits for it on any worker."""
+
+        async def announce(store: SessionStore) -> None:
+            with suppress(StoreError):
+                await store.request_cancel(place.lease.key, place.lease.run_id)
+
+        if place.store:
+            self.start_chore(announce(place.store))
+
+    def start_chore(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run work that nobody waits for, except a shutdown."""
+        task = asyncio.create_task(work)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+    async def finish_chores(self) -> None:
+        await asyncio.gather(*self._chores, return_exceptions=True)
+
+
+def too_many_runs() -> RequestError:
+    return RequestError(429, "too_many_runs", "Too many runs are open. Try again when some have ended.")
+
+
+def _by_store(places: Iterable[Place]) -> Iterable[tuple[SessionStore, list[Place]]]:
+    groups: dict[int, tuple[SessionStore, list[Place]]] = {}
+    for place in places:
+        if place.store:
+            groups.setdefault(id(place.store), (place.store, []))[1].append(place)
+    return groups.values()

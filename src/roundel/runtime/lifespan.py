@@ -1,0 +1,104 @@
+"""Starts a runtime, keeps it, and shuts it down without losing a turn."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+
+from roundel.agents.agent import Agent
+from roundel.chat.ambient import HostMemory
+from roundel.errors import UsageError
+from roundel.runtime.agents import named
+from roundel.runtime.runtime import Runtime
+from roundel.runtime.services import Scope
+from roundel.runtime.tool_check import check_tools
+from roundel.sessions.store import SessionStore
+
+log = logging.getLogger("roundel.hosting")
+_LAST_WAIT = 150.0  # an approved call in flight may take its whole time-out
+
+
+@asynccontextmanager
+async def running(
+    runtime: Runtime,
+    *,
+    owns_store: bool,
+    retention: float | None,
+    drain: float,
+    also: AbstractAsyncContextManager[None] | None,
+) -> AsyncIterator[asyncio.Event]:
+    """Open the store and build the singletons; afterwards, end the runs and close both. `also` outlasts runs.
+
+    Setting the event that this yields begins the drain early.
+    """
+    if runtime.singletons:
+        raise UsageError("This host is already running.")
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(runtime.feeds.aclose)
+        if owns_store:
+            stack.push_async_callback(runtime.store.aclose)
+        await runtime.store.open()
+        singletons = Scope(runtime.services)
+        stack.push_async_callback(singletons.aclose)
+        stores = await _build_singletons(runtime, singletons)
+        runtime.memory = HostMemory()
+        if also:
+            await stack.enter_async_context(also)
+        chores = [asyncio.create_task(runtime.open_runs.keep_leases())]
+        if retention is not None:
+            chores.append(asyncio.create_task(_expire([runtime.store, *stores], retention)))
+        runtime.singletons, runtime.open_runs.accepting = singletons, True
+        stopping = asyncio.Event()
+        draining = asyncio.create_task(_drain(runtime, stopping, drain))
+        try:
+            yield stopping
+        finally:
+            try:
+                stopping.set()
+                await draining
+                await _finish_tasks(runtime)
+            finally:
+                runtime.singletons = None
+                for chore in chores:
+                    chore.cancel()
+                await asyncio.wait(chores)
+                await runtime.open_runs.finish_chores()
+
+
+async def _build_singletons(runtime: Runtime, singletons: Scope) -> list[SessionStore]:
+    """Build every singleton, and return those that are agents' stores."""
+    stores = []
+    for (kind, name), registration in runtime.services.registrations.items():
+        if registration.lifetime == "singleton":
+            built = await singletons.resolve((kind, name))
+            if kind is Agent and name:
+                check_tools([named(built, name)], runtime.services)
+            elif kind is SessionStore and name:
+                stores.append(await runtime.store_of(singletons, name))
+                await built.open()
+    return stores
+
+
+async def _drain(runtime: Runtime, stopping: asyncio.Event, seconds: float) -> None:
+    await stopping.wait()
+    runtime.open_runs.accepting = False
+    if runtime.tasks:
+        await asyncio.wait(runtime.tasks, timeout=seconds)
+    runtime.open_runs.stop(runtime.open_runs.places.values(), "shut_down")
+
+
+async def _finish_tasks(runtime: Runtime) -> None:
+    if runtime.tasks:
+        await asyncio.wait(runtime.tasks, timeout=_LAST_WAIT)
+    for task in runtime.tasks:
+        task.cancel()
+
+
+async def _expire(stores: list[SessionStore], retention: float) -> None:
+    while True:
+        for store in stores:
+            try:
+                await store.delete_idle(retention)
+            except Exception:
+                log.exception("Old conversations could not be deleted. This will be tried again.")
+        await asyncio.sleep(min(max(retention / 10, 0.05), 3600))

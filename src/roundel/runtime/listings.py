@@ -1,0 +1,270 @@
+"""Threads, runs and usage across a host's callers, for the application's own code."""
+
+import heapq
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from enum import Enum
+from typing import Any, TypeVar, get_args
+
+from msgspec import json
+
+from roundel.chat.caller import Caller
+from roundel.chat.exchange import Usage
+from roundel.errors import UsageError
+from roundel.runtime.runtime import Runtime
+from roundel.sessions.rows import Filter, RunStatus, UsageField
+from roundel.sessions.runs import INTERRUPTED, RunRecord
+from roundel.sessions.store import SessionStore
+
+T = TypeVar("T")
+_FIRST_PAGE, _LARGEST_PAGE = 50, 5000
+
+
+class _All(Enum):
+    ALL = "all"
+
+    def __repr__(self) -> str:
+        return "ALL"
+
+
+ALL = _All.ALL
+"""A filter that was left out. None would not do for a tenant: it is that of callers who have none."""
+
+
+@dataclass(frozen=True)
+class ThreadSummary:
+    """One thread. `owner` has a user and a tenant, and is None for a migrated thread that has not run since."""
+
+    id: str
+    agent: str
+    owner: Caller | None
+    title: str
+    updated_at: datetime
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """One run. `code` says why it failed. `usage` is the sum of its model calls, once it has ended."""
+
+    id: str
+    thread: str
+    agent: str
+    owner: Caller | None
+    status: RunStatus
+    code: str | None
+    usage: Usage
+    started_at: datetime
+    ended_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageTotal:
+    """The model calls that agree in the fields that the report is `by`. Its other such fields are None.
+
+    So is `user` for an erased user. `estimated_calls` are those that were stopped, broke off or reported no usage.
+    """
+
+    tenant: str | None = None
+    user: str | None = None
+    agent: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    day: str | None = None
+    month: str | None = None
+    calls: int
+    estimated_calls: int
+    input_tokens: int
+    output_tokens: int
+    cached_input_tokens: int
+    cache_write_tokens: int
+    reasoning_tokens: int
+
+
+class Threads:
+    """`host.threads`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def list(
+        self,
+        *,
+        tenant: str | _All | None = ALL,
+        user: str | _All = ALL,
+        agent: str | _All = ALL,
+        search: str | None = None,
+    ) -> AsyncIterator[ThreadSummary]:
+        """Threads, last written first. `search` is a part of the title. `tenant=None` means callers with no tenant."""
+        where = _filter(tenant, user=user, agent=agent, search=search or ALL)
+        async with _stores(self._runtime, where) as stores:
+            pages = [paged(store.find_sessions, where) for store in stores]
+            async for each in _newest_first(pages, lambda summary: summary.updated_at):
+                yield ThreadSummary(each.thread, each.agent, _owner(each), each.title, _moment(each.updated_at))
+
+
+class Runs:
+    """`host.runs`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def list(
+        self,
+        *,
+        tenant: str | _All | None = ALL,
+        user: str | _All = ALL,
+        agent: str | _All = ALL,
+        thread: str | _All = ALL,
+        status: RunStatus | _All = ALL,
+    ) -> AsyncIterator[RunSummary]:
+        """The runs of threads that still exist, last begun first. `tenant=None` means callers with no tenant."""
+        if status is not ALL and status not in get_args(RunStatus):
+            raise UsageError(f"status is one of {', '.join(get_args(RunStatus))}, not {status!r}.")
+        where = _filter(tenant, user=user, agent=agent, thread=thread, status=status)
+        async with _stores(self._runtime, where) as stores:
+            pages = [paged(store.find_runs, where) for store in stores]
+            async for each in _newest_first(pages, lambda summary: summary.started_at):
+                record = json.decode(each.body, type=RunRecord)
+                ending = record.ending or INTERRUPTED
+                yield RunSummary(
+                    id=record.id,
+                    thread=each.key.thread,
+                    agent=each.key.agent,
+                    owner=_owner(each),
+                    status=each.status,
+                    code=ending.code if each.status == "failed" else None,
+                    usage=sum(ending.usages[1:], ending.usages[0]) if ending.usages else Usage(),
+                    started_at=_moment(record.started_at),
+                    ended_at=None if record.ended_at is None else _moment(record.ended_at),
+                )
+
+
+class UsageReports:
+    """`host.usage`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def report(
+        self,
+        *,
+        tenant: str | _All | None = ALL,
+        user: str | _All = ALL,
+        agent: str | _All = ALL,
+        by: Sequence[UsageField] = (),
+        since: datetime | date | None = None,
+        until: datetime | date | None = None,
+    ) -> list[UsageTotal]:
+        """Sums of the model calls from `since` up to, but not including, `until`. Dates, days and months are in UTC.
+
+        A report `by` user is also by tenant, since two tenants may each have a user of one name.
+        """
+        fields: list[Any] = [by] if isinstance(by, str) else list(by)
+        if unknown := [field for field in fields if field not in get_args(UsageField)]:
+            raise UsageError(f"A report is by {', '.join(get_args(UsageField))}, not by {unknown[0]!r}.")
+        fields = list(dict.fromkeys(["tenant", *fields] if "user" in fields else fields))
+        where = _filter(tenant, user=user, agent=agent, since=_seconds(since), until=_seconds(until))
+        sums = await self._runtime.store.sum_usage(where, fields)
+        return [
+            UsageTotal(
+                **{field: value or None for field, value in zip(fields, each.group, strict=True)},
+                calls=each.calls,
+                estimated_calls=each.estimated_calls,
+                input_tokens=each.usage.input_tokens,
+                output_tokens=each.usage.output_tokens,
+                cached_input_tokens=each.usage.cached_input_tokens,
+                cache_write_tokens=each.usage.cache_write_tokens,
+                reasoning_tokens=each.usage.reasoning_tokens,
+            )
+            for each in sorted(sums, key=lambda each: [value or "" for value in each.group])
+        ]
+
+
+def _filter(tenant: str | _All | None, **others: Any) -> Filter:
+    given = {name: value for name, value in {"tenant": tenant or "", **others}.items() if value is not ALL}
+    for name, value in given.items():
+        if name not in ("since", "until") and (not isinstance(value, str) or "\0" in value):
+            raise UsageError(f"{name} is a string with no NUL in it, not {value!r}. To get all, leave it out.")
+    return Filter(**given)
+
+
+def _seconds(moment: datetime | date | None) -> float | _All:
+    if moment is None:
+        return ALL
+    if not isinstance(moment, date):
+        raise UsageError(f"since and until are dates or datetimes, not {moment!r}.")
+    if not isinstance(moment, datetime):
+        moment = datetime(moment.year, moment.month, moment.day, tzinfo=UTC)
+    return moment.timestamp()
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _owner(summary: Any) -> Caller | None:
+    return None if summary.user is None else Caller(summary.user, summary.tenant)
+
+
+class _PartlyKnown(Caller):
+    """The caller of a listing, for a store's factory. Reading what the filter left out would choose a wrong store."""
+
+    _known: dict[str, str | None]
+
+    def __init__(self, where: Filter) -> None:
+        known = {"user": where.user, "tenant": where.tenant}
+        object.__setattr__(self, "_known", known)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("user", "tenant", "scopes", "claims"):
+            return super().__getattribute__(name)
+        if self._known.get(name) is None:
+            raise UsageError(
+                f"An agent's store depends on the caller's {name}, so this listing cannot find it. "
+                "Give the listing tenant= and user=, or the agent= of another agent."
+            )
+        return self._known[name] or None
+
+
+@asynccontextmanager
+async def _stores(runtime: Runtime, where: Filter) -> AsyncIterator[list[SessionStore]]:
+    """Each store that may hold what the filter asks for, once."""
+    own = runtime.agents_with_stores()
+    stores = [] if where.agent in own else [runtime.store]
+    agents = [agent for agent in own if where.agent in (None, agent)]
+    async with runtime.scope_of(_PartlyKnown(where)) as scope:
+        for agent in agents:
+            scope.check_without_request((SessionStore, agent), "a listing")
+            stores.append(await runtime.store_of(scope, agent))
+        yield list({id(store): store for store in stores}.values())
+
+
+async def paged(find: Callable[..., Awaitable[tuple[list[T], str | None]]], where: Filter) -> AsyncIterator[T]:
+    """The first page is small, for a reader who wants only the latest."""
+    cursor, limit = None, _FIRST_PAGE
+    while True:
+        rows, cursor = await find(where, cursor=cursor, limit=limit)
+        for row in rows:
+            yield row
+        if cursor is None:
+            return
+        limit = min(limit * 4, _LARGEST_PAGE)
+
+
+async def _newest_first(sources: Sequence[AsyncIterator[T]], time_of: Callable[[T], float]) -> AsyncIterator[T]:
+    """Merge sources that are each in that order."""
+    heads: list[tuple[float, int, T]] = []
+
+    async def advance(index: int) -> None:
+        row = await anext(sources[index], None)
+        if row is not None:
+            heapq.heappush(heads, (-time_of(row), index, row))
+
+    for index in range(len(sources)):
+        await advance(index)
+    while heads:
+        _, index, row = heapq.heappop(heads)
+        yield row
+        await advance(index)

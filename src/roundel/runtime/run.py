@@ -1,0 +1,415 @@
+"""The life of a run, whoever asks for it: from its lease to the last update that its readers get."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import json, structs
+
+from roundel.agents.agent import Agent
+from roundel.agents.turn import take_turn
+from roundel.chat.ambient import HostedRun, within
+from roundel.chat.announcer import Announcer
+from roundel.chat.exchange import Request, Response, usage_by_model
+from roundel.chat.messages import Message
+from roundel.chat.metering import unmetered
+from roundel.chat.options import NO_OPTIONS, ChatOptions
+from roundel.chat.updates import StateChanged, discard
+from roundel.errors import EmptyReplyError, LeaseLostError, LimitError, RequestError, StoreError
+from roundel.runtime.agents import Choice
+from roundel.runtime.failures import failed
+from roundel.runtime.feed import Feed
+from roundel.runtime.follow import Follower
+from roundel.runtime.handover import HANDOVER, Handover, Queue
+from roundel.runtime.leases import Place, Stop
+from roundel.runtime.order import Order
+from roundel.runtime.runtime import Runtime
+from roundel.runtime.saved import saved_end, saved_output
+from roundel.runtime.updates import Ended, InputStored, Started, Transcript
+from roundel.runtime.usage import Bill
+from roundel.sessions.branches import branch_from
+from roundel.sessions.entries import FORMAT
+from roundel.sessions.runs import Ending, RunRecord
+from roundel.sessions.session import Session
+from roundel.sessions.store import SessionStore
+from roundel.sessions.stored import keep_aside
+from roundel.sessions.writer import Writer
+
+ATTEMPTS = 10
+"""How often a durable run is begun. One that kills every worker that touches it must come to an end."""
+
+
+class State(Enum):
+    """How far a run has come in this process."""
+
+    OPEN = auto()
+    """It has its thread, and has yet to be told what to do."""
+    READY = auto()
+    QUEUED = auto()
+    """It was left to the workers."""
+    WORKING = auto()
+    ENDING = auto()
+    """Its agent has stopped. Saving and the closing of services are never interrupted."""
+    ENDED = auto()
+
+
+class Run:
+    """One run that has been admitted, and has its thread's lease unless it is stateless.
+
+    Give it an order with `accept`, or `replay` it, and then let the same task `finish` it. Its updates go to `feed`.
+    `hosted` is what tools see of it. `error` is what made it fail, if that happened here.
+    """
+
+    def __init__(self, runtime: Runtime, hosted: HostedRun, place: Place, choice: Choice, queue: Queue | None) -> None:
+        self.hosted = hosted
+        self.lease = place.lease
+        self.feed = Feed(runtime.limits.stream_bytes)
+        self.state = State.OPEN
+        self.stop: Stop | None = None
+        self.error: BaseException | None = None
+        self.is_detached = False
+        self._on_saved: Callable[[], None] | None = None
+        self._runtime = runtime
+        self._place = place
+        self._choice = choice
+        self._queue = queue
+        self._agent: Agent | None = None
+        self._order = Order()
+        self._options = NO_OPTIONS
+        self._output: tuple[Any, int] = (None, 0)
+        self._handover: Handover | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self._ended: Ended | None = None
+        place.stop = self.cancel
+
+    @property
+    def session(self) -> Session:
+        """The conversation of a run that has one."""
+        assert self.hosted.session is not None
+        return self.hosted.session
+
+    @property
+    def record(self) -> RunRecord | None:
+        """This run as its thread has it. Before `accept`, there is one only if a run with this id was made before."""
+        return self.hosted.session.contents.run if self.hosted.session else None
+
+    def cancel(self, why: Stop = "cancelled") -> None:
+        """Stop the agent, if it runs here."""
+        if self.stop or self.state not in (State.OPEN, State.READY, State.WORKING):
+            return
+        self.stop = why
+        if self._task:
+            self._task.cancel()
+        if why != "lost":
+            self._runtime.open_runs.announce_cancel(self._place)
+
+    def reader_left(self) -> None:
+        """Clients stop a run by leaving, unless it is detached or durable."""
+        if self.state is State.QUEUED:
+            self.feed.close()
+        elif not self.is_detached:
+            self.cancel()
+
+    async def accept(
+        self, agent: Agent, order: Order, options: ChatOptions = NO_OPTIONS, *, output: Any = None, retries: int = 0
+    ) -> None:
+        """Take an order. A durable run is queued, and from then on comes to an end whatever becomes of this process."""
+        self._agent, self._order, self._options, self._output = agent, order, options, (output, retries)
+        if self._queue and self._place.store:
+            await self._enqueue(self._queue)
+            return
+        self.state = State.READY
+        self._begin_record()
+        self._go_live(self.lease.token)
+
+    async def _enqueue(self, queue: Queue) -> None:
+        session, order = self.session, self._order
+        given = order.props if isinstance(order.props, dict) else {}
+        order = structs.replace(order, props={name: given[name] for name in queue.props if name in given} or None)
+        options = self._options.replace(response_format=self._output[0]) if self._output[0] else self._options
+        # The job goes first: one without a run does nothing, but a run without a job would hold its thread for ever.
+        job = await queue.add(self.lease, self.hosted.caller)
+        session.write(HANDOVER, Handover.of(job, order, options))
+        self._begin_record(is_queued=True)
+        if self._agent and not self._agent.has_middleware and order.after is None:
+            keep_aside(session, order.messages)  # so that readers see it while it waits
+        await self._save_last()
+        self._runtime.open_runs.leave(self._place)
+        self.state = State.QUEUED
+
+    def take_over(self, handover: Handover) -> None:
+        """For a worker: make another attempt at a queued run."""
+        assert self.record
+        self._order, self._options = handover.order, handover.options
+        if self.record.output_from is not None:  # an earlier attempt stored the input, and applied the rest
+            self._order = structs.replace(handover.order, messages=(), after=None, state=None)
+        handover.attempts += 1
+        self._handover = handover
+        self.session.write(HANDOVER, handover)
+        keep_aside(self.session, ())
+        self.state = State.READY
+        self._begin_record(is_queued=True, token=handover.job.token)
+        if handover.attempts == 1:  # a later one would number its updates anew, so its readers follow the store
+            self._go_live(handover.job.token)
+
+    async def replay(self, record: RunRecord) -> None:
+        """Answer with what an earlier run saved. The thread is released."""
+        session = self.session
+        ended = await saved_end(session, record)
+        await self._place.release_lease()  # before a reader can see the ending
+        self.feed.emit(Started(record.id, record.via, record.note))
+        Announcer(self.feed.emit).announce(ended.response.messages)
+        if session.state != {}:
+            self.feed.emit(StateChanged(session.state))
+        self.feed.emit(ended)
+        self.state, self._ended = State.ENDED, ended
+
+    async def record_only(self, order: Order, ending: Ending) -> None:
+        """Store the order's messages as a run that has ended, without calling the agent."""
+        self._order = order
+        self._begin_record()
+        self.session.add(order.messages)
+        self._end_record(ending)
+        await self._save_last()
+        self.state = State.ENDED
+
+    async def save_changes(self) -> None:
+        """Save what was done to the session, as no run, and release the thread."""
+        self._attach_writer()
+        await self._save_last()
+        self.state = State.ENDED
+
+    def when_saved(self, callback: Callable[[], None]) -> None:
+        """Call back once, as soon as any worker could find the accepted run, or it has ended."""
+        self._on_saved = callback
+        if self.state is not State.READY:
+            self._tell_saved()
+
+    def _tell_saved(self, _: object = None) -> None:
+        callback, self._on_saved = self._on_saved, None
+        if callback:
+            callback()
+
+    async def finish(self) -> Ended:
+        """Take the run to its end, or follow it there. A reader that leaves a queued run gets it as cancelled."""
+        if self.state is State.READY:
+            self._ended = await self._execute()
+            self._tell_saved()
+        elif self.state is State.QUEUED:
+            shelf = self.session.contents.shelf
+            assert shelf
+            self._ended = await Follower(self._runtime, shelf, self.lease.run_id, self.feed).follow()
+        return self._ended or Ended(Ending("cancelled"), Response())
+
+    def _go_live(self, token: str) -> None:
+        self.feed.emit(Started(self.lease.run_id, self._order.via, self._order.note))
+        if self._place.store:
+            self._runtime.feeds.share(self.lease._replace(token=token), self.feed)
+
+    def _attach_writer(self) -> None:
+        store, caller = self._place.store, self.hosted.caller
+        assert store
+        self.session.writer = Writer(store, self.lease, self.session.contents, caller.tenant or "", caller.user)
+
+    def _begin_record(self, *, is_queued: bool = False, token: str | None = None) -> None:
+        """An id that was used before goes on with that run's record."""
+        if not self._place.store:
+            return
+        session, order = self.session, self._order
+        history, contents = session.history, session.contents
+        history.close_entry()
+        record = self.record or RunRecord(FORMAT, self.lease.run_id, "", history.next_entry, time.time())
+        record.token, record.is_queued = token or self.lease.token, is_queued
+        record.via, record.note = order.via, order.note
+        record.ending = record.ended_at = record.last_entry = None
+        contents.run, contents.turn_start, history.run = record, None, record.id
+        contents.run_has_changed = True
+        contents.listed = order.is_listed
+        history.open_entry()
+        self._attach_writer()
+
+    async def _execute(self) -> Ended:
+        runtime, hosted = self._runtime, self.hosted
+        bill = Bill(runtime, hosted, self.lease.token)
+        if self._place.store is runtime.store:
+            bill.with_next_save = self.session.contents.usage
+        response: Response[Any] = Response()
+        try:
+            response = await self._work(bill)
+            ending = _finished(response)
+        except asyncio.CancelledError:
+            ending = self._stopped()
+        except Exception as error:
+            ending = self._fail(error)
+        self.state = State.ENDING
+        hosted.has_ended = True
+        # Before the last save, so that a commit which fails is this run's stored outcome.
+        errors = await hosted.services.aclose(but=(SessionStore, self._choice.identity))
+        if errors and ending.status == "finished":
+            ending = self._fail(errors[0])
+        ending = structs.replace(ending, usages=usage_by_model(bill.usages))
+        if self._place.store:
+            ending, response = await self._save_ending(ending, response, bill)
+        else:
+            await bill.settle()
+        if (errors := await hosted.services.aclose()) and ending.status == "finished":
+            ending = self._fail(errors[0])
+        self.state = State.ENDED
+        record = self.record
+        ended = Ended(ending, response, (record and record.ended_at) or time.time())
+        if not self.is_left_to_another_attempt:
+            self.feed.emit(ended)
+        return ended
+
+    async def _work(self, bill: Bill) -> Response[Any]:
+        hosted, order = self.hosted, self._order
+        hosted.context, hosted.props = order.context, order.props
+        session = hosted.session
+        request = Request(order.messages, self._options, session, order.resume, order.background)
+        if session:
+            left_head = session.history.head
+            await self._prepare(session)
+        agent = self._agent or await self._build_agent()
+        if self.stop:  # before it began: nothing runs, and its input is kept unless middleware had yet to see it
+            if session and not agent.has_middleware:
+                self._on_input(session.add(order.messages))
+            raise asyncio.CancelledError
+        task = self._task = asyncio.current_task()
+        assert task
+        self._place.deadline = hosted.deadline = task.get_loop().time() + self._runtime.limits.run_seconds
+        self.state = State.WORKING
+        emit = discard if self.feed.closed else self.feed.emit
+        try:
+            with within(run=hosted, meters=(bill.add,), model_middleware=(), held=()):
+                response = await take_turn(agent, request, emit, *self._output)
+        finally:
+            self._task, self.state = None, State.ENDING
+            task.uncancel()
+            if session and order.after == session.history.head:  # middleware stopped an edit, which must change nothing
+                await branch_from(session, left_head)
+        for usage in unmetered(response.usages, bill.usages):
+            bill.add(usage)
+        if session:
+            session.changed_state()
+        if response.finish_reason == "empty":
+            raise EmptyReplyError("The model gave an empty reply. Is the conversation too long for it?")
+        order.unable.check(response)
+        return response
+
+    async def _prepare(self, session: Session) -> None:
+        """Move to the order's branch, and settle whose state counts."""
+        order, state = self._order, self._order.state
+        if order.after is not None:
+            if state is not None and state == session.state:  # the client only echoes the branch that it leaves
+                state = None
+            await branch_from(session, order.after)
+        if state is not None:
+            session.state = state
+            session.changed_state()
+        elif (order.wants_state and session.state != {}) or (order.state is not None and session.state != order.state):
+            self.feed.emit(StateChanged(json.decode(session.state_json)))
+        session.on_input = self._on_input
+        if session.writer:
+            first_save = session.writer.start(sync=False)
+            if self._on_saved:
+                first_save.add_done_callback(self._tell_saved)
+
+    async def _build_agent(self) -> Agent:
+        """A worker builds the agent inside the run, so that a factory's failure is an ending that clients can read."""
+        if self._handover and self._handover.attempts > ATTEMPTS:
+            raise RequestError(500, "run_interrupted", f"The run was interrupted {ATTEMPTS} times, and was given up.")
+        await self.session.save(sync=False)  # the attempt must count even if the agent kills this process
+        return await self._choice.build(self.hosted.services)
+
+    def _on_input(self, messages: Sequence[Message]) -> None:
+        session, record = self.session, self.record
+        session.on_input = None
+        history, contents = session.history, session.contents
+        contents.turn_start = history.on_branch[messages[0].id] if messages else history.size
+        if record and record.output_from is None:
+            record.output_from = history.on_branch[messages[-1].id] + 1 if messages else history.size
+            contents.run_has_changed = True
+        if self._handover and list(messages) != list(self._order.messages):
+            contents.erases = True  # the input that middleware did not let through was stored with the order
+            self._handover.order = structs.replace(self._handover.order, messages=())
+            session.write(HANDOVER, self._handover)
+        if messages:
+            self.feed.emit(InputStored(history.visible(messages)))
+
+    def _stopped(self) -> Ending:
+        if self.stop == "timed_out":
+            seconds = self._runtime.limits.run_seconds
+            return self._fail(LimitError(f"The run took over {seconds:g} s. Raise Limits(run_seconds=...)."))
+        if self.stop == "lost":
+            return self._fail(LeaseLostError(f"Run {self.lease.run_id!r} lost its thread."))
+        return Ending("cancelled")
+
+    def _fail(self, error: BaseException) -> Ending:
+        self.error = error
+        return failed(error)
+
+    @property
+    def is_left_to_another_attempt(self) -> bool:
+        """Whether this is a worker's attempt that was cut short by something other than the run itself."""
+        is_cut_short = self.stop == "shut_down" or isinstance(self.error, StoreError | LeaseLostError)
+        return self._handover is not None and is_cut_short
+
+    async def _save_ending(self, ending: Ending, response: Response[Any], bill: Bill) -> tuple[Ending, Response[Any]]:
+        session, record = self.session, self.record
+        writer = session.writer
+        assert record and writer
+        if ending.status == "finished":
+            self.stop = None  # one that came too late
+        if not self.is_left_to_another_attempt:
+            session.write(HANDOVER, None)
+            self._end_record(ending)
+        try:
+            if session.contents.showed_replaced_output:
+                await session.load()
+                self.feed.emit(Transcript(session.history.visible(session.history.branch)))
+                await self._runtime.feeds.erase([self.lease._replace(token=record.token)])
+            if ending.status != "finished":
+                response = Response(await saved_output(session, record))
+            await self._save_last()
+        except Exception as error:
+            if not (isinstance(error, LeaseLostError) and ending.code == error.code):
+                ending = self._fail(error)
+        await bill.settle(writer.unsaved_usage())
+        return ending, response
+
+    def _end_record(self, ending: Ending) -> None:
+        history, contents, record = self.session.history, self.session.contents, self.record
+        assert record
+        if ending.status != "finished":
+            ending = structs.replace(ending, approvals=[approval.id for approval in self.session.approvals])
+        record.ending, record.ended_at = ending, time.time()
+        record.head, record.last_entry = history.head, history.next_entry - 1
+        contents.run_has_changed = True
+
+    async def _save_last(self) -> None:
+        """Sync everything, and release the lease."""
+        session = self.session
+        writer, session.writer, session.on_input = session.writer, None, None
+        assert writer
+        if session.contents.turn_start is None:
+            session.contents.turn_start = session.history.size
+        try:
+            await writer.finish()
+        except LeaseLostError:
+            self._place.store = None
+            raise
+        self._place.store = None
+
+    def close(self) -> None:
+        """Tell readers that no update will follow."""
+        self.feed.close()
+        if self.record and self._runtime.feeds.get(self.record.token) is self.feed:
+            self._runtime.feeds.end(self.record.token, keep=self.is_detached)
+
+
+def _finished(response: Response[Any]) -> Ending:
+    pending = [call.id for call in response.tool_calls]
+    approvals = [approval.id for approval in response.approvals]
+    return Ending("finished", pending=pending, approvals=approvals, finish_reason=response.finish_reason)

@@ -1,0 +1,81 @@
+"""What all the runs of one host share."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from msgspec import json
+
+from roundel.chat.ambient import HostMemory
+from roundel.chat.caller import Caller
+from roundel.errors import RequestError, UsageError
+from roundel.runtime.feeds import Feeds
+from roundel.runtime.handover import Queue
+from roundel.runtime.leases import OpenRuns
+from roundel.runtime.limits import Limits
+from roundel.runtime.lines import Lines
+from roundel.runtime.services import Key, Scope, Services
+from roundel.sessions.store import SessionStore
+
+log = logging.getLogger("roundel.hosting")
+
+ISOLATION_KEY: Key = ("isolation key", None)
+
+
+class Runtime:
+    """A host without its HTTP. `singletons` is set while it is running, and a shutdown waits for its `tasks`."""
+
+    def __init__(
+        self, store: SessionStore, services: Services, limits: Limits, feeds: Feeds, queue: Queue | None
+    ) -> None:
+        self.store = store
+        self.services = services
+        self.limits = limits
+        self.feeds = feeds
+        self.queue = queue
+        self.open_runs = OpenRuns(limits)
+        self.lines = Lines()
+        self.singletons: Scope | None = None
+        self.memory: HostMemory | None = None
+        self.tasks: set[asyncio.Task[Any]] = set()
+
+    def new_scope(self) -> Scope:
+        if self.singletons is None:
+            raise UsageError(
+                "The host's lifespan has not run. When you mount it, pass FastAPI(lifespan=host.lifespan); "
+                "in a test or a script, use `async with host.lifespan():`."
+            )
+        return Scope(self.services, self.singletons)
+
+    @asynccontextmanager
+    async def scope_of(self, caller: Caller) -> AsyncIterator[Scope]:
+        """A caller's services, outside of any request."""
+        scope = self.new_scope()
+        scope.give({Caller: caller, Scope: scope})
+        try:
+            yield scope
+        finally:
+            await scope.aclose()
+
+    async def isolation_key(self, scope: Scope, caller: Caller) -> str:
+        if ISOLATION_KEY in self.services.registrations:
+            key = await scope.resolve(ISOLATION_KEY)
+        else:  # as JSON, so that no two pairs give the same key
+            key = json.encode((caller.tenant, caller.user)).decode() if str(caller.user or "").strip() else None
+        if not isinstance(key, str) or not key.strip():
+            log.warning("The isolation key of %r is %r. It must be a string that is not blank.", caller, key)
+            raise RequestError(403, "no_isolation_key", "Your conversations cannot be told from other callers'.")
+        return key
+
+    async def store_of(self, scope: Scope, identity: str) -> SessionStore:
+        if (SessionStore, identity) not in self.services.registrations:
+            return self.store
+        store = await scope.resolve((SessionStore, identity))
+        if not isinstance(store, SessionStore):
+            raise UsageError(f"The store factory of '{identity}' returned {type(store).__name__}, not a SessionStore.")
+        return store
+
+    def agents_with_stores(self) -> list[str]:
+        return [name for kind, name in self.services.registrations if kind is SessionStore and name]

@@ -1,0 +1,86 @@
+"""Moves a conversation between its branches, copies one, and erases the end of one."""
+
+from collections.abc import Container
+
+from msgspec import structs
+
+from roundel.sessions.approvals import Status
+from roundel.sessions.entries import START, split_blobs
+from roundel.sessions.rows import ALWAYS, Row
+from roundel.sessions.session import Session
+from roundel.sessions.values import PAST, Lasts, Values
+
+
+async def branch_from(session: Session, position: int) -> None:
+    """`Session.branch_from`, after which a hosted conversation's values and state are what they were there."""
+    if position != session.history.head and session.root is session:
+        if not _is_near(session, position):
+            await session.load()
+        await _rewind_values(session, position)
+    session.branch_from(position)
+
+
+def _is_near(session: Session, position: int) -> bool:
+    """Whether the part of the thread that has been read is all that it takes to go back to this position."""
+    path = session.history.path_to(session.history.head)
+    return position in path and not session.contents.values.changed_outside(range(START, position + 1))
+
+
+async def _rewind_values(session: Session, position: int) -> None:
+    contents = session.contents
+    if not contents.shelf or not contents.history.is_whole:
+        return
+    contents.changed_state()
+    contents.seal_children()
+    past = await contents.past_values()
+    contents.values.rewind(past, {START, *session.history.path_to(position)})
+    contents.forget_state()
+    for path in [path for path, (_, lasts) in contents.children.items() if lasts is not Lasts.TURN]:
+        del contents.children[path]
+
+
+async def copy_branch(source: Session, position: int, target: Session, tells_of: Container[str | None]) -> None:
+    """Begin `target` as `source` was at `position`: its messages, state and values, but no open work.
+
+    Its model and its approvers are told of the calls that were approved later, in the runs with the ids `tells_of`.
+    """
+    await source.load()
+    path = source.history.path_to(position)
+    values = Values(source.contents.values.rows())
+    values.rewind(await source.contents.past_values(), {START, *path})
+    for name, value in values.current.items():
+        if value.lasts is Lasts.BRANCH:
+            target.contents.values.put(name, value.data, value.lasts)
+    for row in target.contents.values.seal(START, START):
+        target.contents.write(row)
+    for record in source.contents.approvals.records.values():
+        if record.result is not None and record.asked_at not in path and record.answered_in in tells_of:
+            target.contents.approvals.add(structs.replace(record, status=Status.CLOSED, asked_at=ALWAYS, led_to={}))
+    messages = map(source.history.at, path)
+    target.add(message for message in messages if message.audience != "nobody")
+
+
+async def erase_from(session: Session, first_entry: int) -> None:
+    """Erase for good the entries from this number on, and all that was remembered or approved during them."""
+    await session.load()
+    history, contents = session.history, session.contents
+    first = history.entry(first_entry).first
+    await _rewind_values(session, history.entry(first_entry - 1).last if first_entry else START)
+    for row in contents.values.seal(history.head, history.size):
+        contents.write(row)
+    for row in await contents.past_values():
+        if row.after >= first:
+            contents.write(Row("values", row.name, PAST, None))
+    contents.values.drop(lambda _, value: value.lasts is not Lasts.BRANCH)
+    for id, record in list(contents.approvals.records.items()):
+        led_to = record.led_to.get("")
+        if record.is_waiting or record.asked_at >= first or (led_to and led_to.since >= first):
+            contents.approvals.remove(id)
+    blobs = [set(split_blobs(entry)[1]) for entry in history.entries]
+    for name in set().union(*blobs[first_entry:]).difference(*blobs[:first_entry]):
+        contents.write(Row("blobs", name, 0, None))
+    for number in range(first_entry, history.next_entry):
+        contents.write(Row("messages", str(number), number, None))
+    history.truncate(first_entry)
+    contents.horizon = 0
+    contents.erases = True

@@ -1,0 +1,152 @@
+"""The messages of one save, as they are stored."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+
+from msgspec import Raw, Struct, ValidationError, json, structs
+
+from roundel.chat.messages import Media, Message, Part, ToolResult
+from roundel.errors import UsageError
+
+FORMAT = 2
+"""The version that each stored body carries."""
+START = -1
+"""The position before the first message."""
+_LARGE = 16_384
+
+
+class Entry(Struct, omit_defaults=True):
+    """Messages that follow the one at position `after`, and take the positions from `first` on.
+
+    One with no messages moves the head to `after`. `heard` has the ids of input that middleware stopped or replaced,
+    and `held` those of output that it has yet to let through. In a stored entry, each attachment or result that is
+    named in `blobs` stands for the blob of that name.
+    """
+
+    version: int
+    first: int
+    after: int
+    messages: list[Message] = []
+    run: str | None = None
+    heard: list[str] = []
+    held: list[str] = []
+    blobs: list[str] = []
+
+    @property
+    def last(self) -> int:
+        """The position at which it leaves the head."""
+        return self.first + len(self.messages) - 1 if self.messages else self.after
+
+
+class _Parts(Struct):
+    content: str | list[Raw]
+
+
+_decode_entry = json.Decoder(Entry).decode
+_decode_entries = json.Decoder(list[Entry]).decode
+_decode_fields = json.Decoder(dict[str, Raw]).decode
+_decode_part = json.Decoder(Part).decode
+
+
+def decode_entries(bodies: list[bytes]) -> tuple[list[Entry], dict[int, bytes]]:
+    """The entries, and by index the bodies of those with a part that only a later release knows, which is skipped."""
+    try:
+        return _decode_entries(b"[%b]" % b",".join(bodies)), {}
+    except ValidationError:
+        entries, richer = [], {}
+    for index, body in enumerate(bodies):
+        try:
+            entries.append(_decode_entry(body))
+        except ValidationError:
+            entries.append(_decode_entry(_with_known_parts(body)))
+            richer[index] = body
+    return entries, richer
+
+
+def _with_known_parts(body: bytes) -> bytes:
+    fields: dict[str, object] = dict(_decode_fields(body))
+    messages = []
+    for raw in json.decode(_decode_fields(body)["messages"], type=list[Raw]):
+        content = json.decode(raw, type=_Parts).content
+        if isinstance(content, list):
+            content = [part for part in content if _is_known(part)]
+        messages.append({**_decode_fields(raw), "content": content or "[Something that cannot be shown here.]"})
+    fields["messages"] = messages
+    return json.encode(fields)
+
+
+def _is_known(part: Raw) -> bool:
+    try:
+        _decode_part(part)
+    except ValidationError:
+        return False
+    return True
+
+
+def encode_entry(entry: Entry) -> bytes:
+    """Structs check no types when they are built, and one entry that cannot be read would lose the whole thread."""
+    doubtful = [message for message in entry.messages if not _is_plain(message)]
+    try:
+        if doubtful:
+            _decode_entry(json.encode(Entry(FORMAT, 0, START, doubtful)))
+    except (TypeError, ValidationError) as error:
+        raise UsageError(f"A client or an agent returned a value that cannot be saved: {error}") from error
+    return json.encode(entry)
+
+
+def _is_plain(message: Message) -> bool:
+    return (
+        type(message.content) is type(message.id) is str
+        and message.role in ("user", "assistant")
+        and not (message.author or message.cut_short or message.citations or message.metadata or message.event)
+    )
+
+
+def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
+    """A copy in which large attachments and results are only named, and their bytes by name."""
+    blobs: dict[str, bytes] = {}
+
+    def put_aside(message: Message, text: str) -> str:
+        if type(text) is not str or len(text) < _LARGE:
+            return text
+        data = text.encode()
+        digest = hashlib.sha256(data)
+        if message.role != "user":  # middleware may still replace it, and then its blob must go
+            digest.update(message.id.encode())
+        name = f"blob:{digest.hexdigest()}"
+        blobs[name] = data
+        return name
+
+    messages = [each if type(each.content) is str else _swapped(each, put_aside) for each in entry.messages]
+    if not blobs:
+        return entry, blobs
+    return structs.replace(entry, messages=messages, blobs=list(blobs)), blobs
+
+
+def join_blobs(entry: Entry, blobs: Mapping[str, bytes]) -> None:
+    """Put back what `split_blobs` took out."""
+    texts = {name: blobs[name].decode() for name in entry.blobs}
+
+    def put_back(message: Message, text: str) -> str:
+        return texts.get(text, text)
+
+    entry.messages = [_swapped(message, put_back) for message in entry.messages]
+    entry.blobs = []
+
+
+def _swapped(message: Message, swap: Callable[[Message, str], str]) -> Message:
+    """The message with each text that may be large put through `swap`."""
+
+    def attachment(media: Media) -> Media:
+        return structs.replace(media, data=swap(message, media.data)) if media.data else media
+
+    if isinstance(message.content, str):
+        return message
+    parts: list[Part] = []
+    for part in message.content:
+        if type(part) is Media:
+            part = attachment(part)
+        elif type(part) is ToolResult:
+            part = structs.replace(part, content=swap(message, part.content), media=tuple(map(attachment, part.media)))
+        parts.append(part)
+    return structs.replace(message, content=parts)

@@ -1,0 +1,176 @@
+"""The operations across threads: listings, usage and marks."""
+
+import base64
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta, json
+
+from roundel.chat.exchange import Usage
+from roundel.errors import UsageError
+from roundel.sessions.rows import (
+    Filter,
+    Mark,
+    RunPage,
+    RunSummary,
+    SessionKey,
+    SessionPage,
+    SessionSummary,
+    UsageField,
+    UsageRow,
+    UsageSum,
+)
+from roundel.stores.statements import Steps
+from roundel.stores.tables import usage_writes
+
+_Text: TypeAlias = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
+_Number: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
+
+_TITLE = "COALESCE(t.given_title, t.title)"
+_RUN_STATUS = (
+    "CASE WHEN r.status NOT IN ('queued', 'running') THEN r.status "
+    "WHEN t.run = r.name AND t.expires > {now} THEN 'running' "
+    "WHEN r.status = 'queued' THEN 'queued' ELSE 'failed' END"
+)
+_USAGE_FIELDS: dict[UsageField, str] = {
+    "tenant": "tenant",
+    "user": "user_id",
+    "agent": "agent",
+    "provider": "provider",
+    "model": "model",
+    "day": "day",
+    "month": "substr(day, 1, 7)",
+}
+_SUMMED = (
+    "estimated",
+    "input_tokens",
+    "output_tokens",
+    "cached_input_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+)
+
+
+class _Conditions:
+    """A WHERE clause, built from those of its values that are given."""
+
+    def __init__(self, always: str) -> None:
+        self.text = always
+        self.arguments: list[Any] = []
+
+    def add(self, condition: str, *values: Any) -> None:
+        if values and None not in values:
+            self.text += f" AND {condition}"
+            self.arguments += values
+
+    def add_thread(self, where: Filter) -> None:
+        self.add("t.isolation = ?", where.isolation)
+        self.add("t.agent = ?", where.agent)
+        self.add("t.name = ?", where.thread)
+
+
+def find_sessions(where: Filter, cursor: str | None, limit: int) -> Steps[SessionPage]:
+    after = _read_cursor(cursor, tuple[float, _Text])
+    chosen = _Conditions("t.updated IS NOT NULL")
+    chosen.add_thread(where)
+    chosen.add("t.tenant = ?", where.tenant)
+    chosen.add("t.user_id = ?", where.user)
+    chosen.add("t.listed = ?", None if where.listed is None else int(where.listed))
+    if where.search:
+        literal = where.search.replace("!", "!!").replace("%", "!%").replace("_", "!_")
+        chosen.add(f"lower({_TITLE}) LIKE lower(?) ESCAPE '!'", f"%{literal}%")
+    chosen.add("t.updated <= ? AND (t.updated, t.digest) < (?, ?)", *after[:1], *after)
+    rows = yield (
+        f"SELECT t.digest, t.name, {_TITLE}, t.updated, t.agent, t.isolation, NULLIF(t.tenant, ''), t.user_id "
+        f"FROM roundel_threads t WHERE {chosen.text} ORDER BY t.updated DESC, t.digest DESC LIMIT ?",
+        [*chosen.arguments, limit + 1],
+    )
+    sessions = [SessionSummary(*row[1:]) for row in rows[:limit]]
+    if len(rows) <= limit:
+        return SessionPage(sessions)
+    return SessionPage(sessions, _write_cursor(sessions[-1].updated_at, rows[limit - 1][0]))
+
+
+def find_runs(where: Filter, cursor: str | None, limit: int) -> Steps[RunPage]:
+    after = _read_cursor(cursor, tuple[float, _Text, _Number, _Text])
+    chosen = _Conditions("t.id = r.thread")
+    chosen.add_thread(where)
+    chosen.add("r.tenant = ?", where.tenant)
+    chosen.add("r.user_id = ?", where.user)
+    chosen.add(f"{_RUN_STATUS} = ?", where.status)
+    place = "r.started, t.digest, r.number, r.name"
+    chosen.add(f"r.started <= ? AND ({place}) < (?, ?, ?, ?)", *after[:1], *after)
+    rows = yield (
+        f"SELECT {place}, t.isolation, t.agent, t.name, {_RUN_STATUS}, r.tenant, r.user_id, r.body "
+        f"FROM roundel_runs r, roundel_threads t WHERE {chosen.text} "
+        "ORDER BY r.started DESC, t.digest DESC, r.number DESC, r.name DESC LIMIT ?",
+        [*chosen.arguments, limit + 1],
+    )
+    runs = [
+        RunSummary(SessionKey(isolation, agent, thread), status, started, tenant or None, user, body)
+        for started, _, _, _, isolation, agent, thread, status, tenant, user, body in rows[:limit]
+    ]
+    return RunPage(runs, _write_cursor(*rows[limit - 1][:4]) if len(rows) > limit else None)
+
+
+def _write_cursor(*place: object) -> str:
+    return base64.urlsafe_b64encode(json.encode(place)).decode().rstrip("=")
+
+
+def _read_cursor(cursor: str | None, kind: Any) -> Sequence[Any]:
+    try:
+        place: Sequence[Any] = json.decode(base64.urlsafe_b64decode(cursor + "=="), type=kind) if cursor else ()
+    except ValueError as error:
+        raise UsageError("cursor is not one that a listing returned.") from error
+    return place
+
+
+def add_usage(rows: Sequence[UsageRow]) -> Steps[None]:
+    for statement in usage_writes(rows, in_save=False):  # noqa: UP028 - a list cannot be sent the rows
+        yield statement
+
+
+def sum_usage(where: Filter, by: Sequence[UsageField]) -> Steps[list[UsageSum]]:
+    chosen = _Conditions("true")
+    chosen.add("tenant = ?", where.tenant)
+    chosen.add("user_id = ?", where.user)
+    chosen.add("agent = ?", where.agent)
+    chosen.add("at >= ?", where.since)
+    chosen.add("at < ?", where.until)
+    groups = [_USAGE_FIELDS[field] for field in by]
+    sums = [f"CAST(SUM({column}) AS BIGINT)" for column in _SUMMED]
+    grouping = f"GROUP BY {', '.join(groups)}" if groups else ""
+    rows = yield (
+        f"SELECT {', '.join([*groups, 'COUNT(*)', *sums])} FROM roundel_usage WHERE {chosen.text} {grouping}",
+        chosen.arguments,
+    )
+    totals = []
+    for row in rows:
+        calls, estimated_calls, *tokens = row[len(by) :]
+        if calls:
+            totals.append(UsageSum(tuple(row[: len(by)]), calls, estimated_calls, Usage(*tokens)))
+    return totals
+
+
+def unname_usage(tenant: str, user: str) -> Steps[None]:
+    yield "UPDATE roundel_usage SET user_id = NULL WHERE tenant = ? AND user_id = ?", (tenant, user)
+
+
+def put_mark(mark: Mark, ttl: float | None) -> Steps[None]:
+    yield "DELETE FROM roundel_marks WHERE owner = ? AND kind = ? AND expires < {now}", (mark.owner, mark.kind)
+    yield (
+        "INSERT INTO roundel_marks (kind, owner, name, written, expires) VALUES (?, ?, ?, {now}, {now} + ?) "
+        "ON CONFLICT (owner, kind, name) DO UPDATE SET written = excluded.written, expires = excluded.expires",
+        (*mark, ttl),
+    )
+
+
+def find_marks(kind: str, owner: str, name: str | None) -> Steps[list[str]]:
+    chosen = _Conditions("(expires IS NULL OR expires > {now})")
+    chosen.add("owner = ? AND kind = ?", owner, kind)
+    chosen.add("name = ?", name)
+    return [row[0] for row in (yield f"SELECT name FROM roundel_marks WHERE {chosen.text}", chosen.arguments)]
+
+
+def delete_marks(condition: str, argument: object) -> Steps[None]:
+    yield f"DELETE FROM roundel_marks WHERE {condition}", (argument,)

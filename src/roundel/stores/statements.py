@@ -1,0 +1,63 @@
+"""SQL as generators: an operation yields statements, and is sent their rows.
+
+A driver runs it, replacing `{now}` with the database's own clock. An operation raises its errors before it writes, so
+that a driver can commit many together.
+"""
+
+import hashlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+from msgspec import json
+
+from roundel.sessions.rows import SessionKey
+
+T = TypeVar("T")
+Statement: TypeAlias = tuple[str, Sequence[Any]]
+Steps: TypeAlias = Generator[Statement, Sequence[Any], T]
+Chain: TypeAlias = Callable[[Statement, Sequence[Statement]], Steps[Sequence[Any]]]
+"""Runs a statement and returns its rows. If it has one, the others run too, and see its id in the table `held`."""
+Mode: TypeAlias = Literal["read", "write", "sync", "erase"]
+"""A "sync" write is on disk when it returns. So is an "erase", and no log keeps what it removed."""
+
+BATCH = 200
+
+
+class Dialect(NamedTuple):
+    """How one database differs. The defaults are SQLite's.
+
+    `has_table` selects a row if the table with a given name exists. `lock` makes migrations take turns. `share` gives
+    whoever may use the table `{old}` the use of the tables `{new}`.
+    """
+
+    serial: str = "INTEGER"
+    blob: str = "BLOB"
+    name: str = "TEXT"
+    clustered: str = "WITHOUT ROWID"
+    has_table: str = "SELECT 1 FROM sqlite_master WHERE name = ?"
+    lock: str | None = None
+    share: str | None = None
+
+
+def in_turn(first: Statement, others: Sequence[Statement]) -> Steps[Sequence[Any]]:
+    """The `Chain` for use inside a transaction."""
+    rows = yield first
+    if rows:
+        for statement, arguments in others:
+            yield f"WITH held (id) AS (VALUES (CAST(? AS BIGINT))) {statement}", (rows[0][0], *arguments)
+    return rows
+
+
+def digest(key: SessionKey) -> str:
+    """What a thread is found by, and all that is left of it after its deletion."""
+    return hashlib.blake2s(json.encode(key), digest_size=20).hexdigest()
+
+
+def marks(count: int, each: str = "?") -> str:
+    """A list of placeholders."""
+    return ", ".join([each] * count)
+
+
+def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Parts of which each fits one statement."""
+    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))

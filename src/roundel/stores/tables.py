@@ -1,0 +1,215 @@
+"""The tables of the current format, and the statements that write and read a thread's rows."""
+
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from roundel.sessions.rows import Row, Table, UsageRow
+from roundel.stores.statements import Statement, batches, marks
+
+SCHEMA = (
+    # A deleted thread keeps only its digest. `horizon` is the number of the first rows that a run needs.
+    """CREATE TABLE roundel_threads (
+        id {serial} PRIMARY KEY,
+        digest {name} NOT NULL UNIQUE,
+        isolation {name},
+        agent {name},
+        name {name},
+        tenant {name},
+        user_id {name},
+        title TEXT NOT NULL DEFAULT '',
+        given_title TEXT,
+        listed INTEGER NOT NULL DEFAULT 1,
+        horizon INTEGER NOT NULL DEFAULT 0,
+        updated DOUBLE PRECISION,
+        deleted DOUBLE PRECISION NOT NULL DEFAULT 0,
+        token TEXT,
+        run TEXT,
+        expires DOUBLE PRECISION NOT NULL DEFAULT 0,
+        cancel INTEGER NOT NULL DEFAULT 0)""",
+    "CREATE INDEX roundel_threads_by_owner ON roundel_threads (isolation, agent, updated)",
+    "CREATE INDEX roundel_threads_by_tenant ON roundel_threads (tenant, updated) WHERE updated IS NOT NULL",
+    """CREATE TABLE roundel_messages (
+        thread BIGINT NOT NULL,
+        number INTEGER NOT NULL,
+        run TEXT NOT NULL,
+        parent INTEGER NOT NULL,
+        body {blob} NOT NULL,
+        PRIMARY KEY (thread, number))""",
+    """CREATE TABLE roundel_values (
+        thread BIGINT NOT NULL,
+        number INTEGER NOT NULL,
+        name {name} NOT NULL,
+        scope TEXT NOT NULL,
+        set_after INTEGER NOT NULL,
+        body {blob} NOT NULL,
+        PRIMARY KEY (thread, number, name))""",
+    """CREATE TABLE roundel_approvals (
+        thread BIGINT NOT NULL,
+        name {name} NOT NULL,
+        number INTEGER NOT NULL,
+        status TEXT NOT NULL,
+        body {blob} NOT NULL,
+        PRIMARY KEY (thread, name))""",
+    "CREATE INDEX roundel_approvals_by_number ON roundel_approvals (thread, number)",
+    """CREATE TABLE roundel_runs (
+        thread BIGINT NOT NULL,
+        name {name} NOT NULL,
+        number INTEGER NOT NULL,
+        status TEXT NOT NULL,
+        tenant {name},
+        user_id {name},
+        started DOUBLE PRECISION NOT NULL,
+        body {blob} NOT NULL,
+        PRIMARY KEY (thread, name))""",
+    "CREATE INDEX roundel_runs_by_tenant ON roundel_runs (tenant, started)",
+    """CREATE TABLE roundel_blobs (
+        thread BIGINT NOT NULL,
+        name {name} NOT NULL,
+        body {blob} NOT NULL,
+        PRIMARY KEY (thread, name))""",
+    """CREATE TABLE roundel_usage (
+        tenant {name} NOT NULL,
+        at DOUBLE PRECISION NOT NULL,
+        id {name} NOT NULL,
+        day TEXT NOT NULL,
+        user_id {name},
+        agent {name} NOT NULL,
+        run TEXT NOT NULL,
+        provider TEXT,
+        model TEXT,
+        input_tokens BIGINT NOT NULL,
+        output_tokens BIGINT NOT NULL,
+        cached_input_tokens BIGINT NOT NULL,
+        cache_write_tokens BIGINT NOT NULL,
+        reasoning_tokens BIGINT NOT NULL,
+        estimated INTEGER NOT NULL,
+        PRIMARY KEY (tenant, at, id)) {clustered}""",
+    """CREATE TABLE roundel_marks (
+        owner {name} NOT NULL,
+        kind {name} NOT NULL,
+        name {name} NOT NULL,
+        written DOUBLE PRECISION NOT NULL,
+        expires DOUBLE PRECISION,
+        PRIMARY KEY (owner, kind, name))""",
+)
+
+
+class Layout(NamedTuple):
+    """The column of each field of a `Row` that a table stores, and the fields that tell one thread's rows apart."""
+
+    columns: dict[str, str]
+    key: tuple[str, ...]
+
+
+LAYOUTS: dict[Table, Layout] = {
+    "messages": Layout({"number": "number", "label": "run", "after": "parent", "body": "body"}, ("number",)),
+    "values": Layout(
+        {"number": "number", "name": "name", "label": "scope", "after": "set_after", "body": "body"}, ("number", "name")
+    ),
+    "approvals": Layout({"name": "name", "number": "number", "label": "status", "body": "body"}, ("name",)),
+    "runs": Layout({"name": "name", "number": "number", "label": "status", "body": "body"}, ("name",)),
+    "blobs": Layout({"name": "name", "body": "body"}, ("name",)),
+}
+NAMES = [f"roundel_{table}" for table in ("threads", *LAYOUTS, "usage", "marks")]
+
+_UNSTORED = {"name": "CAST(r.number AS TEXT)", "number": "0", "label": "''", "after": "-1"}
+USAGE_COLUMNS = (
+    *("tenant", "at", "id", "day", "user_id", "agent", "run", "provider", "model"),
+    *("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens", "estimated"),
+)
+_USAGE_VALUES = f"(?, CAST(? AS DOUBLE PRECISION), {marks(7)}, {marks(6, 'CAST(? AS BIGINT)')})"
+
+
+class Origin(NamedTuple):
+    """Whose a new run is, and when it began if that was not now."""
+
+    tenant: str | None
+    user: str | None
+    started: float | None = None
+
+
+def row_columns(table: Table) -> str:
+    """What to select from this table, as `r`, to get the fields of a `Row`."""
+    columns = LAYOUTS[table].columns
+    fields = ("name", "number", "body", "label", "after")
+    return ", ".join([f"'{table}'", *(f"r.{columns[f]}" if f in columns else _UNSTORED[f] for f in fields)])
+
+
+def row_writes(blob: str, rows: Sequence[Row], origin: Origin) -> list[Statement]:
+    """The statements that change the rows of the thread in `held`. `blob` is the database's type for bytes."""
+    groups: dict[tuple[Table, bool], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row.table, row.body is None), []).append(row)
+    writes: list[Statement] = []
+    for (table, is_removal), group in groups.items():
+        layout = LAYOUTS[table]
+        for batch in batches(group):
+            fields = layout.key if is_removal else layout.columns
+            arguments: list[Any] = [getattr(row, field) for row in batch for field in fields]
+            if is_removal:
+                writes.append((_removal(table, len(batch)), arguments))
+            else:
+                writes.append(
+                    (_upsert(table, len(batch), blob), [*origin, *arguments] if table == "runs" else arguments)
+                )
+    return writes
+
+
+def _values(fields: Sequence[str], count: int, blob: str = "") -> str:
+    casts = {"number": "CAST(? AS INTEGER)", "after": "CAST(? AS INTEGER)", "body": f"CAST(? AS {blob})"}
+    one = ", ".join(casts.get(field, "?") for field in fields)
+    return f"(VALUES {marks(count, f'({one})')}) AS v"
+
+
+@lru_cache(maxsize=256)
+def _upsert(table: Table, count: int, blob: str) -> str:
+    layout = LAYOUTS[table]
+    columns = ", ".join(layout.columns.values())
+    given = ", ".join(f"column{place}" for place in range(1, len(layout.columns) + 1))
+    if table == "runs":
+        columns = f"tenant, user_id, started, {columns}"
+        given = f"CAST(? AS TEXT), CAST(? AS TEXT), COALESCE(CAST(? AS DOUBLE PRECISION), {{now}}), {given}"
+    others = [column for field, column in layout.columns.items() if field not in layout.key]
+    return (
+        f"INSERT INTO roundel_{table} (thread, {columns}) SELECT id, {given} "
+        # In the other order, SQLite first copies the values to a temporary table.
+        f"FROM {_values(list(layout.columns), count, blob)} CROSS JOIN held WHERE true "
+        f"ON CONFLICT (thread, {', '.join(layout.key)}) "
+        f"DO UPDATE SET {', '.join(f'{column} = excluded.{column}' for column in others)}"
+    )
+
+
+@lru_cache(maxsize=256)
+def _removal(table: Table, count: int) -> str:
+    key = LAYOUTS[table].key
+    given = ", ".join(f"column{place}" for place in range(1, len(key) + 1))
+    return (
+        f"DELETE FROM roundel_{table} WHERE (thread, {', '.join(key)}) "
+        f"IN (SELECT id, {given} FROM {_values(key, count)} CROSS JOIN held)"
+    )
+
+
+def usage_writes(rows: Sequence[UsageRow], *, in_save: bool) -> list[Statement]:
+    """The statements that record model calls. Those in a save write only if the lease is `held`."""
+    writes: list[Statement] = []
+    for batch in batches(rows):
+        source = f"(VALUES {marks(len(batch), _USAGE_VALUES)}) AS v{' CROSS JOIN held' if in_save else ''}"
+        statement = f"INSERT INTO roundel_usage ({', '.join(USAGE_COLUMNS)}) SELECT v.* FROM {source} WHERE true"
+        writes.append((f"{statement} ON CONFLICT DO NOTHING", [value for row in batch for value in _usage_values(row)]))
+    return writes
+
+
+def _usage_values(row: UsageRow) -> tuple[Any, ...]:
+    usage = row.usage
+    day = time.strftime("%Y-%m-%d", time.gmtime(row.at))
+    counts = (
+        usage.input_tokens,
+        usage.output_tokens,
+        usage.cached_input_tokens,
+        usage.cache_write_tokens,
+        usage.reasoning_tokens,
+        int(usage.estimated),
+    )
+    return (row.tenant, row.at, row.id, day, row.user, row.agent, row.run, usage.provider, usage.model, *counts)
