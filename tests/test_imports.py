@@ -1,6 +1,8 @@
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
+import grimp
 import pytest
 
 SERVERS = {"starlette", "uvicorn", "roundel.hosting"}
@@ -22,3 +24,10 @@ def test_an_import_loads_only_what_it_needs(statement, unwanted):
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys; {statement}; print(*sys.modules)"], text=True)
     assert "roundel" in loaded.split()
     assert not (unwanted | NEVER).intersection(loaded.split())
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    """Imports for type hints and inside functions count too."""
+    graph = grimp.build_graph("roundel", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)

@@ -35,7 +35,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     files = {str(path.relative_to(source)) for path in source.glob("roundel/**/*.*") if path.suffix != ".pyc"}
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert {"roundel/py.typed", "roundel/console/static/index.html"} <= packed
+    assert {"roundel/py.typed", "roundel/hosting/console/static/index.html"} <= packed
     assert packed == files
 
 

@@ -7,16 +7,27 @@ from roundel.agents.adapter import as_chat_client
 from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.agents.chat_agent import ChatAgent, as_agent
 from roundel.chat.ambient import HostedRun, current_run
-from roundel.chat.approvals import Answer, Approval
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ChatClient, ClientInfo, DelegatingChatClient
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Citation, Event, Media, Message, ProviderStep, Reasoning, Text, ToolCall, ToolResult
+from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import OutputFormat
 from roundel.chat.responder import Middleware, Respond
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, Update
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import (
+    Citation,
+    Event,
+    Media,
+    Message,
+    ProviderStep,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from roundel.content.usage import Usage
 from roundel.errors import RoundelError, ToolError
 from roundel.sessions.rows import SessionKey
 from roundel.sessions.session import Session

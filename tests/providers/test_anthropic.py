@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from roundel import Message, ToolSpec, as_agent
-from roundel.chat.messages import ToolCall, ToolResult
+from roundel.content.messages import ToolCall, ToolResult
 from tests.providers.upstream import Messages, body_for, upstream
 
 OLD = "claude-haiku-4-5-20251001"

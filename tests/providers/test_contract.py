@@ -10,10 +10,10 @@ import pytest
 from pydantic import BaseModel, Field
 
 from roundel import ChatOptions, Message, Session, ToolError, as_agent
-from roundel.chat.messages import Media, Reasoning, Text, ToolCall, ToolResult
 from roundel.chat.options import ToolSpec
 from roundel.chat.output import OutputFormat
 from roundel.chat.updates import Notice, ReasoningDelta
+from roundel.content.messages import Media, Reasoning, Text, ToolCall, ToolResult
 from roundel.errors import ContextOverflowError, ProviderConnectionError, ProviderError, UsageError
 from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, body_for, fault, request_type, sse, upstream
 

@@ -6,8 +6,8 @@ import pytest
 from pydantic import BaseModel
 
 from roundel import ChatOptions, Message, Session, as_agent
-from roundel.chat.messages import Media, Text, ToolCall, ToolResult
 from roundel.chat.updates import Notice
+from roundel.content.messages import Media, Text, ToolCall, ToolResult
 from roundel.errors import ContextOverflowError
 from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses, client_for
 

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from roundel import Message, Session, as_agent
-from roundel.chat.messages import Media, Reasoning, Text, ToolCall, ToolResult
+from roundel.content.messages import Media, Reasoning, Text, ToolCall, ToolResult
 from roundel.errors import ProviderError
 from roundel.protocols.servers import SERVERS
 from tests.providers.upstream import Chat, body_for, chunk, sse, upstream

@@ -3,8 +3,8 @@
 import pytest
 
 from roundel import ChatOptions, as_agent
-from roundel.chat.messages import Reasoning
 from roundel.chat.updates import ReasoningDelta, TextDelta
+from roundel.content.messages import Reasoning
 from tests.providers.upstream import Chat, Messages, Responses, upstream
 
 REPLIES = [

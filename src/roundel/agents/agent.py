@@ -9,14 +9,14 @@ from typing_extensions import TypeForm
 from roundel._util import Class, run_blocking
 from roundel.agents.subagent import AgentTool
 from roundel.agents.turn import TurnTaker, as_new_turn, pass_on, take_turn
-from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
-from roundel.chat.messages import Messages
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import Value
 from roundel.chat.responder import Handler, Layer, make_request
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
+from roundel.content.approvals import Answer
+from roundel.content.messages import Messages
 from roundel.errors import UsageError
 from roundel.sessions.session import Session
 from roundel.sessions.turn import Stage

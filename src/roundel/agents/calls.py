@@ -9,12 +9,13 @@ from typing import Any, Literal
 from roundel._util import new_id, uninterrupted
 from roundel.agents import ledger
 from roundel.agents.open_calls import OPEN_CALLS, KeyedCall, OpenCall
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.exchange import Request, Usage
-from roundel.chat.messages import Message, ToolCall, ToolResult
+from roundel.chat.exchange import Request
 from roundel.chat.options import ToolSpec
-from roundel.chat.pairing import results_by_call
 from roundel.chat.updates import Emit, MessageDone
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import Message, ToolCall, ToolResult
+from roundel.content.pairing import results_by_call
+from roundel.content.usage import Usage
 from roundel.errors import LeaseLostError, LimitError, StoreError, ToolError
 from roundel.sessions.approvals import Status
 from roundel.sessions.session import Session

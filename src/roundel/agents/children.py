@@ -3,9 +3,10 @@
 from typing import Any, Literal
 
 from roundel.agents.turn import TurnTaker, take_turn
-from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.exchange import Request, Response
 from roundel.chat.metering import metering
 from roundel.chat.updates import Emit, SubagentFinished, SubagentStarted, SubagentUpdate
+from roundel.content.usage import Usage
 from roundel.tools.context import Paused
 
 

@@ -8,9 +8,10 @@ from msgspec import DecodeError, json
 from roundel._util import new_id
 from roundel.agents.calls import Calls
 from roundel.agents.open_calls import KeyedCall, result_id, with_keys
-from roundel.chat.exchange import Request, Usage
-from roundel.chat.messages import Message, ToolCall
+from roundel.chat.exchange import Request
 from roundel.chat.updates import Emit, MessageDone
+from roundel.content.messages import Message, ToolCall
+from roundel.content.usage import Usage
 from roundel.errors import ToolError, UsageError
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot

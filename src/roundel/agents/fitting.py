@@ -7,9 +7,9 @@ from itertools import accumulate
 from msgspec import Struct, structs
 
 from roundel.chat.client import ChatClient
-from roundel.chat.messages import Message
-from roundel.chat.pairing import paired
 from roundel.chat.tokens import clipped, text_tokens
+from roundel.content.messages import Message
+from roundel.content.pairing import paired
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
 

@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
-from roundel.chat.approvals import EarlierCall
-from roundel.chat.messages import Message, labelled_data
+from roundel.content.approvals import EarlierCall
+from roundel.content.messages import Message, labelled_data
 from roundel.sessions.approvals import ApprovalRecord
 from roundel.sessions.entries import START
 from roundel.sessions.session import Session

@@ -16,11 +16,11 @@ from roundel.agents.turn import for_model
 from roundel.chat.ambient import current_run
 from roundel.chat.announcer import Announcer
 from roundel.chat.client import AGENT_PROVIDER, REMOTE_PROVIDER, ChatClient, call_model, for_this_run
-from roundel.chat.exchange import FinishReason, Request, Response
-from roundel.chat.messages import Message, ToolCall
+from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions, ToolSpec
-from roundel.chat.pairing import paired, with_background
 from roundel.chat.updates import Emit
+from roundel.content.messages import FinishReason, Message, ToolCall
+from roundel.content.pairing import paired, with_background
 from roundel.errors import ContextOverflowError, ConversationExpiredError, LimitError, ProviderError
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot

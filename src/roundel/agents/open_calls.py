@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct, json
 
 from roundel._util import new_id
-from roundel.chat.messages import Message, ToolCall
+from roundel.content.messages import Message, ToolCall
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
 

@@ -6,9 +6,9 @@ from msgspec import Struct, structs
 
 from roundel.agents.fitting import Blocks, limit_of, remember_cut, with_short_results
 from roundel.chat.client import ChatClient
-from roundel.chat.messages import Media, Message, Part, Text, ToolResult
 from roundel.chat.tokens import message_tokens
 from roundel.chat.updates import Emit, Notice
+from roundel.content.messages import Media, Message, Part, Text, ToolResult
 from roundel.errors import AttachmentRefusedError, ContextOverflowError, ProviderError
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot

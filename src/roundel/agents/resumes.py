@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from roundel.agents.open_calls import callers_calls
-from roundel.chat.approvals import Answer
-from roundel.chat.exchange import FinishReason, Response
-from roundel.chat.messages import Message
+from roundel.chat.exchange import Response
+from roundel.content.approvals import Answer
+from roundel.content.messages import FinishReason, Message
 from roundel.sessions.approvals import Stretch
 from roundel.sessions.session import Session
 

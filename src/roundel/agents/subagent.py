@@ -7,9 +7,9 @@ from typing import Unpack
 from roundel.agents.children import run_child
 from roundel.agents.turn import TurnTaker
 from roundel.chat.exchange import Request
-from roundel.chat.messages import Message
 from roundel.chat.options import ToolSpec
 from roundel.chat.outcome import outcome_of
+from roundel.content.messages import Message
 from roundel.errors import ToolError, UsageError
 from roundel.tools.context import ToolContext
 from roundel.tools.tool import Arguments, Tool, ToolSettings

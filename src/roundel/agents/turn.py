@@ -12,10 +12,10 @@ from roundel.agents import resumes
 from roundel.chat.ambient import holding, is_held
 from roundel.chat.announcer import Announcer, checked
 from roundel.chat.exchange import Request, Response
-from roundel.chat.messages import Message
 from roundel.chat.output import respond_typed
 from roundel.chat.responder import Responder, respond_announced
 from roundel.chat.updates import Emit, TextDelta, Update, discard
+from roundel.content.messages import Message
 from roundel.errors import UsageError
 from roundel.sessions.session import Session
 from roundel.sessions.stored import keep_aside

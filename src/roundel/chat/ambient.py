@@ -1,21 +1,35 @@
 """The context of a run: whom it serves, and what its enclosing calls have set up. It is the one context variable."""
 
+import asyncio
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, structs
 
-if TYPE_CHECKING:
-    from roundel.chat.caller import Caller
-    from roundel.chat.exchange import Usage
-    from roundel.chat.responder import Handler
-    from roundel.runtime.services import Scope
-    from roundel.sessions.rows import SessionKey
-    from roundel.sessions.session import Session
+from roundel._util import Class
+from roundel.chat.responder import Handler
+from roundel.content.caller import Caller
+from roundel.content.usage import Usage
+from roundel.sessions.rows import SessionKey
+from roundel.sessions.session import Session
+
+T = TypeVar("T")
+
+
+class RunServices(Protocol):
+    """A run's `Scope`, as far as tools and middleware use it."""
+
+    async def get(self, kind: Class[T], name: str | None = None) -> T: ...
+
+    def provides(self, kind: object) -> bool: ...
+
+    def new_loan(self, deadline: asyncio.Timeout) -> Any: ...
+
+    async def borrow(self, kinds: Iterable[object], held: Iterable[object]) -> None: ...
 
 
 @dataclass(slots=True)
@@ -33,11 +47,11 @@ class HostedRun:
     A stateless run has no `session`, and the thread in its `key` is empty.
     """
 
-    key: "SessionKey"
+    key: SessionKey
     run_id: str
-    caller: "Caller"
-    services: "Scope"
-    session: "Session | None"
+    caller: Caller
+    services: RunServices
+    session: Session | None
     model_calls_left: int
     context: list[dict[str, str]] = field(default_factory=list)
     props: Any = None
@@ -55,8 +69,8 @@ class RunContext(Struct, frozen=True):
     """
 
     run: HostedRun | None = None
-    model_middleware: "tuple[Handler, ...]" = ()
-    meters: "tuple[Callable[[Usage], None], ...]" = ()
+    model_middleware: tuple[Handler, ...] = ()
+    meters: tuple[Callable[[Usage], None], ...] = ()
     held: tuple[object, ...] = ()
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from roundel.chat.exchange import Response
-from roundel.chat.messages import Message, Reasoning, Text, ToolCall
 from roundel.chat.updates import CallDelta, CallStarted, Emit, MessageDone, ReasoningDelta, TextDelta, Update
+from roundel.content.messages import Message, Reasoning, Text, ToolCall
 from roundel.errors import UsageError
 
 

@@ -5,8 +5,7 @@ from typing import Any
 from msgspec import DecodeError, json, structs
 
 from roundel._util import new_id
-from roundel.chat.exchange import FinishReason, Request, Response, Usage
-from roundel.chat.messages import Citation, Message, Part, ProviderStep, Reasoning, Text, ToolCall
+from roundel.chat.exchange import Request, Response
 from roundel.chat.think_tags import Split, ThinkTags
 from roundel.chat.updates import (
     CallDelta,
@@ -18,6 +17,8 @@ from roundel.chat.updates import (
     StepStarted,
     TextDelta,
 )
+from roundel.content.messages import Citation, FinishReason, Message, Part, ProviderStep, Reasoning, Text, ToolCall
+from roundel.content.usage import Usage
 
 _decode_arguments = json.Decoder(dict[str, Any]).decode
 _MAX_ARGUMENT_DEPTH = 128

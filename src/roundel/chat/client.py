@@ -10,15 +10,16 @@ from typing_extensions import TypeForm
 from roundel._util import Class, run_blocking
 from roundel.chat.ambient import current_context
 from roundel.chat.announcer import checked
-from roundel.chat.approvals import Answer
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Messages
+from roundel.chat.exchange import Request, Response
 from roundel.chat.metering import metered_call
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import Value, respond_typed
 from roundel.chat.responder import Handler, Layer, Responder, make_request, respond_announced
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
+from roundel.content.approvals import Answer
+from roundel.content.messages import Messages
+from roundel.content.usage import Usage
 
 T = TypeVar("T")
 AGENT_PROVIDER = "roundel.agent"

@@ -1,64 +1,21 @@
 """The request and response that clients, agents and middleware all share."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypedDict, Unpack
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Generic, Self, TypeAlias, TypedDict, Unpack
 
 from msgspec import Struct, structs
 from typing_extensions import TypeVar
 
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.messages import Citation, Message, ToolCall
 from roundel.chat.options import NO_OPTIONS, ChatOptions
-from roundel.chat.pairing import unanswered
-
-if TYPE_CHECKING:
-    from roundel.sessions.session import Session
-    from roundel.tools.tool import ToolHook
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import Citation, FinishReason, Message, ToolCall
+from roundel.content.pairing import unanswered
+from roundel.content.usage import Usage
+from roundel.sessions.session import Session
 
 T = TypeVar("T", default=Any)
-FinishReason: TypeAlias = Literal["stop", "length", "refusal", "tool_calls", "approval", "empty"]
-
-
-class Usage(Struct, frozen=True, omit_defaults=True):
-    """Tokens used. Input includes cached and cache-write tokens, and output includes reasoning.
-
-    `model` is the one that served the call, where the server names it, and not the alias or deployment asked for.
-    It is `estimated` if the call was stopped, broke off or reported nothing.
-    """
-
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_input_tokens: int = 0
-    cache_write_tokens: int = 0
-    reasoning_tokens: int = 0
-    provider: str | None = None
-    model: str | None = None
-    estimated: bool = False
-
-    @property
-    def total_tokens(self) -> int:
-        return self.input_tokens + self.output_tokens
-
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.cached_input_tokens + other.cached_input_tokens,
-            self.cache_write_tokens + other.cache_write_tokens,
-            self.reasoning_tokens + other.reasoning_tokens,
-            self.provider if self.provider == other.provider else None,
-            self.model if self.model == other.model else None,
-            self.estimated or other.estimated,
-        )
-
-
-def usage_by_model(usages: Iterable[Usage]) -> list[Usage]:
-    """One sum for each model, with estimates apart."""
-    sums: dict[tuple[str | None, str | None, bool], Usage] = {}
-    for usage in usages:
-        key = (usage.provider, usage.model, usage.estimated)
-        sums[key] = sums[key] + usage if key in sums else usage
-    return list(sums.values())
+Hook: TypeAlias = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+"""What goes around a tool call. Its first argument is the call's `ToolContext`."""
 
 
 class RequestChanges(TypedDict, total=False):
@@ -66,11 +23,11 @@ class RequestChanges(TypedDict, total=False):
 
     messages: Sequence[Message]
     options: ChatOptions
-    session: "Session | None"
+    session: Session | None
     resume: Sequence[Answer]
     background: Sequence[Message]
-    hooks: "Sequence[ToolHook]"
-    parent: "Session | None"
+    hooks: Sequence[Hook]
+    parent: Session | None
 
 
 class Request(Struct, frozen=True):
@@ -82,11 +39,11 @@ class Request(Struct, frozen=True):
 
     messages: Sequence[Message]
     options: ChatOptions = NO_OPTIONS
-    session: "Session | None" = None
+    session: Session | None = None
     resume: Sequence[Answer] = ()
     background: Sequence[Message] = ()
-    hooks: "Sequence[ToolHook]" = ()
-    parent: "Session | None" = None
+    hooks: Sequence[Hook] = ()
+    parent: Session | None = None
 
     def replace(self, **changes: Unpack[RequestChanges]) -> Self:
         """A copy with some fields changed."""

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from roundel.chat.ambient import current_context, within
-from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ToolSpec
 from roundel.chat.tokens import message_tokens, settings_tokens, text_tokens
 from roundel.chat.updates import CallDelta, Emit, ReasoningDelta, TextDelta, Update, discard
+from roundel.content.usage import Usage
 
 
 def metering(meter: Callable[[Usage], None]) -> within:

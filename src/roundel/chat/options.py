@@ -1,12 +1,9 @@
 """What shapes a model's answer, besides the messages."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 from msgspec import Struct, structs
-
-if TYPE_CHECKING:
-    from roundel.tools.tool import ToolLike
 
 
 class ToolSpec(Struct, frozen=True):
@@ -23,6 +20,14 @@ class ToolSpec(Struct, frozen=True):
         return self.parameters or {"type": "object", "properties": {}}
 
 
+class Offer:
+    """The base of `Tool` and `ToolSource`, by which options can name them."""
+
+
+ToolLike: TypeAlias = Callable[..., Any] | Offer | ToolSpec | dict[str, Any]
+"""What a `tools` list may hold."""
+
+
 class OptionChanges(TypedDict, total=False):
     """The fields of `ChatOptions`, so that type checkers can check a call of `replace`."""
 
@@ -36,7 +41,7 @@ class OptionChanges(TypedDict, total=False):
     presence_penalty: float | None
     reasoning_effort: str | None
     stop: Sequence[str]
-    tools: "Sequence[ToolLike]"
+    tools: Sequence[ToolLike]
     provider_tools: Sequence[str | Mapping[str, Any]]
     tool_choice: str | None
     parallel_tool_calls: bool | None
@@ -65,7 +70,7 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
     presence_penalty: float | None = None
     reasoning_effort: str | None = None
     stop: Sequence[str] = ()
-    tools: "Sequence[ToolLike]" = ()
+    tools: Sequence[ToolLike] = ()
     provider_tools: Sequence[str | Mapping[str, Any]] = ()
     tool_choice: str | None = None
     parallel_tool_calls: bool | None = None

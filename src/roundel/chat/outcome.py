@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from roundel.chat.exchange import FinishReason, Response
+from roundel.chat.exchange import Response
+from roundel.content.messages import FinishReason
 
 # Servers that do not parse a model's thinking leave it at the start of the text. One that was cut off has no end tag.
 _THINKING = re.compile(r"\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from typing_extensions import TypeVar
 
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Message
+from roundel.chat.exchange import Request, Response
 from roundel.chat.outcome import outcome_of
+from roundel.content.messages import Message
+from roundel.content.usage import Usage
 from roundel.errors import OutputError, UsageError
 
 if TYPE_CHECKING:

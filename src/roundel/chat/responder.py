@@ -6,11 +6,11 @@ from typing import Any, TypeAlias, TypeVar
 
 from roundel._util import Class
 from roundel.chat.announcer import Announcer, checked
-from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Request, Response
-from roundel.chat.messages import Messages, to_messages
 from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.updates import Emit, discard
+from roundel.content.approvals import Answer
+from roundel.content.messages import Messages, to_messages
 from roundel.errors import UsageError
 
 T = TypeVar("T")

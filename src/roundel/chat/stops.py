@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from roundel.chat.builder import Draft, ReplyBuilder
-from roundel.chat.exchange import FinishReason, Request, Response
+from roundel.chat.exchange import Request, Response
 from roundel.chat.updates import Emit
+from roundel.content.messages import FinishReason
 
 
 class StoppingBuilder(ReplyBuilder):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import json
 
-from roundel.chat.messages import Media, Message, Part, ProviderStep, Reasoning, Text, ToolCall
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import output_format
+from roundel.content.messages import Media, Message, Part, ProviderStep, Reasoning, Text, ToolCall
 
 BYTES_PER_TOKEN = 3
 _PER_MESSAGE = 4

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from roundel.chat.messages import Message
+from roundel.content.messages import Message
 
 
 class Update(Struct, kw_only=True):

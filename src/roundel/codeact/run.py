@@ -21,8 +21,8 @@ from msgspec import Struct, json
 from roundel._util import uninterrupted
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
 from roundel.chat.ambient import holding, is_held
-from roundel.chat.approvals import Approval
 from roundel.chat.exchange import Request
+from roundel.content.approvals import Approval
 from roundel.errors import ToolError, UsageError, needs_extra
 from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import Paused, ToolContext

@@ -13,10 +13,11 @@ from roundel._util import resolved, thread_pool
 from roundel.agents.adapter import AgentClient
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import as_agent
-from roundel.chat.approvals import Answer, Approval
 from roundel.chat.client import AGENT_PROVIDER, ChatClient, DelegatingChatClient
-from roundel.chat.exchange import Response, Usage
-from roundel.chat.messages import Message, ToolCall
+from roundel.chat.exchange import Response
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import Message, ToolCall
+from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.evaluation.cases import Case, as_text
 from roundel.evaluation.errors import EvaluationError

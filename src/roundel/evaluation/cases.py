@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import DecodeError, Struct, json, structs
 
-from roundel.chat.messages import Message
+from roundel.content.messages import Message
 from roundel.errors import UsageError
 
 SCORED_FIELDS = ("expected", "context", "tools", "rubric")

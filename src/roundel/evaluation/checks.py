@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec import DecodeError, Struct, json
 
-from roundel.chat.messages import ToolCall
 from roundel.chat.output import describe_problems
+from roundel.content.messages import ToolCall
 from roundel.errors import UsageError, needs_extra
 from roundel.evaluation.attempts import Attempt, call_function
 from roundel.evaluation.cases import SCORED_FIELDS, Case, as_text

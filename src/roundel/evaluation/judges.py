@@ -7,8 +7,8 @@ from typing import Any, Literal
 from roundel.agents.agent import Agent
 from roundel.chat.client import ChatClient
 from roundel.chat.exchange import Response
-from roundel.chat.messages import Message, labelled_data
 from roundel.chat.options import ChatOptions
+from roundel.content.messages import Message, labelled_data
 from roundel.errors import UsageError
 from roundel.evaluation.attempts import Attempt, refuse_shared_session
 from roundel.evaluation.cases import as_text

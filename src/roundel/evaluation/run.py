@@ -19,8 +19,8 @@ from msgspec import json, structs
 from roundel._util import run_blocking
 from roundel.agents.agent import Agent
 from roundel.chat.client import ChatClient
-from roundel.chat.exchange import Usage
 from roundel.chat.metering import metering
+from roundel.content.usage import Usage
 from roundel.errors import RoundelError, UsageError
 from roundel.evaluation.attempts import Approve, Attempt, Target, attempt, refuse_shared_session
 from roundel.evaluation.basis import definition_of, field_digests, watched

@@ -1,6 +1,6 @@
 """Serves agents to many tenants."""
 
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import RequestError
 from roundel.hosting.agents import HostedAgent
 from roundel.hosting.auth import ApiKeys, Jwt, SingleUser

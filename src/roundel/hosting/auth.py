@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import UsageError
 from roundel.hosting.claims import CallerReader, Claims, RefusedTokenError
 from roundel.hosting.signing_keys import PublishedKeys, SigningKey

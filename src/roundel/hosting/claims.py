@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import RoundelError, UsageError
 
 log = logging.getLogger("roundel.hosting")

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from starlette.requests import Request
 
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.runtime.services import Scope
 
 

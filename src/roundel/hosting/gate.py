@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from roundel._util import resolved
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.agents import Directory, Mapping, forbidden
 from roundel.hosting.auth import Auth

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.routing import BaseRoute, Router
 
 from roundel.agents.agent import Agent
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import UsageError
 from roundel.hosting.agents import HostedAgent, Mapping, Select, Target, check_name
 from roundel.hosting.auth import Auth
@@ -261,9 +261,9 @@ class Host:
             suggestions: Prompts to offer in an empty conversation.
             demo_keys: API keys by label, for a switch between tenants. Anyone who can load the page gets them.
         """
-        from roundel import console
+        from roundel.hosting.console import routes
 
-        routes = console.routes(
+        console = routes(
             self.gate,
             path,
             authorize=authorize,
@@ -271,7 +271,7 @@ class Host:
             suggestions=suggestions,
             demo_keys=demo_keys or {},
         )
-        self.add_routes(routes)
+        self.add_routes(console)
 
     def map_health(self, path: str = "/health") -> None:
         """Serve `path/live` and `path/ready`, with no auth. Ready means started, not draining, and a working store."""

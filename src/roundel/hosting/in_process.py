@@ -13,11 +13,11 @@ from roundel._util import uninterrupted
 from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.agents.chat_agent import as_agent
 from roundel.chat.ambient import current_context, current_run, within
-from roundel.chat.caller import Caller
 from roundel.chat.client import ChatClient
 from roundel.chat.exchange import Request, Response
-from roundel.chat.messages import Media
 from roundel.chat.updates import Emit
+from roundel.content.caller import Caller
+from roundel.content.messages import Media
 from roundel.errors import UsageError, needs_extra
 from roundel.hosting.host import Host
 from roundel.hosting.media import MediaPolicy

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterable
 
-from roundel.chat.messages import Media, Text
 from roundel.chat.updates import Notice
+from roundel.content.messages import Media, Text
 from roundel.sessions.rows import Mark
 from roundel.sessions.store import SessionStore
 

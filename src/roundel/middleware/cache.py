@@ -11,11 +11,12 @@ from msgspec import Struct, json, structs
 
 from roundel._util import new_id
 from roundel.chat.announcer import Announcer, checked
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Message
+from roundel.chat.exchange import Request, Response
 from roundel.chat.output import OutputFormat, respond_typed
 from roundel.chat.responder import Handler, Middleware, Respond, Responder
 from roundel.chat.updates import Emit, discard
+from roundel.content.messages import Message
+from roundel.content.usage import Usage
 from roundel.errors import OutputError, UsageError
 from roundel.middleware.base import Effects, require_positive
 from roundel.middleware.cache_key import UncacheableError, cache_key, key_prefix

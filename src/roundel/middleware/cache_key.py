@@ -13,11 +13,11 @@ from roundel.agents.chat_agent import ChatAgent
 from roundel.chat.ambient import current_context, current_run
 from roundel.chat.client import ChatClient, DelegatingChatClient, LayeredClient
 from roundel.chat.exchange import Request
-from roundel.chat.messages import Message, Part, ToolCall, ToolResult
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import output_format
-from roundel.chat.pairing import unanswered
 from roundel.chat.responder import Responder
+from roundel.content.messages import Message, Part, ToolCall, ToolResult
+from roundel.content.pairing import unanswered
 from roundel.errors import RoundelError
 from roundel.middleware.base import Reach, is_model
 from roundel.tools.tool import tool_specs

@@ -8,12 +8,13 @@ from msgspec import Struct, structs
 
 from roundel.agents.fitting import SUMMARY_ID, Blocks, HistoryLimit, remember_cut
 from roundel.chat.client import REMOTE_PROVIDER, ChatClient
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Media, Message, Part, Text, ToolCall, ToolResult, labelled_data
+from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
 from roundel.chat.responder import Handler, Respond
 from roundel.chat.tokens import clipped, message_tokens
 from roundel.chat.updates import Emit, discard
+from roundel.content.messages import Media, Message, Part, Text, ToolCall, ToolResult, labelled_data
+from roundel.content.usage import Usage
 from roundel.errors import ContextOverflowError, EmptyReplyError, ProviderError, UsageError
 from roundel.middleware.base import Effects, ModelMiddleware, options_tokens, require_positive
 from roundel.sessions.values import Lasts, Slot

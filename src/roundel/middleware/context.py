@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from roundel._util import resolved
 from roundel.chat.exchange import Request, Response
-from roundel.chat.messages import Message, Messages, labelled_data, to_messages
 from roundel.chat.options import ChatOptions, ToolSpec
-from roundel.chat.pairing import with_background
 from roundel.chat.responder import Handler, Middleware, Respond, Responder
 from roundel.chat.updates import Emit
+from roundel.content.messages import Message, Messages, labelled_data, to_messages
+from roundel.content.pairing import with_background
 from roundel.errors import UsageError
 from roundel.middleware.base import is_model
 from roundel.tools.tool import ToolHook, as_tool

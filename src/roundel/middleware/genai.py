@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 from msgspec import json
 
 from roundel.chat.client import ClientInfo
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Media, Message, Part, ProviderStep, Reasoning, ToolCall, ToolResult
+from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
+from roundel.content.messages import Media, Message, Part, ProviderStep, Reasoning, ToolCall, ToolResult
+from roundel.content.usage import Usage
 
 Attributes = dict[str, Any]
 

@@ -9,9 +9,10 @@ from typing import Any
 from roundel.agents.agent import Agent
 from roundel.chat.ambient import current_run
 from roundel.chat.client import ClientInfo
-from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.exchange import Request, Response
 from roundel.chat.responder import Respond
 from roundel.chat.updates import Emit, Update
+from roundel.content.usage import Usage
 from roundel.errors import needs_extra
 from roundel.middleware import genai
 from roundel.middleware.genai import Attributes

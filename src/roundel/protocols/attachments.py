@@ -6,8 +6,8 @@ from collections.abc import Container, Sequence
 
 from msgspec import structs
 
-from roundel.chat.messages import Media, Message, Part, Text, ToolResult, labelled_data
 from roundel.chat.updates import Emit, Notice
+from roundel.content.messages import Media, Message, Part, Text, ToolResult, labelled_data
 
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/wave": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import structs
 
-from roundel.chat.messages import Message
 from roundel.chat.options import NO_OPTIONS
+from roundel.content.messages import Message
 from roundel.errors import UsageError
 from roundel.protocols.models import EFFORTS, Model
 from roundel.protocols.prompt import Prompt

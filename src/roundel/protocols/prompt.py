@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from roundel.chat.messages import Message, ToolResult
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import OutputFormat
+from roundel.content.messages import Message, ToolResult
 from roundel.errors import UsageError
 from roundel.protocols.models import UNKNOWN, Model
 

@@ -8,8 +8,9 @@ from typing import Any
 from msgspec import Struct, structs
 
 from roundel.chat.builder import ReplyBuilder
-from roundel.chat.exchange import FinishReason, Response, Usage
-from roundel.chat.messages import Citation
+from roundel.chat.exchange import Response
+from roundel.content.messages import Citation, FinishReason
+from roundel.content.usage import Usage
 from roundel.errors import ProviderConnectionError, ProviderError
 from roundel.protocols.failures import UNREADABLE, provider_error
 from roundel.protocols.sse import Event, EventReader

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal, Unpack
 from msgspec import structs
 
 from roundel.chat.builder import ReplyBuilder
-from roundel.chat.exchange import Request, Response, Usage
+from roundel.chat.exchange import Request, Response
+from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.protocols.anthropic.reader import MessagesReader, PausedTurn
 from roundel.protocols.anthropic.request import BINDING_BETA, MEDIA, VERSION, drops_stale_thinking, request_body

@@ -11,9 +11,10 @@ from typing import Any
 
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ChatClient, ClientInfo
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Message
+from roundel.chat.exchange import Request, Response
 from roundel.chat.updates import Emit
+from roundel.content.messages import Message
+from roundel.content.usage import Usage
 from roundel.errors import UsageError, needs_extra
 from roundel.protocols.attachments import fit_attachments
 from roundel.providers.local_prompt import SAY, ActionReader, grammar, transcript, usable_tools

@@ -14,9 +14,9 @@ from typing import Any
 from msgspec import json
 
 from roundel.chat.builder import ReplyBuilder
-from roundel.chat.messages import Message
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import output_format
+from roundel.content.messages import Message
 from roundel.errors import UsageError
 
 ACTION = "Action: "

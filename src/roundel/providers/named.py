@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from roundel import providers
 from roundel.chat.client import ChatClient
 from roundel.errors import UsageError
 from roundel.protocols.servers import SERVERS
+from roundel.providers.anthropic import Anthropic
+from roundel.providers.openai_chat import OpenAIChat
 from roundel.providers.openai_either import openai_client
+from roundel.providers.openai_responses import OpenAIResponses
 
 _OPENAI_NAMES = ("openai", "openai-chat", "openai-responses", "azure", "azure-chat", "azure-responses")
 _THROUGH_LITELLM = {"bedrock": "bedrock/", "vertex": "vertex_ai/", "litellm": ""}
@@ -31,14 +33,18 @@ def client_for(name: str, **settings: Any) -> ChatClient:
             raise UsageError(f"{name!r} names its provider already. Leave out provider={dialect!r}.")
         dialect = provider
     if provider == "local":
-        return providers.Local(model, **settings) if model else providers.Local(**settings)
+        from roundel.providers.local import Local
+
+        return Local(model, **settings) if model else Local(**settings)
     if provider in _THROUGH_LITELLM:
-        return providers.LiteLLM(_THROUGH_LITELLM[provider] + model, **settings)
+        from roundel.providers.litellm import LiteLLM
+
+        return LiteLLM(_THROUGH_LITELLM[provider] + model, **settings)
     if provider == "anthropic":
-        return providers.Anthropic(model, **settings)
+        return Anthropic(model, **settings)
     if api == "responses":
-        return providers.OpenAIResponses(model, provider=dialect, **settings)
+        return OpenAIResponses(model, provider=dialect, **settings)
     if prefix in ("openai", "azure"):
         # With no dialect, the host name picks one: OPENAI_BASE_URL often names another maker's server.
         return openai_client(model, dialect, **settings)
-    return providers.OpenAIChat(model, provider=dialect, **settings)
+    return OpenAIChat(model, provider=dialect, **settings)

@@ -12,11 +12,11 @@ from msgspec import structs
 from roundel.chat.builder import ReplyBuilder, parse_arguments
 from roundel.chat.client import ChatClient
 from roundel.chat.exchange import Request, Response
-from roundel.chat.messages import Message, ProviderStep, Reasoning
 from roundel.chat.output import OutputFormat, output_format
-from roundel.chat.pairing import paired
 from roundel.chat.stops import StoppingBuilder
 from roundel.chat.updates import Emit, Notice, Update
+from roundel.content.messages import Message, ProviderStep, Reasoning
+from roundel.content.pairing import paired
 from roundel.errors import AttachmentRefusedError, ProviderError, UsageError
 from roundel.protocols.attachments import fit_attachments, has_media
 from roundel.protocols.failures import NO_MEDIA, without_attachments

@@ -7,9 +7,9 @@ from typing import Any, cast
 
 from msgspec import Struct, field, json, to_builtins
 
-from roundel.chat.approvals import Approval
-from roundel.chat.exchange import FinishReason, Request, Response
-from roundel.chat.messages import Media, Message, labelled_data
+from roundel.chat.exchange import Request, Response
+from roundel.content.approvals import Approval
+from roundel.content.messages import FinishReason, Media, Message, labelled_data
 from roundel.errors import RemoteAgentError, UsageError, needs_extra
 from roundel.protocols.a2a import messages as wire
 from roundel.protocols.agui.messages import Json

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec import convert
 
 from roundel._util import new_id
-from roundel.chat.messages import Media, Message, Text
 from roundel.chat.updates import Custom, Emit, MessageDone, Notice, TextDelta
+from roundel.content.messages import Media, Message, Text
 from roundel.errors import needs_extra
 from roundel.protocols.a2a import messages as wire
 

@@ -8,11 +8,11 @@ from typing import Any, cast
 from msgspec import Struct, json
 
 from roundel.chat.builder import ReplyBuilder
-from roundel.chat.exchange import FinishReason, Request, Response
-from roundel.chat.messages import Message, ToolCall
+from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ToolSpec
-from roundel.chat.pairing import unanswered
 from roundel.chat.updates import Emit, StateChanged, discard
+from roundel.content.messages import FinishReason, Message, ToolCall
+from roundel.content.pairing import unanswered
 from roundel.errors import ProviderError
 from roundel.protocols.agui.input import read_interrupt, write_answer, write_transcript
 from roundel.protocols.agui.messages import PROTOCOL_VERSION, Json

@@ -11,12 +11,12 @@ from msgspec import Struct, json
 from roundel._util import refuse_blank_credentials, resolved
 from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
-from roundel.chat.approvals import Answer, Approval
 from roundel.chat.client import REMOTE_PROVIDER, ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import output_format
 from roundel.chat.updates import Emit
+from roundel.content.approvals import Answer, Approval
 from roundel.errors import RemoteAgentError, UsageError
 from roundel.sessions.session import Session
 from roundel.sessions.turn import Stage

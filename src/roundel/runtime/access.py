@@ -8,7 +8,7 @@ from typing import Self
 from roundel._util import new_id
 from roundel.agents.agent import Agent
 from roundel.chat.ambient import HostedRun
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import SessionBusyError
 from roundel.runtime.agents import Choice
 from roundel.runtime.erasure import erase_thread
@@ -79,7 +79,7 @@ class Access:
         place = Place(Lease(key, run_id, new_id()), self.caller)
         runtime.open_runs.admit(place)
         # A worker can build only a registered agent.
-        run = Run(runtime, hosted, place, self.choice, None if self.choice.instance else self._queue)
+        run = Run(runtime, hosted, self.scope, place, self.choice, None if self.choice.instance else self._queue)
         try:
             if thread is not None:
                 shelf = await self.shelf(thread)

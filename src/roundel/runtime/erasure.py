@@ -1,6 +1,6 @@
 """Deletes conversations, and every copy of them that a host has made."""
 
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.middleware.cache import erase_cached
 from roundel.runtime.runtime import Runtime
 from roundel.sessions.contents import Shelf

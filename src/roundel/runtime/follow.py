@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from roundel.chat.announcer import spell_out
 from roundel.chat.exchange import Response
-from roundel.chat.messages import Message
 from roundel.chat.updates import MessageDone, StateChanged, TextDelta, Update
+from roundel.content.messages import Message
 from roundel.errors import RequestError
 from roundel.runtime.failures import failed
 from roundel.runtime.feed import Feed

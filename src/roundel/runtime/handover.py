@@ -5,9 +5,9 @@ from typing import Any, Protocol, Self
 
 from msgspec import Struct, json, to_builtins
 
-from roundel.chat.caller import Caller
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import OutputFormat, output_format
+from roundel.content.caller import Caller
 from roundel.errors import UsageError
 from roundel.runtime.order import Order
 from roundel.sessions.rows import Lease, SessionKey, StoredSession

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import LeaseLostError, RequestError, SessionBusyError, StoreError
 from roundel.runtime.limits import Limits
 from roundel.sessions.rows import Changes, Lease, StoredSession

@@ -10,8 +10,8 @@ from typing import Any, TypeVar, get_args
 
 from msgspec import json
 
-from roundel.chat.caller import Caller
-from roundel.chat.exchange import Usage
+from roundel.content.caller import Caller
+from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.runtime.runtime import Runtime
 from roundel.sessions.rows import Filter, RunStatus, UsageField

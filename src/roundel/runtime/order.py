@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from roundel.chat.approvals import Answer
 from roundel.chat.exchange import Response
-from roundel.chat.messages import Message
+from roundel.content.approvals import Answer
+from roundel.content.messages import Message
 from roundel.errors import RequestError
 
 

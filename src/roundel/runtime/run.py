@@ -12,11 +12,12 @@ from roundel.agents.agent import Agent
 from roundel.agents.turn import take_turn
 from roundel.chat.ambient import HostedRun, within
 from roundel.chat.announcer import Announcer
-from roundel.chat.exchange import Request, Response, usage_by_model
-from roundel.chat.messages import Message
+from roundel.chat.exchange import Request, Response
 from roundel.chat.metering import unmetered
 from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.updates import StateChanged, discard
+from roundel.content.messages import Message
+from roundel.content.usage import usage_by_model
 from roundel.errors import EmptyReplyError, LeaseLostError, LimitError, RequestError, StoreError
 from roundel.runtime.agents import Choice
 from roundel.runtime.failures import failed
@@ -27,6 +28,7 @@ from roundel.runtime.leases import Place, Stop
 from roundel.runtime.order import Order
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import saved_end, saved_output
+from roundel.runtime.services import Scope
 from roundel.runtime.updates import Ended, InputStored, Started, Transcript
 from roundel.runtime.usage import Bill
 from roundel.sessions.branches import branch_from
@@ -62,7 +64,9 @@ class Run:
     `hosted` is what tools see of it. `error` is what made it fail, if that happened here.
     """
 
-    def __init__(self, runtime: Runtime, hosted: HostedRun, place: Place, choice: Choice, queue: Queue | None) -> None:
+    def __init__(
+        self, runtime: Runtime, hosted: HostedRun, scope: Scope, place: Place, choice: Choice, queue: Queue | None
+    ) -> None:
         self.hosted = hosted
         self.lease = place.lease
         self.feed = Feed(runtime.limits.stream_bytes)
@@ -72,6 +76,7 @@ class Run:
         self.is_detached = False
         self._on_saved: Callable[[], None] | None = None
         self._runtime = runtime
+        self._scope = scope
         self._place = place
         self._choice = choice
         self._queue = queue
@@ -246,7 +251,7 @@ class Run:
         self.state = State.ENDING
         hosted.has_ended = True
         # Before the last save, so that a commit which fails is this run's stored outcome.
-        errors = await hosted.services.aclose(but=(SessionStore, self._choice.identity))
+        errors = await self._scope.aclose(but=(SessionStore, self._choice.identity))
         if errors and ending.status == "finished":
             ending = self._fail(errors[0])
         ending = structs.replace(ending, usages=usage_by_model(bill.usages))
@@ -254,7 +259,7 @@ class Run:
             ending, response = await self._save_ending(ending, response, bill)
         else:
             await bill.settle()
-        if (errors := await hosted.services.aclose()) and ending.status == "finished":
+        if (errors := await self._scope.aclose()) and ending.status == "finished":
             ending = self._fail(errors[0])
         self.state = State.ENDED
         record = self.record
@@ -321,7 +326,7 @@ class Run:
         if self._handover and self._handover.attempts > ATTEMPTS:
             raise RequestError(500, "run_interrupted", f"The run was interrupted {ATTEMPTS} times, and was given up.")
         await self.session.save(sync=False)  # the attempt must count even if the agent kills this process
-        return await self._choice.build(self.hosted.services)
+        return await self._choice.build(self._scope)
 
     def _on_input(self, messages: Sequence[Message]) -> None:
         session, record = self.session, self.record

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import json
 
 from roundel.chat.ambient import HostMemory
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import RequestError, UsageError
 from roundel.runtime.feeds import Feeds
 from roundel.runtime.handover import Queue

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from roundel.chat.exchange import Response
-from roundel.chat.messages import Message
+from roundel.content.messages import Message
 from roundel.runtime.handover import active_run
 from roundel.runtime.updates import Ended
 from roundel.sessions.contents import Shelf

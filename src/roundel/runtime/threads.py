@@ -13,14 +13,14 @@ from roundel._util import new_id, uninterrupted
 from roundel.agents.agent import Agent
 from roundel.agents.turn import as_new_turn
 from roundel.chat.ambient import current_run
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.caller import Caller
 from roundel.chat.exchange import Request, Response
-from roundel.chat.messages import Message, Messages
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import Value, respond_typed
 from roundel.chat.responder import make_request
 from roundel.chat.updates import Update
+from roundel.content.approvals import Answer, Approval
+from roundel.content.caller import Caller
+from roundel.content.messages import Message, Messages
 from roundel.errors import RequestError, RunError, SessionBusyError, UsageError
 from roundel.runtime.access import Access
 from roundel.runtime.agents import Choice

@@ -8,8 +8,8 @@ from msgspec import Raw, Struct, field, json, structs
 
 from roundel.chat import updates
 from roundel.chat.exchange import Response
-from roundel.chat.messages import Message
 from roundel.chat.updates import SubagentUpdate, Update
+from roundel.content.messages import Message
 from roundel.sessions.runs import Ending
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from roundel._util import new_id
 from roundel.chat.ambient import HostedRun
-from roundel.chat.exchange import Usage
+from roundel.content.usage import Usage
 from roundel.errors import RoundelError
 from roundel.runtime.runtime import Runtime
 from roundel.sessions.rows import UsageRow

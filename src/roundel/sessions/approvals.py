@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct, json
 
-from roundel.chat.approvals import Answer, Approval
+from roundel.content.approvals import Answer, Approval
 from roundel.sessions.entries import FORMAT
 from roundel.sessions.rows import ALWAYS, Row
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Raw, Struct, ValidationError, json, structs
 
-from roundel.chat.messages import Media, Message, Part, ToolResult
+from roundel.content.messages import Media, Message, Part, ToolResult
 from roundel.errors import UsageError
 
 FORMAT = 2

@@ -5,7 +5,7 @@ Messages are addressed by position in the log, since an edit puts one id on two 
 
 from collections.abc import Iterable, Iterator
 
-from roundel.chat.messages import Message
+from roundel.content.messages import Message
 from roundel.sessions.entries import FORMAT, START, Entry, decode_entries
 
 _MESSAGES_IN_ENTRY = 256

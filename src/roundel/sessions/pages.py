@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from roundel.chat.messages import Message
+from roundel.content.messages import Message
 from roundel.sessions.contents import Shelf
 from roundel.sessions.entries import START
 from roundel.sessions.history import History

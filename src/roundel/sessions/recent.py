@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from roundel.chat.messages import Message
+from roundel.content.messages import Message
 from roundel.errors import UsageError
 
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from roundel.chat.exchange import Usage
+from roundel.content.usage import Usage
 
 Table: TypeAlias = Literal["messages", "values", "approvals", "runs", "blobs"]
 LeaseStatus: TypeAlias = Literal["held", "cancelling", "lost"]

@@ -4,7 +4,8 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct, json
 
-from roundel.chat.exchange import FinishReason, Usage
+from roundel.content.messages import FinishReason
+from roundel.content.usage import Usage
 from roundel.sessions.rows import Lease, Row, RunStatus, SessionKey
 
 

@@ -6,9 +6,9 @@ from typing import Any, Self, TypeVar
 
 from msgspec import json
 
-from roundel.chat.approvals import Approval
-from roundel.chat.messages import Message, Messages, to_messages
-from roundel.chat.pairing import results_by_call, unanswered
+from roundel.content.approvals import Approval
+from roundel.content.messages import Message, Messages, to_messages
+from roundel.content.pairing import results_by_call, unanswered
 from roundel.errors import UsageError
 from roundel.sessions.approvals import Approvals, Status
 from roundel.sessions.contents import STATE, Contents

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from roundel.chat.messages import Message
+from roundel.content.messages import Message
 from roundel.sessions.contents import Contents, Shelf
 from roundel.sessions.rows import StoredSession
 from roundel.sessions.session import Session

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from msgspec import structs
 
-from roundel.chat.messages import Message, Part, Reasoning, Text
+from roundel.content.messages import Message, Part, Reasoning, Text
 from roundel.sessions.entries import START
 from roundel.sessions.history import History
 

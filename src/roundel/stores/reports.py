@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, json
 
-from roundel.chat.exchange import Usage
+from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.sessions.rows import (
     Filter,

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 from roundel._util import resolved
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ChatClient, ClientInfo
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Reasoning, ToolCall
+from roundel.chat.exchange import Request, Response
 from roundel.chat.updates import Emit
+from roundel.content.messages import Reasoning, ToolCall
+from roundel.content.usage import Usage
 from roundel.errors import UsageError
 
 Piece: TypeAlias = str | ToolCall | Reasoning | BaseException | asyncio.Event

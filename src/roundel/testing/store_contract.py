@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from roundel._util import new_id
-from roundel.chat.exchange import Usage
+from roundel.content.usage import Usage
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError, UsageError
 from roundel.sessions.rows import (
     ALWAYS,

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias, TypedDict
 
-from roundel.chat.options import ToolSpec
+from roundel.chat.options import Offer, ToolSpec
 from roundel.errors import UsageError
 from roundel.tools.context import ToolContext
 from roundel.tools.injection import Need, taking_turns
@@ -26,7 +26,7 @@ DEFAULT_TIMEOUT = 120.0
 VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-class Tool(ABC):
+class Tool(Offer, ABC):
     """A tool that the agent runs. `@tool` makes one from a function; subclass this for other kinds.
 
     `approval` is True, or a predicate that takes some of the arguments by name, or all of them as `**arguments`.
@@ -119,7 +119,7 @@ class ToolSettings(TypedDict, total=False):
     timeout: float | None
 
 
-class ToolSource(ABC):
+class ToolSource(Offer, ABC):
     """Tools that are looked up at the start of each run, such as an MCP server's."""
 
     known_tools: "Sequence[Tool | ToolSource]" = ()

@@ -5,22 +5,20 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import json
 
 from roundel.chat.ambient import HostedRun, current_run
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.exchange import Usage
-from roundel.chat.messages import ToolCall
+from roundel.chat.exchange import Hook
 from roundel.chat.updates import Custom, Emit, Progress, StateChanged, StepFinished, StepStarted, Update
+from roundel.content.approvals import Answer, Approval
+from roundel.content.caller import Caller
+from roundel.content.messages import ToolCall
+from roundel.content.usage import Usage
 from roundel.errors import RoundelError
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
-
-if TYPE_CHECKING:
-    from roundel.chat.caller import Caller
-    from roundel.tools.tool import ToolHook
 
 WORKSPACES = Slot("calls", Session, Lasts.TURN)
 
@@ -49,7 +47,7 @@ class ToolContext:
         emit: Emit,
         *,
         resume: Sequence[Answer] = (),
-        hooks: "Sequence[ToolHook]" = (),
+        hooks: Sequence[Hook] = (),
         result_id: str | None = None,
     ) -> None:
         self.result_id = result_id or idempotency_key
@@ -73,7 +71,7 @@ class ToolContext:
         self.session.state = value
 
     @property
-    def caller(self) -> "Caller | None":
+    def caller(self) -> Caller | None:
         """Who the hosted run is for."""
         return self.run.caller if self.run else None
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 from roundel.chat.ambient import current_run, holding
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import ToolError, UsageError
 from roundel.tools.annotations import is_subclass, unwrapped
 from roundel.tools.callables import held_by

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.tools.annotations import fields_of, is_alias, is_subclass
 from roundel.tools.injection import FromHost
 

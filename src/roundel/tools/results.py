@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from roundel.chat.messages import Media, Text, ToolCall, ToolResult
+from roundel.content.messages import Media, Text, ToolCall, ToolResult
 from roundel.errors import ToolError
 from roundel.tools.values import JsonWriter
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NotRequired
 
 from typing_extensions import TypedDict, is_typeddict
 
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import UsageError
 from roundel.tools.annotations import UnknownNameError, fields_of, for_pydantic, is_subclass, resolve, unwrapped
 from roundel.tools.callables import enclosing_class, layers_of, name_of, parameter_names, parameters_of

@@ -1,10 +1,10 @@
 """Turns the entries of a `tools` list into a run's tools."""
 
 import types
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from roundel.chat.options import ToolSpec
+from roundel.chat.options import ToolLike, ToolSpec
 from roundel.errors import UsageError
 from roundel.tools.base import VALID_NAME, Arguments, Tool, ToolHook, ToolSettings, ToolSource
 from roundel.tools.function import FunctionTool
@@ -23,9 +23,6 @@ __all__ = [
     "resolve_tools",
     "tool_specs",
 ]
-
-ToolLike: TypeAlias = Callable[..., Any] | Tool | ToolSpec | ToolSource | dict[str, Any]
-"""What a `tools` list may hold."""
 
 
 def as_tool(given: ToolLike) -> Tool | ToolSpec | ToolSource:

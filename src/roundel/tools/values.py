@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from roundel.chat.messages import Media, Text
+from roundel.content.messages import Media, Text
 from roundel.errors import ToolError
 
 log = logging.getLogger("roundel.tools")

@@ -13,7 +13,7 @@ from typing import Any, Never, Protocol, TypeAlias, TypeVar
 from msgspec import Raw
 
 from roundel.chat.ambient import holding, is_held
-from roundel.chat.approvals import Approval
+from roundel.content.approvals import Approval
 from roundel.errors import LeaseLostError, LimitError, StoreError, UsageError
 from roundel.sessions.session import Session
 from roundel.tools.context import Paused

@@ -16,13 +16,14 @@ from roundel._util import new_id
 from roundel.agents.agent import Agent
 from roundel.agents.children import run_child
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Message, Messages, Part, Text, to_messages
+from roundel.chat.exchange import Request, Response
 from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.outcome import outcome_of
 from roundel.chat.output import describe_problems, respond_typed
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import Message, Messages, Part, Text, to_messages
+from roundel.content.usage import Usage
 from roundel.errors import EmptyReplyError, OutputError, ToolError, UsageError
 from roundel.sessions.approvals import Status
 from roundel.sessions.session import Session

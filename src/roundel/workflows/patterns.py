@@ -11,9 +11,9 @@ from pydantic import create_model
 from roundel.agents.agent import Agent
 from roundel.agents.subagent import tool_name
 from roundel.chat.exchange import Response
-from roundel.chat.messages import Message, labelled_data
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.outcome import outcome_of
+from roundel.content.messages import Message, labelled_data
 from roundel.errors import LimitError, OutputError, UsageError
 from roundel.workflows.flow import Flow
 from roundel.workflows.workflow import Workflow

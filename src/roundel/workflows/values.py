@@ -12,7 +12,7 @@ from msgspec import Struct, structs, to_builtins
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from roundel.chat.messages import Message
+from roundel.content.messages import Message
 
 GENERATED_ID = re.compile("[0-9a-f]{24}")
 """The form of the id that a message gets by default."""

@@ -12,11 +12,12 @@ from pydantic_core import to_jsonable_python
 from roundel._util import new_id
 from roundel.agents.agent import Agent
 from roundel.agents.turn import UNFINISHED, for_model
-from roundel.chat.approvals import Answer
-from roundel.chat.exchange import Request, Response, Usage
-from roundel.chat.messages import Media, Message, Text
+from roundel.chat.exchange import Request, Response
 from roundel.chat.output import OutputFormat, respond_typed
 from roundel.chat.updates import Emit, MessageDone
+from roundel.content.approvals import Answer
+from roundel.content.messages import Media, Message, Text
+from roundel.content.usage import Usage
 from roundel.errors import OutputError, ProviderError, UsageError
 from roundel.sessions.approvals import Status
 from roundel.sessions.session import Session

@@ -96,8 +96,9 @@ async def test_a_killed_workers_runs_finish_by_themselves_with_no_finished_step_
     assert {(job["tenant"], job["claims"]["plan"]) for job in jobs} == {("acme", "gold"), ("globex", "gold")}
     assert "private words" not in str(rows)
     for tenant, other in (both, both[::-1]):
+        bodies = " UNION ALL ".join(f"SELECT body FROM roundel_{table}" for table in ("messages", "values", "runs"))
         thread = postgres.sql(
-            "SELECT convert_from(body, 'UTF8') FROM roundel_values UNION ALL SELECT convert_from(body, 'UTF8') FROM roundel_runs",
+            f"SELECT convert_from(body, 'UTF8') FROM ({bodies}) AS b",
             f"{shop.url}_{tenant}",
         )
         assert "private words" in thread and other not in thread

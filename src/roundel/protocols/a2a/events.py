@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from roundel._util import new_id
 from roundel.chat import updates as u
-from roundel.chat.messages import Media, Message
+from roundel.content.messages import Media, Message
 from roundel.protocols.a2a.messages import write_parts
 from roundel.protocols.agui.messages import Json
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeAlias, cast
 
 from msgspec import UNSET, Meta, Struct, convert, json
 
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.messages import Media, MediaKind, Text, ToolCall
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import Media, MediaKind, Text, ToolCall
 from roundel.protocols.agui.incoming import Interrupt
 from roundel.protocols.agui.input import read_interrupt
 from roundel.protocols.agui.messages import Json, write_interrupt

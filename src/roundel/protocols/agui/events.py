@@ -8,8 +8,8 @@ from msgspec import json
 
 from roundel.chat import updates as u
 from roundel.chat.announcer import Announcer
-from roundel.chat.approvals import Approval
-from roundel.chat.messages import Event, Message
+from roundel.content.approvals import Approval
+from roundel.content.messages import Event, Message
 from roundel.protocols.agui.messages import (
     PROTOCOL_VERSION,
     Json,

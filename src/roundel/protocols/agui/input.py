@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
 from roundel._util import new_id
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.messages import Message, Reasoning, ToolCall
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import Message, Reasoning, ToolCall
 from roundel.protocols.agui.incoming import Interrupt
 from roundel.protocols.agui.messages import Json, write_messages
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, cast
 
 from msgspec import Raw, Struct
 
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.exchange import Usage
-from roundel.chat.messages import Event, Media, MediaKind, Message, Reasoning, Text, ToolResult
-from roundel.chat.pairing import results_by_call
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import Event, Media, MediaKind, Message, Reasoning, Text, ToolResult
+from roundel.content.pairing import results_by_call
+from roundel.content.usage import Usage
 from roundel.sessions.session import Session
 
 Json = dict[str, Any]

@@ -9,8 +9,8 @@ from msgspec import DecodeError, convert
 from roundel._util import new_id
 from roundel.chat import updates as u
 from roundel.chat.builder import Draft
-from roundel.chat.exchange import Usage
-from roundel.chat.messages import Message
+from roundel.content.messages import Message
+from roundel.content.usage import Usage
 from roundel.errors import RemoteAgentError
 from roundel.protocols.agui import incoming as e
 from roundel.protocols.agui.incoming import log

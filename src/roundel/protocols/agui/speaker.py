@@ -13,8 +13,8 @@ from msgspec import convert, structs
 
 from roundel.chat import updates as u
 from roundel.chat.builder import Draft, ReplyBuilder, parse_arguments
-from roundel.chat.exchange import FinishReason, Request
-from roundel.chat.messages import Media, Message, Text, ToolResult
+from roundel.chat.exchange import Request
+from roundel.content.messages import FinishReason, Media, Message, Text, ToolResult
 from roundel.protocols.agui.incoming import ListedCall, ListedMessage, log
 from roundel.protocols.agui.messages import InputPart, Json, read_part
 

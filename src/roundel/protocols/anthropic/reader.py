@@ -6,8 +6,9 @@ from typing import Any
 from msgspec import Struct, convert, json
 
 from roundel.chat.builder import Draft, ReplyBuilder, parse_arguments
-from roundel.chat.exchange import FinishReason, Response, Usage
-from roundel.chat.messages import Citation, ProviderStep
+from roundel.chat.exchange import Response
+from roundel.content.messages import Citation, FinishReason, ProviderStep
+from roundel.content.usage import Usage
 from roundel.errors import ProviderError
 from roundel.protocols.failures import UNREADABLE, provider_error
 from roundel.protocols.prompt import Json

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from roundel.chat.messages import Media, Message, Part, ProviderStep, Reasoning, Text, ToolCall, ToolResult
+from roundel.content.messages import Media, Message, Part, ProviderStep, Reasoning, Text, ToolCall, ToolResult
 from roundel.protocols.prompt import Json, wire_id, wire_name
 
 THINKING = ("thinking", "redacted_thinking")

@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec import Struct, to_builtins
 
-from roundel.chat.messages import Media, Message, Part, Reasoning, Text, ToolCall
 from roundel.chat.options import ToolSpec
 from roundel.chat.output import OutputFormat, output_format
 from roundel.chat.think_tags import CLOSING, OPENING
+from roundel.content.messages import Media, Message, Part, Reasoning, Text, ToolCall
 from roundel.protocols.attachments import AUDIO_FORMATS, url_of
 from roundel.protocols.models import Model, model_named
 from roundel.protocols.prompt import TOOL_MODES, Json, Prompt, result_text, wire_id, wire_name

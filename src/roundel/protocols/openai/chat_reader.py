@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, convert, json
 
 from roundel.chat.builder import Draft, ReplyBuilder, parse_arguments
-from roundel.chat.exchange import FinishReason
+from roundel.content.messages import FinishReason
 from roundel.errors import ProviderError
 from roundel.protocols.failures import UNREADABLE, provider_error
 from roundel.protocols.prompt import Json

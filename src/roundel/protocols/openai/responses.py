@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from roundel.chat.messages import Media, Part, ProviderStep, Reasoning, Text, ToolCall, ToolResult
 from roundel.chat.output import output_format
+from roundel.content.messages import Media, Part, ProviderStep, Reasoning, Text, ToolCall, ToolResult
 from roundel.protocols.attachments import url_of
 from roundel.protocols.models import Model, model_named
 from roundel.protocols.openai.chat import function_of, json_schema_format

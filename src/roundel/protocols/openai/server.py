@@ -9,10 +9,10 @@ from msgspec import Meta, Struct, ValidationError, convert
 
 from roundel.chat.builder import parse_arguments
 from roundel.chat.exchange import Response
-from roundel.chat.messages import Media, MediaKind, Message, Text, ToolCall, ToolResult
 from roundel.chat.options import ToolSpec
 from roundel.chat.output import OutputFormat
 from roundel.chat.updates import MessageDone, TextDelta, Update
+from roundel.content.messages import Media, MediaKind, Message, Text, ToolCall, ToolResult
 from roundel.errors import RequestError
 from roundel.sessions.runs import Ending
 from roundel.tools.tool import VALID_NAME

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, json
 
 from roundel.chat.exchange import Response
-from roundel.chat.messages import Message, Part, Text, ToolCall
 from roundel.chat.options import ChatOptions
+from roundel.content.messages import Message, Part, Text, ToolCall
 from roundel.protocols.openai import server as shared
 from roundel.protocols.openai.server import Admit, AnswerWriter, Json
 from roundel.sessions.runs import Ending

@@ -4,8 +4,9 @@ from typing import Any
 
 from msgspec import json
 
-from roundel.chat.approvals import Approval
-from roundel.chat.exchange import Response, Usage
+from roundel.chat.exchange import Response
+from roundel.content.approvals import Approval
+from roundel.content.usage import Usage
 from roundel.protocols.openai.server import AnswerWriter, Json, ending_error
 from roundel.sessions.runs import Ending
 

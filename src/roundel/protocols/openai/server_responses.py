@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from roundel.chat.approvals import Answer
-from roundel.chat.messages import Message, Part, Text
 from roundel.chat.options import ChatOptions
+from roundel.content.approvals import Answer
+from roundel.content.messages import Message, Part, Text
 from roundel.protocols.openai import server as shared
 from roundel.protocols.openai.server import Admit, Json, ParameterError, unsupported
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from roundel._util import new_id
 from roundel.agents.agent import Agent
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import StoreError, UsageError
 from roundel.runtime import leases
 from roundel.runtime.durable.worker import Worker

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import DecodeError, json
 
-from roundel.chat.messages import Media, Text
+from roundel.content.messages import Media, Text
 from roundel.errors import ToolError, needs_extra
 from roundel.tools.tool import VALID_NAME
 

@@ -7,7 +7,7 @@ from msgspec import json
 
 from roundel._util import refuse_blank_credentials, resolved
 from roundel.chat.ambient import HostedRun
-from roundel.chat.caller import Caller
+from roundel.content.caller import Caller
 from roundel.errors import UsageError, needs_extra
 
 with needs_extra("mcp"):

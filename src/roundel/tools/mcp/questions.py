@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct, structs
 
 from roundel._util import new_id
-from roundel.chat.approvals import Answer, Approval
+from roundel.content.approvals import Answer, Approval
 from roundel.errors import ToolError, needs_extra
 from roundel.tools.context import Paused
 from roundel.tools.mcp.content import schema_problem

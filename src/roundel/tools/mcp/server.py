@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, Unpack
 from urllib.parse import urlsplit
 
-from roundel.chat.caller import Caller
-from roundel.chat.messages import Media, Message, Text
+from roundel.content.caller import Caller
+from roundel.content.messages import Media, Message, Text
 from roundel.errors import ToolError, UsageError, needs_extra
 from roundel.tools.base import DEFAULT_TIMEOUT, Arguments, Gate, Tool, ToolSettings, ToolSource
 from roundel.tools.function import FunctionTool

@@ -15,7 +15,7 @@ from a2a.utils import errors
 from a2a.utils.proto_utils import validate_proto_required_fields
 
 from roundel import Agent, Media, Message, Response, as_agent, tool
-from roundel.chat.approvals import Approval
+from roundel.content.approvals import Approval
 from roundel.errors import UsageError
 from roundel.hosting import Caller, Host, Limits
 from roundel.stores import MemoryStore

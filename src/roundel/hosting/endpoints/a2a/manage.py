@@ -6,8 +6,8 @@ import time
 from starlette.responses import Response
 
 from roundel._util import new_id
-from roundel.chat.messages import Message
-from roundel.chat.pairing import unanswered
+from roundel.content.messages import Message
+from roundel.content.pairing import unanswered
 from roundel.hosting.endpoints.a2a.rpc import Call, protocol_error
 from roundel.hosting.endpoints.a2a.stream import TaskStream
 from roundel.hosting.endpoints.a2a.tasks import CANCELED, INPUT_REQUIRED, VIA, WORKING, Note, TaskId, Tasks, read_tasks

@@ -5,9 +5,9 @@ import hashlib
 from msgspec import UNSET, json, to_builtins
 from starlette.responses import Response
 
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.messages import Media, Message, Text, labelled_data
 from roundel.chat.updates import Notice
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import Media, Message, Text, labelled_data
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.a2a.manage import whole_stream
 from roundel.hosting.endpoints.a2a.rpc import Call, invalid_params, protocol_error

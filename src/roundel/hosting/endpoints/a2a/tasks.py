@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct, convert
 
-from roundel.chat.approvals import Answer, Approval
-from roundel.chat.messages import Text
+from roundel.content.approvals import Answer, Approval
+from roundel.content.messages import Text
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.a2a.rpc import protocol_error
 from roundel.protocols.a2a.events import write_artifact

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from roundel.agents.resumes import led_to
 from roundel.chat.announcer import Announcer
-from roundel.chat.messages import Message
 from roundel.chat.updates import Update
+from roundel.content.messages import Message
 from roundel.hosting.endpoints.agui.reading import Asked
 from roundel.protocols.agui.messages import RunInput
 from roundel.runtime.updates import Transcript

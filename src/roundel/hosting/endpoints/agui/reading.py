@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from roundel.agents.resumes import load_records, stretch_of
-from roundel.chat.approvals import Answer
-from roundel.chat.messages import Media, Message, Text, ToolResult, labelled_data
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
 from roundel.chat.updates import Notice
+from roundel.content.approvals import Answer
+from roundel.content.messages import Media, Message, Text, ToolResult, labelled_data
 from roundel.hosting.endpoints.agui.reconcile import reconcile
 from roundel.hosting.endpoints.agui.stream import VIA
 from roundel.hosting.gate import Visit

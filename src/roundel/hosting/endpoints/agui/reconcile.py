@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from roundel.agents.open_calls import callers_calls
 from roundel.agents.turn import UNFINISHED
-from roundel.chat.messages import Message, Text
+from roundel.content.messages import Message, Text
 from roundel.protocols.agui.messages import InputMessage, RunInput, read_part
 from roundel.runtime.limits import invalid
 from roundel.sessions.history import History

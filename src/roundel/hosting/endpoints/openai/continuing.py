@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from typing import NamedTuple
 
 from roundel._util import new_id
-from roundel.chat.approvals import Answer
+from roundel.content.approvals import Answer
 from roundel.errors import SessionBusyError, SessionDeletedError
 from roundel.hosting.endpoints.openai.records import VIA, Address, end_position, ended_response, note_of
 from roundel.protocols.openai.server import Json, ParameterError

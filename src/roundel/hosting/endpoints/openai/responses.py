@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack
 
 from starlette.responses import Response
 
-from roundel.chat.messages import Message
 from roundel.chat.updates import Notice
+from roundel.content.messages import Message
 from roundel.hosting.endpoints.openai import common
 from roundel.hosting.endpoints.openai.continuing import Previous, check_answers, find_start
 from roundel.hosting.endpoints.openai.records import VIA, Address, Note, digest

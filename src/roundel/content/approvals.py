@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from roundel._util import new_id
-from roundel.chat.messages import ToolCall
+from roundel.content.messages import ToolCall
 from roundel.errors import UsageError
 
 

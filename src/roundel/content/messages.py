@@ -10,6 +10,7 @@ from roundel._util import new_id
 from roundel.errors import UsageError
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+FinishReason: TypeAlias = Literal["stop", "length", "refusal", "tool_calls", "approval", "empty"]
 MediaKind: TypeAlias = Literal["image", "audio", "video", "document"]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -10,7 +10,7 @@ from roundel.cli.demo.desk import create_desk
 from roundel.hosting import ApiKeys, Caller, Host
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
-from tests.console.driving import answers, button, field, local, opened, repeat_result, say, sign_in
+from tests.hosting.console.driving import answers, button, field, local, opened, repeat_result, say, sign_in
 from tests.support.serving import until
 
 pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="module")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from roundel.chat.messages import Message, ToolCall, ToolResult
+from roundel.content.messages import Message, ToolCall, ToolResult
 
 NO_RESULT = "There is no result for this call: outcome unknown. It may or may not have taken effect."
 

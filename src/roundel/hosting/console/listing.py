@@ -9,8 +9,8 @@ from starlette.routing import Match, Route, compile_path
 from starlette.types import Message
 
 from roundel.agents.agent import Agent
-from roundel.console.responses import respond
 from roundel.hosting.agents import Mapping
+from roundel.hosting.console.responses import respond
 from roundel.hosting.gate import Endpoint, Visit
 from roundel.runtime.agents import Choice
 

@@ -10,11 +10,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from roundel.console.listing import list_agents
-from roundel.console.markdown import render_markdown
-from roundel.console.responses import respond
 from roundel.errors import UsageError
-from roundel.hosting import ApiKeys, Jwt, agents
+from roundel.hosting.agents import Mapping as PathMapping
+from roundel.hosting.auth import ApiKeys, Jwt
+from roundel.hosting.console.listing import list_agents
+from roundel.hosting.console.markdown import render_markdown
+from roundel.hosting.console.responses import respond
 from roundel.hosting.context import Authorize
 from roundel.hosting.gate import Endpoint, Gate
 
@@ -37,7 +38,7 @@ def routes(
     for each in (path, *agent_paths):
         if not each.startswith("/") or "{" in each:
             raise UsageError(f'A path for the console begins with "/" and has no parameters, unlike {each!r}.')
-    mapping = agents.Mapping("Console", path.rstrip("/"), authorize=authorize)
+    mapping = PathMapping("Console", path.rstrip("/"), authorize=authorize)
     settings = {
         "needsKey": isinstance(gate.auth, ApiKeys | Jwt),
         "demoKeys": list(demo_keys.items()),

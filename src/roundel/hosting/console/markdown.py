@@ -14,7 +14,7 @@ from msgspec import Struct, json
 from starlette.responses import Response
 
 from roundel._util import thread_pool
-from roundel.console.responses import respond
+from roundel.hosting.console.responses import respond
 from roundel.hosting.gate import Visit
 from roundel.runtime.limits import invalid
 

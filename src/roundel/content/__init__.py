@@ -1,0 +1,1 @@
+"""What conversations are made of: messages, approvals, usage, and who is calling."""
