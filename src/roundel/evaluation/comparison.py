@@ -3,14 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from msgspec import Struct
 
-from roundel.evaluation.results import Z_95, Result, visible
-
-if TYPE_CHECKING:
-    from roundel.evaluation.report import Report
+from roundel.evaluation.results import Z_95, Result, Scoresheet, visible
 
 Attempts: TypeAlias = Sequence[Result]
 """The repeats of one case."""
@@ -82,7 +79,7 @@ class Comparison(Struct, frozen=True):
         )
 
 
-def compare(now: "Report", earlier: "Report") -> Comparison:
+def compare(now: Scoresheet, earlier: Scoresheet) -> Comparison:
     """What changed from `earlier` to `now`."""
     checks = _shared_checks(now, earlier)
     cases = _Pairing(now.results, earlier.results)
@@ -119,7 +116,7 @@ def compare(now: "Report", earlier: "Report") -> Comparison:
     )
 
 
-def _shared_checks(now: "Report", earlier: "Report") -> dict[str, str]:
+def _shared_checks(now: Scoresheet, earlier: Scoresheet) -> dict[str, str]:
     """Each check's earlier name. Two of one kind are numbered by their order, so the names can differ."""
     if not (now.definitions and earlier.definitions):
         return {name: name for name in now.evaluators if name in earlier.evaluators}

@@ -5,9 +5,8 @@ from html import escape
 from importlib.resources import files
 from statistics import median
 
-from roundel.evaluation.comparison import Comparison
-from roundel.evaluation.report import Report
-from roundel.evaluation.results import Rate, Result, percent, visible
+from roundel.evaluation.comparison import Comparison, compare
+from roundel.evaluation.results import Rate, Result, Scoresheet, percent, visible
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _ORDER = {"error": 0, "failed": 1, "passed": 2}
@@ -21,12 +20,12 @@ _FILTERS = {
 }
 
 
-def page(report: Report, baseline: Report | None) -> str:
+def page(report: Scoresheet, baseline: Scoresheet | None) -> str:
     comparison = None
     since = ""
     earlier: dict[str, Rate] = {}
     if baseline:
-        comparison = report.compare(baseline)
+        comparison = compare(report, baseline)
         paragraphs = "".join(f"<p>{_text(line)}</p>" for line in str(comparison).splitlines())
         since = f"<section><h2>Since {_date(baseline)}</h2>{paragraphs}</section>"
         earlier = _earlier_rates(baseline, comparison)
@@ -57,7 +56,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _date(report: Report) -> str:
+def _date(report: Scoresheet) -> str:
     return _text(f"{report.started[:16].replace('T', ' ')} UTC")
 
 
@@ -69,7 +68,7 @@ def _interval(rate: Rate) -> str:
     return f"{percent(rate.low)} to {percent(rate.high)}"
 
 
-def _tiles(report: Report) -> str:
+def _tiles(report: Scoresheet) -> str:
     overall = report.overall
     times = [result.seconds for result in report.results if result.output is not None]
     tokens = sum(result.tokens + result.judge_tokens for result in report.results)
@@ -88,7 +87,7 @@ def _tiles(report: Report) -> str:
     return "".join(f"<div><span>{name}</span><b>{value}</b><span>{note}</span></div>" for name, value, note in tiles)
 
 
-def _earlier_rates(baseline: Report, comparison: Comparison) -> dict[str, Rate]:
+def _earlier_rates(baseline: Scoresheet, comparison: Comparison) -> dict[str, Rate]:
     """Those that measure the same as this run's, by this run's names."""
     rates = baseline.rates
     earlier = {name: rates[old_name] for name, old_name in comparison.checks.items()}
@@ -97,7 +96,7 @@ def _earlier_rates(baseline: Report, comparison: Comparison) -> dict[str, Rate]:
     return earlier
 
 
-def _chart(report: Report, earlier: dict[str, Rate]) -> str:
+def _chart(report: Scoresheet, earlier: dict[str, Rate]) -> str:
     rows = []
     for name, rate in {"overall": report.overall, **report.rates}.items():
         before = earlier.get(name)
@@ -127,7 +126,7 @@ def _bar(rate: Rate, kind: str, y: int) -> str:
     return f'<g class="{kind}">{line}<circle cx="{rate.rate:.2%}" cy="{y}" r="5"/></g>'
 
 
-def _cases(report: Report, comparison: Comparison | None) -> str:
+def _cases(report: Scoresheet, comparison: Comparison | None) -> str:
     moves = dict.fromkeys(comparison.worse, "worse") | dict.fromkeys(comparison.better, "better") if comparison else {}
     statuses = Counter(result.status for result in report.results)
     counts = {"all": f"{len(report.results):,}"} | {status: f"{count:,}" for status, count in statuses.items()}

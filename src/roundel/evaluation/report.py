@@ -9,6 +9,7 @@ from msgspec import DecodeError, Struct, json, structs
 from roundel.errors import UsageError
 from roundel.evaluation.comparison import Comparison, compare
 from roundel.evaluation.errors import ThresholdError
+from roundel.evaluation.page import page
 from roundel.evaluation.results import Rate, Result, percent, rate_of, visible
 
 _SHOWN = 10
@@ -116,8 +117,6 @@ class Report(Struct, frozen=True):
 
     def to_html(self, baseline: "Report | None" = None) -> str:
         """One page that loads nothing and runs no script."""
-        from roundel.evaluation.page import page
-
         return page(self, baseline)
 
     def save(self, path: str | os.PathLike[str], *, baseline: "Report | None" = None) -> None:

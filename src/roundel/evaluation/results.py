@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -75,6 +75,26 @@ class Rate(Struct, frozen=True):
     rate: float
     low: float
     high: float
+
+
+class Scoresheet(Protocol):
+    """What a comparison and the HTML page read of a `Report`."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def started(self) -> str: ...
+    @property
+    def evaluators(self) -> list[str]: ...
+    @property
+    def definitions(self) -> dict[str, list[str]]: ...
+    @property
+    def results(self) -> list[Result]: ...
+    @property
+    def overall(self) -> Rate: ...
+    @property
+    def rates(self) -> dict[str, Rate]: ...
+    def label(self, result: Result) -> str: ...
 
 
 def rate_of(outcomes: Sequence[tuple[str, str]]) -> Rate:
