@@ -5,8 +5,8 @@ import pytest
 
 from roundel import SessionKey
 from roundel.hosting import Caller, Host, SingleUser
-from roundel.sessions.rows import Lease
-from roundel.stores import SqliteStore
+from roundel.stores import Lease, SqliteStore
+from tests.stores.rows import values
 
 ADA, BO = '["acme","ada"]', '["globex","bo"]'
 
@@ -46,7 +46,7 @@ async def test_all_of_an_owners_threads_are_reached_and_the_hosts_own_records_ar
     async def add(number):
         lease = Lease(SessionKey(ADA, "echo", str(number)), "run", str(number))
         await store.acquire(lease, 60)
-        await store.save(lease, {"state": b"{}"}, release=True)
+        await store.save(lease, values({"state": b"{}"}), release=True)
 
     await asyncio.gather(*map(add, range(201)))
     host = Host(auth=SingleUser(), store=store)

@@ -6,13 +6,13 @@ from contextlib import aclosing
 
 import pytest
 
-from roundel import SessionKey
+from roundel import SessionKey, Usage
 from roundel.errors import SessionDeletedError
-from roundel.sessions.rows import Lease
-from roundel.stores import PostgresStore, SqliteStore
+from roundel.stores import Changes, Filter, Lease, Mark, PostgresStore, Row, SqliteStore, UsageRow
 from roundel.stores.copy import copy_sessions
 from roundel.testing import call
 from tests.hosting.endpoints.agui.desk import Desk
+from tests.stores.rows import bodies, values
 from tests.support.agui import approve, user
 
 pytestmark = pytest.mark.xdist_group("postgres")
@@ -25,7 +25,7 @@ def key(thread):
 async def write(store, thread, changes, release=True):
     await asyncio.sleep(0.003)  # SQLite's clock counts milliseconds
     await store.acquire(lease := Lease(key(thread), "run", uuid.uuid4().hex), 600)
-    await store.save(lease, changes, title=f"About {thread}", sync=False, release=release)
+    await store.save(lease, values(changes, title=f"About {thread}"), sync=False, release=release)
     return lease
 
 
@@ -34,7 +34,7 @@ async def copy(source, target):
 
 
 async def records(store, thread):
-    return (await store.get_session(key(thread))).records
+    return bodies(await store.get_session(key(thread)))
 
 
 def command(*urls):
@@ -59,6 +59,42 @@ async def test_records_titles_times_and_deletions_arrive(stores):
     with pytest.raises(SessionDeletedError):
         await write(target, "7", {})
     assert await copy(source, target) == {"unchanged": 211}
+
+
+async def test_every_table_of_a_thread_arrives_with_its_owner_and_its_runs_times(stores):
+    source, target = stores
+    rows = [
+        Row("messages", "0", 0, b"a", "r0", 3),
+        Row("values", "state", 0, b"b", "branch", 2),
+        Row("approvals", "x", 0, b"c", "closed"),
+        Row("runs", "r0", 0, b"d", "finished"),
+        Row("blobs", "image", 0, b"e"),
+    ]
+    await source.acquire(lease := Lease(key("t"), "r0", "token"), 600)
+    await source.save(lease, Changes(rows, horizon=1, listed=False, tenant="acme", user="ada"), release=True)
+    await source.rename(key("t"), "Mine")
+    await copy(source, target)
+    assert [found for row in rows for found in await target.read(key("t"), row.table)] == rows
+    assert await target.get_session(key("t")) == await source.get_session(key("t"))
+    adas = Filter(tenant="acme", user="ada", listed=False)
+    assert await target.find_sessions(adas) == await source.find_sessions(adas) != ([], None)
+    assert await target.find_runs(adas) == await source.find_runs(adas) != ([], None)
+
+
+async def test_usage_and_marks_arrive_once_and_an_erased_name_stays_erased(stores):
+    source, target = stores
+    users = ["ada", "bob", "cy"] * 70
+    usage = Usage(10, 2, provider="p", model="m")
+    await source.add_usage([UsageRow(str(n), 1.5, "acme", name, "support", "r", usage) for n, name in enumerate(users)])
+    await source.put_mark(Mark("file", "acme", "file-1"))
+    await write(source, "t", {"a": b"1"})
+    await copy(source, target)
+    await source.unname_usage("acme", "ada")
+    await target.unname_usage("acme", "bob")
+    await copy(source, target)
+    sums = await target.sum_usage(Filter(tenant="acme"), ["user", "model"])
+    assert {each.group: each.usage.input_tokens for each in sums} == {(None, "m"): 1400, ("cy", "m"): 700}
+    assert await target.find_marks("file", "acme") == ["file-1"]
 
 
 async def test_a_rerun_brings_changes_and_keeps_what_is_newer_in_the_target(stores):
@@ -87,7 +123,7 @@ async def test_threads_with_a_live_run_are_left_for_the_next_copy(stores):
     assert await copy(source, target) == {"busy": 2}
     await asyncio.sleep(0.003)
     for store, lease in ((source, ours), (target, theirs)):
-        await store.save(lease, {"b": b"2"}, release=True)
+        await store.save(lease, values({"b": b"2"}), release=True)
     assert await copy(source, target) == {"copied": 1, "newer": 1}
     assert await records(target, "ours") == {"a": b"1", "b": b"2"}
     assert await records(target, "theirs") == {"a": b"live", "b": b"2"}
@@ -102,7 +138,7 @@ async def test_a_last_save_in_the_same_tick_as_the_one_that_was_copied_is_fetche
     lease = await write(source, "t", {"a": b"1"}, release=False)
     await source.transact(stop_the_clock, "write")
     await copy(source, target)
-    await source.save(lease, {"b": b"2"}, release=True)
+    await source.save(lease, values({"b": b"2"}), release=True)
     await source.transact(stop_the_clock, "write")
     assert await copy(source, target) == {"copied": 1}
     assert await records(target, "t") == {"a": b"1", "b": b"2"}

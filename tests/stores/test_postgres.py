@@ -10,11 +10,11 @@ import pytest
 
 from roundel import SessionKey
 from roundel.errors import LeaseLostError, StoreError, UsageError
-from roundel.sessions.rows import Lease
-from roundel.stores import PostgresStore, store_from_url
-from roundel.testing import StoreContract
+from roundel.stores import Lease, PostgresStore, store_from_url
+from roundel.testing import HostStoreContract
 from tests.hosting.endpoints.agui.desk import Desk
 from tests.hosting.endpoints.agui.machine import check_conversations
+from tests.stores.rows import bodies, values
 from tests.support.agui import user
 from tests.support.postgres import running_postgres
 from tests.support.serving import until
@@ -22,13 +22,13 @@ from tests.support.serving import until
 pytestmark = pytest.mark.xdist_group("postgres")
 
 
-class TestPostgresStore(StoreContract):
+class TestPostgresStore(HostStoreContract):
     @pytest.fixture
     def store(self, postgres_url):
         return PostgresStore(postgres_url)
 
 
-class TestBehindPgBouncer(StoreContract):
+class TestBehindPgBouncer(HostStoreContract):
     @pytest.fixture
     def store(self, postgres, postgres_url):
         with postgres.pgbouncer(postgres_url) as url:
@@ -41,7 +41,7 @@ def lease(thread="t"):
 
 async def write(store, thread="t"):
     await store.acquire(held := lease(thread), 60)
-    await store.save(held, {"a": b"1"}, release=True)
+    await store.save(held, values({"a": b"1"}), release=True)
     return held.key
 
 
@@ -88,42 +88,42 @@ async def test_a_newer_schema_is_refused_untouched(postgres, postgres_url, store
         for attempt in (older.open, lambda: older.delete_session(key)):
             with pytest.raises(StoreError, match="Upgrade Roundel"):
                 await attempt()
-    assert postgres.sql("SELECT count(*) FROM roundel_records", postgres_url) == "1"
+    assert postgres.sql("SELECT count(*) FROM roundel_values", postgres_url) == "1"
 
 
 async def test_a_role_that_cannot_create_tables_uses_those_that_exist(postgres, postgres_url, store):
     grant = "CREATE ROLE app LOGIN; GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO app"
     postgres.sql(grant, postgres_url)
     async with aclosing(PostgresStore(postgres_url.replace("roundel@", "app@"))) as limited:
-        assert (await store.get_session(await write(limited))).records == {"a": b"1"}
+        assert bodies(await store.get_session(await write(limited))) == {"a": b"1"}
 
 
-async def test_a_run_that_waited_for_the_last_save_sees_its_records(store, other):
+async def test_a_run_that_waited_for_the_last_save_sees_its_rows(store, other):
     await write(store)
     async with other.transaction():
-        await other.execute("UPDATE roundel_threads SET title = 'x'; UPDATE roundel_records SET data = '2'")
+        await other.execute("UPDATE roundel_threads SET title = 'x'; UPDATE roundel_values SET body = '2'")
         acquiring = await blocked(other, store.acquire(lease(), 60))
-    assert await acquiring == {"a": b"2"}
+    assert bodies(await acquiring) == {"a": b"2"}
 
 
 async def test_a_save_that_waited_for_a_takeover_writes_nothing(store, other):
     await store.acquire(old := lease(), 60)
     async with other.transaction():
         await other.execute("UPDATE roundel_threads SET token = 'new'")
-        saving = await blocked(other, store.save(old, {"a": b"late"}))
+        saving = await blocked(other, store.save(old, values({"a": b"late"})))
     with pytest.raises(LeaseLostError):
         await saving
-    assert await other.fetchval("SELECT count(*) FROM roundel_records") == 0
+    assert await other.fetchval("SELECT count(*) FROM roundel_values") == 0
 
 
-async def test_a_deletion_that_waited_for_a_save_takes_its_records_too(store, other):
+async def test_a_deletion_that_waited_for_a_save_takes_its_rows_too(store, other):
     key = await write(store)
     async with other.transaction():
         await other.execute("UPDATE roundel_threads SET title = 'x'")
-        await other.execute("INSERT INTO roundel_records SELECT id, 'b', '2' FROM roundel_threads")
+        await other.execute("INSERT INTO roundel_values SELECT id, 0, 'b', '', 0, '2' FROM roundel_threads")
         deleting = await blocked(other, store.delete_session(key))
     await deleting
-    assert await other.fetchval("SELECT count(*) FROM roundel_records") == 0
+    assert await other.fetchval("SELECT count(*) FROM roundel_values") == 0
 
 
 async def test_a_client_that_freezes_inside_a_transaction_loses_its_locks(store, postgres_url):
@@ -161,12 +161,12 @@ async def test_saves_and_deletions_outlast_a_crash_of_a_server_that_does_not_syn
             return value
 
         async def read_and_delete(store):
-            assert (await store.get_session(key)).records == {"a": b"1"}
+            assert bodies(await store.get_session(key)) == {"a": b"1"}
             await store.delete_session(key)
 
         key = await before_a_crash(write)
         await before_a_crash(read_and_delete)
-        assert server.sql("SELECT count(*) FROM roundel_records") == "0"
+        assert server.sql("SELECT count(*) FROM roundel_values") == "0"
 
 
 async def test_a_cursor_that_postgresql_could_not_hold_is_bad_input(store):

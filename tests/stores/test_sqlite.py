@@ -9,20 +9,20 @@ import pytest
 
 from roundel import SessionKey, SessionStore
 from roundel.errors import StoreError, UsageError
-from roundel.sessions.rows import Lease
-from roundel.stores import MemoryStore, SqliteStore, store_from_url
-from roundel.testing import StoreContract
+from roundel.stores import Lease, MemoryStore, SqliteStore, store_from_url
+from roundel.testing import HostStoreContract
+from tests.stores.rows import bodies, values
 
 KEY = SessionKey("acme", "support", "t")
 
 
-class TestMemoryStore(StoreContract):
+class TestMemoryStore(HostStoreContract):
     @pytest.fixture
     def store(self):
         return MemoryStore()
 
 
-class TestSqliteStore(StoreContract):
+class TestSqliteStore(HostStoreContract):
     @pytest.fixture
     def store(self, tmp_path):
         return SqliteStore(tmp_path / "desk.db")
@@ -31,7 +31,7 @@ class TestSqliteStore(StoreContract):
 async def write(store, data=b"1"):
     lease = Lease(KEY, "run", "token")
     await store.acquire(lease, 60)
-    await store.save(lease, {"a": data}, title=data.decode(), release=True)
+    await store.save(lease, values({"a": data}, title=data.decode()), release=True)
 
 
 def test_a_store_must_implement_deletion():
@@ -53,7 +53,7 @@ async def test_records_outlive_the_store_that_wrote_them(tmp_path):
     first, second = SqliteStore(tmp_path / "desk.db"), SqliteStore(tmp_path / "desk.db")
     await write(first)
     await first.aclose()
-    assert (await second.get_session(KEY)).records == {"a": b"1"}
+    assert bodies(await second.get_session(KEY)) == {"a": b"1"}
     await second.aclose()
 
 
@@ -92,9 +92,8 @@ async def test_a_file_that_is_no_database_is_refused_untouched(tmp_path):
 WORKER = """
 import asyncio, sys
 from roundel import SessionKey
-from roundel.sessions.rows import Lease
 from roundel.errors import SessionBusyError
-from roundel.stores import SqliteStore
+from roundel.stores import Lease, SqliteStore
 
 async def race(path):
     store = SqliteStore(path)
