@@ -32,6 +32,7 @@ ON_REQUEST = {
     "refusals": "refusals.py",
     "faults": "faults.py",
     "replicas": "replicas.py",
+    "turns": "turns.py",
     "store-size": "scale.py size",
     "store-cpu": "scale.py cpu",
 }

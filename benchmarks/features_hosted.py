@@ -15,9 +15,7 @@ from features_jobs import Job
 
 from roundel import Agent, Message, Session, SessionKey
 from roundel.hosting import ApiKeys, Caller, Host, Limits
-from roundel.sessions.rows import Lease
-from roundel.sessions.runs import Ending
-from roundel.stores import MemoryStore
+from roundel.stores import Changes, Lease, Row
 
 LIMITS = Limits()
 servers = ExitStack()
@@ -134,56 +132,51 @@ async def endpoint(protocol, store: str, job: Job, stack: AsyncExitStack):
     return partial(call, await start(job, stack, store), path, template(body), ending)
 
 
-_threads: dict[int, dict[str, bytes]] = {}
+@cache
+def long_thread(turns: int) -> list[Row]:
+    """The messages that so many hosted turns leave, made without loading the thread for each."""
+    session, words = Session(), inputs.text(200)
+    rows: list[Row] = []
+    for turn in range(turns):
+        session.history.run = f"run{turn}"
+        for role in ("user", "assistant"):
+            session.add([Message(role, words)])
+            rows += session.contents.seal().rows
+    return rows
 
 
-async def long_thread(turns: int) -> dict[str, bytes]:
-    """The records that so many hosted turns leave, made without loading the thread for each."""
-    if turns not in _threads:
-        store, session, key, words = MemoryStore(), Session(), SessionKey("o", "support", "t"), inputs.text(200)
-        await store.acquire(Lease(key, "fill", "token"), 3600)
-        for turn in range(turns):
-            session.begin_run(store, Lease(key, f"run{turn}", "token"), 1)
-            session.add([Message("user", words)])
-            await session.save(sync=False)
-            session.add([Message("assistant", words)])
-            session.history.end_run(Ending("finished"))
-            await session.save(sync=False)
-        _threads[turns] = (await store.get_session(key)).records
-    return _threads[turns]
-
-
-async def put(host: Host, thread: str, records: dict[str, bytes]) -> None:
+async def put(host: Host, thread: str, rows: list[Row]) -> None:
     lease = Lease(SessionKey("tenant0", "support", thread), "fill", "token")
+    changes = Changes(rows, title="Where is my order?", tenant="tenant0", user="ada")
     await host.store.acquire(lease, 60)
-    await host.store.save(lease, records, title="Where is my order?", sync=False, release=True)
+    await host.store.save(lease, changes, sync=False, release=True)
 
 
 async def next_turn(store: str, times: int, stack: AsyncExitStack):
     host, (path, body, ending) = await start(Job(prior=4000 * times), stack, store), agui(Job(), "long")
-    await put(host, "long", await long_thread(2000 * times))
+    await put(host, "long", long_thread(2000 * times))
     return partial(call, host, path, template(body), ending)
 
 
 async def read_thread(store: str, times: int, stack: AsyncExitStack):
     host = await start(Job(), stack, store)
-    await put(host, "long", await long_thread(2000 * times))
+    await put(host, "long", long_thread(2000 * times))
     return partial(call, host, "/agui/threads/long", None, b'"activeRunId"')
 
 
 async def save_and_delete(store: str, times: int, stack: AsyncExitStack):
-    host, records = await start(Job(), stack, store), await long_thread(200 * times)
+    host, rows = await start(Job(), stack, store), long_thread(200 * times)
 
     async def act() -> None:
-        await put(host, thread := f"t{next(serial)}", records)
+        await put(host, thread := f"t{next(serial)}", rows)
         await call(host, f"/agui/threads/{thread}", None, b"", method="DELETE")
 
     return act
 
 
 async def list_threads(store: str, times: int, stack: AsyncExitStack):
-    host, records = await start(Job(), stack, store), await long_thread(1)
-    await asyncio.gather(*(put(host, f"t{n}", records) for n in range(100 * times)))
+    host, rows = await start(Job(), stack, store), long_thread(1)
+    await asyncio.gather(*(put(host, f"t{n}", rows) for n in range(100 * times)))
     return partial(call, host, "/agui/threads", None, b'"next":"')
 
 

@@ -32,8 +32,7 @@ from faults import TENANTS, Customer, Json, Load, Workers
 
 from roundel.errors import LeaseLostError
 from roundel.hosting import Host
-from roundel.sessions.rows import Changes, Lease
-from roundel.stores import PostgresStore
+from roundel.stores import Changes, Lease, PostgresStore, StoredSession
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.postgres import running_postgres
@@ -76,11 +75,11 @@ class WitnessedStore(PostgresStore):
         super().__init__(url)
         self._journal = journal.open("ab", buffering=0)
 
-    async def acquire(self, lease: Lease, ttl: float) -> dict[str, bytes]:
+    async def acquire(self, lease: Lease, ttl: float) -> StoredSession:
         began = time.monotonic()
-        records = await super().acquire(lease, ttl)
+        stored = await super().acquire(lease, ttl)
         self._note("acquired", lease, began)
-        return records
+        return stored
 
     async def save(self, lease: Lease, changes: Changes, **options: Any) -> None:
         began = time.monotonic()

@@ -1,102 +1,221 @@
 """What a store costs as it grows, and what a run costs on it, for SQLite and PostgreSQL. Linux.
 
-    python benchmarks/scale.py size [--threads 1000000]    listing and loading, against a thousand threads
+    python benchmarks/scale.py size [--threads 1000000]    listing, reporting and loading, against a thousand threads
     python benchmarks/scale.py cpu [--rounds 5]            the host's CPU per run, against SQLite's
 
-Rounds are interleaved, and the medians are printed. Exits 1 above twice the base. It starts its own servers on
-loopback, and needs the development dependencies, PostgreSQL, PgBouncer and Redis.
+Rounds are interleaved, and the medians are printed. Exits 1 above twice the base, or if a query's plan reads a whole
+table. It starts its own servers on loopback, and needs the development dependencies, PostgreSQL, PgBouncer and Redis.
 """
 
 import argparse
 import asyncio
 import random
+import re
 import sqlite3
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import ExitStack, closing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack, aclosing, closing
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from drive import WORKLOADS, measure, start_server, usage
 from endpoints import UVICORN
 
-from roundel import SessionKey, SessionStore
-from roundel.stores import store_from_url
+from roundel import SessionKey, as_agent
+from roundel.hosting import ApiKeys, Caller, Host
+from roundel.stores import SqliteStore, store_from_url
+from roundel.stores.statements import digest
+from roundel.stores.tables import USAGE_COLUMNS
+from roundel.testing import ScriptedClient
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.postgres import Postgres, running_postgres
 from tests.support.redis import running_redis
 
-MOST = 2
 BASE = 1000
-OWNERS = 10  # few, so that each one's listing grows with the store
-RECORDS = 4
+SMALL = 100
+"""The threads of a small tenant. Half of a store's threads are of such tenants, and half of one large one."""
+PAGE = 50
+EPOCH = 1_700_000_000
+# Thread i was last written at EPOCH + i, and has copies of the rows that one real run left in thread 1.
 FILL = """
-WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {threads})
-INSERT INTO roundel_threads (isolation, agent, thread, title, updated)
-SELECT 'owner ' || (i % {owners}), 'support', 'thread ' || i, 'Where is my order?', 1700000000 + i FROM n;
-INSERT INTO roundel_records (thread, name, data)
-SELECT id, 'log/' || column1, CAST('{text}' AS {blob}) FROM roundel_threads CROSS JOIN (VALUES {records}) AS v;
+WITH RECURSIVE n (i) AS (SELECT CAST(0 AS BIGINT) UNION ALL SELECT i + 1 FROM n WHERE i + 1 < {threads}),
+owned AS (SELECT i, CASE i % 2 WHEN 0 THEN 'large' ELSE 'small ' || (i / 2 % {tenants}) END AS tenant FROM n)
+INSERT INTO roundel_threads (digest, isolation, agent, name, tenant, user_id, title, updated)
+SELECT CAST(i * 2654435761 % 4294967291 AS TEXT) || '{padding}', tenant, 'support', 'thread ' || i, tenant, 'ada',
+    'Where is my order?', {epoch} + i FROM owned;
+INSERT INTO roundel_messages (thread, number, run, parent, body)
+SELECT t.id, m.number, m.run, m.parent, m.body
+FROM roundel_threads t CROSS JOIN roundel_messages m WHERE t.id > 1 AND m.thread = 1;
+INSERT INTO roundel_runs (thread, name, number, status, tenant, user_id, started, body)
+SELECT t.id, r.name, r.number, r.status, t.tenant, t.user_id, t.updated, r.body
+FROM roundel_threads t CROSS JOIN roundel_runs r WHERE t.id > 1 AND r.thread = 1;
+INSERT INTO roundel_usage ({usage_columns})
+SELECT tenant, updated, digest, '2023-11-14', user_id, agent, 'run', 'bench', 'model', 100, 20, 0, 0, 0, 0
+FROM roundel_threads WHERE id > 1;
 """
 
 
-def filled(url: str, threads: int, postgres: Postgres) -> str:
-    """Fill a new store in bulk: a million runs would take an hour."""
+class Filled:
+    """A host whose store has so many threads, and the reads that are timed on it. Each checks its answer."""
 
-    async def create() -> Any:
-        await (store := store_from_url(url)).open()
-        await store.aclose()
-        return store
+    def __init__(self, url: str, threads: int) -> None:
+        self.url = url
+        self.threads = threads
+        self.tenants = threads // 2 // SMALL
+        self.store = store_from_url(url)
+        self.host = Host(auth=ApiKeys({"key": Caller("ada")}), store=self.store)
+        self.host.map_agui("/agui", as_agent(ScriptedClient(otherwise="It has shipped."), name="support"))
+        self.keys: list[SessionKey] = []
 
-    store, records = asyncio.run(create()), ", ".join(f"({number})" for number in range(RECORDS))
-    script = FILL.format(threads=threads, owners=OWNERS, text="x" * 100, blob=store.blob, records=records)
-    if url.startswith("sqlite"):
-        with closing(sqlite3.connect(store.path)) as database:
-            database.executescript(f"PRAGMA cache_size = -500000; {script}")
-    else:
-        postgres.sql(script, url)
-        postgres.sql("VACUUM ANALYZE", url)  # as autovacuum would have, and now will not during the rounds
-    return url
+    async def fill(self, postgres: Postgres) -> None:
+        """In bulk: a million runs would take half an hour."""
+        await self.host.thread("support", "first", owner=Caller("ada", "first")).run("Where is my order?")
+        sizes = {"threads": self.threads, "tenants": self.tenants, "epoch": EPOCH}
+        script = FILL.format(**sizes, padding="0" * 30, usage_columns=", ".join(USAGE_COLUMNS))
+        # SQL cannot work a digest out, so only the threads that will be loaded get their real ones.
+        for number in random.sample(range(0, self.threads, 2), BASE // 2):
+            key = SessionKey("large", "support", f"thread {number}")
+            self.keys.append(key)
+            script += f"UPDATE roundel_threads SET digest = '{digest(key)}' WHERE id = {number + 2};"
+        if isinstance(self.store, SqliteStore):
+            with closing(sqlite3.connect(self.store.path)) as database:
+                database.executescript(f"PRAGMA cache_size = -500000; BEGIN; {script} COMMIT;")
+        else:
+            postgres.sql(script, self.url)
+            postgres.sql("VACUUM ANALYZE", self.url)  # as autovacuum would have, and now will not during the rounds
+
+    def small_tenant(self) -> str:
+        return f"small {random.randrange(self.tenants)}"
+
+    async def all_threads(self) -> None:
+        assert len([row async for row in self.host.threads.list(tenant=self.small_tenant())]) == SMALL
+
+    async def all_runs(self) -> None:
+        assert len([row async for row in self.host.runs.list(tenant=self.small_tenant())]) == SMALL
+
+    async def all_usage(self) -> None:
+        [total] = await self.host.usage.report(tenant=self.small_tenant(), by=["user", "model"])
+        assert total.calls == SMALL
+
+    async def latest_threads(self) -> None:
+        await read_page(self.host.threads.list(tenant="large"))
+
+    async def latest_runs(self) -> None:
+        await read_page(self.host.runs.list(tenant="large"))
+
+    async def latest_usage(self) -> None:
+        since = datetime.fromtimestamp(EPOCH + self.threads - 2 * SMALL, UTC)
+        [total] = await self.host.usage.report(tenant="large", by=["user", "model"], since=since)
+        assert total.calls == SMALL
+
+    async def runs_of_thread(self) -> None:
+        thread = random.choice(self.keys).thread
+        assert len([row async for row in self.host.runs.list(tenant="large", thread=thread)]) == 1
+
+    async def owners_page(self) -> None:
+        assert len((await self.store.list_sessions("large", "support")).sessions) == PAGE
+
+    async def load_thread(self) -> None:
+        assert (await self.store.get_session(random.choice(self.keys))).rows
+
+    async def plan_of(self, read: "Read") -> list[str]:
+        """The database's plans for the statements that a read sends."""
+        store = self.store
+        with (
+            patch.object(store, "scan", wraps=store.scan) as scan,
+            patch.object(store, "perform", wraps=store.perform) as perform,
+        ):
+            await read(self)
+        explain = "EXPLAIN QUERY PLAN" if isinstance(store, SqliteStore) else "EXPLAIN"
+
+        def explained(operation):
+            statement, arguments = next(operation())
+            return (yield f"{explain} {statement}", arguments)
+
+        steps = []
+        for call in scan.call_args_list + perform.call_args_list:
+            steps += [row[-1] for row in await store.transact(partial(explained, call.args[0]), "read")]
+        assert steps
+        return steps
 
 
-async def time_reads(store: SessionStore, threads: int) -> dict[str, float]:
-    """Milliseconds, as the caller waits them, for two pages of a listing and for one thread."""
-    number = random.randint(1, threads)
-    owner, began = f"owner {number % OWNERS}", time.perf_counter()
-    first = await store.list_sessions(owner, "support")
-    second = await store.list_sessions(owner, "support", cursor=first.next)
-    listed = time.perf_counter()
-    stored = await store.get_session(SessionKey(owner, "support", f"thread {number}"))
-    loaded = time.perf_counter()
-    assert len(first.sessions) == len(second.sessions) == 50 and stored and len(stored.records) == RECORDS
-    return {"list a page": (listed - began) * 500, "load a thread": (loaded - listed) * 1000}
+def reads_whole_table(plan: list[str]) -> bool:
+    """SQLite also calls it a scan when it reads what an earlier step found. PostgreSQL rightly scans empty tables."""
+    text = "\n".join(plan)
+    scanned = set(re.findall(r"^SCAN (\w+)", text, re.MULTILINE)) - set(re.findall(r"MATERIALIZE (\w+)", text))
+    return bool(scanned or re.search(r"Seq Scan on roundel_(threads|messages|runs|usage)", text))
 
 
-async def compare_sizes(name: str, urls: dict[int, str]) -> list[float]:
-    stores, samples = {size: store_from_url(url) for size, url in urls.items()}, defaultdict(lambda: defaultdict(list))
-    for _ in range(2000):
-        for size in random.sample(list(stores), len(stores)):
-            for read, ms in (await time_reads(stores[size], size)).items():
-                samples[read][size].append(ms)
-    for store in stores.values():
-        await store.aclose()
-    ratios = []
-    for read, by_size in samples.items():
-        small, large = (statistics.median(by_size[size]) for size in urls)
-        ratios.append(large / small)
-        print(f"{name:11}{read:14}{small:6.3f} ms at {BASE:,}, {large:6.3f} ms at {max(urls):,} ({large / small:.2f}x)")
-    return ratios
+async def read_page(rows: AsyncIterator[Any]) -> None:
+    async with aclosing(rows):
+        for _ in range(PAGE):
+            await anext(rows)
 
 
-def size(postgres: Postgres, folder: str, threads: int) -> list[float]:
-    ratios = []
+Read = Callable[[Filled], Awaitable[None]]
+READS: dict[str, Read] = {
+    "threads.list, a small tenant": Filled.all_threads,
+    "runs.list, a small tenant": Filled.all_runs,
+    "usage.report, a small tenant": Filled.all_usage,
+    "threads.list, the latest": Filled.latest_threads,
+    "runs.list, the latest": Filled.latest_runs,
+    "usage.report, the latest": Filled.latest_usage,
+    "runs.list, one thread": Filled.runs_of_thread,
+    "an owner's first page": Filled.owners_page,
+    "loading a thread": Filled.load_thread,
+}
+
+
+async def time_read(read: Read, sizes: list[Filled], seconds: float) -> list[float]:
+    """For each size, the median of the milliseconds that the caller waits, so with the database's own work."""
+    samples = defaultdict(list)
+    end = time.monotonic() + seconds
+    while not samples or time.monotonic() < end:
+        for filled in random.sample(sizes, len(sizes)):
+            began = time.perf_counter()
+            await read(filled)
+            samples[filled].append((time.perf_counter() - began) * 1000)
+    return [statistics.median(samples[filled]) for filled in sizes]
+
+
+async def compare_sizes(name: str, sizes: list[Filled], postgres: Postgres, options: argparse.Namespace) -> list[str]:
+    """Print one database's rows, and return what missed its goal."""
+    misses = []
+    async with AsyncExitStack() as stack:
+        for filled in sizes:
+            stack.push_async_callback(filled.store.aclose)
+            await stack.enter_async_context(filled.host.lifespan())
+            await filled.fill(postgres)
+        for what, read in READS.items():
+            small, large = await time_read(read, sizes, options.seconds)
+            print(f"{name:11}{what:30}{small:10.3f}{large:10.3f}{large / small:7.2f}", flush=True)
+            if large / small > options.most:
+                misses.append(f"{what} on {name} is over {options.most:g}x")
+            plan = await sizes[-1].plan_of(read)
+            reads_all = reads_whole_table(plan)
+            if reads_all:
+                misses.append(f"{what} on {name} reads a whole table")
+            if reads_all or options.plans:
+                print(*(f"    {step}" for step in plan), sep="\n")
+    return misses
+
+
+def size(postgres: Postgres, folder: str, options: argparse.Namespace) -> list[str]:
     places = {"SQLite": lambda n: f"sqlite:///{folder}/{n}.db", "PostgreSQL": lambda n: postgres.new_database()}
+    print(f"{'ms, with so many threads':41}{BASE:10,}{options.threads:10,}{'ratio':>7}")
+    misses = []
     for name, place in places.items():
-        ratios += asyncio.run(compare_sizes(name, {n: filled(place(n), n, postgres) for n in (BASE, threads)}))
-    return ratios
+        sizes = [Filled(place(threads), threads) for threads in (BASE, options.threads)]
+        misses += asyncio.run(compare_sizes(name, sizes, postgres, options))
+    return misses
 
 
 def cpu(stack: ExitStack, postgres: Postgres, folder: str, workloads: list[str], rounds: int) -> list[float]:
@@ -134,17 +253,21 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1_000_000)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "paced", "tools", "history"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1, help="for each read")
+    parser.add_argument("--plans", action="store_true", help="print each read's query plan")
+    parser.add_argument("--most", type=float, default=2)
     options = parser.parse_args()
-    if options.threads <= BASE:
-        parser.error(f"--threads must be over {BASE}")
+    if options.threads <= BASE or options.threads % BASE:
+        parser.error(f"--threads must be a multiple of {BASE}, and over it")
     with ExitStack() as stack:
         folder, postgres = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(running_postgres())
         if options.what == "size":
-            ratios = size(postgres, folder, options.threads)
+            misses = size(postgres, folder, options)
         else:
             ratios = cpu(stack, postgres, folder, options.workloads, options.rounds)
-    if max(ratios) > MOST:
-        raise SystemExit(f"Over {MOST}x.")
+            misses = [f"A store costs over {options.most:g}x"] if max(ratios) > options.most else []
+    if misses:
+        raise SystemExit("\n".join(misses))
 
 
 if __name__ == "__main__":

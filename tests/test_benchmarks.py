@@ -23,7 +23,7 @@ def output_of(command, *more):
 
 
 def test_features_reach_every_kind_of_interface():
-    printed = output_of("features --once --seconds 0 --jobs", "20 words", "50 tools", "list")
+    printed = output_of("features --once --seconds 0 --jobs", "20 words", "50 tools", "list", "turn 2,000")
     for name in ("as_chat_client", "Cache", "workflow", "evaluation", "Anthropic", "PostgreSQL", "Responses", "A2A"):
         assert name in printed
 
@@ -37,6 +37,12 @@ def test_features_reach_every_kind_of_interface():
 )
 def test_a_short_soak_gets_right_answers_and_leaves_nothing_open(command, expected):
     assert expected in output_of(command)
+
+
+def test_turns_are_measured_on_a_long_thread_and_after_images():
+    printed = output_of("turns --turns 200 --images 1 --rounds 1 --most inf")
+    assert "turn 200" in printed
+    assert "after 1 images" in printed
 
 
 def test_the_comparison_is_saved_and_drawn(tmp_path):
