@@ -15,12 +15,12 @@ from tests.support.programs import free_port, listening
 from tests.support.serving import until
 
 
-async def test_steps_and_members_appear_as_steps_and_subagents():
+async def test_members_appear_as_steps_and_those_who_do_not_answer_as_subagents():
     members = [as_agent(ScriptedClient(f"From {name}"), name=name) for name in ("writer", "editor")]
     async with hosted(sequential(members)) as client:
         run = await client.run(user("1"))
         assert [event["stepName"] for event in run.of("STEP_STARTED")] == ["writer", "editor"]
-        assert [event["name"] for event in run.of("SUBAGENT_STARTED")] == ["writer", "editor"]
+        assert [event["name"] for event in run.of("SUBAGENT_STARTED")] == ["writer"]
         assert run.text == "From editor" and run.last["usage"][0]["outputTokens"] == 4
         assert [m["content"] for m in (await client.thread())["messages"]] == ["Hello", "From editor"]
 

@@ -432,7 +432,8 @@ async def test_a_changed_function_fails_clearly_before_any_new_step(log, steps, 
         await version(steps).run(session=session, resume=yes(paused))
     assert log == []
     assert (await version([]).run("Other", session=Session.from_json(session.to_json()))).text == "nothing"
-    assert (await old.run(session=session)).text == "paid"
+    assert (await old.run(session=session)).approvals == paused.approvals
+    assert (await old.run(session=session, resume=yes(paused))).text == "paid"
 
 
 async def test_a_changed_result_type_fails_clearly():

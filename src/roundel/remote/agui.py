@@ -79,6 +79,8 @@ class AGUIAgent(RemoteAgent):
     step or a model it has a state of its own. `share_state` decides otherwise.
     """
 
+    _takes_tools = True
+
     def __init__(
         self,
         url: str,

@@ -11,6 +11,7 @@ from msgspec import Struct, json
 from roundel._util import refuse_blank_credentials, resolved
 from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
+from roundel.agents.own_options import refuse_options, without_declared_tools
 from roundel.chat.client import REMOTE_PROVIDER, ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
@@ -35,6 +36,7 @@ class RemoteAgent(Agent):
 
     stage = Stage.ON_ITS_WAY
     max_requests: int | None = None
+    _takes_tools = False
 
     def __init__(self, url: str, headers: Headers | None, name: str | None, description: str | None) -> None:
         parts = urlsplit(url)
@@ -49,6 +51,9 @@ class RemoteAgent(Agent):
         self._key = f"remote-{hashlib.blake2s(url.encode(), digest_size=8).hexdigest()}"
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        who = f"The remote agent at {self._address}"
+        given = request.options.replace(tools=()) if self._takes_tools else without_declared_tools(request, emit, who)
+        refuse_options(given, who, "Set them on its server, or send text as a message or as Context(data=...).")
         options = ChatOptions(response_format=request.options.response_format, tools=self._tools(request))
         return await Loop(_AsModel(self), options, request, emit).run(self.max_requests)
 

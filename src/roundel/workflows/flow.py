@@ -5,9 +5,9 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, ParamSpec, overload
+from typing import Any, ParamSpec, TypeAlias, overload
 
-from msgspec import json, structs
+from msgspec import json
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypeForm, TypeVar
@@ -17,7 +17,7 @@ from roundel.agents.agent import Agent
 from roundel.agents.children import run_child
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
 from roundel.chat.exchange import Request, Response
-from roundel.chat.options import NO_OPTIONS, ChatOptions
+from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
 from roundel.chat.outcome import outcome_of
 from roundel.chat.output import describe_problems, respond_typed
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
@@ -29,7 +29,8 @@ from roundel.sessions.approvals import Status
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import Paused
-from roundel.tools.tool import FunctionTool, Tool
+from roundel.tools.tool import FunctionTool, Tool, as_tool
+from roundel.workflows.conversation import Conversation
 from roundel.workflows.data import (
     Codec,
     arguments_digest,
@@ -43,12 +44,15 @@ from roundel.workflows.data import (
 )
 from roundel.workflows.errors import CheckpointError
 from roundel.workflows.execution import Checkpoints
+from roundel.workflows.parameters import refuse_host_parameters
 from roundel.workflows.shield import Shield
+from roundel.workflows.speaker import Speaker
 from roundel.workflows.values import GENERATED_ID
 
 T = TypeVar("T")
 Reply = TypeVar("Reply", default=str)
 P = ParamSpec("P")
+_Send: TypeAlias = Callable[[Agent, Request], Awaitable[Response[Any]]]
 _OUTPUT_RETRIES = 2
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 """A step cannot change these, so it needs no copy of them."""
@@ -68,16 +72,17 @@ class Flow:
 
     def __init__(
         self,
-        messages: Sequence[Message],
+        conversation: Conversation,
         input: Sequence[Message],
         checkpoints: Checkpoints,
         request: Request,
         emit: Emit,
         usages: list[Usage],
     ) -> None:
-        self.messages, self.input, self.options = list(messages), list(input), request.options
+        self.messages, self.input, self.options = list(conversation.seen), list(input), request.options
         self._checkpoints, self._request, self._emit, self._usages = checkpoints, request, emit, usages
-        self._lasting_ids = {message.id for message in messages}
+        self._conversation = conversation
+        self._lasting_ids = {message.id for message in self.messages}
 
     @property
     def text(self) -> str:
@@ -115,21 +120,28 @@ class Flow:
 
         Unlike `step`, it also gives a reply that was cut off or refused, which `cut_short` then says.
         """
-        return await self._reply(agent, messages, options, must_answer=False)
+        return await self._reply(agent, messages, options, self._send)
 
-    async def _reply(
-        self, agent: Agent, messages: Messages, options: ChatOptions | None, *, must_answer: bool
-    ) -> Message:
+    async def speak(self, agent: Agent, messages: Messages, *, options: ChatOptions | None = None) -> Message:
+        """Like `reply`, but the agent's text, calls and results stream and are stored as the workflow's own.
+
+        Calls to tools that `options` only declares are left out of those. Return the reply to make it the answer.
+        """
+        reply = await self._reply(agent, messages, options, self._send_aloud)
+        self._conversation.replies.append(reply)
+        return reply
+
+    async def _reply(self, agent: Agent, messages: Messages, options: ChatOptions | None, send: _Send) -> Message:
         given = to_messages(messages)
 
         async def call(key: str) -> Message:
-            response = await self._send(agent, self._opening(key, given, options))
-            if must_answer:
-                _require_answer(agent, response)
+            response = await send(agent, self._opening(key, agent, given, options))
             outcome, calls = outcome_of(response), response.tool_calls
             content: str | list[Part] = [Text(outcome.text), *calls] if calls else outcome.text
             cut_short = outcome.reason if outcome.reason in ("length", "refusal") else None
-            return Message("assistant", content, author=agent.name, cut_short=cut_short)
+            said = self._conversation.find(response.messages[-1].id) if response.messages else None
+            id = said.id if said and said.role == "assistant" else new_id()
+            return Message("assistant", content, id, author=agent.name, cut_short=cut_short)
 
         name = agent.name or "agent"
         reply: Message = await self._step(name, digest(name, _said(given)), codec_for(Message), call)
@@ -196,6 +208,7 @@ class Flow:
     async def _function_step(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = underlying(target)
         name = function.__name__
+        refuse_host_parameters(target, len(args), kwargs)
         inputs = arguments_digest(name, (args, kwargs), self._lasting_ids)
         shield = None if inspect.iscoroutinefunction(function) else Shield()
 
@@ -217,11 +230,11 @@ class Flow:
         self, agent: Agent, messages: Messages, *, output: Any = None, options: ChatOptions | None = None
     ) -> Any:
         if output is None:
-            return (await self._reply(agent, messages, options, must_answer=True)).text
+            return (await self._reply(agent, messages, options, self._send_for_answer)).text
         given = to_messages(messages)
 
         async def call(key: str) -> Any:
-            request = self._opening(key, given, options)
+            request = self._opening(key, agent, given, options)
             response = await respond_typed(lambda each: self._send(agent, each), request, output, _OUTPUT_RETRIES)
             _require_answer(agent, response)
             return response.value
@@ -229,23 +242,40 @@ class Flow:
         name = agent.name or "agent"
         return await self._step(name, digest(name, _said(given)), codec_for(output), call)
 
-    def _opening(self, key: str, messages: Sequence[Message], options: ChatOptions | None) -> Request:
+    def _opening(self, key: str, agent: Agent, messages: Sequence[Message], options: ChatOptions | None) -> Request:
         """The first request of an agent's step, in a session of that step's own."""
         session = self._workspace(key)
         id = session.read(_STEP_ID) or new_id()
         session.write(_STEP_ID, id)
-        # The function makes its messages anew in each run. With ids that last, the session takes them only once.
-        lasting = [structs.replace(message, id=f"{id}-{place}") for place, message in enumerate(messages)]
+        opening = self._conversation.opening(agent.name, messages, session, id)
         outer = self._request
-        return Request(lasting, options or NO_OPTIONS, session, outer.resume, outer.background, outer.hooks)
+        return Request(opening, options or NO_OPTIONS, session, outer.resume, outer.background, outer.hooks)
 
-    async def _send(self, agent: Agent, request: Request) -> Response[Any]:
+    async def _send(self, agent: Agent, request: Request, emit: Emit | None = None) -> Response[Any]:
         """Start an agent, or take it on from where it stopped."""
-        session = request.session
-        assert session
-        response = await run_child(agent, request, self._emit, self._usages, id=f"sub-{session.read(_STEP_ID)}")
+        session, id = _step_of(request)
+        later = self._conversation.unheard(session, id)
+        response = await run_child(agent, request, emit or self._emit, self._usages, id=f"sub-{id}", later=later)
         if response.finish_reason == "empty":
             raise EmptyReplyError(f"Agent '{agent.name}' gave an empty reply.")
+        return response
+
+    async def _send_for_answer(self, agent: Agent, request: Request) -> Response[Any]:
+        response = await self._send(agent, request)
+        _require_answer(agent, response)
+        return response
+
+    async def _send_aloud(self, agent: Agent, request: Request) -> Response[Any]:
+        session, id = _step_of(request)
+        declared = {tool.name for tool in map(as_tool, request.options.tools) if isinstance(tool, ToolSpec)}
+        speaker = Speaker(agent.name, session, id, self._conversation, self._emit, declared)
+        speaker.catch_up()
+        try:
+            response = await self._send(agent, request, speaker.emit)
+        except BaseException:
+            speaker.break_off()
+            raise
+        speaker.end(response.messages)
         return response
 
     async def _tool_step(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -296,6 +326,14 @@ class Flow:
         return Paused([question])
 
 
+def _step_of(request: Request) -> tuple[Session, str]:
+    """The session and the id of the step that sends this request."""
+    assert request.session
+    id = request.session.read(_STEP_ID)
+    assert id
+    return request.session, id
+
+
 def _require_answer(agent: Agent, response: Response[Any]) -> None:
     outcome = outcome_of(response)
     if outcome.reason not in ("stop", "empty"):  # a workflow may return None, and a model's empty reply has raised
@@ -303,8 +341,8 @@ def _require_answer(agent: Agent, response: Response[Any]) -> None:
 
 
 def _said(messages: Sequence[Message]) -> object:
-    """Messages without their ids, which are random."""
-    return [(message.role, message.parts) for message in messages]
+    """Messages without their ids, which are random, and without notes that are only for the model."""
+    return [(message.role, message.parts) for message in messages if message.audience != "model"]
 
 
 def _runs_on_a_thread(tool: Tool) -> bool:

@@ -1,22 +1,26 @@
-"""Four ways for agents to work together. Each is an ordinary workflow, and short enough to copy and change."""
+"""Four ways for agents to work together. Each is a workflow, and short enough to copy and change."""
 
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import create_model
 
 from roundel.agents.agent import Agent
+from roundel.agents.chat_agent import ChatAgent
 from roundel.agents.subagent import tool_name
 from roundel.chat.exchange import Response
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.outcome import outcome_of
 from roundel.content.messages import Message, labelled_data
 from roundel.errors import LimitError, OutputError, UsageError
+from roundel.workflows.conversation import is_by
 from roundel.workflows.flow import Flow
-from roundel.workflows.workflow import Workflow
+from roundel.workflows.workflow import Pattern, Workflow
+
+_CHOOSE = "Name the member who should speak next. Set finished once the user is answered."
 
 
 def sequential(agents: Iterable[Agent], *, name: str = "sequential", description: str | None = None) -> Workflow:
@@ -26,10 +30,10 @@ def sequential(agents: Iterable[Agent], *, name: str = "sequential", description
     async def run(flow: Flow) -> Message:
         messages = list(flow.messages)
         for agent in earlier:
-            messages.append(_heard(await flow.reply(agent, messages)))
-        return _final(await flow.reply(last, messages, options=_answering(flow)))
+            messages += _heard(await flow.reply(agent, messages, options=_contributing(flow)))
+        return _final(await flow.speak(last, messages, options=flow.options))
 
-    return Workflow(run, name=name, description=description)
+    return Pattern(run, name=name, description=description)
 
 
 def concurrent(
@@ -46,15 +50,18 @@ def concurrent(
     members = _members(agents)
 
     async def run(flow: Flow) -> Any:
-        replies = await asyncio.gather(*(flow.reply(agent, flow.messages) for agent in members.values()))
+        options = _contributing(flow)
+        replies = await asyncio.gather(
+            *(flow.reply(agent, flow.messages, options=options) for agent in members.values())
+        )
         if isinstance(aggregator, Agent):
-            messages = [*flow.messages, *map(_heard, replies)]
-            return _final(await flow.reply(aggregator, messages, options=_answering(flow)))
+            messages = [*flow.messages, *_heard(*replies)]
+            return _final(await flow.speak(aggregator, messages, options=flow.options))
         if aggregator:
             return await flow.step(aggregator, dict(zip(members, map(_whole_text, replies), strict=True)))
         return "\n\n".join(f"{reply.author}:\n{_marked_text(reply)}" for reply in replies)
 
-    return Workflow(run, name=name, description=description)
+    return Pattern(run, name=name, description=description)
 
 
 def handoff(
@@ -82,11 +89,11 @@ def handoff(
 
     async def run(flow: Flow) -> Message:
         messages = list(flow.messages)
-        active = next((m.author for m in reversed(messages) if m.author and m.author in members), next(iter(members)))
+        active = _last_to_speak(messages, members) or next(iter(members))
         for _ in range(max_handoffs + 1):
             offered = {tools[target].name: target for target in targets[active]}
-            options = _answering(flow).replace(tools=[tools[target] for target in targets[active]])
-            reply = await flow.reply(members[active], messages, options=options)
+            options = ChatOptions(tools=[tools[target] for target in targets[active]]).merge(flow.options)
+            reply = await flow.speak(members[active], messages, options=options)
             call = next((call for call in reply.tool_calls if call.name in offered), None)
             if call is None:
                 return _final(reply)
@@ -95,7 +102,7 @@ def handoff(
             active = offered[call.name]
         raise LimitError(f"The agents handed the turn on more than {max_handoffs} times. Raise max_handoffs.")
 
-    return Workflow(run, name=name, description=description)
+    return Pattern(run, name=name, description=description)
 
 
 def group_chat(
@@ -109,6 +116,7 @@ def group_chat(
 ) -> Workflow:
     """Agents speak one at a time, each hearing the others, and the last reply is the answer. A round is one reply.
 
+    Every reply is part of the conversation, under its author's name.
     They take turns, unless a `manager` picks each speaker and says when to stop. The chat also ends after
     `max_rounds`, or once `until` is true of the replies so far.
     """
@@ -117,28 +125,31 @@ def group_chat(
         raise UsageError("max_rounds must be at least 1.")
     roles = {member: agent.description for member, agent in members.items()}
     request = labelled_data("The members of this discussion", roles)
-    choose = ChatOptions(instructions="Name the member who should speak next. Set finished once the user is answered.")
+    # Any other kind of manager finds this in the schema.
+    choose = ChatOptions(instructions=_CHOOSE) if manager and manager.get_service(ChatAgent) else None
     one_of_them: Any = Literal[tuple(members)]
-    choice: Any = create_model("Choice", speaker=(one_of_them, ...), finished=(bool, ...))
+    choice: Any = create_model("Choice", __doc__=_CHOOSE, speaker=(one_of_them, ...), finished=(bool, ...))
 
     async def run(flow: Flow) -> Message:
         replies: list[Message] = []
         while len(replies) < max_rounds and not (until and replies and until(replies)):
             speaker = list(members)[len(replies) % len(members)]
             if manager:
-                messages = [*flow.messages, *map(_heard, replies), request]
+                messages = [*flow.messages, *_heard(*replies), request]
                 chosen = await flow.step(manager, messages, output=choice, options=choose)
                 if chosen.finished and replies:
                     break
                 speaker = chosen.speaker
-            messages = [*flow.messages, *(each if each.author == speaker else _heard(each) for each in replies)]
+            messages = list(flow.messages)
+            for reply in replies:
+                messages += [reply] if reply.author == speaker else _heard(reply)
             if replies and replies[-1].author == speaker:
                 messages.append(Message("user", "Go on."))
             # Any reply may turn out to be the last, so each must have the form that the caller asked for.
-            replies.append(await flow.reply(members[speaker], messages, options=_answering(flow)))
+            replies.append(await flow.speak(members[speaker], messages, options=flow.options))
         return _final(replies[-1])
 
-    return Workflow(run, name=name, description=description)
+    return Pattern(run, name=name, description=description)
 
 
 def _members(agents: Iterable[Agent]) -> dict[str, Agent]:
@@ -152,19 +163,34 @@ def _members(agents: Iterable[Agent]) -> dict[str, Agent]:
     return members
 
 
-def _heard(reply: Message) -> Message:
-    """Another member's reply. As an assistant message, a model would take it for its own, and have nothing to add."""
-    return labelled_data(f"What the agent '{reply.author}' said", _marked_text(reply))
+def _last_to_speak(messages: Sequence[Message], members: Collection[str]) -> str | None:
+    for message in reversed(messages):
+        if message.author in members:
+            return message.author
+        for member in members:
+            if is_by(member, message):
+                return member
+    return None
+
+
+def _heard(*replies: Message) -> list[Message]:
+    """Other members' replies. As assistant messages, a model would take them for its own, and have nothing to add."""
+    messages = []
+    for reply in replies:
+        messages.append(labelled_data(f"What the agent '{reply.author}' said", reply.text))
+        if shortfall := _shortfall(reply):
+            messages.append(Message("user", f"[The agent '{reply.author}' {shortfall}.]", audience="model"))
+    return messages
 
 
 def _shortfall(reply: Message) -> str | None:
     """Why a reply is no whole answer. One with no words is what a workflow gives that returned None."""
-    return outcome_of(Response([reply])).shortfall if reply.cut_short or reply.tool_calls else None
+    return outcome_of(Response([reply])).shortfall
 
 
 def _marked_text(reply: Message) -> str:
     shortfall = _shortfall(reply)
-    return f"{reply.text}\n[The agent {shortfall}.]" if shortfall else reply.text
+    return f"{reply.text}\n[The agent {shortfall}.]".lstrip() if shortfall else reply.text
 
 
 def _whole_text(reply: Message) -> str:
@@ -180,8 +206,9 @@ def _final(reply: Message) -> Message:
     return reply
 
 
-def _answering(flow: Flow) -> ChatOptions:
-    return ChatOptions(response_format=flow.options.response_format)
+def _contributing(flow: Flow) -> ChatOptions:
+    """The options of a member whose reply is not the answer."""
+    return flow.options.replace(response_format=None)
 
 
 def _transfer_names(members: Iterable[str]) -> dict[str, str]:

@@ -11,10 +11,12 @@ from pydantic_core import to_jsonable_python
 
 from roundel._util import new_id
 from roundel.agents.agent import Agent
+from roundel.agents.own_options import refuse_options, without_declared_tools
 from roundel.agents.turn import UNFINISHED, for_model
 from roundel.chat.exchange import Request, Response
+from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.output import OutputFormat, respond_typed
-from roundel.chat.updates import Emit, MessageDone
+from roundel.chat.updates import Emit
 from roundel.content.approvals import Answer
 from roundel.content.messages import Media, Message, Text
 from roundel.content.usage import Usage
@@ -25,6 +27,7 @@ from roundel.sessions.turn import Stage
 from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import Paused
 from roundel.workflows.checkpoint import RECORDS
+from roundel.workflows.conversation import Conversation
 from roundel.workflows.data import underlying
 from roundel.workflows.errors import CheckpointError, StepError
 from roundel.workflows.execution import Execution
@@ -54,52 +57,76 @@ class Workflow(Agent):
     """An agent that calls an async function once for each turn, and checkpoints its steps in the session.
 
     What the function returns is the answer: text, a `Message`, None for no answer, or data, which becomes JSON.
+    A run with any option but `response_format` is refused, unless `takes_options` says that the function uses them.
     """
 
     stage = Stage.ON_ITS_WAY
 
-    def __init__(self, function: Body, *, name: str | None = None, description: str | None = None) -> None:
+    def __init__(
+        self, function: Body, *, name: str | None = None, description: str | None = None, takes_options: bool = False
+    ) -> None:
         named = underlying(function)
         if not inspect.iscoroutinefunction(named):
             raise UsageError(f"A workflow is an `async def` that takes a Flow, and {function!r} is not.")
         super().__init__(name or named.__name__, description or inspect.getdoc(named))
         self.function = function
+        self.takes_options = takes_options
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         session = request.session or Session()
         request = request.replace(session=session)
+        if request.options is not NO_OPTIONS:
+            request = request.replace(options=self._usable_options(request, emit))
         usages: list[Usage] = []
         call = _choose_call(session, request)
         if call.state == "finished":
             return Response(call.reply)
+        since = session.history.branch[_end_of(session, call) :]
+        conversation = Conversation(session, emit, _seen(session, call), since, self._passed_on(session, call))
         try:
-            answer = await self._continue(call, session, request, emit, usages)
+            answer = await self._continue(call, conversation, request, emit, usages)
         except Paused as paused:
             call.waits_for = session.wait_for(paused.approvals, instead_of=call.waits_for)
             session.write(_CALL, call)
-            return Response((), "approval", usages, paused.approvals)
+            return Response(list(conversation.said.values()), "approval", usages, paused.approvals, pending=())
         except Exception as error:
             if isinstance(error, CheckpointError):  # no step got the answers, so they are asked for again
                 session.wait_for(session.contents.approvals.still_waiting(call.waits_for))
             call.state = "failed"
             session.write(_CALL, call)
             raise
-        _finish(session, call, answer)
+        _finish(session, answer)
         for message in answer:
-            emit(MessageDone(message))
+            conversation.say(message)
+        messages = conversation.said | {message.id: message for message in answer}
         cut_short = answer[0].cut_short if answer else None
-        return Response(answer, cut_short if cut_short in ("length", "refusal") else "stop", usages)
+        return Response(
+            list(messages.values()), cut_short if cut_short in ("length", "refusal") else "stop", usages, pending=()
+        )
+
+    def _usable_options(self, request: Request, emit: Emit) -> ChatOptions:
+        who = f"Workflow '{self.name}'"
+        options = without_declared_tools(request, emit, who)
+        if not self.takes_options:
+            refuse_options(options, who, "Use @workflow(takes_options=True), and pass flow.options on to its steps.")
+        return options
+
+    def _passed_on(self, session: Session, call: _Call) -> list[Message]:
+        """What the agents hear of the messages that came during a pause."""
+        return []
 
     async def _continue(
-        self, call: _Call, session: Session, request: Request, emit: Emit, usages: list[Usage]
+        self, call: _Call, conversation: Conversation, request: Request, emit: Emit, usages: list[Usage]
     ) -> list[Message]:
+        session = request.session
+        assert session
         request = request.replace(resume=_keep_answers(session, request.resume))
         call.state = "begun"
         session.write(_CALL, call)
         session.write(UNFINISHED, True)
         session.save_soon()
         execution = Execution(session)
-        flow = Flow(_seen(session, call), _input(session, call), execution, request, emit, usages)
+        flow = Flow(conversation, _input(session, call), execution, request, emit, usages)
         try:
             value = await execution.run(self.function(flow))
         except StepError as error:
@@ -107,13 +134,35 @@ class Workflow(Agent):
                 error.__cause__.add_note(f"In step '{error.step}' of workflow '{self.name}'.")
                 raise error.__cause__ from error.__cause__.__cause__  # a host reports its code
             raise
-        return await as_answer(value, request.options.response_format)
+        answer = await as_answer(value, request.options.response_format)
+        was_spoken = isinstance(value, Message) and value in conversation.replies and answer[0].text == value.text
+        stored = conversation.find(value.id) if was_spoken else None
+        return [stored] if stored else answer
+
+
+class Pattern(Workflow):
+    """A workflow that stands in for its members: they get the run's options, and what is said during a pause."""
+
+    def __init__(self, function: Body, *, name: str, description: str | None) -> None:
+        super().__init__(function, name=name, description=description, takes_options=True)
+
+    def _usable_options(self, request: Request, emit: Emit) -> ChatOptions:
+        if request.options.conversation_id:
+            raise UsageError(f"The members of '{self.name}' cannot share a conversation_id. Use a Session.")
+        return super()._usable_options(request, emit)
+
+    def _passed_on(self, session: Session, call: _Call) -> list[Message]:
+        return _later_input(session, call)
 
 
 @overload
-def workflow(function: Body, /, *, name: str | None = None, description: str | None = None) -> Workflow: ...
+def workflow(
+    function: Body, /, *, name: str | None = None, description: str | None = None, takes_options: bool = False
+) -> Workflow: ...
 @overload
-def workflow(*, name: str | None = None, description: str | None = None) -> Callable[[Body], Workflow]: ...
+def workflow(
+    *, name: str | None = None, description: str | None = None, takes_options: bool = False
+) -> Callable[[Body], Workflow]: ...
 def workflow(function: Body | None = None, /, **settings: Any) -> Any:
     """Make an agent of `async def f(flow: Flow)`. Its name and description default to the function's."""
     return functools.partial(Workflow, **settings) if function is None else Workflow(function, **settings)
@@ -158,10 +207,8 @@ def _keep_answers(session: Session, given: Sequence[Answer]) -> list[Answer]:
     return [record.answer for record in approvals.waiting_in(session.path) if record.answer]
 
 
-def _finish(session: Session, call: _Call, answer: list[Message]) -> None:
+def _finish(session: Session, answer: list[Message]) -> None:
     last = session.history.branch[-1].id if session.history.branch else None
-    for message in answer:
-        session.add_output(message)
     _forget_steps(session)
     session.write(UNFINISHED, None)
     session.write(_CALL, _Call(last, [], "finished", reply=answer if session.is_view else []))
@@ -214,6 +261,11 @@ async def as_answer(value: Any, response_format: Any) -> list[Message]:
     if value is None:
         return []
     if isinstance(value, Message):
+        if value.has_calls_or_results:
+            raise OutputError(
+                "A workflow returned a message with tool calls or results, which its caller could not answer. "
+                "Run the calls as steps, or return the message's text."
+            )
         parts = [part for part in value.parts if type(part) in (Text, Media)]
         message, plain = structs.replace(value, role="assistant", content=parts, id=new_id()), value.text
     else:
