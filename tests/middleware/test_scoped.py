@@ -109,7 +109,7 @@ async def test_what_the_host_keeps_does_not_grow_with_its_requests():
         await codes(ada, 30)
         gc.collect()
         assert len(built) <= 1
-    assert set(kept) == {1}
+    assert kept == [kept[0]] * 30
 
 
 async def test_a_cache_answers_later_requests_of_the_same_caller_until_they_are_erased():

@@ -14,6 +14,7 @@ from roundel.cli.targets import DEFAULT_STORE, load
 from roundel.errors import UsageError
 from roundel.hosting import Host
 from roundel.protocols.agui.messages import write_thread, write_time
+from roundel.runtime.erasure import announce_deletion
 from roundel.runtime.listings import paged
 from roundel.runtime.saved import read_thread
 from roundel.sessions.contents import Shelf
@@ -86,6 +87,8 @@ def delete(
             raise UsageError("Nothing was deleted. Answer y, or pass --yes.")
         for key, _ in found:
             await opened.delete_session(key)
+        for isolation in {key.isolation for key, _ in found}:
+            await announce_deletion(opened, isolation, is_of_caller=thread is None and agent is None)
         print(f"Deleted {count}.")
 
     asyncio.run(_with_threads(remove, store, owner, agent, thread))

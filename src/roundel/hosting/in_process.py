@@ -21,6 +21,7 @@ from roundel.content.messages import Media
 from roundel.errors import UsageError, needs_extra
 from roundel.hosting.host import Host
 from roundel.hosting.media import MediaPolicy
+from roundel.runtime.erasure import inner_caller, inner_runtimes
 from roundel.runtime.limits import Limits
 from roundel.runtime.services import Scope
 from roundel.stores import MemoryStore
@@ -69,7 +70,7 @@ class _AsCalled(DelegatingAgent):
 async def _caller(request: object) -> Caller:
     """Inside a host, one client can serve many tenants, whose stored responses must stay apart."""
     outer = current_run()
-    return Caller(outer.key.isolation, f"hosted/{outer.caller.tenant or ''}") if outer else Caller("local")
+    return inner_caller(outer) if outer else Caller("local")
 
 
 class _AnyMedia(MediaPolicy):
@@ -89,6 +90,7 @@ class _Transport(httpx2.AsyncBaseTransport):
         self._host = host = Host(auth=_caller, store=MemoryStore(), limits=limits)
         host.map_openai("/v1", select=lambda ctx: _AsCalled(agent))
         host.runtime.singletons = Scope(host.runtime.services)
+        inner_runtimes.add(host.runtime)
         host.gate.media = _AnyMedia((), host.store)
         self._serving: set[asyncio.Task[None]] = set()
         self._keeper: asyncio.Task[None] | None = None

@@ -1,11 +1,11 @@
 """Answers a repeated request without asking the model."""
 
 import asyncio
+import hashlib
 import logging
 import os
 from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakSet
 
 from msgspec import Struct, json, structs
 
@@ -17,14 +17,14 @@ from roundel.chat.responder import Handler, Middleware, Respond, Responder
 from roundel.chat.updates import Emit, discard
 from roundel.content.messages import Message
 from roundel.content.usage import Usage
-from roundel.errors import OutputError, UsageError
+from roundel.errors import OutputError, StoreError, UsageError
 from roundel.middleware.base import Effects, require_positive
-from roundel.middleware.cache_key import UncacheableError, cache_key, key_prefix
+from roundel.middleware.cache_erasure import Owner, current_owner, track
+from roundel.middleware.cache_key import UncacheableError, cache_key
 from roundel.middleware.cache_stores import CacheStore, MemoryCache, SqliteCache
 from roundel.middleware.lasting import Lasting
 
 log = logging.getLogger("roundel.middleware")
-_caches: "WeakSet[Cache]" = WeakSet()  # a host cannot see into its agents' factories to find them
 
 
 class _Entry(Struct):
@@ -60,7 +60,7 @@ class Cache(Middleware):
         self._flights: dict[tuple[asyncio.AbstractEventLoop, str], _Flight] = {}
         # The default store would end with a scoped agent's request, so the first such cache serves for the later ones.
         self._first = Lasting(self, apart=ttl) if store is None else None
-        _caches.add(self)
+        track(self.store)
 
     def bind(self, target: Responder) -> Handler:
         return partial(self._respond, target)
@@ -69,18 +69,24 @@ class Cache(Middleware):
         raise UsageError("A Cache must know what it wraps. Pass it to use() instead of calling it.")
 
     async def _respond(self, target: Responder, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        cache = self._first.get() if self._first else self
         try:
             key, offers_tools = await cache_key(target, request)
+            owner = await current_owner(cache.store, cache.ttl)
         except UncacheableError as reason:
             self.bypassed += 1
             (_warn_once if reason.lasting else log.debug)(f"Not cached, because {reason}.")
+        except StoreError as error:
+            self.bypassed += 1
+            log.warning("Not cached, because the host's store cannot say what was erased: %s", error)
         else:
-            cache = self._first.get() if self._first else self
-            return await cache._share(key, offers_tools, request, emit, call_next)
+            if owner:
+                key += ":" + hashlib.blake2s(json.encode(owner.erasures), digest_size=8).hexdigest()
+            return await cache._share(key, owner, offers_tools, request, emit, call_next)
         return await call_next(request, emit)
 
     async def _share(
-        self, key: str, offers_tools: bool, request: Request, emit: Emit, call_next: Respond
+        self, key: str, owner: Owner | None, offers_tools: bool, request: Request, emit: Emit, call_next: Respond
     ) -> Response[Any]:
         """Let identical requests wait for the first. With tools on offer its answer may be of no use to them."""
         place, mine = (asyncio.get_running_loop(), key), _Flight()
@@ -99,7 +105,7 @@ class Cache(Middleware):
             response = checked(await call_next(effects.request, emit), self)
             if not effects.tool_ran and await _is_whole_answer(request, response):
                 mine.entry = _Entry(list(response.messages), response.usage.provider, response.usage.model)
-                await self._write(key, mine.entry)
+                await self._write(key, owner, mine.entry)
             return response
         except asyncio.CancelledError:
             mine.cancelled = True
@@ -117,9 +123,12 @@ class Cache(Middleware):
             log.warning("The cache could not be read: %s", error)
             return None
 
-    async def _write(self, key: str, entry: _Entry) -> None:
+    async def _write(self, key: str, owner: Owner | None, entry: _Entry) -> None:
         try:
             await self.store.put(key, json.encode(entry), self.ttl)
+            # Looked at after the write, so that either this or the erasure sees the other.
+            if owner and await owner.was_erased_since():
+                await self.store.erase(key)
         except Exception as error:
             log.warning("The cache could not be written: %s", error)
 
@@ -129,15 +138,6 @@ class Cache(Middleware):
         if emit is not discard:
             Announcer(emit).announce(messages)
         return Response(messages, usages=[Usage(provider=entry.provider, model=entry.model)])
-
-
-async def erase_cached(isolation: str) -> None:
-    """Remove one isolation key's answers from every `Cache` in this process. A store that fails is logged."""
-    for cache in list(_caches):
-        try:
-            await cache.store.erase(key_prefix(isolation))
-        except Exception as error:
-            log.error("Cached answers could not be erased, so they last up to %g s more: %s", cache.ttl, error)
 
 
 async def _is_whole_answer(request: Request, response: Response[Any]) -> bool:

@@ -12,14 +12,19 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from roundel._sqlite import connect_private, use_wal
-from roundel.errors import UsageError
+from roundel.errors import StoreError, UsageError
 from roundel.middleware.base import require_positive
 
 T = TypeVar("T")
 
 
 class CacheStore(ABC):
-    """Bytes by key. It may forget any entry early, and must forget each once its time is up."""
+    """Bytes by key. It may forget any entry early, and must forget each once its time is up.
+
+    Objects with the same `address` hold the same entries. Give one to a store that is built for each request.
+    """
+
+    address: str | None = None
 
     @abstractmethod
     async def get(self, key: str) -> bytes | None:
@@ -30,8 +35,12 @@ class CacheStore(ABC):
         """Keep a value for `ttl` seconds, in place of any earlier one."""
 
     async def erase(self, prefix: str) -> None:
-        """Forget every entry whose key begins with `prefix`. Only `Host.erase` needs it."""
+        """Forget every entry whose key begins with `prefix`. A host calls it when a thread or a caller is deleted."""
         raise UsageError(f"{type(self).__name__} cannot erase a caller's answers. Give it an erase method.")
+
+    async def erase_once(self, prefix: str, id: str) -> None:
+        """`erase`, which every worker asks for under the same `id`. A store may skip one that it has finished."""
+        await self.erase(prefix)
 
 
 class MemoryCache(CacheStore):
@@ -82,6 +91,7 @@ class SqliteCache(CacheStore):
         if "://" in (path := os.fspath(path).removeprefix("sqlite:///")):
             raise UsageError("A cache takes a file's path, a sqlite:/// URL or a CacheStore, and no other URL.")
         self.path, self._max_entries = os.path.abspath(path), max_entries
+        self.address = self.path
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
 
@@ -100,9 +110,15 @@ class SqliteCache(CacheStore):
         await asyncio.to_thread(self._transact, write)
 
     async def erase(self, prefix: str) -> None:
-        statement = "DELETE FROM roundel_cache WHERE key BETWEEN ?1 AND ?1 || char(0x10FFFF)"
+        def delete(db: sqlite3.Connection) -> None:
+            db.execute("DELETE FROM roundel_cache WHERE key BETWEEN ?1 AND ?1 || char(0x10FFFF)", (prefix,))
+            # The write-ahead log has copies of the rows.
+            is_blocked = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+            if is_blocked:
+                raise StoreError(f"Another process is using {self.path}, so its log was not emptied.")
+
         if await asyncio.to_thread(os.path.exists, self.path):  # erasing must not create the file
-            await asyncio.to_thread(self._transact, lambda db: db.execute(statement, (prefix,)))
+            await asyncio.to_thread(self._transact, delete)
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self._lock, self._connection or self._connect() as db:

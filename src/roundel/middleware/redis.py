@@ -45,6 +45,7 @@ class RedisCache(_InRedis, CacheStore):
 
     def __init__(self, url: str, *, prefix: str = "roundel:cache:") -> None:
         super().__init__(url, prefix)
+        self.address = f"{url} {prefix}"
 
     async def get(self, key: str) -> bytes | None:
         value: bytes | None = await self._link.call(lambda redis: redis.get(self._prefix + key))
@@ -55,6 +56,12 @@ class RedisCache(_InRedis, CacheStore):
 
     async def erase(self, prefix: str) -> None:
         await self._link.for_keys(self._prefix + prefix, lambda keys, redis: redis.unlink(*keys))
+
+    async def erase_once(self, prefix: str, id: str) -> None:
+        # An erasure goes through the whole of Redis, so the worker that has done it tells the others.
+        if await self.get(f"erased:{id}") is None:
+            await self.erase(prefix)
+            await self.put(f"erased:{id}", b"", 86_400)
 
 
 class RedisRates(_InRedis, RateStore):

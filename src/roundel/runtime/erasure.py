@@ -1,16 +1,122 @@
-"""Deletes conversations, and every copy of them that a host has made."""
+"""Deletes conversations, and every copy of them that a host has made, on all its workers."""
 
+import asyncio
+import hashlib
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from weakref import WeakSet
+
+from msgspec import Struct, json
+
+from roundel._util import new_id, uninterrupted
+from roundel.chat.ambient import HostedRun
 from roundel.content.caller import Caller
-from roundel.middleware.cache import erase_cached
+from roundel.errors import RoundelError, UsageError
+from roundel.middleware.cache_erasure import HostCaches
+from roundel.middleware.cache_key import key_prefix
 from roundel.runtime.runtime import Runtime
 from roundel.sessions.contents import Shelf
-from roundel.sessions.rows import Lease, SessionKey
+from roundel.sessions.rows import Filter, Lease, Mark, SessionKey
+from roundel.sessions.store import SessionStore
 
+log = logging.getLogger("roundel.hosting")
+
+POLL_SECONDS = 1.0
+"""How soon a worker drops its copies of what was deleted elsewhere."""
+_NEWS = "erasure"
+_NEWS_SECONDS = 120.0
+_ERASING = "erasing"
+_ERASING_SECONDS = 900.0  # an approved call in flight keeps its run going
 _RUNS_TO_ERASE = 1000  # a thread's runs take turns, so the updates of earlier ones have expired or soon will
+
+inner_runtimes: "WeakSet[Runtime]" = WeakSet()
+"""Those behind `as_openai`, which store responses in this process for the callers of real hosts."""
+
+
+class Erasure(Struct, frozen=True):
+    """A deletion, as other workers learn of it. `owner` and `thread` are digests; with no thread, any may have gone."""
+
+    id: str
+    owner: str
+    thread: str | None = None
+    is_of_caller: bool = False
+
+    def covers(self, key: SessionKey) -> bool:
+        return key_prefix(key.isolation) == self.owner and self.thread in (None, _digest(key))
+
+
+class Erasures:
+    """Tells the workers that share a store of deletions, and acts on theirs."""
+
+    def __init__(self, store: SessionStore) -> None:
+        self.caches = HostCaches(store)
+        self._store = store
+        self._done: set[str] = set()
+
+    async def announce(self, erasure: Erasure) -> None:
+        name = json.encode(erasure).decode()
+        await self.caches.void(erasure.owner, erasure.id)
+        with suppress(UsageError):  # a store without marks
+            await self._store.put_mark(Mark(_NEWS, "", name), _NEWS_SECONDS)
+            self._done.add(name)
+        await self._remove_copies(erasure)
+
+    async def follow(self, runtime: Runtime) -> None:
+        """Until cancelled."""
+        is_failing = False
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                await self._read_news(runtime)
+                await self.caches.catch_up()
+            except Exception as error:
+                if not is_failing:
+                    log.warning("Other workers' deletions could not be read. This will be tried again: %s", error)
+                is_failing = True
+            else:
+                is_failing = False
+
+    async def _read_news(self, runtime: Runtime) -> None:
+        known = set(self._done)
+        try:
+            names = set(await self._store.find_marks(_NEWS, ""))
+        except UsageError:
+            return
+        self._done -= known - names
+        for name in names - self._done:
+            erasure = json.decode(name, type=Erasure)
+            runtime.feeds.drop_kept(erasure.covers)
+            await self._remove_copies(erasure)
+            self._done.add(name)
+
+    async def _remove_copies(self, erasure: Erasure) -> None:
+        await self.caches.remove(erasure.owner, erasure.id)
+        if erasure.is_of_caller:  # a stored response belongs to no thread of the outer host's
+            for inner in list(inner_runtimes):
+                await _erase_responses(inner.store, erasure.owner)
+
+
+@asynccontextmanager
+async def following_erasures(runtime: Runtime) -> AsyncIterator[None]:
+    """Inside this block, the host's caches and feeds give up what any worker deletes."""
+    assert runtime.memory
+    erasures = Erasures(runtime.store)
+    runtime.memory.kept.update({Erasures: erasures, HostCaches: erasures.caches})
+    chore = asyncio.create_task(erasures.follow(runtime))
+    try:
+        yield
+    finally:
+        chore.cancel()
+        await asyncio.wait([chore])
 
 
 async def erase_thread(runtime: Runtime, shelf: Shelf) -> None:
     """Delete one thread, and stop its run."""
+    await uninterrupted(asyncio.create_task(_erase_thread(runtime, shelf)))  # that run may be the one that asks
+
+
+async def _erase_thread(runtime: Runtime, shelf: Shelf) -> None:
     key = shelf.key
     stored = await shelf.store.get_session(key)
     if stored is None:
@@ -25,19 +131,59 @@ async def erase_thread(runtime: Runtime, shelf: Shelf) -> None:
 async def erase_copies(runtime: Runtime, key: SessionKey, runs: list[Lease]) -> None:
     """Erase what is kept of these runs outside the store. Caches know no threads, so all the owner's answers go."""
     await runtime.feeds.erase(runs)
-    await erase_cached(key.isolation)
+    await _announce(runtime, Erasure(new_id(), key_prefix(key.isolation), _digest(key)))
+
+
+async def announce_deletion(store: SessionStore, isolation: str, *, is_of_caller: bool) -> None:
+    """For a program that is no worker, and has deleted some or all of an owner's threads in a host's store."""
+    await Erasures(store).announce(Erasure(new_id(), key_prefix(isolation), None, is_of_caller))
 
 
 async def erase_caller(runtime: Runtime, caller: Caller) -> int:
     """Delete all under a caller's isolation key, in every store, and return how many threads that was."""
+    return await uninterrupted(asyncio.create_task(_erase_caller(runtime, caller)))
+
+
+async def _erase_caller(runtime: Runtime, caller: Caller) -> int:
     async with runtime.scope_of(caller) as scope:
         isolation = await runtime.isolation_key(scope, caller)
+        owner = key_prefix(isolation)
+        with suppress(UsageError):
+            await runtime.store.put_mark(Mark(_ERASING, owner, ""), _ERASING_SECONDS)
         count = await runtime.store.delete_all(isolation)
         for agent in runtime.agents_with_stores():
             store = await runtime.store_of(scope, agent)
             count += await store.delete_all(isolation)
     await runtime.open_runs.check(lambda lease: lease.key.isolation == isolation)
-    await runtime.store.unname_usage(caller.tenant or "", caller.user)
     await runtime.feeds.erase_all(isolation)
-    await erase_cached(isolation)
+    await _announce(runtime, Erasure(new_id(), owner, is_of_caller=True))
+    await runtime.store.unname_usage(caller.tenant or "", caller.user)
     return count
+
+
+async def unname_if_erased(runtime: Runtime, hosted: HostedRun) -> None:
+    """For a run that lost its thread: it has recorded its last model calls by name, perhaps after the erasure."""
+    try:
+        if await runtime.store.find_marks(_ERASING, key_prefix(hosted.key.isolation)):
+            await runtime.store.unname_usage(hosted.caller.tenant or "", hosted.caller.user)
+    except RoundelError as error:
+        log.error("Run %r lost its thread. If its caller was erased, erase them again: %s", hosted.run_id, error)
+
+
+async def _announce(runtime: Runtime, erasure: Erasure) -> None:
+    if runtime.memory:  # an inner runtime has none: its agent caches as the outer host's caller
+        await runtime.memory.kept[Erasures].announce(erasure)
+
+
+def inner_caller(outer: HostedRun) -> Caller:
+    """Who a hosted run is to an inner runtime."""
+    return Caller(key_prefix(outer.key.isolation), f"hosted/{outer.caller.tenant or ''}")
+
+
+async def _erase_responses(store: SessionStore, owner: str) -> None:
+    while found := (await store.find_sessions(Filter(user=owner), limit=1)).sessions:
+        await store.delete_all(found[0].isolation)
+
+
+def _digest(key: SessionKey) -> str:
+    return hashlib.blake2s(json.encode(key), digest_size=12).hexdigest()

@@ -1,7 +1,7 @@
 """Where a run's live updates are found: in this process, or with Redis in any."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from roundel.runtime.feed import Feed
@@ -62,6 +62,12 @@ class Feeds:
             self._forget(token)
         if self.relay:
             await self.relay.erase_all(isolation)
+
+    def drop_kept(self, matches: Callable[[SessionKey], bool]) -> None:
+        """Forget this process's feeds of runs that have ended, after a deletion on another worker."""
+        for token, shared in list(self._feeds.items()):
+            if shared.feed.closed and matches(shared.key):
+                self._forget(token)
 
     async def aclose(self) -> None:
         if self.relay:

@@ -9,6 +9,7 @@ from roundel.agents.agent import Agent
 from roundel.chat.ambient import HostMemory
 from roundel.errors import UsageError
 from roundel.runtime.agents import named
+from roundel.runtime.erasure import following_erasures
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.services import Scope
 from roundel.runtime.tool_check import check_tools
@@ -42,6 +43,7 @@ async def running(
         stack.push_async_callback(singletons.aclose)
         stores = await _build_singletons(runtime, singletons)
         runtime.memory = HostMemory()
+        await stack.enter_async_context(following_erasures(runtime))
         if also:
             await stack.enter_async_context(also)
         chores = [asyncio.create_task(runtime.open_runs.keep_leases())]

@@ -20,6 +20,7 @@ from roundel.content.messages import Message
 from roundel.content.usage import usage_by_model
 from roundel.errors import EmptyReplyError, LeaseLostError, LimitError, RequestError, StoreError
 from roundel.runtime.agents import Choice
+from roundel.runtime.erasure import unname_if_erased
 from roundel.runtime.failures import failed
 from roundel.runtime.feed import Feed
 from roundel.runtime.follow import Follower
@@ -382,6 +383,8 @@ class Run:
             if not (isinstance(error, LeaseLostError) and ending.code == error.code):
                 ending = self._fail(error)
         await bill.settle(writer.unsaved_usage())
+        if isinstance(self.error, LeaseLostError):
+            await unname_if_erased(self._runtime, self.hosted)
         return ending, response
 
     def _end_record(self, ending: Ending) -> None:
@@ -411,7 +414,8 @@ class Run:
         """Tell readers that no update will follow."""
         self.feed.close()
         if self.record and self._runtime.feeds.get(self.record.token) is self.feed:
-            self._runtime.feeds.end(self.record.token, keep=self.is_detached)
+            may_be_deleted = isinstance(self.error, LeaseLostError)
+            self._runtime.feeds.end(self.record.token, keep=self.is_detached and not may_be_deleted)
 
 
 def _finished(response: Response[Any]) -> Ending:

@@ -1,0 +1,155 @@
+"""Takes an owner's answers out of caches, of which a host may know only through marks in its store.
+
+Each erasure leaves a mark that becomes part of the owner's cache keys, so at once no worker finds an earlier answer.
+Removing the answers themselves can then take a moment, or be tried again.
+"""
+
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from msgspec import Struct, json
+
+from roundel.chat.ambient import current_run
+from roundel.errors import UsageError
+from roundel.middleware.cache_key import key_prefix
+from roundel.middleware.cache_stores import CacheStore, MemoryCache, SqliteCache
+from roundel.sessions.rows import Mark
+from roundel.sessions.store import SessionStore
+
+log = logging.getLogger("roundel.middleware")
+
+_IN_USE = "cache"
+_ERASED = "cache-erased"  # once under the owner's prefix, and once under "" for a list of them all
+_RENEW_SECONDS = 3600.0
+_LONGEST_TTL = 1e9
+_RETRY_SECONDS = 15.0
+_ATTEMPTS = 240
+
+# By id, since a store need not be hashable. A host cannot see into its agents' factories to find them.
+_stores: "WeakValueDictionary[int, CacheStore]" = WeakValueDictionary()
+
+
+class _InUse(Struct, frozen=True):
+    """That some worker caches answers for `ttl` seconds, and in which file if it is one."""
+
+    ttl: float
+    file: str | None
+
+
+class _Removal(NamedTuple):
+    """One erasure's work in one store."""
+
+    store: CacheStore
+    prefix: str
+    id: str
+    attempt: int = 1
+    due: float = 0
+
+
+def track(store: CacheStore) -> None:
+    """Let erasures reach a store for as long as anything holds it."""
+    _stores[id(store)] = store
+
+
+class HostCaches:
+    """The caches of all workers that share one session store. If that keeps no marks, those of this process."""
+
+    def __init__(self, marks: SessionStore) -> None:
+        self._marks = marks
+        self._renew_at: dict[_InUse, float] = {}
+        self._met: set[object] = set()
+        self._held: dict[object, CacheStore] = {}  # a scoped agent's store would be forgotten with its request
+        self._waiting: list[_Removal] = []
+
+    async def use(self, store: CacheStore, ttl: float) -> None:
+        """Note that a run is about to use a store."""
+        in_use = _InUse(min(ttl, _LONGEST_TTL), store.path if isinstance(store, SqliteCache) else None)
+        now = time.monotonic()
+        if self._renew_at.get(in_use, now) <= now:
+            with suppress(UsageError):
+                mark = Mark(_IN_USE, "", json.encode(in_use).decode())
+                await self._marks.put_mark(mark, in_use.ttl + 2 * _RENEW_SECONDS)
+            self._renew_at[in_use] = now + _RENEW_SECONDS
+        if isinstance(store, MemoryCache):
+            return
+        place = store.address or type(store)
+        if place not in self._met:  # it may have missed erasures while no worker knew of it
+            missed = [name.split() for name in await self._find(_ERASED, "")]
+            self._waiting += [_Removal(store, prefix, id) for prefix, id in missed]
+            self._met.add(place)
+        if in_use.file is None:  # a file is found by its mark, and need not stay open
+            self._held[place] = store
+
+    async def erasures(self, prefix: str) -> list[str]:
+        """The ids of an owner's erasures, for as long as an answer from before one could last."""
+        return sorted(await self._find(_ERASED, prefix))
+
+    async def void(self, prefix: str, id: str) -> None:
+        """From now on, no worker serves what was cached under a prefix."""
+        ttl = max((each.ttl for each in await self._in_use()), default=0) + _RENEW_SECONDS
+        with suppress(UsageError):
+            await self._marks.put_mark(Mark(_ERASED, prefix, id), ttl)
+            await self._marks.put_mark(Mark(_ERASED, "", f"{prefix} {id}"), ttl)
+
+    async def remove(self, prefix: str, id: str) -> None:
+        """Remove the answers from every store that this process can reach. A failure is logged, and tried again."""
+        files = [SqliteCache(each.file) for each in await self._in_use() if each.file]
+        for store in _distinct([*_stores.values(), *files]):
+            await self._try(_Removal(store, prefix, id))
+
+    async def catch_up(self) -> None:
+        """Do the removals that failed or were missed."""
+        now = time.monotonic()
+        due = [each for each in self._waiting if each.due <= now]
+        self._waiting = [each for each in self._waiting if each.due > now]
+        for removal in due:
+            await self._try(removal)
+
+    async def _try(self, removal: _Removal) -> None:
+        try:
+            await removal.store.erase_once(removal.prefix, removal.id)
+        except Exception as error:
+            if removal.attempt == 1:
+                log.error("Cached answers could not be erased: %s", error)
+            if removal.attempt < _ATTEMPTS and not isinstance(error, UsageError):
+                due = time.monotonic() + _RETRY_SECONDS
+                self._waiting.append(removal._replace(attempt=removal.attempt + 1, due=due))
+
+    async def _in_use(self) -> list[_InUse]:
+        return [json.decode(name, type=_InUse) for name in await self._find(_IN_USE, "")]
+
+    async def _find(self, kind: str, owner: str) -> list[str]:
+        try:
+            return await self._marks.find_marks(kind, owner)
+        except UsageError:
+            return []
+
+
+class Owner(NamedTuple):
+    """Whose answer a hosted request asks for, and the `erasures` that they had when it began."""
+
+    caches: HostCaches
+    prefix: str
+    erasures: list[str]
+
+    async def was_erased_since(self) -> bool:
+        return not set(await self.caches.erasures(self.prefix)).issubset(self.erasures)
+
+
+async def current_owner(store: CacheStore, ttl: float) -> Owner | None:
+    """The owner of the run that is about to use a store. None outside a host."""
+    run = current_run()
+    caches: HostCaches | None = run.host_memory.kept.get(HostCaches) if run and run.host_memory else None
+    if run is None or caches is None:
+        return None
+    await caches.use(store, ttl)
+    prefix = key_prefix(run.key.isolation)
+    return Owner(caches, prefix, await caches.erasures(prefix))
+
+
+def _distinct(stores: Iterable[CacheStore]) -> Iterable[CacheStore]:
+    return {store.address or id(store): store for store in stores}.values()
