@@ -1,0 +1,88 @@
+"""Every scenario, for every kind of agent in every position, through every way in, durable and not.
+
+A test holds the conversations of all agents at once, and names those that went wrong. To hold only some, set
+ROUNDEL_SUITE_ONLY to a regular expression, such as "codeact-as_tool".
+
+A durable run costs about three times as much. So there, an agent goes through each scenario by one way in, and takes
+the next way for the next scenario. With ROUNDEL_SUITE_FULL=1, it goes through each by all of them.
+"""
+
+import asyncio
+import os
+import re
+import traceback
+import uuid
+from collections import defaultdict
+
+import pytest
+import pytest_asyncio
+
+from roundel.hosting import Caller
+from tests.conversation_suite.agents import setups
+from tests.conversation_suite.conversation import Conversation
+from tests.conversation_suite.drivers import DRIVERS
+from tests.conversation_suite.scenarios import SCENARIOS
+from tests.conversation_suite.site import open_site
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def site(tmp_path_factory):
+    async with open_site(tmp_path_factory.mktemp("direct"), is_durable=False) as site:
+        yield site
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def durable_site(tmp_path_factory):
+    async with open_site(tmp_path_factory.mktemp("durable"), is_durable=True) as site:
+        yield site
+
+
+@pytest.mark.xdist_group("conversations")
+@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize("scenario", SCENARIOS)
+async def test_direct(site, scenario, driver):
+    await hold_all(site, scenario, dict.fromkeys(setups(scenario.guarded), driver))
+
+
+@pytest.mark.xdist_group("durable-conversations")
+@pytest.mark.parametrize("shift", range(len(DRIVERS) if os.environ.get("ROUNDEL_SUITE_FULL") else 1))
+@pytest.mark.parametrize("scenario", SCENARIOS)
+async def test_durable(durable_site, scenario, shift):
+    numbered = enumerate(setups(scenario.guarded), SCENARIOS.index(scenario) + shift)
+    await hold_all(durable_site, scenario, {setup: DRIVERS[number % len(DRIVERS)] for number, setup in numbered})
+
+
+async def hold_all(site, scenario, drivers):
+    owner = Caller(uuid.uuid4().hex, "acme")
+    chats = [Conversation(setup, driver(site, setup.name, owner)) for setup, driver in drivers.items()]
+    chats = [chat for chat in chats if re.search(os.environ.get("ROUNDEL_SUITE_ONLY", ""), chat.name)]
+    assert chats
+    problems = defaultdict(list)
+
+    async def hold(chat):
+        try:
+            async with asyncio.timeout(25):
+                await scenario(chat)
+                chat.check_calls_have_results()
+                await chat.check_usage()
+        except Exception as error:
+            problems[_describe(error)].append(chat.name)
+
+    await asyncio.gather(*map(hold, chats))
+    if any(chat.never_kept for chat in chats):
+        kept = {"The export": (await site.export(owner)).encode(), "A file": site.stored_bytes()}
+        for where, content in kept.items():
+            for chat in chats:
+                if any(text.encode() in content for text in chat.never_kept):
+                    problems[f"  {where} holds text that must not be kept."].append(chat.name)
+    if problems:
+        pytest.fail("\n\n".join(f"{' '.join(names)}\n{problem}" for problem, names in problems.items()), pytrace=False)
+
+
+def _describe(error):
+    cause = error.__cause__ if isinstance(error, TimeoutError) and error.__cause__ else error  # shows where it waited
+    frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if "conversation_suite" in frame.filename]
+    lines = [f"  {frame.name}, line {frame.lineno}: {frame.line}" for frame in frames[1:]]
+    return "\n".join([*lines, f"  {error!r}"[:1000]])
