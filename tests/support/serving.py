@@ -8,11 +8,11 @@ import uvicorn
 
 
 @asynccontextmanager
-async def serve(app, **config):
+async def serve(app, port=0, **config):
     """Yields the app's base URL."""
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, **config))
     server.capture_signals = nullcontext
-    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
+    with socket.create_server(("127.0.0.1", port), backlog=2048) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         task = asyncio.create_task(server.serve([listener]))
         await until(lambda: server.started or task.done())

@@ -9,17 +9,16 @@ from typing import Any
 
 from msgspec import Raw, Struct, json
 
-from roundel.sessions.format1_runs import Json, Log, convert_runs
+from roundel.sessions.format1_runs import Json, Log, convert_runs, head_of, mark_responses
 from roundel.sessions.rows import ALWAYS, Row
 
 _CHILD_LOG = re.compile(r"(\+/.*/)log/(\d+)", re.DOTALL)
 _OWN_CHILDREN = {"+/work/calls/": "#calls/", "+/work/flow/steps/": "#steps/", "+/aside/": "#aside/"}
+_MODEL = re.compile(r"\+/model/(?=\+/|$)")
 _IN_STEP = re.compile(r".*#steps/[^/]+/", re.DOTALL)
 _IN_CODE = re.compile(r".*#calls/[^/]+/\+/[\w-]+-[0-9a-f]{24}-\d+/", re.DOTALL)
 _REMOTE = r"(remote-[0-9a-f]{16})"
 _RENAMED = [  # a value's old name, its new one, and how long it lasts
-    (r"abandoned/.*", "unstored-calls", "thread"),
-    (r"summary/(\d+)", r"summary/\1", "branch"),
     (r"work/unfinished", "unfinished", "turn"),
     (r"work/flow/done/(\d+)", r"checkpoints/\1", "turn"),
     (rf"remote/{_REMOTE}", r"remote/\1", "thread"),
@@ -38,10 +37,6 @@ class _Entry(Struct):
     ending: Json | None = None
 
 
-class _Id(Struct):
-    id: str
-
-
 def rows_from_records(records: Mapping[str, bytes], updated_at: float = 0) -> list[Row]:
     """The rows of format 2 that hold what these records of format 1 did. Its runs get the time `updated_at`."""
     return _Conversion(records).rows(updated_at)
@@ -57,6 +52,10 @@ class _Conversion:
     def __init__(self, records: Mapping[str, bytes]) -> None:
         self._records = records
         self._log = self._read_log("")
+        self._has_deleted_responses = any(name.startswith("+/openai/deleted/") for name in records)
+        if self._has_deleted_responses:
+            responses = {name: data for name, data in records.items() if name.startswith("+/openai/responses/")}
+            mark_responses(self._log, {name.rpartition("/")[2]: json.decode(data) for name, data in responses.items()})
         self._values: dict[str, Row] = {}
         self._approvals: dict[str, Json] = {}
         self._about_runs: dict[str, Any] = {}
@@ -93,17 +92,18 @@ class _Conversion:
                 {"version": 2, "first": len(log.ids), "after": after, "messages": entry.messages, "run": run_id}
             )
             log.marks.append((entry.run, entry.ending))
-            log.ids += [json.decode(message, type=_Id).id for message in entry.messages]
+            log.ids += [head_of(message).id for message in entry.messages]
         return log
 
     def _path(self, old: str) -> str:
-        for model in reversed(list(re.finditer(r"\+/model/", old))):
-            is_view = old[model.end() :][:2] in ("", "+/") and f"{old[: model.end()]}log/0" not in self._records
-            if is_view:
-                old = f"{old[: model.start()]}#model/{old[model.end() :]}"
+        def rename_view(model: re.Match[str]) -> str:
+            is_users_child = f"{old[: model.end()]}log/0" in self._records
+            return model[0] if is_users_child else "#model/"
+
+        path = _MODEL.sub(rename_view, old)
         for before, after in _OWN_CHILDREN.items():
-            old = old.replace(before, after)
-        return old
+            path = path.replace(before, after)
+        return path
 
     def _put(self, name: str, value: Any, lasts: str) -> None:
         data = value if isinstance(value, bytes) else json.encode(value)
@@ -129,13 +129,13 @@ class _Conversion:
         """Convert a value if it is one of Roundel's, which shared their names with users'."""
         for old, new, own_lasts in _RENAMED:
             if match := re.fullmatch(old, leaf):
-                self._put(
-                    f"{path}#{match.expand(new)}", data, "turn" if "+/work/" in path or lasts == "turn" else own_lasts
-                )
+                self._put(f"{path}#{match.expand(new)}", data, "turn" if lasts == "turn" else own_lasts)
                 return True
         in_step = _IN_STEP.fullmatch(path)
         if leaf == "conversation" and b'"holder":' in data:
             self._put(f"{path}#conversation", data, "turn" if lasts == "turn" else "thread")
+        elif leaf.startswith("summary/") and b'"through":' in data:
+            self._put(f"{path}#{leaf}", data, lasts)
         elif leaf == "code" and b'"interpreter":' in data:
             self._put(f"{path}#code", data, "turn")
         elif leaf in ("value", "refused") and (in_step or _IN_CODE.fullmatch(path)):
@@ -163,6 +163,8 @@ class _Conversion:
             self._convert_approved(leaf.removeprefix("approved/"), json.decode(data))
         elif leaf.startswith("replaced/") and data == b"true" and self._log.entries:
             self._log.entries[-1].setdefault("heard", []).append(leaf.removeprefix("replaced/"))
+        elif leaf.startswith("abandoned/") and data == b"true":
+            self._put("#unstored-calls", data, "thread")
         elif leaf == "handover" and data.startswith(b'{"job":'):
             self._convert_handover(json.decode(data))
         elif leaf.startswith(_ABOUT_RUNS):
@@ -227,6 +229,8 @@ class _Conversion:
 
     def _convert_approved(self, key: str, ran: Json) -> None:
         reports = {self._path(path): message_id for path, message_id in ran["reports"].items()}
+        if self._has_deleted_responses and self._log.position(reports.get("", "")) < 0:
+            return  # format 1 erased a deleted response's messages, but not this copy of its call
         call = {"type": "call", "id": key, "name": ran["tool"], "arguments": ran["arguments"]}
         record = self._record(key, "")
         record |= {"approval": {"id": key, "call": call}, "result": ran["result"], "reports": reports}

@@ -2,11 +2,22 @@
 
 from typing import Any
 
-from msgspec import json
+from msgspec import Raw, Struct, json
 
 from roundel.sessions.rows import Row
 
 Json = dict[str, Any]
+
+
+class Head(Struct):
+    """All that a conversion needs to know of a message."""
+
+    id: str
+    role: str
+
+
+def head_of(message: Raw) -> Head:
+    return json.decode(message, type=Head)
 
 
 class Log:
@@ -28,6 +39,39 @@ class Log:
         """The run that wrote this position."""
         holders = (each for each in self.entries if each["first"] <= position < each["first"] + len(each["messages"]))
         return next((entry["run"] for entry in holders), None)
+
+
+def mark_responses(log: Log, responses: dict[str, Json]) -> None:
+    """Give each response, by its run's id, an entry of its own again.
+
+    To delete a response, format 1 wrote the messages of those before it anew, as one first entry with no run.
+    """
+    if not log.entries or log.marks[0][0] is not None:
+        return
+    marked = {mark[0] for mark, _ in log.marks if mark}
+    ends = sorted((log.position(each.get("last", "")) + 1, id) for id, each in responses.items() if id not in marked)
+    whole = log.entries[0]
+    parts = Log()
+    start = 0
+    for end, id in ends:
+        messages = whole["messages"][start:end]
+        questions = [place for place, each in enumerate(messages, 1) if head_of(each).role == "user"]
+        parts.entries.append(whole | {"first": start, "after": start - 1, "messages": messages, "run": id})
+        parts.marks.append(((id, id, max(questions, default=0)), _ending_of(responses[id]["response"])))
+        start = end
+    if start < len(whole["messages"]):
+        parts.entries.append(whole | {"first": start, "after": start - 1, "messages": whole["messages"][start:]})
+        parts.marks.append((None, None))
+    log.entries[:1] = parts.entries
+    log.marks[:1] = parts.marks
+
+
+def _ending_of(response: Json) -> Json:
+    if response["status"] in ("completed", "incomplete"):
+        return {"status": "finished"}
+    if response["status"] == "cancelled":
+        return {"status": "cancelled"}
+    return {"status": "failed", **(response["error"] or {})}
 
 
 def convert_runs(log: Log, values: Json, open_ids: list[str], updated_at: float) -> list[Row]:

@@ -98,6 +98,8 @@ def _begin_2(dialect: Dialect) -> Steps[None]:
     yield from _create(dialect)
     if dialect.share:
         yield dialect.share.format(old="roundel_threads_1", new=", ".join(NAMES)), ()
+    # Until it is full, an earlier release that erases a caller would find none of their threads in it, and be content.
+    yield "ALTER TABLE roundel_threads RENAME TO roundel_threads_2", ()
 
 
 def _left_2() -> Steps[int]:
@@ -114,6 +116,7 @@ def _move_2(dialect: Dialect) -> Steps[int | None]:
     if not found:
         yield "DROP TABLE roundel_records_1", ()
         yield "DROP TABLE roundel_threads_1", ()
+        yield "ALTER TABLE roundel_threads_2 RENAME TO roundel_threads", ()
         return None
     ids: list[int] = []
     size = 0
@@ -136,13 +139,13 @@ def _move_thread(
             statement = "INSERT INTO roundel_marks (kind, owner, name, written) VALUES ('file', ?, ?, ?)"
             yield statement, (key.isolation, key.thread, updated)
     elif deleted:
-        yield "INSERT INTO roundel_threads (digest, deleted) VALUES (?, ?)", (digest(key), deleted)
+        yield "INSERT INTO roundel_threads_2 (digest, deleted) VALUES (?, ?)", (digest(key), deleted)
     elif updated:  # otherwise it was only a lease
         records = dict((yield "SELECT name, data FROM roundel_records_1 WHERE thread = ?", (id,)))
         rows = _converted(key, records, updated)
         tenant, user = _owner(key.isolation)
         thread = (
-            "INSERT INTO roundel_threads (digest, isolation, agent, name, tenant, user_id, title, listed, updated) "
+            "INSERT INTO roundel_threads_2 (digest, isolation, agent, name, tenant, user_id, title, listed, updated) "
             f"VALUES ({marks(9)}) RETURNING id",
             (digest(key), *key, tenant, user, title, int(is_listed(rows)), updated),
         )
@@ -153,7 +156,7 @@ def _converted(key: SessionKey, records: dict[str, bytes], updated: float) -> li
     """One damaged thread must not keep every tenant out of the store."""
     try:
         return rows_from_records(records, updated)
-    except (DecodeError, LookupError, TypeError) as error:
+    except (DecodeError, AttributeError, LookupError, TypeError) as error:
         log.error("Thread %r of '%s' is damaged, so it is kept but not shown: %r", key.thread, key.agent, error)
         return [Row("values", name, _UNREADABLE, data, "thread") for name, data in records.items()]
 
@@ -163,6 +166,8 @@ def _owner(isolation: str) -> Sequence[Any]:
     try:
         tenant, user = json.decode(isolation, type=tuple[str | None, str])
     except DecodeError:
+        return None, None
+    if "\0" in f"{tenant}{user}":  # the key has it escaped, but PostgreSQL's text cannot hold it
         return None, None
     return tenant or "", user
 
