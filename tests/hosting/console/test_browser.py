@@ -114,7 +114,7 @@ async def test_stop_regenerate_edit_and_delete(page):
         assert [[m.text for m in request.messages] for request in model.requests] == [["Apples"], ["Apples"], ["Pears"]]
 
         address = page.url
-        await button(page, "Delete Apples").click()
+        await button(page, "Delete Pears").click()
         await button(page, "Delete").click()
         await expect(page.get_by_text("Your conversations will be kept here.")).to_be_visible()
         page.expected.append("404")

@@ -4,6 +4,7 @@ import { arrange, button, empty, fill, h, keyed, loading, logo, onChange } from 
 import { icon } from "./icons.js";
 import { interruptCard } from "./interrupts.js";
 import { messageList } from "./messages.js";
+import { isEvent } from "./transcript.js";
 
 export function chatView(conversation, { markdown, settings, caller, startNew }) {
   const list = messageList({ conversation, markdown });
@@ -87,7 +88,9 @@ export function chatView(conversation, { markdown, settings, caller, startNew })
     list.element.hidden = status !== "ready";
     const card = (each) => () => interruptCard(each, (...answer) => conversation.answer(each.id, ...answer));
     arrange(asks, cards((run ? [] : interrupts).map((each) => [each.id, card(each)])));
-    const unfinished = !run && !interrupts.length && ["user", "tool"].includes(transcript.messages.at(-1)?.role);
+    const last = transcript.messages.at(-1);
+    const awaitsAnswer = Boolean(last) && (["user", "tool"].includes(last.role) || isEvent(last));
+    const unfinished = !run && !interrupts.length && awaitsAnswer;
     drawNotes(error, unfinished, ...notices);
     notes.hidden = status !== "ready";
     const idle = interrupts.length ? "The agent waits for your answer." : traces.length ? "The run has ended." : "";

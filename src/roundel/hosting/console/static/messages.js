@@ -3,20 +3,23 @@ import { arrange, button, fill, h, keyed, onChange } from "./dom.js";
 import { icon, iconButton } from "./icons.js";
 import { mediaView } from "./media.js";
 import { toolCard } from "./tool-card.js";
-import { mediaOf, textOf } from "./transcript.js";
+import { isEvent, mediaOf, textOf } from "./transcript.js";
 
 /** Draws a transcript: the thread's, or a subagent's. `context` has the `conversation` and the `markdown`. */
 export function messageList(context) {
   const element = h("div.messages");
   const views = keyed();
   const update = (transcript) => {
-    const shown = transcript.messages.filter(({ role }) => role in VIEWS);
+    const shown = transcript.messages.filter(isShown);
     const drawn = views(shown.map(({ id, role }) => [id, () => VIEWS[role](context)]));
     let question = null;
     shown.forEach((message, index) => {
       const next = shown[index + 1];
       if (message.role === "user") question = message;
-      drawn[index].update(message, { transcript, question, last: !next, endsTurn: !next || next.role === "user" });
+      // Regenerating sends the question again, and an event must never go back as the user's words.
+      if (isEvent(message)) question = null;
+      const endsTurn = !next || next.role === "user" || isEvent(next);
+      drawn[index].update(message, { transcript, question, last: !next, endsTurn });
     });
     arrange(
       element,
@@ -26,7 +29,8 @@ export function messageList(context) {
   return { element, update };
 }
 
-const VIEWS = { user: userView, assistant: assistantView, reasoning: reasoningView };
+const VIEWS = { user: userView, assistant: assistantView, reasoning: reasoningView, activity: eventView };
+const isShown = (message) => (message.role === "activity" ? isEvent(message) : message.role in VIEWS);
 
 function userView({ conversation }) {
   const element = h("article.message.user", { "aria-label": "You" });
@@ -75,14 +79,15 @@ function assistantView(context) {
   const element = h("article.message.assistant", { "aria-label": "Agent" }, text.element, calls, footer);
   const cards = keyed();
 
-  const drawFooter = onChange((question, hasText, cutShort) => {
+  const drawFooter = onChange((settled, question, hasText, cutShort) => {
     const copy = iconButton("copy", "Copy", async () => {
       await navigator.clipboard.writeText(text.text);
       fill(copy, icon("check"));
       setTimeout(() => fill(copy, icon("copy")), 1500);
     });
     const again = () => conversation.redo(question.id, question.content);
-    const actions = question && [hasText && navigator.clipboard && copy, iconButton("reload", "Regenerate", again)];
+    const regenerate = question && iconButton("reload", "Regenerate", again);
+    const actions = settled && [hasText && navigator.clipboard && copy, regenerate];
     fill(footer, cutShort && h("span.badge", {}, cutShort === "cancelled" ? "Stopped" : "Cut short"), actions);
   });
 
@@ -97,7 +102,7 @@ function assistantView(context) {
       drawn.map((card) => card.element),
     );
     const settled = endsTurn && !(last && (conversation.run || conversation.interrupts.length));
-    drawFooter(settled && question, Boolean(message.content), message.metadata?.cutShort);
+    drawFooter(settled, question, Boolean(message.content), message.metadata?.cutShort);
     footer.inert = Boolean(conversation.run);
   };
   return { element, update };
@@ -116,6 +121,16 @@ function reasoningView({ conversation }) {
     drawState(last && Boolean(conversation.run));
   };
   return { element, update };
+}
+
+function eventView() {
+  const [name, data] = [h("code"), h("pre.thoughts")];
+  const element = h("details.thread-event", {}, h("summary", {}, icon("chevron"), "Event", name), data);
+  const draw = onChange((content) => {
+    fill(name, content.name);
+    fill(data, JSON.stringify(content.data ?? null, null, 2));
+  });
+  return { element, update: (message) => draw(message.content) };
 }
 
 /** A user message's content, from its text and its media parts. */

@@ -9,6 +9,9 @@ export const textOf = (content) =>
         .flatMap((part) => part.text ?? [])
         .join("\n");
 
+/** What the application told the thread. It begins a turn, as a user's message does, but is nobody's words. */
+export const isEvent = (message) => message.role === "activity" && message.activityType === "event";
+
 export class Transcript {
   constructor(messages = []) {
     this.replace(messages);
@@ -25,7 +28,8 @@ export class Transcript {
   apply(event) {
     switch (event.type) {
       case "MESSAGES_SNAPSHOT":
-        return this.replace(event.messages);
+        // A copy: later events add to these messages, and the inspector shows this event as it came.
+        return this.replace(structuredClone(event.messages));
       case "TEXT_MESSAGE_START":
       case "REASONING_MESSAGE_START":
         this.#message(event.messageId, event.role).content = "";
