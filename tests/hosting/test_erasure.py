@@ -183,7 +183,11 @@ def openai_client(address):
     return openai.AsyncOpenAI(base_url=f"{address}/v1", api_key="unused")
 
 
-async def test_a_worker_that_has_not_yet_heard_of_an_erasure_serves_nothing_from_before_it(url, monkeypatch):
+@pytest.mark.parametrize("database", ["url", "postgres_url"])
+async def test_a_worker_that_has_not_yet_heard_of_an_erasure_serves_nothing_from_before_it(
+    database, request, monkeypatch
+):
+    url = request.getfixturevalue(database)
     monkeypatch.setattr(erasure, "POLL_SECONDS", 1000)
     model = counting()
     host = worker(url, lambda: as_agent(model.use(Cache())))
