@@ -93,5 +93,25 @@ def test_a_target_that_no_journal_can_compare_runs_without_one(cli):
 
 
 def test_a_target_that_cannot_be_asked_is_one_line(cli):
-    assert "For a Host" in cli.error("eval", "app:host", "cases.csv", "-c", "equals")
+    assert "--agent and --user" in cli.error("eval", "app:host", "cases.csv", "-c", "equals")
     assert "app:as_agent" not in cli.error("eval", "app:agnet", "cases.csv", "-c", "equals")
+
+
+HOSTED = """
+from roundel import as_agent
+from roundel.hosting import Caller, Host, SingleUser
+from roundel.testing import ScriptedClient
+
+host = Host(auth=SingleUser())
+
+@host.agent("support", lifetime="scoped")
+def support(caller: Caller):
+    return as_agent(ScriptedClient(f"{caller.user} {caller.tenant} {sorted(caller.scopes)}"))
+"""
+
+
+def test_a_hosts_agent_is_asked_as_the_named_user(cli):
+    cli.write("hosted.py", HOSTED)
+    who = ["--agent", "support", "--user", "ada", "--tenant", "acme", "--scope", "pay"]
+    assert "100.0%" in cli.run("eval", "hosted:host", "cases.csv", "-c", "equals=ada acme ['pay']", *who).stdout
+    assert "are for a Host" in cli.error("eval", "app:agent", "cases.csv", "-c", "equals", *who)

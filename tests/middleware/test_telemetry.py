@@ -15,6 +15,7 @@ from roundel import Agent, ChatOptions, ClientInfo, Message, Response, Session, 
 from roundel.errors import ProviderError
 from roundel.middleware import Fallback, Logging, Telemetry
 from roundel.testing import ScriptedClient, call
+from roundel.workflows import Flow, sequential, workflow
 from tests.providers.upstream import Chat, sse, upstream
 from tests.support.agui import hosted, user
 
@@ -213,3 +214,29 @@ async def test_a_failure_is_a_warning_and_logged_text_stays_on_its_line(caplog):
     assert (
         record.levelname == "WARNING" and r"input='one\ntwo' outcome='failed' error='ProviderError'" in record.message
     )
+
+
+async def test_calls_inside_workflows_and_patterns_are_traced(otel):
+    member = as_agent(Model(call("weather", city="x"), "ok"), name="member", tools=[weather])
+    team, step = sequential([member]), tool(weather)
+
+    @workflow
+    async def trip(flow: Flow) -> str:
+        await flow.step(step, "y")
+        return await flow.step(team, "Go")
+
+    await trip.use(otel.telemetry()).run("Hi")
+    inside = ["execute_tool weather", "chat small", "execute_tool weather", "chat small"]
+    assert otel.tree() == [("invoke_agent trip", inside)]
+
+
+@pytest.mark.parametrize("ending", [ProviderError("Down."), asyncio.Event()])
+async def test_a_subagent_that_failed_or_was_stopped_keeps_its_spans_and_tokens(otel, ending):
+    first = await Model(call("weather", city="x")).complete("Hi")
+    model = Model(Response(first.messages, "tool_calls", [Usage(5000, 1)]), ending)
+    helper = as_agent(model, name="helper", tools=[weather]).as_tool(timeout=0.5)
+    await as_agent(Model(call("helper", task="x"), "ok"), tools=[helper]).use(otel.telemetry()).run("Hi")
+    inside = ["chat small", "execute_tool weather", "chat small"]
+    assert otel.tree() == [("invoke_agent", ["chat small", ("execute_tool helper", inside), "chat small"])]
+    assert 5000 in [span.attributes.get("gen_ai.usage.input_tokens") for span in otel.spans]
+    assert 5000 < sum(point.value for point in otel.metrics()[f"{INFERENCE}.usage.input_tokens"]) < 5100

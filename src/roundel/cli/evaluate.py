@@ -16,6 +16,7 @@ from roundel.cli.targets import load
 from roundel.errors import UsageError
 from roundel.evaluation.errors import JournalError
 from roundel.evaluation.report import checked_threshold, report_path
+from roundel.hosting import Caller, Host
 
 _FUNCTION: Any = Callable
 _EXACT = {
@@ -35,9 +36,13 @@ _CHECKS = f"One of {', '.join([*_EXACT, *_JUDGED])}; NAME=TEXT; or module:object
 
 
 def evaluate(
-    target: Annotated[str, Argument(help="module:object, for an agent, a client or a function.")],
+    target: Annotated[str, Argument(help="module:object, for an agent, a client, a function or a Host.")],
     cases: Annotated[Path, Argument(help="A JSONL, CSV or YAML file.")],
     check: Annotated[list[str], Option("--check", "-c", help=f"{_CHECKS} May be repeated.")],
+    agent: Annotated[str | None, Option(help="With a Host, the name of the agent.")] = None,
+    user: Annotated[str | None, Option(help="With a Host, the user who asks.")] = None,
+    tenant: Annotated[str | None, Option(help="That user's tenant.")] = None,
+    scope: Annotated[list[str] | None, Option(help="A scope that the user has. May be repeated.")] = None,
     judge: Annotated[str | None, Option(help="module:object, for the agent or client that judges.")] = None,
     judge_model: Annotated[str | None, Option(help="Or a model that judges, such as openai:NAME.")] = None,
     threshold: Annotated[float, Option(help="Exit with 1 under this pass rate, from 0 to 1.")] = 1,
@@ -52,7 +57,7 @@ def evaluate(
     target_version: Annotated[str | None, Option(help="Stands for what the journal cannot see.")] = None,
     encoding: Annotated[str, Option(help="That of the cases file.", show_default="UTF-8")] = "utf-8-sig",
 ) -> None:
-    """Score an agent, a client or a function on a file of cases.
+    """Score an agent, a client, a function or a hosted agent on a file of cases.
 
     After a run that was cut short, or that failed with errors, the same command skips the finished cases.
     """
@@ -66,8 +71,15 @@ def evaluate(
     earlier = evaluation.Report.load(baseline) if baseline else None
     loaded = evaluation.load_cases(cases, encoding=encoding)
     found, judging = load(target, Agent, ChatClient, _FUNCTION), _judge(judge, judge_model)
+    host = found if isinstance(found, Host) else None
+    if host and not (agent and user):
+        raise UsageError(f"{target} is a Host. Say which agent to ask, and as whom, with --agent and --user.")
+    if not host and (agent or user or tenant or scope):
+        raise UsageError(f"--agent, --user, --tenant and --scope are for a Host, and {target} is not one.")
+    caller = Caller(user, tenant, scope or ()) if user else None
     evaluators = [evaluator for each in check for evaluator in _evaluators(each, judging)]
-    unfinished = Path(f".roundel-eval-{hashlib.sha256(repr((target, cases.resolve())).encode()).hexdigest()[:12]}")
+    name = f"{target} {agent}" if host else target
+    unfinished = Path(f".roundel-eval-{hashlib.sha256(repr((name, cases.resolve())).encode()).hexdigest()[:12]}")
     if fresh:
         unfinished.unlink(missing_ok=True)
 
@@ -78,15 +90,17 @@ def evaluate(
                     await clients.enter_async_context(each)
             start = partial(
                 evaluation.evaluate,
-                found,
+                agent or found,
                 loaded,
                 evaluators,
+                host=host,
+                caller=caller,
                 concurrency=concurrency,
                 repeats=repeats,
                 timeout=timeout,
                 approve=approve,
                 version=target_version,
-                name=target,
+                name=name,
             )
             return await (start(journal=journal) if journal else _continuing(start, unfinished))
 

@@ -14,13 +14,15 @@ from roundel.agents.adapter import AgentClient
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import as_agent
 from roundel.chat.client import AGENT_PROVIDER, ChatClient, DelegatingChatClient
-from roundel.chat.exchange import Response
+from roundel.chat.exchange import Request, Response
 from roundel.content.approvals import Answer, Approval
-from roundel.content.messages import Message, ToolCall
+from roundel.content.messages import Message, ToolCall, ToolResult
 from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.evaluation.cases import Case, as_text
 from roundel.evaluation.errors import EvaluationError
+from roundel.evaluation.hosted import HostedTarget
+from roundel.evaluation.work import Work
 from roundel.sessions.session import Session
 
 Target: TypeAlias = Agent | ChatClient | Callable[[Any], Any]
@@ -31,19 +33,34 @@ _MOST_PAUSES = 40
 _threads = thread_pool(1024, "roundel-eval")
 
 
+class Hosted(Struct, frozen=True):
+    """A target that a host runs."""
+
+    agent: HostedTarget
+
+
 class Attempt(Struct, frozen=True):
-    """What a target answered. `value` is what a function returned, and otherwise the same as `text`."""
+    """What a target answered. `value` is what a function returned, and otherwise the same as `text`.
+
+    `messages` are the target's own. `work` has those with calls or results, also from subagents and workflows' steps.
+    """
 
     case: Case
     text: str
     value: Any
     messages: Sequence[Message] = ()
     usage: Usage = Usage()
+    work: Sequence[Message] = ()
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """Every call that the model asked for, whether or not it ran."""
-        return [call for message in self.messages for call in message.tool_calls]
+        """Every call that was asked for, at any depth, whether or not it ran."""
+        return [call for message in self.work or self.messages for call in message.tool_calls]
+
+    @property
+    def tool_results(self) -> list[ToolResult]:
+        """Every result that a model was given, at any depth."""
+        return [result for message in self.work or self.messages for result in message.tool_results]
 
 
 async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -69,22 +86,25 @@ def refuse_shared_session(client: object) -> None:
         raise UsageError("This client is bound to a session, so each case would see the others. Leave the session out.")
 
 
-async def attempt(target: Target, case: Case, approve: Approve) -> Attempt:
+async def attempt(target: Target | Hosted, case: Case, approve: Approve) -> Attempt:
     """Ask once, in a conversation of its own."""
-    if isinstance(target, Agent | ChatClient):
-        response = await _converse(target, _messages(case.input), approve)
-    else:
-        response = await call_function(target, case.input)
-        if response is None:
-            raise EvaluationError("The target returned None.")
-        if inspect.isgenerator(response) or inspect.isasyncgen(response):
-            raise EvaluationError("The target returned a generator. Return the whole answer.")
-        if not isinstance(response, Response):
-            return Attempt(case, as_text(response), response)
-        if response.approvals:
-            raise EvaluationError("The target returned a run that is paused for approval. Resume it in the function.")
+    if isinstance(target, Agent | ChatClient | Hosted):
+        return await _converse(target, case, approve)
+    response = await call_function(target, case.input)
+    if response is None:
+        raise EvaluationError("The target returned None.")
+    if inspect.isgenerator(response) or inspect.isasyncgen(response):
+        raise EvaluationError("The target returned a generator. Return the whole answer.")
+    if not isinstance(response, Response):
+        return Attempt(case, as_text(response), response)
+    if response.approvals:
+        raise EvaluationError("The target returned a run that is paused for approval. Resume it in the function.")
+    return _answered(case, response)
+
+
+def _answered(case: Case, response: Response[Any], work: Sequence[Message] = ()) -> Attempt:
     value = response.text if response.value is None else response.value
-    return Attempt(case, response.text, value, response.messages, response.usage)
+    return Attempt(case, response.text, value, response.messages, response.usage, work)
 
 
 def _messages(given: Any) -> list[Message]:
@@ -108,23 +128,32 @@ def _message(given: Mapping[str, Any]) -> Message:
     return Message(given["role"], as_text(content))
 
 
-async def _converse(target: Agent | ChatClient, asked: list[Message], approve: Approve) -> Response[Any]:
+async def _converse(target: Agent | ChatClient | Hosted, case: Case, approve: Approve) -> Attempt:
     if approve is not None and isinstance(target, ChatClient) and target.info.provider == AGENT_PROVIDER:
         target = as_agent(target)  # a stateless agent can be resumed only from an outer agent's session
+    asked = _messages(case.input)
     session = Session()
+    work = Work()
+    messages: list[Message] = []
+    usages: list[Usage] = []
+    answers: list[Answer] = []
     response: Response[Any]
-    response = await (target.run(asked, session=session) if isinstance(target, Agent) else target.complete(asked))
-    messages, usages = list(response.messages), list(response.usages)
-    for _ in range(_MOST_PAUSES):
-        if not response.approvals:
-            return response.replace(messages=messages, usages=usages)
-        answers = [await _answer(approval, approve) for approval in response.approvals]
-        if isinstance(target, Agent):
-            response = await target.run(session=session, resume=answers)
+    for _ in range(_MOST_PAUSES + 1):
+        new = [] if answers else asked
+        if isinstance(target, Hosted):
+            response = await target.agent.run(Request(new, session=session, resume=answers), work)
+        elif isinstance(target, Agent):
+            response = await target.use(work).run(new, session=session, resume=answers)
         else:
-            response = await target.complete([*asked, *messages], resume=answers)
+            client = target.use(work) if target.info.provider == AGENT_PROVIDER else target
+            response = await client.complete([*asked, *messages], resume=answers)
         messages += response.messages
         usages += response.usages
+        for message in response.messages:
+            work.add(message)
+        if not response.approvals:
+            return _answered(case, response.replace(messages=messages, usages=usages), work.messages)
+        answers = [await _answer(approval, approve) for approval in response.approvals]
     raise EvaluationError(f"The target paused for approval {_MOST_PAUSES} times without finishing.")
 
 

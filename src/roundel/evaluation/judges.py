@@ -97,7 +97,7 @@ class Groundedness(Judged):
 
     def material(self, attempt: Attempt) -> dict[str, Any]:
         given = [] if attempt.case.context is None else [as_text(attempt.case.context)]
-        results = [result.content for message in attempt.messages for result in message.tool_results]
+        results = [result.content for result in attempt.tool_results]
         return super().material(attempt) | {"evidence": given + results}
 
 

@@ -10,7 +10,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AsyncExitStack, contextmanager
 from datetime import UTC, datetime
 from typing import Any, TypeAlias, TypeVar
 
@@ -20,29 +20,34 @@ from roundel._util import run_blocking
 from roundel.agents.agent import Agent
 from roundel.chat.client import ChatClient
 from roundel.chat.metering import metering
+from roundel.content.caller import Caller
 from roundel.content.usage import Usage
 from roundel.errors import RoundelError, UsageError
-from roundel.evaluation.attempts import Approve, Attempt, Target, attempt, refuse_shared_session
+from roundel.evaluation.attempts import Approve, Attempt, Hosted, Target, attempt, refuse_shared_session
 from roundel.evaluation.basis import definition_of, field_digests, watched
 from roundel.evaluation.cases import Case, as_cases, as_text, without_ids
 from roundel.evaluation.checks import Check, Evaluator, Score
 from roundel.evaluation.files import load_cases
 from roundel.evaluation.fingerprint import Fingerprint
-from roundel.evaluation.journal import open_journal
+from roundel.evaluation.hosted import AgentHost
+from roundel.evaluation.journal import Journal, open_journal
 from roundel.evaluation.report import Report
 from roundel.evaluation.results import Result
 
 T = TypeVar("T")
 Cases: TypeAlias = str | os.PathLike[str] | Iterable[Case | Mapping[str, Any] | str]
 Evaluators: TypeAlias = Evaluator | Callable[..., Any] | Iterable[Evaluator | Callable[..., Any]]
+_Job: TypeAlias = tuple[str, str, int, Case]  # with its id, its key and its repeat
 log = logging.getLogger("roundel.evaluation")
 
 
 async def evaluate(
-    target: Target,
+    target: Target | str,
     cases: Cases,
     evaluators: Evaluators,
     *,
+    host: AgentHost | None = None,
+    caller: Caller | None = None,
     concurrency: int = 8,
     repeats: int = 1,
     timeout: float | None = 900,
@@ -55,9 +60,11 @@ async def evaluate(
     """Ask the target each case and score its answers. A target or evaluator that fails makes that attempt an error.
 
     Args:
-        target: An agent, a chat client, or a function of the case's input.
+        target: An agent, a chat client, or a function of the case's input. With `host`, one of its agents.
         cases: A file's path, or the cases.
         evaluators: `Evaluator`s, or functions as `Check` takes them.
+        host: Runs the agent for `caller`, with their services and limits. It stores no thread, and records the usage.
+        caller: Who asks, with `host`. Neither `auth` nor `authorize` applies.
         concurrency: How many attempts are under way at once.
         repeats: How often each case is asked.
         timeout: Seconds for the target, and again for each evaluator.
@@ -68,51 +75,68 @@ async def evaluate(
         progress: Whether to show a bar on stderr. By default, if that is a terminal.
         name: The report's title.
     """
-    _check_settings(target, concurrency, repeats, timeout)
-    loaded = load_cases(cases) if isinstance(cases, str | os.PathLike) else as_cases(cases)
-    runner = _Runner(target, _by_name(evaluators, loaded), approve, timeout)
-    jobs = [(id, key, repeat, case) for id, key, case in _identified(loaded) for repeat in range(1, repeats + 1)]
-    results: dict[int, Result] = {}
-    as_given = {check: definition_of(evaluator) for check, evaluator in runner.evaluators.items()}
-    waiting, started, clock = enumerate(jobs), datetime.now(UTC).isoformat(timespec="seconds"), time.perf_counter()
-    keeping = open_journal(journal, (target, runner.evaluators, approve), version) if journal else nullcontext()
-
-    with keeping as kept, _progress(len(jobs), progress) as advance:
-
-        async def work() -> None:
-            for index, (id, key, repeat, case) in waiting:
-                if kept and (earlier := kept.finished.get((key, repeat))):
-                    results[index] = structs.replace(earlier, id=id, reused=True)
-                else:
-                    results[index] = result = await runner.run(id, key, repeat, case)
-                    if kept and result.status != "error":
-                        kept.add(result)
-                    await asyncio.sleep(0)  # a target that never waits must still let a cancellation in
-                advance()
-
+    _check_settings(concurrency, repeats, timeout)
+    async with AsyncExitStack() as stack:
+        opened = await _open_target(stack, target, host, caller)
+        loaded = load_cases(cases) if isinstance(cases, str | os.PathLike) else as_cases(cases)
+        runner = _Runner(opened, _by_name(evaluators, loaded), approve, timeout)
+        jobs = [(id, key, repeat, case) for id, key, case in _identified(loaded) for repeat in range(1, repeats + 1)]
+        as_given = {check: definition_of(evaluator) for check, evaluator in runner.evaluators.items()}
+        started, clock = datetime.now(UTC).isoformat(timespec="seconds"), time.perf_counter()
+        setup: object = opened
+        if isinstance(opened, Hosted):
+            setup = opened.agent.setup
+            name = name or opened.agent.name
+            concurrency = min(concurrency, opened.agent.most_at_once)
+        kept = None
+        if journal:
+            kept = stack.enter_context(open_journal(journal, (setup, runner.evaluators, approve), version))
+        advance = stack.enter_context(_progress(len(jobs), progress))
         try:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(min(concurrency, len(jobs))):
-                    workers.create_task(work())
+            ordered = await runner.run_all(jobs, concurrency, kept, advance)
         except* OSError as errors:
             raise UsageError(f"The journal {journal} cannot be written: {errors.exceptions[0]}.") from None
+        seconds = time.perf_counter() - clock
 
     title = name or getattr(target, "name", None) or getattr(target, "__name__", type(target).__name__)
-    ordered = [results[index] for index in range(len(jobs))]
-    seconds = time.perf_counter() - clock
     # A check that counts its calls has changed by being run, and is still the same check to the next run.
     definitions = {check: sorted({as_given[check], definition_of(each)}) for check, each in runner.evaluators.items()}
     return Report(_storable(str(title)), started, list(runner.evaluators), ordered, seconds, definitions)
 
 
-def evaluate_sync(target: Target, cases: Cases, evaluators: Evaluators, **settings: Any) -> Report:
+def evaluate_sync(target: Target | str, cases: Cases, evaluators: Evaluators, **settings: Any) -> Report:
     """`evaluate`, for scripts and tests that have no event loop."""
     return run_blocking(lambda: evaluate(target, cases, evaluators, **settings))
 
 
 class _Runner:
-    def __init__(self, target: Target, evaluators: dict[str, Evaluator], approve: Approve, timeout: float | None):
+    def __init__(
+        self, target: Target | Hosted, evaluators: dict[str, Evaluator], approve: Approve, timeout: float | None
+    ) -> None:
         self.target, self.evaluators, self.approve, self.timeout = target, evaluators, approve, timeout
+
+    async def run_all(
+        self, jobs: list[_Job], concurrency: int, journal: Journal | None, advance: Callable[[], None]
+    ) -> list[Result]:
+        """The jobs' results, in order."""
+        results: dict[int, Result] = {}
+        waiting = enumerate(jobs)
+
+        async def work() -> None:
+            for index, (id, key, repeat, case) in waiting:
+                if journal and (earlier := journal.finished.get((key, repeat))):
+                    results[index] = structs.replace(earlier, id=id, reused=True)
+                else:
+                    results[index] = result = await self.run(id, key, repeat, case)
+                    if journal and result.status != "error":
+                        journal.add(result)
+                    await asyncio.sleep(0)  # a target that never waits must still let a cancellation in
+                advance()
+
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(min(concurrency, len(jobs))):
+                workers.create_task(work())
+        return [results[index] for index in range(len(jobs))]
 
     async def run(self, id: str, key: str, repeat: int, case: Case) -> Result:
         errors: dict[str, str] = {}
@@ -185,15 +209,25 @@ def _storable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def _check_settings(target: object, concurrency: int, repeats: int, timeout: float | None) -> None:
+async def _open_target(
+    stack: AsyncExitStack, target: Target | str, host: AgentHost | None, caller: Caller | None
+) -> Target | Hosted:
+    if host is not None or caller is not None:
+        if not isinstance(host, AgentHost) or caller is None:
+            raise UsageError('A hosted agent needs both its Host and a Caller: evaluate("name", ..., host=, caller=).')
+        return Hosted(await stack.enter_async_context(host.trial(target, caller)))
+    advice = 'For one of a host\'s agents, write evaluate("name", ..., host=host, caller=caller).'
     if not isinstance(target, Agent | ChatClient) and not callable(target):
-        raise UsageError(f"A target is an agent, a chat client or a function, not {type(target).__name__}.")
+        raise UsageError(f"A target is an agent, a chat client or a function, not {type(target).__name__}. {advice}")
     if not isinstance(target, Agent | ChatClient) and not _takes_one_argument(target):
         raise UsageError(
-            "A target is an agent, a chat client, or a function of one argument: the case's input. "
-            "For a Host, evaluate one of its agents, or an AGUIAgent with its URL."
+            f"A target is an agent, a chat client, or a function of one argument: the case's input. {advice}"
         )
     refuse_shared_session(target)
+    return target
+
+
+def _check_settings(concurrency: int, repeats: int, timeout: float | None) -> None:
     for setting, value in {"concurrency": concurrency, "repeats": repeats}.items():
         if not isinstance(value, int) or value < 1:
             raise UsageError(f"{setting} must be a whole number from 1 up, not {value!r}.")

@@ -1,7 +1,7 @@
 """The host: an ASGI app that joins services, agents and endpoints."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, overload
 
@@ -31,6 +31,7 @@ from roundel.runtime.runtime import ISOLATION_KEY, Runtime
 from roundel.runtime.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
 from roundel.runtime.threads import Thread
 from roundel.runtime.tool_check import check_tools
+from roundel.runtime.trials import Trial
 from roundel.sessions.store import SessionStore
 from roundel.stores import store_from_url
 
@@ -284,6 +285,18 @@ class Host:
     def thread(self, agent: Target, id: str, *, owner: Caller) -> Thread:
         """A handle on one of `owner`'s threads, for your own code to run, read, rename or delete. It reads nothing."""
         return Thread(self.runtime, self.gate.directory.find(agent), id, owner)
+
+    @asynccontextmanager
+    async def trial(self, agent: Target, caller: Caller) -> AsyncIterator[Trial]:
+        """For `evaluate`. A host that is not running is started for the block, with no workers and no retention."""
+        trial = Trial(self.runtime, self.gate.directory.find(agent), caller)
+        async with AsyncExitStack() as stack:
+            if self.runtime.singletons is None:
+                self.check()
+                lifetime = running(self.runtime, owns_store=self._owns_store, retention=None, drain=0, also=None)
+                await stack.enter_async_context(lifetime)
+            await trial.check()
+            yield trial
 
     async def erase(self, caller: Caller) -> int:
         """Delete all threads under this caller's isolation key, in every store, and return how many.
