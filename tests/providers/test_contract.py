@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import logging
+import re
 import traceback
 
 import pytest
@@ -15,15 +16,20 @@ from roundel.chat.output import OutputFormat
 from roundel.chat.updates import Notice, ReasoningDelta
 from roundel.content.messages import Media, Reasoning, Text, ToolCall, ToolResult
 from roundel.errors import ContextOverflowError, ProviderConnectionError, ProviderError, UsageError
+from tests.providers.clouds import CLOUDS, Bedrock, Cloud, only_loopback  # noqa: F401
 from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, body_for, fault, request_type, sse, upstream
 
 PARIS = ("call_1", "weather", '{"city": "Paris"}')
 IMAGE, PDF = Media("image", "image/png", "UE5H"), Media("document", "application/pdf", "UERG")
 
 
-@pytest.fixture(params=[Chat, Responses, Messages])
+@pytest.fixture(params=[Chat, Responses, Messages, *CLOUDS])
 def api(request):
     return request.param
+
+
+# For what depends on a wire format that Roundel writes itself.
+own_formats = pytest.mark.parametrize("api", [Chat, Responses, Messages])
 
 
 def weather(city: str) -> str:
@@ -47,16 +53,19 @@ async def test_text_and_reasoning_stream_and_usage_is_counted_alike(api):
         reply = await stream.response()
     assert [update.text for update in updates if update.text] == ["Hello ", "there."]
     assert [update.delta for update in updates if isinstance(update, ReasoningDelta)] == ["Hmm, ", "well."]
-    assert (reply.text, reply.finish_reason, reply.response_id, reply.conversation_id) == (
-        "Hello there.",
-        "stop",
-        "reply",
-        None,
-    )
+    assert (reply.text, reply.finish_reason, reply.conversation_id) == ("Hello there.", "stop", None)
     used = reply.usage
-    assert (used.input_tokens, used.cached_input_tokens, used.output_tokens, used.reasoning_tokens) == (10, 4, 5, 2)
+    assert (used.input_tokens, used.cached_input_tokens, used.output_tokens) == (10, 4, 5)
 
 
+@own_formats
+async def test_a_reply_has_the_servers_id_and_its_count_of_reasoning_tokens(api):
+    async with upstream(api.says("Hello.")) as server:
+        reply = await server.client(api).complete("Hi")
+    assert (reply.response_id, reply.usage.reasoning_tokens) == ("reply", 2)
+
+
+@own_formats
 async def test_usage_names_the_model_that_served_the_call(api):
     named = api.says("Hello.").replace(b'"id": "reply"', b'"id": "reply", "model": "dated-2026"')
     async with upstream(named, api.says("Hello.")) as server:
@@ -71,13 +80,8 @@ async def test_parallel_calls_run_and_their_results_go_back(api):
         reply = await as_agent(server.client(api), instructions="Be brief.", tools=[weather]).run("Weather?")
     sent = json.dumps(server.bodies[1])
     assert reply.text == "Fine."
-    assert [sent.count(each) for each in ("call_1", "call_2", "Sunny in Paris", "Sunny in Rome", "Be brief.")] == [
-        2,
-        2,
-        1,
-        1,
-        1,
-    ]
+    assert [sent.count(each) for each in ("call_1", "call_2")] == [2, 2]
+    assert [sent.count(each) for each in ("Sunny in Paris", "Sunny in Rome", "Be brief.")] == [1, 1, 1]
 
 
 async def test_a_call_with_empty_arguments_runs_and_goes_back_as_an_empty_object(api):
@@ -88,7 +92,7 @@ async def test_a_call_with_empty_arguments_runs_and_goes_back_as_an_empty_object
         await as_agent(server.client(api), tools=[now]).run("Time?")
     sent = json.dumps(server.bodies[1])
     assert "Noon" in sent
-    assert ('"input": {}' if api is Messages else '"arguments": "{}"') in sent
+    assert re.search(r'"(input|args)": {}|"arguments": "{}"', sent)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +128,16 @@ async def test_an_untidy_history_is_sent_in_a_form_that_the_api_takes(api):
     call = ToolCall("functions.odd name:0" * 5, "made up!", {})
     history = ["One", "Two", Message("system", "Rule"), Message("assistant", [call]), Message("user", ""), "Three"]
     sent = json.dumps(await body_for(api, history))
-    assert [sent.count(each) for each in ("One", "Two", "Rule", "Three", "outcome unknown", "made_up_")] == [1] * 6
+    assert [sent.count(each) for each in ("One", "Two", "Rule", "Three", "outcome unknown")] == [1] * 5
+    assert "made_up_" in sent
+
+
+@pytest.mark.parametrize("options", [{}, {"tools": [weather], "tool_choice": "none"}])
+async def test_earlier_calls_reach_a_model_that_may_now_call_nothing(api, options):
+    history = ["Weather?", Message("assistant", [ToolCall("c", "weather", {"city": "Paris"})])]
+    history += [Message("tool", [ToolResult("c", "Sunny")]), Message("assistant", "Fine."), "Sure?"]
+    sent = json.dumps(await body_for(api, history, **options))
+    assert [sent.count(each) for each in ("Paris", "Sunny", "Sure?")] == [1, 1, 1]
 
 
 class Verdict(BaseModel):
@@ -136,7 +149,7 @@ async def test_typed_output_is_asked_for_and_retried(api):
     async with upstream(api.says('{"score": 9, "tags": []}'), api.says('{"score": 4, "tags": ["ok"]}')) as server:
         reply = await server.client(api).complete("Judge.", output=Verdict)
     assert reply.value == Verdict(score=4, tags=["ok"])
-    assert '"type": "json_schema"' in json.dumps(server.bodies[0])
+    assert re.search(r'"type": "json_schema"|"response_json_schema"', json.dumps(server.bodies[0]))
 
 
 async def test_json_with_no_schema_is_asked_for_in_words_too(api):
@@ -147,9 +160,17 @@ async def test_json_with_no_schema_is_asked_for_in_words_too(api):
 async def test_every_option_gives_a_valid_request(api, choice):
     sampling = {"temperature": 0, "top_p": 1, "seed": 1, "frequency_penalty": 0.1, "presence_penalty": 0.1}
     tools = {"tools": [weather, ToolSpec("bare")], "tool_choice": choice, "parallel_tool_calls": False}
-    body = await body_for(api, max_tokens=77, stop="END", reasoning_effort="low", **sampling, **tools)
-    assert 77 in body.values()
-    assert '"low"' in json.dumps(body)
+    options = ChatOptions(max_tokens=77, stop="END", reasoning_effort="low", **sampling, **tools)
+    async with upstream(api.says(calls=[PARIS])) as server:
+        await server.client(api).complete("Hi", options=options)
+    assert ": 77" in json.dumps(server.bodies[0])
+    assert '"low"' in json.dumps(server.bodies[0])
+
+
+@own_formats
+@pytest.mark.parametrize("choice", ["auto", "none", "required", "weather"])
+async def test_a_tool_choice_is_sent(api, choice):
+    body = await body_for(api, tools=[weather], tool_choice=choice)
     assert ("any" if (api, choice) == (Messages, "required") else choice) in json.dumps(body["tool_choice"])
 
 
@@ -164,7 +185,8 @@ async def test_images_and_pdfs_reach_the_model_from_users_and_from_tools(api):
     linked = Media("image", url="https://example.com/cat.png")
     history = [Message("user", [Text("Look"), IMAGE, PDF, linked]), Message("assistant", [ToolCall("c", "shot")])]
     sent = json.dumps(await body_for(api, [*history, Message("tool", [ToolResult("c", "", media=(IMAGE, PDF))])]))
-    assert [sent.count(each) for each in ("UE5H", "UERG", "cat.png")] == [2, 2, 1]
+    assert [sent.count(each) for each in ("UE5H", "UERG")] == [2, 2]
+    assert sent.count("cat.png") == (0 if issubclass(api, Cloud) else 1)  # LiteLLM would fetch it from here
 
 
 async def test_a_text_file_is_given_as_text(api):
@@ -192,7 +214,7 @@ async def test_an_unusable_attachment_is_skipped_and_reported_once(api, media):
 
 
 async def test_an_image_that_the_model_refuses_does_not_break_the_thread(api):
-    refusal = Reply({"error": {"message": "This model does not support image input."}}, 400)
+    refusal = api.fails("This model does not support image input.", 400)
     async with upstream(refusal, api.says("One."), refusal, api.says("Two.")) as server:
         agent, session = as_agent(server.client(api)), Session()
         first = await updates_of(agent, Message("user", [Text("Look"), IMAGE]), session=session)
@@ -215,36 +237,40 @@ async def test_an_empty_reply_is_visible_and_is_not_stored(api):
     assert (reply.finish_reason, [message.role for message in session.history.branch]) == ("empty", ["user"])
 
 
-def begun(api):
-    """A stream up to its first word."""
-    whole = api.says("Hello there.")
-    return whole[: whole.index(b"\n\n", whole.index(b"Hello ")) + 2]
-
-
 @pytest.mark.parametrize("then", ["end", "break", "hang"])
 async def test_a_stream_that_stops_early_is_an_error_and_is_not_retried(api, then):
-    async with upstream(Reply(begun(api), then=then)) as server:
+    async with upstream(Reply(api.begun(), then=then)) as server:
         client = server.client(api, max_retries=2, idle_timeout=1 if then == "hang" else 60)
         with pytest.raises(ProviderConnectionError):
             await client.complete("Hi")
     assert len(server.bodies) == 1
 
 
+@own_formats
 async def test_a_finished_reply_stands_though_the_server_keeps_the_connection_open(api):
     async with upstream(Reply(api.says("Hello."), then="hang")) as server:
         assert (await server.client(api).complete("Hi")).text == "Hello."
 
 
+async def test_an_error_in_mid_stream_is_raised_with_its_message(api):
+    async with upstream(api.begun() + api.error) as server:
+        with pytest.raises(ProviderError, match="The GPU melted"):
+            await server.client(api, max_retries=2).complete("Hi")
+    assert len(server.bodies) == 1
+
+
+@own_formats
 async def test_an_error_inside_a_200_is_raised_with_its_message(api):
     old_llama = b'error: {"code":400,"message":"The GPU melted."}\n\ndata: [DONE]\n\n'
-    replies = [begun(api) + api.error, old_llama, Reply({"error": {"message": "The GPU melted."}})]
+    replies = [old_llama, Reply({"error": {"message": "The GPU melted."}})]
     async with upstream(*replies) as server:
         for _ in replies:
             with pytest.raises(ProviderError, match="The GPU melted"):
                 await server.client(api, max_retries=2).complete("Hi")
-    assert len(server.bodies) == 3
+    assert len(server.bodies) == 2
 
 
+@own_formats
 async def test_comments_blank_lines_and_unknown_events_are_ignored(api):
     noise = b": OPENROUTER PROCESSING\n\n\n\ndata:\n\nevent: ping\ndata: 12:00\n\n" + sse({"type": "novelty"})
     async with upstream(noise + api.says("Hello.")) as server:
@@ -258,14 +284,13 @@ async def test_a_passing_failure_before_the_first_update_is_retried(api):
 
 
 async def test_a_prompt_that_is_too_long_has_its_own_error(api):
-    message = "prompt is too long: 9 tokens > 8" if api is Messages else "Your input exceeds the context window."
-    async with upstream(Reply({"error": {"message": message}}, 400)) as server:
+    async with upstream(api.fails(api.overflow, 400)) as server:
         with pytest.raises(ContextOverflowError):
             await server.client(api).complete("Hi")
 
 
 async def test_cancelling_closes_the_request(api):
-    async with upstream(Reply(begun(api), then="hang")) as server:
+    async with upstream(Reply(api.begun(), then="hang")) as server:
         async with server.client(api).stream("Hi") as stream:
             await anext(stream)
         await asyncio.wait_for(server.hung_up.wait(), 30)
@@ -273,11 +298,12 @@ async def test_cancelling_closes_the_request(api):
 
 async def test_a_key_is_sent_and_is_in_no_error_log_or_repr(api, caplog):
     caplog.set_level(logging.DEBUG, "roundel")
-    async with upstream(*[Reply({"error": {"message": f"Bad key {KEY}."}}, 500)] * 2) as server:
+    async with upstream(*[api.fails(f"Bad key {KEY}.", 500)] * 2) as server:
         client = server.client(api, max_retries=1)
         with pytest.raises(ProviderError, match="Bad key") as raised:
             await client.complete("Hi")
-    assert server.requests[0].headers["x-api-key" if api is Messages else "authorization"].endswith(KEY)
+    header, start = api.credential
+    assert server.requests[0].headers[header].startswith(start)
     assert (
         KEY not in f"{traceback.format_exception(raised.value)} {raised.value!r} {client!r} {client.info} {caplog.text}"
     )
@@ -288,7 +314,7 @@ async def test_extra_headers_and_fields_pass_through_and_the_calls_win(api):
         client = server.client(api, extra_headers={"X-A": "1", "X-B": "1"}, extra_body={"more": {"a": 1, "b": 1}})
         await client.complete("Hi", options=ChatOptions(extra_headers={"x-b": "2"}, extra_body={"more": {"b": 2}}))
     assert [server.requests[0].headers.getall(name) for name in ("x-a", "x-b")] == [["1"], ["2"]]
-    assert server.bodies[0]["more"] == {"a": 1, "b": 2}
+    assert '"more": {"a": 1, "b": 2}' in json.dumps(server.bodies[0])
     assert client.info.variant != server.client(api).info.variant == server.client(api).info.variant
 
 
@@ -298,7 +324,9 @@ async def test_reasoning_goes_back_to_its_own_server_alone(api):
         session = Session()
         for server in (own, other, own):
             await as_agent(server.client(api), tools=[weather]).run("Go on.", session=session)
-    assert ["Secret plan" in json.dumps(body) for body in [*own.bodies, *other.bodies]] == [False, True, True, False]
+    outlives_its_turn = api is not Bedrock  # where Claude would refuse it if the prompt had changed since
+    sent = ["Secret plan" in json.dumps(body) for body in [*own.bodies, *other.bodies]]
+    assert sent == [False, True, outlives_its_turn, False]
 
 
 async def test_one_thread_moves_across_all_three_apis_with_calls_and_reasoning():
@@ -343,6 +371,7 @@ async def test_a_conversation_id_is_refused_where_nothing_is_held(api):
         await body_for(api, conversation_id="resp_1")
 
 
+@own_formats
 async def test_only_a_tool_declared_strict_is_sent_as_strict(api):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     body = await body_for(api, tools=[ToolSpec("held", "", schema, strict=True), ToolSpec("free", "", schema)])

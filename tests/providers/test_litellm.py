@@ -1,26 +1,21 @@
-"""The providers' contract, through the real LiteLLM, botocore and google-auth, on loopback."""
+"""What is particular to LiteLLM, with the real botocore and google-auth. It is in the contract suite too."""
 
-import asyncio
 import json
-import os
-import socket
 import traceback
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import pytest
 
-from roundel import ChatOptions, Media, Message, Reasoning, Session, Text, as_agent
+from roundel import ChatOptions, Media, Message, Session, Text, as_agent
 from roundel.errors import (
-    ContextOverflowError,
     ProviderAuthError,
-    ProviderConnectionError,
     ProviderError,
     ProviderTimeoutError,
     UsageError,
 )
 from roundel.providers import client_for
-from tests.providers.clouds import Bedrock, Gemini, Vertex
+from tests.providers.clouds import Bedrock, Gemini, Vertex, only_loopback  # noqa: F401
 from tests.providers.stand_ins import ALL_EFFORTS
 from tests.providers.upstream import KEY, Reply, upstream
 
@@ -33,58 +28,15 @@ def cloud(request):
     return request.param
 
 
-@pytest.fixture(autouse=True)
-def only_loopback(monkeypatch):
-    """Switches off the SDKs' search for credentials, and fails a test that would reach any other host."""
-    for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "GEMINI_", "VERTEX")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
-        monkeypatch.setenv(name, os.devnull)
-    for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"):
-        monkeypatch.setenv(name, "true")
-    resolve, others = socket.getaddrinfo, []
-
-    def guarded(host, *given, **named):
-        if host != "127.0.0.1":
-            others.append(host)
-            raise OSError(f"A test tried to reach {host}.")
-        return resolve(host, *given, **named)
-
-    monkeypatch.setattr(socket, "getaddrinfo", guarded)
-    yield
-    assert others == []
-
-
 @asynccontextmanager
 async def served(cloud, *replies, **settings):
     """Yields a client and its server. No request may be one that the cloud refuses."""
-    async with upstream(*replies, official=False) as server:
-        root = server.url.removesuffix("/v1")
-        yield client_for(cloud.name, base_url=root, **{"max_retries": 0} | cloud.settings(root) | settings), server
-    assert [refusal for body in server.bodies for refusal in cloud.refusals(body)] == []
+    async with upstream(*replies) as server:
+        yield server.client(cloud, **settings), server
 
 
 def weather(city: str) -> str:
     return f"Sunny in {city}"
-
-
-async def test_text_and_reasoning_stream_and_usage_is_counted(cloud):
-    async with served(cloud, cloud.says("Hello there.", thought="Hmm, well.")) as (client, _):
-        stream = client.stream("Hi")
-        async with stream:
-            pieces = [update.text async for update in stream if update.text]
-            reply = await stream.response()
-    assert (pieces, reply.finish_reason) == (["Hello ", "there."], "stop")
-    assert [part.text for part in reply.messages[0].parts if isinstance(part, Reasoning)] == ["Hmm, well."]
-    assert (reply.usage.input_tokens, reply.usage.cached_input_tokens, reply.usage.output_tokens) == (10, 4, 5)
-
-
-async def test_the_given_credentials_are_used(cloud):
-    async with served(cloud, cloud.says("Hello.")) as (client, server):
-        await client.complete("Hi")
-    expected = {Bedrock: "AWS4-HMAC-SHA256 Credential=AKIDEXAMPLE/", Gemini: KEY, Vertex: "Bearer granted"}[cloud]
-    assert any(value.startswith(expected) for value in server.requests[0].headers.values())
 
 
 @pytest.mark.parametrize("choice", [None, "weather"])
@@ -134,17 +86,19 @@ async def test_an_image_is_sent_and_a_url_is_never_fetched(cloud):
     assert ("UE5H" in sent, "left out" in sent, "cat.png" in sent) == (True, True, False)
 
 
-async def test_truncation_is_reported(cloud):
-    async with served(cloud, cloud.says("Half an", ending="length")) as (client, _):
-        assert (await client.complete("Hi")).finish_reason == "length"
+async def test_tools_in_extra_body_join_the_agents():
+    options = ChatOptions(tools=[weather], extra_body={"tools": [{"codeExecution": {}}]})
+    async with served(Gemini, Gemini.says("Hello.")) as (client, server):
+        await client.complete("Hi", options=options)
+    tools = json.dumps(server.bodies[0]["tools"])
+    assert "weather" in tools
+    assert "execution" in tools.lower()
 
 
-@pytest.mark.parametrize("then", ["end", "break"])
-async def test_a_stream_that_stops_early_is_an_error_and_is_not_retried(cloud, then):
-    async with served(cloud, Reply(cloud.begun(), then=then), max_retries=2) as (client, server):
-        with pytest.raises(ProviderConnectionError):
-            await client.complete("Hi")
-    assert len(server.bodies) == 1
+async def test_bedrock_is_offered_no_tools_when_it_may_call_none():
+    async with served(Bedrock, Bedrock.says("Hello.")) as (client, server):
+        await client.complete("Hi", options=ChatOptions(tools=[weather], tool_choice="none"))
+    assert "toolConfig" not in server.bodies[0]
 
 
 async def test_silence_is_a_time_out(cloud):
@@ -153,22 +107,9 @@ async def test_silence_is_a_time_out(cloud):
             await client.complete("Hi")
 
 
-async def test_cancelling_closes_the_request(cloud):
-    async with served(cloud, Reply(cloud.begun(), then="hang")) as (client, server):
-        async with client.stream("Hi") as stream:
-            await anext(stream)
-        await asyncio.wait_for(server.hung_up.wait(), 30)
-
-
 async def test_a_passing_failure_is_retried(cloud):
     async with served(cloud, cloud.fails("Busy.", 503), cloud.says("Hello."), max_retries=1) as (client, _):
         assert (await client.complete("Hi")).text == "Hello."
-
-
-async def test_overflow_has_its_own_error(cloud):
-    async with served(cloud, cloud.fails(cloud.overflow, 400)) as (client, _):
-        with pytest.raises(ContextOverflowError):
-            await client.complete("Hi")
 
 
 @pytest.mark.parametrize("cloud", [Bedrock, Gemini])

@@ -42,6 +42,8 @@ def halves(text):
 
 class Chat:
     client, reader, model = OpenAIChat, ChatReader, "some-model"
+    overflow = "Your input exceeds the context window."
+    credential = ("authorization", f"Bearer {KEY}")
     error = sse({"error": {"message": "The GPU melted.", "type": "server_error"}})
 
     @staticmethod
@@ -60,6 +62,25 @@ class Chat:
     @classmethod
     def says(cls, *given, **named):
         return sse(*cls.events(*given, **named), named=cls is not Chat)
+
+    @classmethod
+    def begun(cls):
+        """A stream up to its first word."""
+        whole = cls.says("Hello there.")
+        return whole[: whole.index(b"\n\n", whole.index(b"Hello ")) + 2]
+
+    @staticmethod
+    def fails(message, status):
+        return Reply({"error": {"message": message}}, status)
+
+    @classmethod
+    def connect(cls, url, model, settings):
+        return cls.client(model or cls.model, **{"base_url": url, "api_key": KEY} | settings)
+
+    @staticmethod
+    def fault_in(request, body):
+        """Why the API would refuse this request, or None."""
+        return fault(body, request_type(request.path, "anthropic-beta" in request.headers))
 
     @classmethod
     def read(cls, *chunks):
@@ -122,6 +143,8 @@ class Responses(Chat):
 
 class Messages(Chat):
     client, reader, model = Anthropic, MessagesReader, "claude-sonnet-5"
+    overflow = "prompt is too long: 9 tokens > 8"
+    credential = ("x-api-key", KEY)
     error = sse({"type": "error", "error": {"type": "overloaded_error", "message": "The GPU melted."}}, named=True)
 
     @staticmethod
@@ -169,9 +192,11 @@ class Upstream:
         self.next_reply = answer or (lambda request, body: self.replies.pop(0))
         self.replies, self.bodies, self.requests = list(replies), [], []
         self.hung_up = asyncio.Event()
+        self.fault_in = Chat.fault_in
 
     def client(self, api, model=None, **settings):
-        return api.client(model or api.model, **{"base_url": self.url, "api_key": KEY, "max_retries": 0} | settings)
+        self.fault_in = api.fault_in
+        return api.connect(self.url, model, {"max_retries": 0} | settings)
 
     async def answer(self, request):
         self.requests.append(request)
@@ -220,7 +245,7 @@ async def upstream(*replies, answer=None, official=True, tls=None):
     finally:
         await runner.cleanup()
     for request, body in zip(server.requests, server.bodies, strict=True) if official else ():
-        assert fault(body, request_type(request.path, "anthropic-beta" in request.headers)) is None
+        assert server.fault_in(request, body) is None
 
 
 async def body_for(api, messages="Hi", *, model=None, official=True, settings=None, **options):

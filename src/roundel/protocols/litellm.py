@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import to_builtins
+from msgspec import structs, to_builtins
 
 from roundel.protocols.openai.chat import request_body
 from roundel.protocols.prompt import Json, Prompt
@@ -14,6 +14,9 @@ _TEXT, _SEALED = "reasoning.text", "reasoning.encrypted"
 
 def arguments(prompt: Prompt) -> Json:
     """What `litellm.acompletion` is called with."""
+    if prompt.options.tool_choice == "none" and prompt.model.startswith("bedrock/"):
+        # Converse has no such choice. With no tools on offer, LiteLLM writes earlier calls as text.
+        prompt = structs.replace(prompt, tools=(), options=prompt.options.replace(provider_tools=()))
     body: Json = to_builtins(request_body(prompt, _DIALECT))
     messages = body["messages"]
     question = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=0)

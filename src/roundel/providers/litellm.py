@@ -15,7 +15,7 @@ from roundel.protocols.litellm import arguments, plain_chunk
 from roundel.protocols.models import Model
 from roundel.protocols.openai.chat import on_chat
 from roundel.protocols.openai.chat_reader import ChatReader
-from roundel.protocols.prompt import Json, Prompt
+from roundel.protocols.prompt import Json, Prompt, add_extra
 from roundel.providers.address import checked_key, missing_key, parse_url
 from roundel.providers.base import checked_headers, digest
 from roundel.providers.http import SECRET_NAME, masked, retrying
@@ -76,12 +76,14 @@ class LiteLLM(RemoteModel):
     async def _call(self, prompt: Prompt, request: Request, reply: ReplyBuilder) -> Response[Any]:
         options = prompt.options
         given = arguments(prompt) | self._settings
-        for name, extra in (
-            ("extra_body", options.extra_body),
-            ("extra_headers", checked_headers(options.extra_headers)),
-        ):
-            if extra:
-                given[name] = {**given.get(name, {}), **extra}
+        extra_body = dict(given.pop("extra_body", {}))
+        add_extra(extra_body, options.extra_body or {})
+        if "tools" in extra_body:  # LiteLLM would put them in place of the agent's
+            given["tools"] = [*given.get("tools", ()), *extra_body.pop("tools")]
+        if extra_body:
+            given["extra_body"] = extra_body
+        if options.extra_headers:
+            given["extra_headers"] = given.get("extra_headers", {}) | checked_headers(options.extra_headers)
         return await retrying(lambda _: self._attempt(given, reply), reply, self._max_retries, self.model)
 
     async def _attempt(self, given: Json, reply: ReplyBuilder) -> Response[Any]:
