@@ -26,6 +26,13 @@ async def test_backups_are_tried_in_order_without_the_first_providers_options():
     assert last.requests[0].options == ChatOptions(temperature=0)
 
 
+async def test_a_backup_gets_the_provider_tools_that_have_a_plain_name_and_no_others():
+    backup = ScriptedClient("Found.")
+    options = ChatOptions(provider_tools=["web_search", {"type": "mcp", "authorization": "secret"}])
+    await ScriptedClient(DOWN).use(Fallback(backup)).complete("Hi", options=options)
+    assert backup.requests[0].options.provider_tools == ("web_search",)
+
+
 async def test_the_last_failure_is_raised_and_other_errors_pass_through():
     with pytest.raises(ProviderError, match="too"):
         await ScriptedClient(DOWN).use(Fallback(ScriptedClient(ProviderError("down too")))).complete("Hi")

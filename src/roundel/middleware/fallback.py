@@ -8,6 +8,7 @@ from typing import Any
 from roundel.chat.announcer import checked
 from roundel.chat.client import ChatClient, call_model, for_this_run
 from roundel.chat.exchange import Request, Response
+from roundel.chat.options import ChatOptions
 from roundel.chat.responder import Handler, Respond, Responder
 from roundel.chat.updates import Emit, discard
 from roundel.errors import ProviderError, UsageError
@@ -21,7 +22,8 @@ class Fallback(ModelMiddleware):
 
     Backup clients stand in for one model call, so an agent keeps the results of the tools that it has run. Backup
     agents stand in for a whole run. Neither is tried once the caller has seen part of an answer, or a tool has run
-    in the failed attempt. The options `model`, `extra_body` and `extra_headers` are for the first choice alone.
+    in the failed attempt. The options `model`, `extra_body` and `extra_headers`, and dicts in `provider_tools`, are
+    for the first choice alone.
     """
 
     reaches_tools = False  # a subagent's data must not go to a provider that was never chosen for it
@@ -70,12 +72,17 @@ class Fallback(ModelMiddleware):
                     raise
                 log.warning("Falling back after %s: %s", type(error).__name__, error)
             call_next = remaining.pop(0)
-            # Headers may hold the first provider's key.
-            attempt = attempt.replace(options=request.options.replace(model=None, extra_body=None, extra_headers=None))
+            attempt = attempt.replace(options=_for_any_provider(request.options))
         if attempt is effects.request:
             return response
         # The next call goes to the first choice again, which would not know this id.
         return response.replace(conversation_id=None)
+
+
+def _for_any_provider(options: ChatOptions) -> ChatOptions:
+    """Headers may hold the first provider's key, and so may a tool in its own format."""
+    named = tuple(tool for tool in options.provider_tools if isinstance(tool, str))
+    return options.replace(model=None, extra_body=None, extra_headers=None, provider_tools=named)
 
 
 async def _ask_backup(client: ChatClient, request: Request, emit: Emit) -> Response[Any]:
