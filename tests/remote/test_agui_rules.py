@@ -348,3 +348,18 @@ def test_any_lawful_mix_of_messages_and_snapshots_gives_each_result_after_its_ca
         assert made.isdisjoint(each.id for each in message.tool_calls)
         made.update(each.id for each in message.tool_calls)
         assert made.issuperset(each.call_id for each in message.tool_results)
+
+
+async def test_metadata_is_merged_on_its_message_or_call_and_goes_back():
+    outcome = await Outcome.of(
+        chunk("Look", messageId="m", metadata={"trace": {"span": 1}, "tier": None}),
+        chunk("ing.", metadata={"trace": {"parent": 2}}),
+        event("TOOL_CALL_START", toolCallId="c", toolCallName="look", parentMessageId="m", metadata={"try": 1}),
+        event("TOOL_CALL_ARGS", toolCallId="c", delta="{}", metadata={"region": "eu"}),
+        event("TOOL_CALL_END", toolCallId="c", metadata={"try": 2}),
+        result(),
+        FINISHED,
+    )
+    message = outcome.sent_back[0]
+    assert message["metadata"] == {"trace": {"parent": 2}, "tier": None}
+    assert message["toolCalls"][0]["metadata"] == {"try": 2, "region": "eu"}

@@ -16,7 +16,7 @@ from roundel.protocols.agui import incoming as e
 from roundel.protocols.agui.incoming import log
 from roundel.protocols.agui.messages import PROTOCOL_VERSION, Json
 from roundel.protocols.agui.sequence import ChunkExpander, OrderCheck
-from roundel.protocols.agui.speaker import Ids, Reply, Speaker
+from roundel.protocols.agui.speaker import Ids, Reply, Speaker, merge_metadata
 from roundel.protocols.sse import Event as Frame
 
 _REPEATED = ("length", "refusal")  # the notices that a `ReplyBuilder` gives again
@@ -156,12 +156,15 @@ class RunReader:
         if event.role not in _OTHERS_ROLES:  # a remote does not speak for the user or the operator
             reply = self._speaker(event.subagent_run_id).reply(event.id)
             reply.open_items += 1
+            reply.mark(event.metadata)
             self._texts[event.id] = reply
 
     def _on_text(self, event: e.TextContent) -> None:
         reply = self._texts.get(event.id)
         if reply:
             reply.write(event.delta)
+            if event.metadata:
+                reply.mark(event.metadata)
 
     def _on_text_end(self, event: e.TextEnd) -> None:
         reply = self._texts.pop(event.id, None)
@@ -173,14 +176,17 @@ class RunReader:
         speaker = self._speaker(event.subagent_run_id)
         reply, draft = speaker.start_call(event.id, event.tool_call_name, event.parent_message_id)
         reply.open_items += 1
+        merge_metadata(draft.opaque, event.metadata)
         self._calls[event.id] = (reply, draft)
 
     def _on_arguments(self, event: e.CallArguments) -> None:
         reply, draft = self._calls[event.id]
         reply.builder.arguments(draft, event.delta)
+        merge_metadata(draft.opaque, event.metadata)
 
     def _on_call_end(self, event: e.CallEnd) -> None:
-        reply, _ = self._calls.pop(event.id)
+        reply, draft = self._calls.pop(event.id)
+        merge_metadata(draft.opaque, event.metadata)
         reply.open_items -= 1
 
     def _on_result(self, event: e.CallResult) -> None:

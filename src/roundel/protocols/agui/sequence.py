@@ -183,8 +183,8 @@ class ChunkExpander:
         for name in fixed:
             if getattr(chunk, name) not in (None, getattr(item.first, name)):
                 raise ViolationError(f"a later {name_of(chunk)} of {item.id!r} contradicts its {name}")
-        if chunk.delta:
-            self._deliver(content(item.id, chunk.delta, subagent_run_id=owner))
+        if chunk.delta or chunk.metadata:
+            self._deliver(content(item.id, chunk.delta or "", subagent_run_id=owner, metadata=chunk.metadata))
 
     def _owner_of(self, chunk: Chunk) -> Owner:
         """A chunk need not say whose it is, if it can continue only one item."""

@@ -59,7 +59,8 @@ class Reply:
         self.builder.text(delta)
 
     def mark(self, metadata: Json | None) -> None:
-        """Note what a Roundel host says of an answer that is not whole."""
+        """Keep the remote's metadata, in which a Roundel host says that an answer is not whole."""
+        merge_metadata(self.origin, metadata)
         if metadata and metadata.get("cutShort") in ("length", "refusal"):
             self.cut_short = metadata["cutShort"]
 
@@ -251,6 +252,12 @@ class Speaker:
                 holder, draft = self.start_call(call.id, call.function.name, entry.id)
                 draft.opaque.update(_origin_of(call))
                 holder.builder.arguments(draft, call.function.arguments)
+
+
+def merge_metadata(origin: Json, metadata: Json | None) -> None:
+    """Key by key, and the last write wins."""
+    if metadata:
+        origin.setdefault("metadata", {}).update(metadata)
 
 
 def _after_last(entries: Sequence[ListedMessage], fits: Callable[[ListedMessage], bool]) -> Sequence[ListedMessage]:
