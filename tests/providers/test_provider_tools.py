@@ -8,6 +8,7 @@ from roundel import ChatOptions, Message, Session, Text, as_agent
 from roundel.chat.updates import StepFinished, StepStarted
 from roundel.errors import UsageError
 from tests.providers.upstream import Chat, Messages, Reply, Responses, body_for, chunk, sse, upstream
+from tests.support.agui import hosted, user
 
 URL = "https://example.com/paris"
 SEARCH = ChatOptions(provider_tools=["web_search"])
@@ -83,6 +84,31 @@ async def test_a_search_is_stored_and_goes_back_to_its_own_server_alone(api):
         assert own.bodies[1]["input"][1] == CALL
     assert "Paris" not in json.dumps(other.bodies)
     assert "It is snowy." in json.dumps(other.bodies)
+
+
+@pytest.mark.parametrize("api", [Responses, Messages])
+@pytest.mark.parametrize("sends_transcript", [False, True])
+async def test_a_hosted_thread_keeps_a_search_and_its_citations_over_a_restart(api, sends_transcript, tmp_path):
+    store, seen = f"sqlite:///{tmp_path}/threads.db", []
+
+    async def watch(request, emit, call_next):
+        seen[:] = request.session.messages
+        return await call_next(request, emit)
+
+    async with upstream(searched(api), api.says("Yes.")) as server:
+        agent = as_agent(server.client(api), options=SEARCH).use(watch)
+        async with hosted(agent, store=store) as client:
+            await client.run(user("1", "Weather?"))
+            transcript = (await client.thread())["messages"] if sends_transcript else []
+        async with hosted(agent, store=store) as client:
+            await client.run(*transcript, user("2", "Sure?"))
+    [citation] = seen[1].citations
+    assert (citation.url, seen[1].text[slice(*citation.span)]) == (URL, "snowy")
+    if api is Messages:
+        use, result, _, cited, _ = unmarked(server.bodies[1]["messages"][1]["content"])
+        assert (use, result, cited["citations"]) == (USE, RESULT, [SOURCE])
+    else:
+        assert server.bodies[1]["input"][1] == CALL
 
 
 @pytest.mark.parametrize("api", [Responses, Messages])
