@@ -12,12 +12,13 @@ from roundel.hosting import Durable
 from roundel.middleware import Summarize
 from roundel.remote import A2AAgent, AGUIAgent
 from roundel.testing import ScriptedClient, call
-from roundel.workflows import handoff, sequential, workflow
+from roundel.workflows import concurrent, group_chat, handoff, sequential, workflow
 from tests.support.agui import Client, new_host, user
 from tests.support.serving import serve
 
 ADA = {"authorization": "Bearer ada"}
 GATED = ["desk", "boss", "outer", "deep", "order", "line", "team", "coder", "far-agui", "far-a2a"]
+GATED += ["flow-tool", "flow-model", "nested", "together", "panel"]
 """The agents that answer "pay N" by asking to refund N."""
 
 
@@ -28,6 +29,8 @@ def reply(request):
         return f"Done: {last.tool_results[0].content}"
     verb, _, rest = last.text.partition(" ")
     offered = {each.name: each for each in request.options.tools or ()}
+    if verb == "both":
+        return [call("refund", amount=11), call("refund", amount=12)]
     if verb == "use":
         name, _, arguments = rest.partition(" ")
         return call(name, **json.loads(arguments or "{}"))
@@ -63,7 +66,7 @@ class Notes(Agent):
 
 
 class App:
-    """`ran` has what the tools did. While `hangs` is set, a refund never returns."""
+    """`ran` has what the tools did. While `hangs` is set, refunds and packing never end."""
 
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
@@ -86,7 +89,7 @@ class App:
 
         @workflow
         async def order(flow):
-            amount = int(flow.text.split()[1])
+            amount = int(flow.text.split()[-1])
             return f"{await flow.step(look)} {await flow.step(refund, amount)}"
 
         @workflow
@@ -94,6 +97,24 @@ class App:
             looked = await flow.step(look)
             amount = await flow.ask("How many?", int)
             return f"{looked} {await flow.step(refund, amount)}"
+
+        @workflow
+        async def nested(flow):
+            return await flow.step(order, flow.text)
+
+        @workflow
+        async def pair(flow):
+            return " ".join(await asyncio.gather(flow.step(refund, 11), flow.step(refund, 12)))
+
+        async def pack() -> str:
+            self.ran.append("pack")
+            if self.hangs:
+                await asyncio.Event().wait()
+            return "Packed"
+
+        @workflow
+        async def ship(flow):
+            return f"{await flow.step(look)} {await flow.step(pack)}"
 
         desk = as_agent(self.model, name="desk", tools=[refund, look])
         plain = as_agent(self.model, name="plain", description="Chats.")
@@ -105,6 +126,15 @@ class App:
             "deep": as_agent(as_chat_client(as_agent(as_chat_client(boss))), name="deep"),
             "order": order,
             "gift": gift,
+            "flow-tool": as_agent(
+                self.model, name="flow-tool", tools=[order.as_tool(name="desk", description="Pays.")]
+            ),
+            "flow-model": as_agent(as_chat_client(order, allow_non_chat_agents=True), name="flow-model"),
+            "nested": nested,
+            "together": concurrent([desk, plain], name="together"),
+            "panel": group_chat([desk, plain], max_rounds=2, name="panel"),
+            "pair": pair,
+            "ship": ship,
             "line": sequential([desk, plain], name="line"),
             "team": handoff([desk, plain], name="team"),
             "coder": as_agent(self.model, name="coder", tools=[CodeAct([look, refund])]),

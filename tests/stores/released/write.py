@@ -48,6 +48,12 @@ async def approvals(app):
         session = Session()
         await app.agents[agent].run("pay 3", session=session)
         seen[agent] = {"resume": [approve(asked)], "text": answered.text, "session": session.to_json()}
+    for agent in ("desk", "pair"):
+        first, _ = (await app.say(agent, "half", "both")).interrupts
+        await app.agui(agent).run(thread="half", resume=[approve(first)])
+    for agent in ("desk", "boss", "order"):
+        await app.say(agent, "talked", "pay 6")
+        await app.say(agent, "talked", "pay 60")
     await app.say("gift", "open", "Flowers")
     [asked] = (await app.say("gift", "answered", "Flowers")).interrupts
     await app.agui("gift").run(thread="answered", resume=[approve(asked) | {"payload": 4}])
@@ -124,6 +130,9 @@ async def main(store, queue, port):
             resume = seen["crashed"][agent] = [approve(asked)]
             runs.append(asyncio.create_task(app.agui(agent).run(thread="crashed", runId="dies", resume=resume)))
         await until(lambda: app.ran.count(9) == len(runs))
+        runs.append(asyncio.create_task(app.agui("ship").run(user("u", "Ship it"), thread="crashed")))
+        await until(lambda: "pack" in app.ran)
+        await app.get("/agui/ship/threads/crashed")  # the store works in order, so the first step is saved by now
         print(json.dumps(seen), flush=True)
         os._exit(0)
 
