@@ -15,7 +15,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from roundel.errors import ProviderConnectionError, ProviderError, UsageError
+from roundel import ChatOptions
+from roundel.chat.options import ToolSpec
+from roundel.errors import ProviderAuthError, ProviderConnectionError, ProviderError, UsageError
 from roundel.protocols.servers import ANTHROPIC, SERVERS
 from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses, client_for, http
 from roundel.remote import A2AAgent, AGUIAgent
@@ -258,6 +260,29 @@ async def test_a_gateway_with_only_chat_completions_is_asked_for_responses_once(
         answers = [(await client_for(f"openai:{OPENAI}").complete("Hi")).text for _ in range(2)]
     assert answers == ["Hello."] * 2
     assert [request.path.rpartition("/")[2] for request in server.requests] == ["responses", *["completions"] * 2]
+
+
+@pytest.mark.parametrize(("status", "kind"), [(403, ProviderAuthError), (404, ProviderError)])
+async def test_a_refusal_is_reported_as_it_came_if_chat_completions_cannot_take_the_request(status, kind):
+    async with upstream(Reply({"error": {"message": "No access to that model."}}, status)) as server:
+        client = client_for("openai:gpt-6.3-astra", provider="openai", base_url=server.url, api_key="key")
+        with pytest.raises(kind, match="No access"):
+            await client.complete("Hi", options=ChatOptions(tools=[ToolSpec("look")]))
+
+
+async def test_one_keys_lack_of_a_scope_does_not_decide_the_api_for_other_keys():
+    def answer(request, body):
+        if request.path.endswith("/completions"):
+            return HELLO
+        if request.headers["authorization"] == "Bearer narrow":
+            return Reply({"error": {"message": "Missing scopes: api.responses.write."}}, 401)
+        return Responses.says("Hello.")
+
+    async with upstream(answer=answer) as server:
+        for key in ("narrow", "full", "narrow"):
+            await client_for(f"openai:{OPENAI}", base_url=f"{server.url}/scopes", api_key=key).complete("Hi")
+    apis = [request.path.rpartition("/")[2] for request in server.requests]
+    assert apis == ["responses", "completions", "responses", "responses", "completions"]
 
 
 async def test_a_server_whose_responses_api_has_worked_is_not_given_up_on():

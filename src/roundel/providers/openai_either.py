@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack
 from roundel.chat.client import ChatClient
 from roundel.chat.exchange import Request, Response
 from roundel.chat.updates import Emit
-from roundel.errors import ProviderError
+from roundel.errors import ProviderError, UsageError
 from roundel.protocols.attachments import has_media
 from roundel.protocols.models import model_named
 from roundel.protocols.servers import AZURE, COMPATIBLE, OPENAI
@@ -24,9 +24,10 @@ _NO_ROUTE = (403, 404, 405, 501)  # Amazon's API Gateway answers an unknown path
 _NOT_OFFERED = re.compile(
     r"(not support|unsupported).{0,60}responses|responses.{0,60}(not (supported|enabled)|unsupported)"
     r"|operation is unsupported|model not supported|(unknown|unsupported|invalid) (endpoint|path|route)"
-    r"|not implemented|messages.{0,20}required|Missing scopes: api.responses",
+    r"|not implemented|messages.{0,20}required",
     re.IGNORECASE,
 )
+_KEY_LACKS_SCOPE = "Missing scopes: api.responses"
 _apis: Memory[tuple[str, str], Literal["chat", "responses"]] = Memory()
 """The API that has worked, by endpoint and model."""
 
@@ -61,25 +62,37 @@ class ResponsesOrChat(OpenAIResponses):
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         key = (self._issuer, request.options.model or self.model)
         known_api = _apis.get(key)
-        if known_api == "responses" or request.options.conversation_id or request.options.provider_tools:
+        if request.options.conversation_id or request.options.provider_tools:
             return await super().respond(request, emit)
         if known_api == "chat":
             return await self._chat.respond(request, emit)
         try:
             response = await super().respond(request, emit)
         except ProviderError as error:
-            if error.upstream_status not in _NO_ROUTE and not _NOT_OFFERED.search(str(error)):
+            if _KEY_LACKS_SCOPE in str(error):  # not remembered, since other keys may have it
+                return await self._through_chat(request, emit, error)
+            if known_api == "responses" or not _is_not_offered(error):
                 raise
+            response = await self._through_chat(request, emit, error)
+            # A file that is not found is a 404 too, and one caller's file must not decide the API for all.
+            if not any(map(has_media, request.messages)):
+                log.info("%s has no Responses API for %s, so Chat Completions is used.", *key)
+                _apis.put(key, "chat")
         else:
-            _apis.put(key, "responses")
-            return response
-        response = await self._chat.respond(request, emit)
-        # A file that is not found is a 404 too, and one caller's file must not decide the API for all.
-        if not any(map(has_media, request.messages)):
-            log.info("%s has no Responses API for %s, so Chat Completions is used.", *key)
-            _apis.put(key, "chat")
+            if known_api is None:
+                _apis.put(key, "responses")
         return response
+
+    async def _through_chat(self, request: Request, emit: Emit, refusal: ProviderError) -> Response[Any]:
+        try:
+            return await self._chat.respond(request, emit)
+        except UsageError:  # only Responses can take this request, so its refusal is what the user must see
+            raise refusal from None
 
     async def aclose(self) -> None:
         await super().aclose()
         await self._chat.aclose()
+
+
+def _is_not_offered(error: ProviderError) -> bool:
+    return error.upstream_status in _NO_ROUTE or _NOT_OFFERED.search(str(error)) is not None
