@@ -9,7 +9,7 @@ from roundel.chat import updates as u
 from roundel.errors import RemoteAgentError
 from roundel.remote import AGUIAgent
 from roundel.testing import ScriptedClient, call
-from tests.remote.support import ADA, hosted, refund_tool, said
+from tests.remote.support import ADA, FINISHED, canned, chunk, hosted, refund_tool, said
 from tests.support.serving import until
 
 
@@ -46,6 +46,17 @@ async def test_the_remote_follows_a_local_branch(position, seen):
         session.branch_from(position)
         await agent.run("c", session=session)
     assert said(model.requests[2]) == seen
+
+
+async def test_only_the_first_run_on_a_branch_names_its_parent():
+    async with canned(*[[chunk("Yes.", messageId="m"), FINISHED]] * 4) as (url, requests):
+        agent, session = AGUIAgent(url), Session()
+        await agent.run("a", session=session)
+        await agent.run("b", session=session)
+        session.branch_from(1)
+        await agent.run("c", session=session)
+        await agent.run("d", session=session)
+    assert [each.get("parentRunId") for each in requests] == [None, None, requests[0]["runId"], None]
 
 
 async def test_interrupts_are_approvals_and_early_answers_are_kept():

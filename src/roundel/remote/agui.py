@@ -35,6 +35,9 @@ class _Thread(Struct):
 
 
 _THREAD = Slot("remote", _Thread, Lasts.THREAD)
+_LATEST_RUN = Slot("remote-latest-run", str, Lasts.THREAD)
+_RUN_ENDING_AT = Slot("remote-runs", str, Lasts.BRANCH)
+"""The remote's runs, by the id of the message that was the last when each ended."""
 _OWN_STATE: Slot[Any] = Slot("remote-state", Any, Lasts.THREAD)
 _ORIGINS: Slot[Any] = Slot("remote-origins", Any, Lasts.BRANCH)
 
@@ -139,6 +142,8 @@ class AGUIAgent(RemoteAgent):
         finally:
             for message in reader.messages:
                 session.write(_ORIGINS[self._key][message.id], reader.origins.get(message.id))
+            if reader.has_begun:
+                self._note_run(session, body["runId"], reader.messages or request.messages)
         return self._response(request, reader, questions)
 
     def _body(self, session: Session, request: Request, notes: list[str], questions: Questions) -> Json:
@@ -154,6 +159,8 @@ class AGUIAgent(RemoteAgent):
             "context": [{"description": "Background", "value": note} for note in notes],
             "forwardedProps": {},
         }
+        if parent := self._parent_run(session, messages):
+            body["parentRunId"] = parent
         if wanted := wanted_format(request.options):
             body["forwardedProps"]["responseFormat"] = wanted
             body["context"].append({"description": "The form of the answer", "value": format_request(wanted)})
@@ -169,6 +176,18 @@ class AGUIAgent(RemoteAgent):
         id = thread.id if thread and thread.first in (None, first) else str(uuid.uuid4())
         session.write(_THREAD[self._key], _Thread(id, first))
         return id
+
+    def _note_run(self, session: Session, run_id: str, messages: Sequence[Message]) -> None:
+        session.write(_LATEST_RUN[self._key], run_id)
+        if messages:
+            session.write(_RUN_ENDING_AT[self._key][messages[-1].id], run_id)
+
+    def _parent_run(self, session: Session, messages: Sequence[Message]) -> str | None:
+        """The run that a new branch follows. A remote that keeps history would otherwise go on from its latest."""
+        for message in reversed(messages):
+            if run_id := session.read(_RUN_ENDING_AT[self._key][message.id]):
+                return None if run_id == session.read(_LATEST_RUN[self._key]) else run_id
+        return None
 
     def _response(self, request: Request, reader: RunReader, questions: Questions) -> Response[Any]:
         outcome = reader.outcome

@@ -61,6 +61,7 @@ class RunReader:
         self._activities: dict[str, Json] = {}
         self._early_snapshot: list[e.ListedMessage] = []
         self._ending: e.RunFinished | e.RunError | None = None
+        self.has_begun = False
         self.subagent_messages: list[Message] = []
         self.usages: list[Usage] = []
 
@@ -133,6 +134,7 @@ class RunReader:
         return subagent.speaker if subagent else self._agent
 
     def _on_run_started(self, event: e.RunStarted) -> None:
+        self.has_begun = True
         if event.protocol_version not in (None, PROTOCOL_VERSION):
             log.warning("A remote agent speaks AG-UI %.20r. What that adds is left out.", event.protocol_version)
         if self._failure:
