@@ -28,6 +28,9 @@ async def failure(reply, messages="Hi", **settings):
         "Too many input tokens. Max input tokens: 8192, request input token count: 9000",  # Bedrock
         "This model's maximum prompt length is 131072 but the request contains 537812 tokens.",  # xAI
         "The input (9000 tokens) is longer than the model's context length (8192 tokens).",  # Together
+        "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 8193.",  # Together, TGI
+        "The maximum input length is 8192 tokens.",  # this and the next: litellm's exception_mapping_utils.py
+        "The request is over the model's maximum context limit.",
         "The number of tokens to keep from the initial prompt is greater than the context length.",  # LM Studio
         "The input token count (9000) exceeds the maximum number of tokens allowed (8192).",  # Gemini
         "prompt too long; exceeded max context length by 12 tokens",  # Ollama

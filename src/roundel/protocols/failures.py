@@ -26,13 +26,13 @@ def _any_of(*wordings: str) -> re.Pattern[str]:
 
 _OVERFLOW = _any_of(
     r"context[_ ](length|window|size)[_ ](has been )?exceeded|exceed_context_size|context window exceeds",
-    r"(maximum|max) (context|model|prompt|allowed input) length",
+    r"(maximum|max) (context|model|prompt|input|allowed input) length|maximum context limit",
     r"(prompt|input) (is )?too long",
     r"exceeds? (the )?(available |model.s )?context",
     r"(longer|greater) than the (model.s )?context length",
     r"(input|prompt) token count .{0,30}exceeds",
     r"too many input tokens|input tokens exceed|exceeded model token limit",
-    r"reduce the length of the messages",
+    r"reduce the length of the messages|`inputs` tokens \+ `max_new_tokens` must be",
 )
 # Gemini words its limit for a minute as "exceeded your current quota", so only OpenAI's codes count.
 _QUOTA = _any_of(
