@@ -42,9 +42,10 @@ async def test_a_form_pauses_the_run_until_it_has_a_valid_answer(bank, era):
         [again] = (await agent.run(session=session, resume=[asked.answer({"number": "one"})])).approvals
         assert "not valid: number" in again.message
         assert bank.events == []
+        assert "request_state" in session.to_json()
         assert (await agent.run(session=session, resume=[again.answer({"number": 7})])).text == "Paid 5 from 7."
     assert bank.events == [5]
-    assert "which account" not in str(session.to_json())
+    assert "request_state" not in session.to_json()
 
 
 @pytest.mark.parametrize("era", [None, legacy])
