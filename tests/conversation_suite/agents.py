@@ -39,7 +39,7 @@ class CustomAgent(Agent):
             messages.append(Message("user", f"Result: {result}"))
         elif verb in TOOL_FOR:
             messages.append(Message("user", f"Result: {await look_up(word)}"))
-        async with Clerk().stream(messages) as stream:
+        async with Clerk().stream(messages, options=request.options) as stream:
             async for update in stream:
                 emit(update)
             return await stream.response()
@@ -110,13 +110,15 @@ def _redacted(messages):
 
 
 async def guard(request, emit, call_next):
-    """Redacts both ways, though it lets the stream pass. It stops one sort of message, and answers another itself."""
+    """Redacts both ways, though it lets the stream pass. It stops some messages both ways, and answers some itself."""
     latest = request.messages[-1].text if request.messages else ""
     if "forbidden" in latest:
         raise PermissionError("Not here.")
     if "off-topic" in latest:
         return Response.of("I only know about orders.")
     response = await call_next(request.replace(messages=_redacted(request.messages)), emit)
+    if "UNSPEAKABLE" in response.text:
+        raise PermissionError("That must not be said.")
     return response.replace(messages=_redacted(response.messages))
 
 

@@ -3,6 +3,7 @@
 import json
 import uuid
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from roundel.errors import RoundelError, RunError
@@ -108,7 +109,11 @@ class Code(Driver):
 
     async def rejoin(self):
         await self._start("The same id runs nothing.", self._run.id, [])
-        return [update async for update in self._run.updates()], await self._run.response()
+        updates = []
+        with suppress(RunError):
+            async for update in self._run.updates():
+                updates.append(update)
+        return updates, await self.finish()
 
 
 class HttpDriver(Driver):

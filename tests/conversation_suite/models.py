@@ -9,12 +9,13 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from roundel import ChatClient, ClientInfo, ReplyBuilder, Text, Usage, current_run, tool
+from roundel import ChatClient, ChatOptions, ClientInfo, ReplyBuilder, Text, Usage, current_run, tool
 from roundel.errors import ProviderError
 
 REMOTE_TENANT = "remote"
 UPSTREAM_ERROR = "upstream-says-no"
-_ORDER = re.compile(r"\b(say|look_up|refund|hang|fail|confide):([\w-]+)")
+_ORDER = re.compile(r"\b(say|look_up|refund|hang|fail|confide|blurt):([\w-]+)")
+_PREFIXES = {"confide": "PRIVATE-", "blurt": "UNSPEAKABLE-"}
 
 
 @dataclass
@@ -24,6 +25,7 @@ class ModelCall:
     model: str
     is_remote: bool
     messages: list
+    options: ChatOptions
     usage: Usage | None = None
 
 
@@ -82,7 +84,7 @@ class Model(ChatClient):
 
     async def respond(self, request, emit):
         is_remote = current_run().caller.tenant == REMOTE_TENANT
-        call = ModelCall(self.info.model, is_remote, list(request.messages))
+        call = ModelCall(self.info.model, is_remote, list(request.messages), request.options)
         log = current_log()
         log.calls.append(call)
         reply = ReplyBuilder(request, emit, "suite")
@@ -98,11 +100,15 @@ def _call(reply, name, **arguments):
 
 
 def _result(request):
-    """What a tool has just returned, or what an agent that runs tools itself says that it did."""
-    last = request.messages[-1]
-    if last.role == "tool":
-        return last.tool_results[0].content
-    return last.text.partition("Result: ")[2]
+    """What a tool has returned since the latest order, or what an agent that runs tools itself says that it did."""
+    for message in reversed(request.messages):
+        if message.role == "tool":
+            return message.tool_results[0].content
+        if message.text.startswith("Result: "):
+            return message.text.removeprefix("Result: ")
+        if message.role == "user" and _ORDER.search(message.text):
+            break
+    return ""
 
 
 class Clerk(Model):
@@ -124,7 +130,7 @@ class Clerk(Model):
             raise ProviderError(UPSTREAM_ERROR)
         if verb == "hang":
             await self._hang()
-        reply.text(f"PRIVATE-{word}" if verb == "confide" else result or word)
+        reply.text(result or _PREFIXES.get(verb, "") + word)
 
     async def _hang(self):
         log = current_log()

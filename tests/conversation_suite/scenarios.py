@@ -4,15 +4,19 @@ from contextlib import suppress
 
 import pytest
 
+from roundel import ChatOptions, ToolSpec
+from roundel.chat.updates import Notice
+from roundel.errors import RoundelError
 from tests.conversation_suite.drivers import RefusedError
 
 SCENARIOS = []
+FROM_CODE = []
 
 
-def scenario(*, guarded="nowhere"):
+def scenario(*, guarded="nowhere", among=SCENARIOS):
     def register(function):
         function.guarded = guarded
-        SCENARIOS.append(function)
+        among.append(function)
         return function
 
     return register
@@ -101,3 +105,36 @@ async def deletion_while_running(chat):
     assert reply.status in ("stopped", "failed"), reply.raw
     await chat.log.was_hung_up_on.wait()
     await is_gone(chat)
+
+
+def first_model(chat):
+    """The model that must get what the hosted agent is given. A tool is told only its task."""
+    return "Boss" if chat.setup.position == "as_tool" else "Clerk"
+
+
+@scenario(among=FROM_CODE)
+async def instructions_arrive_or_raise(chat):
+    kind, position, _ = chat.setup
+    run = chat.driver.thread.run("say:hello", options=ChatOptions(instructions="Be brief."))
+    takes_options = kind not in ("workflow", "remote_agui", "remote_a2a")
+    if position == "in_workflow" or (position not in ("as_tool", "as_client") and not takes_options):
+        with pytest.raises(RoundelError, match="would ignore these options of the run: instructions"):
+            await run
+        return
+    await run
+    [*_, call] = [call for call in chat.log.calls if call.model == first_model(chat)]
+    # With allow_non_chat_agents, the developer has agreed that options are left out.
+    is_left_out = position == "as_client" and kind not in ("chat", "codeact")
+    assert ("Be brief." in (call.options.instructions or "")) is not is_left_out
+
+
+@scenario(among=FROM_CODE)
+async def a_clients_tools_arrive_or_it_is_told(chat):
+    kind, position, _ = chat.setup
+    options = ChatOptions(tools=[ToolSpec("locate", "Find the user.", {"type": "object"})])
+    run = await chat.driver.thread.start("say:hello", options=options)
+    notices = [update.code async for update in run.updates() if isinstance(update, Notice)]
+    [*_, call] = [call for call in chat.log.calls if call.model == first_model(chat)]
+    is_left_out = position == "as_client" and kind not in ("chat", "codeact")
+    if "locate" not in [each.name for each in call.options.tools] and not is_left_out:
+        assert "tools_not_offered" in notices

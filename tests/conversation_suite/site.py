@@ -23,8 +23,8 @@ class Site:
     folder: Path
 
     def stored_bytes(self):
-        """The store, the durable queue, and their logs."""
-        return b"".join(path.read_bytes() for path in self.folder.iterdir())
+        """The store, its log and the durable queue. The queue's journal lasts for only one transaction."""
+        return b"".join(path.read_bytes() for path in self.folder.iterdir() if path.suffix != ".db-journal")
 
     async def export(self, owner):
         """What `roundel threads export` writes of one caller's threads."""

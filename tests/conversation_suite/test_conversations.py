@@ -17,11 +17,13 @@ from collections import defaultdict
 import pytest
 import pytest_asyncio
 
+from roundel import as_chat_client
+from roundel.errors import UsageError
 from roundel.hosting import Caller
-from tests.conversation_suite.agents import setups
+from tests.conversation_suite.agents import KINDS, setups
 from tests.conversation_suite.conversation import Conversation
-from tests.conversation_suite.drivers import DRIVERS
-from tests.conversation_suite.scenarios import SCENARIOS
+from tests.conversation_suite.drivers import DRIVERS, Code
+from tests.conversation_suite.scenarios import FROM_CODE, SCENARIOS
 from tests.conversation_suite.site import open_site
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -52,6 +54,18 @@ async def test_direct(site, scenario, driver):
 async def test_durable(durable_site, scenario, shift):
     numbered = enumerate(setups(scenario.guarded), SCENARIOS.index(scenario) + shift)
     await hold_all(durable_site, scenario, {setup: DRIVERS[number % len(DRIVERS)] for number, setup in numbered})
+
+
+@pytest.mark.xdist_group("conversations")
+@pytest.mark.parametrize("scenario", FROM_CODE)
+async def test_what_only_code_can_send(site, scenario):
+    await hold_all(site, scenario, dict.fromkeys(setups(scenario.guarded), Code))
+
+
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"chat", "codeact"}))
+async def test_an_agent_that_would_ignore_options_is_no_chat_client_unless_allowed(kind):
+    with pytest.raises(UsageError, match="allow_non_chat_agents"):
+        as_chat_client(KINDS[kind]("http://127.0.0.1"))
 
 
 async def hold_all(site, scenario, drivers):
