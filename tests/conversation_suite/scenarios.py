@@ -4,10 +4,11 @@ from contextlib import suppress
 
 import pytest
 
-from roundel import ChatOptions, ToolSpec
+from roundel import ChatOptions, Event, Media, Message, Text, ToolSpec
 from roundel.chat.updates import Notice
 from roundel.errors import RoundelError
 from tests.conversation_suite.drivers import RefusedError
+from tests.conversation_suite.models import UPSTREAM_ERROR
 
 SCENARIOS = []
 FROM_CODE = []
@@ -65,6 +66,24 @@ async def approval(chat):
     assert not (await chat.driver.thread.read()).approvals
 
 
+@scenario(guarded="whole")
+async def talk_during_a_pause(chat):
+    secret = f"PRIVATE-{chat.word}"
+    chat.never_kept.append(secret)
+    await chat.say("refund:7")
+    for words in (f"yes please, to card {secret}", "something off-topic"):
+        paused = await chat.say(words)
+        assert paused.status == "paused", paused.raw
+    assert chat.log.ran == []
+    [question] = paused.approvals
+    reply = await chat.answer(question, approved=True)
+    assert reply.status == "finished", reply.raw
+    assert chat.log.ran == ["refund 7"]
+    assert secret not in chat.sent()
+    assert "off-topic" not in chat.sent()
+    assert "yes please, to card [redacted]" in repr(await chat.driver.thread.read())
+
+
 @scenario()
 async def stop(chat):
     await chat.start_hanging()
@@ -74,6 +93,91 @@ async def stop(chat):
     await chat.log.was_hung_up_on.wait()
     await goes_on(chat)
     assert await chat.run_statuses() == ["cancelled", "finished"]
+
+
+@scenario()
+async def failure(chat):
+    reply = await chat.say("fail:7")
+    # An agent's failure as a tool is that call's result, and the agent above goes on.
+    status = "finished" if chat.setup.position == "as_tool" else "failed"
+    assert reply.status == status, reply.raw
+    assert chat.log.ran == ["look_up 7"]
+    if chat.driver.hides_errors:
+        assert UPSTREAM_ERROR not in repr(reply.raw)
+    await goes_on(chat)
+    assert UPSTREAM_ERROR not in chat.sent()
+    assert await chat.run_statuses() == [status, "finished"]
+
+
+@scenario(guarded="whole")
+async def redacted_input(chat):
+    secret = f"PRIVATE-{chat.word}"
+    chat.never_kept.append(secret)
+    await chat.say(f"fail:7 with my card {secret}")
+    reply = await chat.say(f"say:hello to my card {secret}")
+    assert reply.status == "finished", reply.raw
+    assert "hello to my card [redacted]" in chat.sent()
+    assert secret not in chat.sent()
+    shown = await chat.shown()
+    assert "my card [redacted]" in shown["title"]
+    assert [where for where, text in shown.items() if secret in text] == []
+
+
+@scenario(guarded="whole")
+async def stopped_input(chat):
+    chat.never_kept.append(f"forbidden-{chat.word}")
+    reply = await chat.say(f"say:forbidden-{chat.word}")
+    assert reply.status == "failed", reply.raw
+    reply = await chat.say("say:off-topic")
+    assert reply.text == "I only know about orders."
+    assert chat.log.calls == []
+    await goes_on(chat)
+    assert "forbidden" not in chat.sent()
+    assert "off-topic" not in chat.sent()
+    shown = await chat.shown()
+    assert "off-topic" in shown["thread"]
+    assert [where for where, text in shown.items() if "forbidden" in text] == []
+
+
+async def output_is_redacted(chat):
+    secret = f"PRIVATE-{chat.word}"
+    chat.never_kept.append(secret)
+    reply = await chat.say(f"confide:{chat.word}")
+    assert reply.status == "finished", reply.raw
+    shown = await chat.shown()
+    assert "Well, [redacted]" in shown["read"]
+    assert [where for where, text in shown.items() if secret in text] == []
+    calls_before = len(chat.log.calls)
+    await goes_on(chat)
+    # A remote agent's own history is beyond the reach of middleware here.
+    assert secret not in chat.sent(since=calls_before, remote=False)
+
+
+@scenario(guarded="whole")
+async def redacted_output(chat):
+    await output_is_redacted(chat)
+
+
+@scenario(guarded="whole")
+async def stopped_output(chat):
+    # A tool's result is kept whatever fails afterwards. It is the answer that was stopped.
+    answer = f"{'I was told: ' if chat.setup.position == 'as_tool' else ''}Well, UNSPEAKABLE-{chat.word}"
+    chat.never_kept.append(answer)
+    reply = await chat.say(f"blurt:{chat.word}")
+    assert reply.status == "failed", reply.raw
+    shown = await chat.shown()
+    assert [where for where, text in shown.items() if answer in text] == []
+    calls_before = len(chat.log.calls)
+    await goes_on(chat)
+    assert answer not in chat.sent(since=calls_before, remote=False)
+
+
+@scenario(guarded="part")
+async def redaction_around_a_part(chat):
+    await output_is_redacted(chat)
+    await chat.say("say:hello to my card PRIVATE-number")
+    assert "hello to my card [redacted]" in chat.sent(model="Clerk")
+    assert "PRIVATE-number" not in chat.sent(model="Clerk")
 
 
 async def is_gone(chat):
@@ -110,6 +214,14 @@ async def deletion_while_running(chat):
 def first_model(chat):
     """The model that must get what the hosted agent is given. A tool is told only its task."""
     return "Boss" if chat.setup.position == "as_tool" else "Clerk"
+
+
+@scenario(among=FROM_CODE)
+async def events_and_attachments(chat):
+    picture = Media("image", "image/png", data="cGljdHVyZQ==")
+    await chat.driver.thread.run([Event("parcel_shipped"), Message("user", [Text("say:hello"), picture])])
+    assert "parcel_shipped" in chat.sent(model=first_model(chat))
+    assert picture.data in chat.sent(model=first_model(chat))
 
 
 @scenario(among=FROM_CODE)

@@ -57,6 +57,19 @@ async def test_durable(durable_site, scenario, shift):
 
 
 @pytest.mark.xdist_group("conversations")
+async def test_replaced_output_leaves_the_files_with_no_help_from_other_runs(tmp_path):
+    """Each erasure empties SQLite's log, so among concurrent runs one could hide that another's is missing."""
+    kept = []
+    async with open_site(tmp_path, is_durable=False) as site:
+        for setup in setups("whole"):
+            chat = Conversation(setup, Code(site, setup.name, Caller(uuid.uuid4().hex, "acme")))
+            assert (await chat.say(f"confide:{chat.word}")).text.endswith("Well, [redacted]")
+            if f"PRIVATE-{chat.word}".encode() in site.stored_bytes():
+                kept.append(setup.name)
+    assert kept == []
+
+
+@pytest.mark.xdist_group("conversations")
 @pytest.mark.parametrize("scenario", FROM_CODE)
 async def test_what_only_code_can_send(site, scenario):
     await hold_all(site, scenario, dict.fromkeys(setups(scenario.guarded), Code))

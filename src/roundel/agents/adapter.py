@@ -15,6 +15,7 @@ from roundel.chat.client import AGENT_PROVIDER, ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
 from roundel.chat.updates import Emit, Update, discard
+from roundel.content.messages import Message
 from roundel.errors import UsageError
 from roundel.sessions.branches import branch_from
 from roundel.sessions.session import Session
@@ -86,7 +87,8 @@ class AgentClient(ChatClient):
         response = await take_turn(self.agent, inner, sink)
         if self._id and not reported:
             emit(Update(conversation_id=self._id))
-        return response.replace(messages=list(response.messages), conversation_id=self._id, response_id=None)
+        messages = [_as_kept(message, inner.session) for message in response.messages]
+        return response.replace(messages=messages, conversation_id=self._id, response_id=None)
 
     def _check(self, given: str | None) -> None:
         if given and given.strip() and given != self._id:
@@ -109,6 +111,14 @@ class AgentClient(ChatClient):
         if ignored := sorted(options.given().keys() - {"response_format"}):
             log.debug("Agent %r is not a ChatAgent, so these options are ignored: %s", self.agent.name, ignored)
         return ChatOptions(response_format=options.response_format)
+
+
+def _as_kept(message: Message, session: Session | None) -> Message:
+    """The stored message differs from the returned one if middleware changed only the stream."""
+    if session is None or message.id not in session.history.on_branch:
+        return message
+    kept = session.history.at(session.history.on_branch[message.id])
+    return message if kept.content == message.content else kept
 
 
 async def _follow_branch(session: Session, request: Request) -> None:

@@ -12,7 +12,7 @@ from roundel.agents.calls import Calls
 from roundel.agents.fitting import check_cut, since_cut
 from roundel.agents.open_calls import with_keys
 from roundel.agents.repairs import Repairs
-from roundel.agents.turn import for_model
+from roundel.agents.turn import UNDELIVERED, for_model
 from roundel.chat.ambient import current_run
 from roundel.chat.announcer import Announcer
 from roundel.chat.client import AGENT_PROVIDER, REMOTE_PROVIDER, ChatClient, call_model, for_this_run
@@ -131,6 +131,7 @@ class Loop:
 
     async def _ask_model(self) -> Response[Any]:
         session, announcer, calls = self._session, self._announcer, self._calls
+        first_new = len(calls.produced)
         try:
             reply = await self._send_until_taken()
         except asyncio.CancelledError:
@@ -139,12 +140,28 @@ class Loop:
         if reply.pending is None and len(reply.messages) == 1 and not announcer.knows(reply.messages[0]):
             reply = reply.replace(messages=[self._with_unique_ids(reply.messages[0])])
         announcer.announce(reply.messages)
+        if self._info.provider == AGENT_PROVIDER:
+            self._keep_only(reply.messages, first_new)
         calls.usages += reply.usages
         calls.model_waits_for(reply.approvals)
         if reply.conversation_id and session.history.branch:
             last = session.history.branch[-1].id
             session.write(_CONVERSATION, _Conversation(reply.conversation_id, self._holder(), last))
         return reply
+
+    def _keep_only(self, answer: Sequence[Message], first_new: int) -> None:
+        """An agent's messages are stored as they stream, which is before its middleware has seen its answer."""
+        session, produced = self._session, self._calls.produced
+        returned = {message.id: message for message in answer}
+        kept = []
+        for message in produced[first_new:]:
+            final = returned.get(message.id, message if message.has_calls_or_results else None)
+            if final != message and session.turn:
+                session.turn.revise(message.id, final)
+            if final:
+                kept.append(final)
+        produced[first_new:] = kept
+        session.view().write(UNDELIVERED, None)
 
     async def _send_until_taken(self) -> Response[Any]:
         session, announcer = self._session, self._announcer

@@ -32,6 +32,8 @@ class _Asked(Struct):
 
 UNFINISHED = Slot("unfinished", bool, Lasts.TURN)
 """Set by an agent with checkpoints. The same message again then means "go on", not "regenerate"."""
+UNDELIVERED = Slot("undelivered", list[Message], Lasts.TURN)
+"""The answer of an agent that is another's model and cannot give it again, until that other has stored it."""
 _ASKED = Slot("asked", _Asked, Lasts.TURN)
 _ASIDE = Slot("aside", Session, Lasts.BRANCH)
 

@@ -17,6 +17,13 @@ def metering(meter: Callable[[Usage], None]) -> within:
     return within(meters=(*current_context().meters, meter))
 
 
+def report_usage(usages: Iterable[Usage]) -> None:
+    """Tell the run's meters of calls that no response will carry, since an error follows."""
+    for usage in usages:
+        for meter in current_context().meters:
+            meter(usage)
+
+
 def unmetered(reported: Iterable[Usage], metered: Iterable[Usage]) -> list[Usage]:
     """What an agent says that it used beyond the calls that were metered, as through an SDK of its own."""
     left = sum(usage.total_tokens for usage in metered)

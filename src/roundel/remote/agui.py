@@ -9,6 +9,7 @@ from msgspec import Struct, json
 
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.exchange import Request, Response
+from roundel.chat.metering import report_usage
 from roundel.chat.options import ToolSpec
 from roundel.chat.updates import Emit, StateChanged, discard
 from roundel.content.messages import FinishReason, Message, ToolCall
@@ -134,6 +135,7 @@ class AGUIAgent(RemoteAgent):
             await self._endpoint.stream(body, headers, ReplyBuilder(request, discard), lambda: _Stream(reader))
         except ProviderError as error:
             reader.break_off()
+            report_usage(reader.usages)
             cause = str(error).replace("The model's server", "Its server", 1)
             raise self._failure(cause, error.upstream_status, getattr(error, "remote_code", None)) from error
         except asyncio.CancelledError:

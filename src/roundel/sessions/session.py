@@ -17,7 +17,7 @@ from roundel.sessions.entries import START
 from roundel.sessions.history import History
 from roundel.sessions.recent import RecentMessages
 from roundel.sessions.rows import StoredSession
-from roundel.sessions.turn import Turn
+from roundel.sessions.turn import Stage, Turn
 from roundel.sessions.values import Lasts, Slot, Values
 from roundel.sessions.writer import Writer
 
@@ -98,6 +98,8 @@ class Session:
         and `reversed`. For the rest, call `load` first.
         """
         branch = list(self.history.branch)
+        if self.turn and self.turn.stage is Stage.WITH_AGENT:  # a custom agent passes these to its model
+            branch = [message for message in branch if message.audience not in ("people", "nobody")]
         return branch if self.history.is_whole else RecentMessages(branch)
 
     async def load(self) -> None:

@@ -80,6 +80,14 @@ class Turn:
             self._history.reopen(self._history.head).held.append(message.id)
         return new
 
+    def revise(self, id: str, final: Message | None) -> None:
+        """The middleware of an agent that is our model has changed or withdrawn a message that it had streamed."""
+        position = self._produced[id]
+        self._came_out[id] = final or _withdrawn(self._history.at(position))
+        self._history.replace({position: self._came_out[id]})
+        self.showed_replaced_output = True
+        self.replaced_saved_output = True
+
     def note_answer(self, answer: Sequence[Message]) -> None:
         """The agent has given this answer to its middleware, which may replace any of it."""
         for message in answer:
@@ -168,8 +176,7 @@ class Turn:
 
     def _settle(self, changes: dict[int, Message]) -> None:
         if changes:
-            unsaved = self._history.changed
-            self.replaced_saved_output = any(self._history.entry_of(each) not in unsaved for each in changes)
+            self.replaced_saved_output = True  # even an unsaved message may have been saved as a step's result
             self._history.replace(changes)
         for position in self._produced.values():
             self._release(position)

@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 from roundel._util import new_id
 from roundel.agents.agent import Agent
 from roundel.agents.own_options import refuse_options, without_declared_tools
-from roundel.agents.turn import UNFINISHED, for_model
+from roundel.agents.turn import UNDELIVERED, UNFINISHED, for_model
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.output import OutputFormat, respond_typed
@@ -39,7 +39,7 @@ Body: TypeAlias = Callable[[Flow], Coroutine[Any, Any, Any]]
 class _Call(Struct, omit_defaults=True):
     """The latest call of the function. It saw the conversation up to the id `last`, and answers the ids `input`.
 
-    A session that is another agent's model stores no messages, so there they are kept here: `seen` and `reply`.
+    A session that is another agent's model stores no messages, so there they are kept here, as `seen`.
     """
 
     last: str | None
@@ -47,7 +47,6 @@ class _Call(Struct, omit_defaults=True):
     state: Literal["begun", "failed", "finished"] = "begun"
     waits_for: list[str] = []
     seen: list[Message] | None = None
-    reply: list[Message] = []
 
 
 _CALL = Slot("flow-call", _Call, Lasts.TURN)
@@ -80,7 +79,7 @@ class Workflow(Agent):
         usages: list[Usage] = []
         call = _choose_call(session, request)
         if call.state == "finished":
-            return Response(call.reply)
+            return Response(session.read(UNDELIVERED) or [])
         since = session.history.branch[_end_of(session, call) :]
         conversation = Conversation(session, emit, _seen(session, call), since, self._passed_on(session, call))
         try:
@@ -211,7 +210,9 @@ def _finish(session: Session, answer: list[Message]) -> None:
     last = session.history.branch[-1].id if session.history.branch else None
     _forget_steps(session)
     session.write(UNFINISHED, None)
-    session.write(_CALL, _Call(last, [], "finished", reply=answer if session.is_view else []))
+    session.write(_CALL, _Call(last, [], "finished"))
+    if session.is_view:
+        session.write(UNDELIVERED, answer)
 
 
 def _forget_steps(session: Session) -> None:

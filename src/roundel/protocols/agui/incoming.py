@@ -85,6 +85,7 @@ class RunFinished(Event, tag="RUN_FINISHED"):
 class RunError(Event, tag="RUN_ERROR"):
     message: str | None = None
     code: str | None = None
+    usage: list[TokenUsage] | None = None
 
 
 class StepStarted(Event, tag="STEP_STARTED"):

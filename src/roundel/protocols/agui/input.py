@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
+from msgspec import structs
+
 from roundel._util import new_id
 from roundel.content.approvals import Answer, Approval
 from roundel.content.messages import Message, Reasoning, ToolCall
@@ -15,7 +17,8 @@ def write_transcript(messages: Sequence[Message], provider: str, origin_of: Call
     by_id = {message.id: message for message in messages}
     calls = {call.id: call.opaque for message in messages for call in message.tool_calls if call.provider == provider}
     written: list[Json] = [{"id": m.id, "role": "system", "content": m.text} for m in messages if m.role == "system"]
-    for entry in write_messages(messages):
+    # As an activity, an event would never reach the remote's model. Its text says that it is data.
+    for entry in write_messages([structs.replace(m, event=None) if m.event else m for m in messages]):
         if entry["role"] == "assistant":
             written += [
                 {"role": "reasoning", "content": part.text, **(part.opaque or {"id": new_id()})}

@@ -153,6 +153,7 @@ class RunReader:
 
     def _on_run_error(self, event: e.RunError) -> None:
         self._ending = event
+        self.usages += map(_read_usage, event.usage or ())
 
     def _on_text_start(self, event: e.TextStart) -> None:
         if event.role not in _OTHERS_ROLES:  # a remote does not speak for the user or the operator
