@@ -45,6 +45,11 @@ def test_turns_are_measured_on_a_long_thread_and_after_images():
     assert "after 1 images" in printed
 
 
+def test_no_listing_or_report_for_one_tenant_reads_a_whole_table():
+    printed = output_of("store-size --threads 10000 --seconds 0 --most inf")
+    assert printed.count("runs.list, one thread") == 2
+
+
 def test_the_comparison_is_saved_and_drawn(tmp_path):
     medians, chart = tmp_path / "medians.json", tmp_path / "cpu.svg"
     output_of("compare --against --workloads paced10 --rounds 1 --seconds 0.1", "--save", medians, "--chart", chart)

@@ -95,7 +95,10 @@ def find_runs(where: Filter, cursor: str | None, limit: int) -> Steps[RunPage]:
     after = _read_cursor(cursor, tuple[float, _Text, _Number, _Text])
     chosen = _Conditions("t.id = r.thread")
     chosen.add_thread(where)
-    chosen.add("r.tenant = ?", where.tenant)
+    if where.thread is None:
+        chosen.add("r.tenant = ?", where.tenant)
+    else:  # written so that the search begins at the thread, and not with all of the tenant's runs
+        chosen.add("t.tenant = ? AND r.tenant || '' = ?", where.tenant, where.tenant)
     chosen.add("r.user_id = ?", where.user)
     chosen.add(f"{_RUN_STATUS} = ?", where.status)
     place = "r.started, t.digest, r.number, r.name"

@@ -30,6 +30,7 @@ SCHEMA = (
         cancel INTEGER NOT NULL DEFAULT 0)""",
     "CREATE INDEX roundel_threads_by_owner ON roundel_threads (isolation, agent, updated)",
     "CREATE INDEX roundel_threads_by_tenant ON roundel_threads (tenant, updated) WHERE updated IS NOT NULL",
+    "CREATE INDEX roundel_threads_by_name ON roundel_threads (name, tenant)",
     """CREATE TABLE roundel_messages (
         thread BIGINT NOT NULL,
         number INTEGER NOT NULL,
