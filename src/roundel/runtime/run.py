@@ -75,6 +75,7 @@ class Run:
         self.stop: Stop | None = None
         self.error: BaseException | None = None
         self.is_detached = False
+        self._goes_on = False  # whether an earlier attempt with this id did not finish
         self._on_saved: Callable[[], None] | None = None
         self._runtime = runtime
         self._scope = scope
@@ -123,6 +124,7 @@ class Run:
     ) -> None:
         """Take an order. A durable run is queued, and from then on comes to an end whatever becomes of this process."""
         self._agent, self._order, self._options, self._output = agent, order, options, (output, retries)
+        self._goes_on = self.record is not None
         if self._queue and self._place.store:
             await self._enqueue(self._queue)
             return
@@ -378,6 +380,8 @@ class Run:
                 await self._runtime.feeds.erase([self.lease._replace(token=record.token)])
             if ending.status != "finished":
                 response = Response(await saved_output(session, record))
+            elif self._order.resume:
+                response = await self._settle_resumed(record, response)
             await self._save_last()
         except Exception as error:
             if not (isinstance(error, LeaseLostError) and ending.code == error.code):
@@ -386,6 +390,15 @@ class Run:
         if isinstance(self.error, LeaseLostError):
             await unname_if_erased(self._runtime, self.hosted)
         return ending, response
+
+    async def _settle_resumed(self, record: RunRecord, response: Response[Any]) -> Response[Any]:
+        """A resume may answer with what another run wrote, or finish its own earlier attempt. A repeat gets as much."""
+        session = self.session
+        own = {message.id for message in await saved_output(session, record)}
+        record.repeats = [message.id for message in response.messages if message.id not in own]
+        if not self._goes_on:
+            return response
+        return response.replace(messages=await saved_output(session, record))
 
     def _end_record(self, ending: Ending) -> None:
         history, contents, record = self.session.history, self.session.contents, self.record

@@ -46,7 +46,12 @@ async def saved_output(session: Session, record: RunRecord) -> list[Message]:
     """What the run has produced, as people may see it."""
     await session.contents.load(record.first_entry)
     start = record.output_from or 0
-    output = (message for position, message in _written(session, record) if position >= start)
+    positions = [position for position, _ in _written(session, record) if position >= start]
+    if record.repeats:
+        await session.load()
+        places = session.history.positions()
+        positions = sorted([*positions, *(places[id] for id in record.repeats if id in places)])
+    output = map(session.history.at, positions)
     return [message for message in session.history.visible(output) if message.role != "user"]
 
 

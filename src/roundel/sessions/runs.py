@@ -33,7 +33,7 @@ class RunRecord(Struct, omit_defaults=True):
 
     It wrote entries from `first_entry` to `last_entry`. Its messages before the position `output_from` were its input,
     and it left the thread's head at `head`. `token` names its live updates. `note` is what the endpoint `via` needs to
-    show it again. Times are Unix time.
+    show it again. `repeats` has the ids of other runs' messages that it gave as its answer. Times are Unix time.
     """
 
     version: int
@@ -49,6 +49,7 @@ class RunRecord(Struct, omit_defaults=True):
     head: int | None = None
     ended_at: float | None = None
     ending: Ending | None = None
+    repeats: list[str] = []
 
     @classmethod
     def from_row(cls, row: Row) -> Self:
