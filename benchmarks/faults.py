@@ -2,9 +2,9 @@
 
     python benchmarks/faults.py [--kills 200] [--workers 2] [--store URL] [--seed 0]
 
-Prints one JSON line. Exits 1 if a turn was lost, a refund was paid twice, a thread got stuck, or one tenant read
-another's words. The parts can be imported: `build_host` is the app, `Workers` runs it, `Customer` is the load, and
-`audit` holds the checks.
+Turns come through AG-UI, and from the application's code by way of a webhook. Prints one JSON line. Exits 1 if a turn
+was lost, a refund was paid twice, a run id ran twice, a thread got stuck, or one tenant read another's words. The parts
+can be imported: `build_host` is the app, `Workers` runs it, `Customer` is the load, and `audit` holds the checks.
 """
 
 import argparse
@@ -19,19 +19,25 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import uvicorn
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
-from roundel import Agent, Request, SessionStore, as_agent, tool
+from roundel import Agent, Answer, Event, Message, Request, SessionStore, as_agent, tool
+from roundel.errors import RoundelError, RunError
 from roundel.hosting import ApiKeys, Caller, Host
 from roundel.testing import ScriptedClient, call
 
 TENANTS = ("acme", "globex")
-FAULTS = ("lost_turns", "double_refunds", "stuck_threads", "cross_tenant_reads")
+FAULTS = ("lost_turns", "double_refunds", "repeated_runs", "stuck_threads", "cross_tenant_reads")
 PATIENCE = 30
 """Seconds that a thread gets to finish a turn once the killing has stopped. A dead worker's lease lasts 10 at most."""
 
@@ -39,7 +45,7 @@ Json = dict[str, Any]
 
 
 def build_host(store: SessionStore | str, bank: Path, **options: Any) -> Host:
-    """The desk. Each refund adds a line to the file `bank`, which stands for the world outside the store."""
+    """The desk. Each refund or notice adds a line to the file `bank`, which stands for the world outside the store."""
     host = Host(auth=ApiKeys({name: Caller(user="ada", tenant=name) for name in TENANTS}), store=store, **options)
 
     @tool(approval=True)
@@ -56,19 +62,55 @@ def build_host(store: SessionStore | str, bank: Path, **options: Any) -> Host:
         await asyncio.sleep(0.03)
         return f"Shipped {order}"
 
+    async def notify(run_id: str) -> str:
+        """Tell the customer of a shipment."""
+        with bank.open("a") as file:
+            file.write(f"{run_id}\n")
+        await asyncio.sleep(0.03)
+        return "Sent"
+
     @host.agent("desk", lifetime="scoped")
     def desk(caller: Caller) -> Agent:
         model = ScriptedClient(otherwise=_model)
-        return as_agent(model, name="desk", instructions=f"You work for {caller.tenant}.", tools=[refund, look_up])
+        tools = [refund, look_up, notify]
+        return as_agent(model, name="desk", instructions=f"You work for {caller.tenant}.", tools=tools)
 
     host.map_agui("/desk", "desk")
+    host.add_routes([Route("/hook", partial(_hook, host), methods=["POST"])])
     return host
+
+
+async def _hook(host: Host, request: HttpRequest) -> JSONResponse:
+    """Takes a turn from code. "failed" is the run's own outcome, and any other error is worth another delivery."""
+    job = await request.json()
+    thread = host.thread("desk", job["thread"], owner=Caller(user="ada", tenant=job["tenant"]))
+    given: Event | Message | None = None
+    if "event" in job:
+        given = Event(job["event"], {"run_id": job["run_id"]})
+    elif "message" in job:
+        given = Message("user", job["message"]["content"], id=job["message"]["id"])
+    resume = [Answer(job["approve"], True)] if "approve" in job else []
+    try:
+        if job["way"] == "run":
+            reply = await thread.run(given, run_id=job["run_id"], resume=resume)
+        else:
+            started = await thread.start(given, run_id=job["run_id"], resume=resume)
+            reply = await started.response()
+    except RunError:
+        return JSONResponse({"status": "failed"})
+    except RoundelError as error:
+        return JSONResponse({"error": str(error)}, 503)
+    texts = {message.id: message.text for message in reply.messages if message.text}
+    texts |= {message.id: result.content for message in reply.messages for result in message.tool_results}
+    return JSONResponse({"status": "finished", "texts": texts, "approvals": [each.id for each in reply.approvals]})
 
 
 async def _model(request: Request) -> Any:
     """Calls the tool that the user names. Its answer names each tenant in its prompt, so that a leak would show."""
     await asyncio.sleep(0.03)
     last = request.messages[-1]
+    if event := Event.of(last):
+        return call("notify", **event.data)
     wish, _, order = last.text.partition(" ")
     if last.role == "user" and wish in ("refund", "look_up"):
         return call(wish, order=order)
@@ -140,22 +182,84 @@ class Customer:
         self.load, self.tenant, self.thread = load, tenant, thread
         self.order = f"{tenant}-{thread}"
         self.acknowledged: list[dict[str, str]] = []  # for each finished run, its messages' texts by id
+        self.events: dict[str, bool] = {}  # by the run id of each event that was sent, whether that run finished
+        self.differing_outcomes = 0
         self.heard = ""
         self.stuck = False
         self._headers = {"authorization": f"Bearer {tenant}"}
 
     async def talk(self) -> None:
-        """Greet, look an order up, have it refunded, and say goodbye, which shows that the thread still works."""
+        """Greet, look an order up, see it shipped, have it refunded, and say goodbye, to show that the thread works."""
         try:
-            for wish in ("hello", "look_up", "refund", "goodbye"):
-                message = {"id": uuid.uuid4().hex, "role": "user", "content": f"{wish} {self.order}"}
-                ending = await self._finish({"messages": [message]})
-                for interrupt in ending.get("outcome", {}).get("interrupts", ()):
-                    yes = {"interruptId": interrupt["id"], "status": "resolved", "payload": {"approved": True}}
-                    clicks = range(self.load.chance.choice((1, 2)))
-                    await asyncio.gather(*[self._finish({"messages": [message], "resume": [yes]}) for _ in clicks])
+            await self._say("hello")
+            await self._say("look_up")
+            await self._ship()
+            await self._say("refund")
+            await self._say("goodbye")
         except Stuck:
             self.stuck = True
+
+    async def _say(self, wish: str) -> None:
+        message = {"id": uuid.uuid4().hex, "role": "user", "content": f"{wish} {self.order}"}
+        outcome = await self._from_code(uuid.uuid4().hex, message=message) if self._chooses_code() else None
+        if outcome:
+            approvals = outcome["approvals"]
+        else:
+            ending = await self._finish({"messages": [message]})
+            approvals = [interrupt["id"] for interrupt in ending.get("outcome", {}).get("interrupts", ())]
+        for approval in approvals:
+            await asyncio.gather(*[self._approve(message, approval) for _ in self._once_or_twice()])
+
+    async def _approve(self, message: Json, approval: str) -> None:
+        if self._chooses_code():
+            run_id = uuid.uuid4().hex
+            while not await self._from_code(run_id, approve=approval):  # a resume goes on under its id
+                await self._pause()
+        else:
+            yes = {"interruptId": approval, "status": "resolved", "payload": {"approved": True}}
+            await self._finish({"messages": [message], "resume": [yes]})
+
+    async def _ship(self) -> None:
+        while not any(self.events.values()):
+            run_id = uuid.uuid4().hex
+            self.events[run_id] = False
+            self.events[run_id] = bool(await self._from_code(run_id, event="shipped"))
+
+    def _chooses_code(self) -> bool:
+        return self.load.chance.random() < 0.3
+
+    def _once_or_twice(self) -> range:
+        return range(self.load.chance.choice((1, 2)))
+
+    async def _pause(self) -> None:
+        await asyncio.sleep(self.load.chance.uniform(0.2, 1.5))
+
+    async def _from_code(self, run_id: str, **fields: Any) -> Json | None:
+        """Deliver a job at least once, as a queue would. Returns the run's outcome, or None if it failed."""
+        job = {"tenant": self.tenant, "thread": self.thread, "run_id": run_id, **fields}
+        outcomes = await asyncio.gather(*[self._deliver(job) for _ in self._once_or_twice()])
+        finished = [outcome for outcome in outcomes if outcome["status"] == "finished"]
+        if not finished:
+            self.load.counts["failed_from_code"] += 1
+            return None
+        self.load.counts["finished_from_code"] += 1
+        self.differing_outcomes += finished[0] != finished[-1]
+        sent = {job["message"]["id"]: job["message"]["content"]} if "message" in job else {}
+        self.acknowledged.append(sent | finished[0]["texts"])
+        return finished[0]
+
+    async def _deliver(self, job: Json) -> Json:
+        load = self.load
+        while time.monotonic() < load.give_up_at:
+            url, way = f"{load.chance.choice(load.urls)}/hook", load.chance.choice(("run", "start"))
+            load.counts["deliveries"] += 1
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with load.http.post(url, json=job | {"way": way}) as response:
+                    self.heard += await response.text()
+                    if response.status == 200:
+                        return await response.json()
+            await self._pause()
+        raise Stuck
 
     async def read(self) -> Json:
         """The thread as the store has it."""
@@ -169,7 +273,7 @@ class Customer:
             if events and events[-1]["type"] == "RUN_FINISHED":
                 self._acknowledge(fields["messages"], events)
                 return events[-1]
-            await asyncio.sleep(self.load.chance.uniform(0.2, 1.5))
+            await self._pause()
         raise Stuck
 
     async def _post(self, body: Json) -> list[Json]:
@@ -194,19 +298,24 @@ class Customer:
 
 
 def audit(customer: Customer, thread: Json, paid: Counter[str]) -> dict[str, int]:
-    """Compare what a customer was told with their stored `thread`, and with how often the bank paid each order."""
+    """Compare what a customer was told with their stored `thread`, and with how often the bank has each line."""
     stored = {message["id"]: message.get("content", "") for message in thread.get("messages", ())}
     refunds, texts = paid[customer.order], list(stored.values())
     reported, unknown = f"Paid {customer.order}" in texts, any("outcome unknown" in text for text in texts)
     # An approved refund is either paid and reported, or reported as unknown. Anything else lost a step.
     misreported = not customer.stuck and not unknown and not (refunds and reported)
+    events = Counter(text["data"]["run_id"] for text in texts if isinstance(text, dict))
+    lost_turns = sum(not turn.items() <= stored.items() for turn in customer.acknowledged)
+    lost_events = sum(finished and not (events[id] and paid[id]) for id, finished in customer.events.items())
+    repeated_events = sum(events[id] > 1 or paid[id] > 1 for id in customer.events)
     seen = customer.heard + json.dumps(thread)
     return {
         "acknowledged_turns": len(customer.acknowledged),
         "refunds": refunds,
         "outcomes_unknown": unknown,
-        "lost_turns": sum(not turn.items() <= stored.items() for turn in customer.acknowledged) + misreported,
+        "lost_turns": lost_turns + lost_events + misreported,
         "double_refunds": refunds > 1,
+        "repeated_runs": repeated_events + customer.differing_outcomes,
         "stuck_threads": customer.stuck or bool(thread.get("interrupts")),
         "cross_tenant_reads": any(name in seen for name in TENANTS if name != customer.tenant),
     }

@@ -3,8 +3,8 @@
     python benchmarks/replicas.py [--turns 10000] [--rate 10] [--seed 0]
 
 Each round kills replicas, freezes one until its leases have been taken over, crashes PostgreSQL, and restarts Redis
-empty. Prints one JSON line. Exits 1 if an acknowledged turn was lost, a refund was paid twice, a stale lease holder
-wrote, a thread got stuck, a rejoin gave other words than its run, or one tenant read another's.
+empty. The customers are those of faults.py, so turns also come from code. Prints one JSON line. Exits 1 on any of that
+script's faults, or if a stale lease holder wrote, or a rejoin gave other words than its run.
 
 It starts its own servers on loopback, and needs the development dependencies, PostgreSQL, Redis and nginx.
 """

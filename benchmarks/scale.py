@@ -91,6 +91,7 @@ class Filled:
         else:
             postgres.sql(script, self.url)
             postgres.sql("VACUUM ANALYZE", self.url)  # as autovacuum would have, and now will not during the rounds
+            postgres.sql("CHECKPOINT")
 
     def small_tenant(self) -> str:
         return f"small {random.randrange(self.tenants)}"
@@ -253,14 +254,16 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1_000_000)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "paced", "tools", "history"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1, help="for each read")
+    parser.add_argument("--seconds", type=float, default=2, help="for each read")
     parser.add_argument("--plans", action="store_true", help="print each read's query plan")
+    parser.add_argument("--shared-buffers", default="128MB", help="PostgreSQL's cache; this is its own default")
     parser.add_argument("--most", type=float, default=2)
     options = parser.parse_args()
     if options.threads <= BASE or options.threads % BASE:
         parser.error(f"--threads must be a multiple of {BASE}, and over it")
     with ExitStack() as stack:
-        folder, postgres = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(running_postgres())
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        postgres = stack.enter_context(running_postgres(shared_buffers=options.shared_buffers))
         if options.what == "size":
             misses = size(postgres, folder, options)
         else:

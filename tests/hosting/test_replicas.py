@@ -18,6 +18,7 @@ def test_three_replicas_lose_nothing_in_a_round_of_every_fault():
     assert done.returncode == 0, done.stdout + done.stderr
     counts = json.loads(done.stdout)
     assert all(counts[each] for each in ("kill", "freeze", "restart_postgres", "restart_redis", "refunds")), counts
+    assert counts["finished_from_code"]
     assert counts["stale_refused"], "no frozen replica tried to write, so the fence was not tested"
 
 

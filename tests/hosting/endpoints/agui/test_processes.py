@@ -70,8 +70,9 @@ def faults(*options):
 
 def test_fault_script_finds_nothing_in_a_short_run():
     status, counts = faults("--kills", "12")
-    assert (status, [counts[fault] for fault in FAULTS]) == (0, [0, 0, 0, 0])
+    assert (status, [fault for fault in FAULTS if counts[fault]]) == (0, [])
     assert counts["refunds"] > 0 and counts["runs_cut_off"] > 0
+    assert counts["deliveries"] > counts["finished_from_code"] > 0
 
 
 def test_fault_script_reports_a_store_that_forgets():
@@ -93,3 +94,16 @@ def test_audit_names_each_kind_of_fault(texts, payments, interrupts, fault):
     thread = {"messages": [{"id": text, "content": text} for text in texts], "interrupts": interrupts}
     counts = audit(Customer(None, "acme", "t"), thread, Counter({"acme-t": payments}))
     assert [name for name in FAULTS if counts[name]] == [fault]
+
+
+@pytest.mark.parametrize(
+    ("stored", "notices", "faults"),
+    [(1, 1, []), (2, 1, ["repeated_runs"]), (1, 2, ["repeated_runs"]), (0, 1, ["lost_turns"]), (1, 0, ["lost_turns"])],
+)
+def test_audit_wants_a_finished_event_stored_once_and_acted_on_once(stored, notices, faults):
+    customer = Customer(None, "acme", "t")
+    customer.events["r"] = True
+    events = [{"id": str(number), "content": {"data": {"run_id": "r"}}} for number in range(stored)]
+    thread = {"messages": [{"id": "paid", "content": "Paid acme-t"}, *events]}
+    counts = audit(customer, thread, Counter({"acme-t": 1, "r": notices}))
+    assert [name for name in FAULTS if counts[name]] == faults
