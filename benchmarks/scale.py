@@ -32,7 +32,7 @@ from roundel import SessionKey, as_agent
 from roundel.hosting import ApiKeys, Caller, Host
 from roundel.stores import SqliteStore, store_from_url
 from roundel.stores.statements import digest
-from roundel.stores.tables import USAGE_COLUMNS
+from roundel.stores.usage import USAGE_COLUMNS
 from roundel.testing import ScriptedClient
 
 sys.path.append(str(Path(__file__).parents[1]))

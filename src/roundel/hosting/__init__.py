@@ -8,9 +8,10 @@ from roundel.hosting.context import RequestContext
 from roundel.hosting.host import Host
 from roundel.runtime.durable.durable import Durable
 from roundel.runtime.limits import Limits
-from roundel.runtime.listings import Runs, RunSummary, Threads, ThreadSummary, UsageReports, UsageTotal
+from roundel.runtime.listings import Runs, RunSummary, Threads, ThreadSummary
 from roundel.runtime.services import Scope
 from roundel.runtime.threads import StartedRun, Thread, ThreadContents
+from roundel.runtime.usage_reports import UsageReports, UsageTotal
 
 __all__ = [
     "ApiKeys",

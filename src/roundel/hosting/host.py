@@ -26,12 +26,13 @@ from roundel.runtime.erasure import erase_caller
 from roundel.runtime.feeds import Feeds
 from roundel.runtime.lifespan import running
 from roundel.runtime.limits import Limits
-from roundel.runtime.listings import Runs, Threads, UsageReports
+from roundel.runtime.listings import Runs, Threads
 from roundel.runtime.runtime import ISOLATION_KEY, Runtime
 from roundel.runtime.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
 from roundel.runtime.threads import Thread
 from roundel.runtime.tool_check import check_tools
 from roundel.runtime.trials import Trial
+from roundel.runtime.usage_reports import UsageReports
 from roundel.sessions.store import SessionStore
 from roundel.stores import store_from_url
 

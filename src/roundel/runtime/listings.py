@@ -1,10 +1,10 @@
-"""Threads, runs and usage across a host's callers, for the application's own code."""
+"""Threads and runs across a host's callers, for the application's own code."""
 
 import heapq
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from enum import Enum
 from typing import Any, TypeVar, get_args
 
@@ -14,7 +14,7 @@ from roundel.content.caller import Caller
 from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.runtime.runtime import Runtime
-from roundel.sessions.rows import Filter, RunStatus, UsageField
+from roundel.sessions.rows import Filter, RunStatus
 from roundel.sessions.runs import INTERRUPTED, RunRecord
 from roundel.sessions.store import SessionStore
 
@@ -59,29 +59,6 @@ class RunSummary:
     ended_at: datetime | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class UsageTotal:
-    """The model calls that agree in the fields that the report is `by`. Its other such fields are None.
-
-    So is `user` for an erased user. `estimated_calls` are those that were stopped, broke off or reported no usage.
-    """
-
-    tenant: str | None = None
-    user: str | None = None
-    agent: str | None = None
-    provider: str | None = None
-    model: str | None = None
-    day: str | None = None
-    month: str | None = None
-    calls: int
-    estimated_calls: int
-    input_tokens: int
-    output_tokens: int
-    cached_input_tokens: int
-    cache_write_tokens: int
-    reasoning_tokens: int
-
-
 class Threads:
     """`host.threads`."""
 
@@ -97,7 +74,7 @@ class Threads:
         search: str | None = None,
     ) -> AsyncIterator[ThreadSummary]:
         """Threads, last written first. `search` is a part of the title. `tenant=None` means callers with no tenant."""
-        where = _filter(tenant, user=user, agent=agent, search=search or ALL)
+        where = filter_of(tenant, user=user, agent=agent, search=search or ALL)
         async with _stores(self._runtime, where) as stores:
             pages = [paged(store.find_sessions, where) for store in stores]
             async for each in _newest_first(pages, lambda summary: summary.updated_at):
@@ -122,7 +99,7 @@ class Runs:
         """The runs of threads that still exist, last begun first. `tenant=None` means callers with no tenant."""
         if status is not ALL and status not in get_args(RunStatus):
             raise UsageError(f"status is one of {', '.join(get_args(RunStatus))}, not {status!r}.")
-        where = _filter(tenant, user=user, agent=agent, thread=thread, status=status)
+        where = filter_of(tenant, user=user, agent=agent, thread=thread, status=status)
         async with _stores(self._runtime, where) as stores:
             pages = [paged(store.find_runs, where) for store in stores]
             async for each in _newest_first(pages, lambda summary: summary.started_at):
@@ -141,63 +118,12 @@ class Runs:
                 )
 
 
-class UsageReports:
-    """`host.usage`."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-
-    async def report(
-        self,
-        *,
-        tenant: str | _All | None = ALL,
-        user: str | _All = ALL,
-        agent: str | _All = ALL,
-        by: Sequence[UsageField] = (),
-        since: datetime | date | None = None,
-        until: datetime | date | None = None,
-    ) -> list[UsageTotal]:
-        """Sums of the model calls from `since` up to, but not including, `until`. Dates, days and months are in UTC.
-
-        A report `by` user is also by tenant, since two tenants may each have a user of one name.
-        """
-        fields: list[Any] = [by] if isinstance(by, str) else list(by)
-        if unknown := [field for field in fields if field not in get_args(UsageField)]:
-            raise UsageError(f"A report is by {', '.join(get_args(UsageField))}, not by {unknown[0]!r}.")
-        fields = list(dict.fromkeys(["tenant", *fields] if "user" in fields else fields))
-        where = _filter(tenant, user=user, agent=agent, since=_seconds(since), until=_seconds(until))
-        sums = await self._runtime.store.sum_usage(where, fields)
-        return [
-            UsageTotal(
-                **{field: value or None for field, value in zip(fields, each.group, strict=True)},
-                calls=each.calls,
-                estimated_calls=each.estimated_calls,
-                input_tokens=each.usage.input_tokens,
-                output_tokens=each.usage.output_tokens,
-                cached_input_tokens=each.usage.cached_input_tokens,
-                cache_write_tokens=each.usage.cache_write_tokens,
-                reasoning_tokens=each.usage.reasoning_tokens,
-            )
-            for each in sorted(sums, key=lambda each: [value or "" for value in each.group])
-        ]
-
-
-def _filter(tenant: str | _All | None, **others: Any) -> Filter:
+def filter_of(tenant: str | _All | None, **others: Any) -> Filter:
     given = {name: value for name, value in {"tenant": tenant or "", **others}.items() if value is not ALL}
     for name, value in given.items():
         if name not in ("since", "until") and (not isinstance(value, str) or "\0" in value):
             raise UsageError(f"{name} is a string with no NUL in it, not {value!r}. To get all, leave it out.")
     return Filter(**given)
-
-
-def _seconds(moment: datetime | date | None) -> float | _All:
-    if moment is None:
-        return ALL
-    if not isinstance(moment, date):
-        raise UsageError(f"since and until are dates or datetimes, not {moment!r}.")
-    if not isinstance(moment, datetime):
-        moment = datetime(moment.year, moment.month, moment.day, tzinfo=UTC)
-    return moment.timestamp()
 
 
 def _moment(seconds: float) -> datetime:

@@ -10,8 +10,9 @@ from typing import Any, Literal
 from roundel.sessions.rows import Row
 from roundel.stores.sql import SqlStore
 from roundel.stores.statements import BATCH, Statement, Steps, in_turn, marks
-from roundel.stores.tables import LAYOUTS, USAGE_COLUMNS, Origin, row_columns, row_writes
+from roundel.stores.tables import LAYOUTS, Origin, row_columns, row_writes
 from roundel.stores.threads import RELEASED
+from roundel.stores.usage import USAGE_COLUMNS
 
 Outcome = Literal["copied", "deleted", "unchanged", "newer", "busy"]
 """`deleted` is a deletion carried over. `newer` is a thread that the target wrote later or has deleted. `busy` is one

@@ -1,4 +1,4 @@
-"""The operations across threads: listings, usage and marks."""
+"""The operations across threads: listings and marks."""
 
 import base64
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, json
 
-from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.sessions.rows import (
     Filter,
@@ -16,12 +15,8 @@ from roundel.sessions.rows import (
     SessionKey,
     SessionPage,
     SessionSummary,
-    UsageField,
-    UsageRow,
-    UsageSum,
 )
-from roundel.stores.statements import Steps
-from roundel.stores.tables import usage_writes
+from roundel.stores.statements import Conditions, Steps
 
 _Text: TypeAlias = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 _Number: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -32,37 +27,9 @@ _RUN_STATUS = (
     "WHEN t.run = r.name AND t.expires > {now} THEN 'running' "
     "WHEN r.status = 'queued' THEN 'queued' ELSE 'failed' END"
 )
-_USAGE_FIELDS: dict[UsageField, str] = {
-    "tenant": "tenant",
-    "user": "user_id",
-    "agent": "agent",
-    "provider": "provider",
-    "model": "model",
-    "day": "day",
-    "month": "substr(day, 1, 7)",
-}
-_SUMMED = (
-    "estimated",
-    "input_tokens",
-    "output_tokens",
-    "cached_input_tokens",
-    "cache_write_tokens",
-    "reasoning_tokens",
-)
 
 
-class _Conditions:
-    """A WHERE clause, built from those of its values that are given."""
-
-    def __init__(self, always: str) -> None:
-        self.text = always
-        self.arguments: list[Any] = []
-
-    def add(self, condition: str, *values: Any) -> None:
-        if values and None not in values:
-            self.text += f" AND {condition}"
-            self.arguments += values
-
+class _Conditions(Conditions):
     def add_thread(self, where: Filter) -> None:
         self.add("t.isolation = ?", where.isolation)
         self.add("t.agent = ?", where.agent)
@@ -126,37 +93,6 @@ def _read_cursor(cursor: str | None, kind: Any) -> Sequence[Any]:
     except ValueError as error:
         raise UsageError("cursor is not one that a listing returned.") from error
     return place
-
-
-def add_usage(rows: Sequence[UsageRow]) -> Steps[None]:
-    for statement in usage_writes(rows, in_save=False):  # noqa: UP028 - a list cannot be sent the rows
-        yield statement
-
-
-def sum_usage(where: Filter, by: Sequence[UsageField]) -> Steps[list[UsageSum]]:
-    chosen = _Conditions("true")
-    chosen.add("tenant = ?", where.tenant)
-    chosen.add("user_id = ?", where.user)
-    chosen.add("agent = ?", where.agent)
-    chosen.add("at >= ?", where.since)
-    chosen.add("at < ?", where.until)
-    groups = [_USAGE_FIELDS[field] for field in by]
-    sums = [f"CAST(SUM({column}) AS BIGINT)" for column in _SUMMED]
-    grouping = f"GROUP BY {', '.join(groups)}" if groups else ""
-    rows = yield (
-        f"SELECT {', '.join([*groups, 'COUNT(*)', *sums])} FROM roundel_usage WHERE {chosen.text} {grouping}",
-        chosen.arguments,
-    )
-    totals = []
-    for row in rows:
-        calls, estimated_calls, *tokens = row[len(by) :]
-        if calls:
-            totals.append(UsageSum(tuple(row[: len(by)]), calls, estimated_calls, Usage(*tokens)))
-    return totals
-
-
-def unname_usage(tenant: str, user: str) -> Steps[None]:
-    yield "UPDATE roundel_usage SET user_id = NULL WHERE tenant = ? AND user_id = ?", (tenant, user)
 
 
 def put_mark(mark: Mark, ttl: float | None) -> Steps[None]:

@@ -23,7 +23,7 @@ from roundel.sessions.rows import (
     UsageSum,
 )
 from roundel.sessions.store import SessionStore
-from roundel.stores import migrations, reports, threads
+from roundel.stores import migrations, reports, threads, usage
 from roundel.stores.statements import BATCH, Chain, Dialect, Mode, Steps, digest, in_turn, marks
 
 T = TypeVar("T")
@@ -142,13 +142,13 @@ class SqlStore(SessionStore):
         return await self._scan("read", reports.find_runs, where, cursor, limit)
 
     async def add_usage(self, rows: Sequence[UsageRow]) -> None:
-        await self._perform("write", reports.add_usage, rows)
+        await self._perform("write", usage.add_usage, rows)
 
     async def sum_usage(self, where: Filter, by: Sequence[UsageField]) -> list[UsageSum]:
-        return await self._scan("read", reports.sum_usage, where, by)
+        return await self._scan("read", usage.sum_usage, where, by)
 
     async def unname_usage(self, tenant: str, user: str) -> None:
-        await self._scan("erase", reports.unname_usage, tenant, user)
+        await self._scan("erase", usage.unname_usage, tenant, user)
 
     async def put_mark(self, mark: Mark, ttl: float | None = None) -> None:
         await self._perform("write" if ttl else "sync", reports.put_mark, mark, ttl)

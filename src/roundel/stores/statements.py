@@ -39,6 +39,19 @@ class Dialect(NamedTuple):
     share: str | None = None
 
 
+class Conditions:
+    """A WHERE clause, built from those of its values that are given."""
+
+    def __init__(self, always: str) -> None:
+        self.text = always
+        self.arguments: list[Any] = []
+
+    def add(self, condition: str, *values: Any) -> None:
+        if values and None not in values:
+            self.text += f" AND {condition}"
+            self.arguments += values
+
+
 def in_turn(first: Statement, others: Sequence[Statement]) -> Steps[Sequence[Any]]:
     """The `Chain` for use inside a transaction."""
     rows = yield first

@@ -1,11 +1,11 @@
 """The tables of the current format, and the statements that write and read a thread's rows."""
 
-import time
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from roundel.sessions.rows import Row, Table, UsageRow
+from roundel.sessions.rows import Row, Table
+from roundel.stores import usage
 from roundel.stores.statements import Statement, batches, marks
 
 SCHEMA = (
@@ -70,23 +70,7 @@ SCHEMA = (
         name {name} NOT NULL,
         body {blob} NOT NULL,
         PRIMARY KEY (thread, name))""",
-    """CREATE TABLE roundel_usage (
-        tenant {name} NOT NULL,
-        at DOUBLE PRECISION NOT NULL,
-        id {name} NOT NULL,
-        day TEXT NOT NULL,
-        user_id {name},
-        agent {name} NOT NULL,
-        run TEXT NOT NULL,
-        provider TEXT,
-        model TEXT,
-        input_tokens BIGINT NOT NULL,
-        output_tokens BIGINT NOT NULL,
-        cached_input_tokens BIGINT NOT NULL,
-        cache_write_tokens BIGINT NOT NULL,
-        reasoning_tokens BIGINT NOT NULL,
-        estimated INTEGER NOT NULL,
-        PRIMARY KEY (tenant, at, id)) {clustered}""",
+    *usage.SCHEMA,
     """CREATE TABLE roundel_marks (
         owner {name} NOT NULL,
         kind {name} NOT NULL,
@@ -113,14 +97,9 @@ LAYOUTS: dict[Table, Layout] = {
     "runs": Layout({"name": "name", "number": "number", "label": "status", "body": "body"}, ("name",)),
     "blobs": Layout({"name": "name", "body": "body"}, ("name",)),
 }
-NAMES = [f"roundel_{table}" for table in ("threads", *LAYOUTS, "usage", "marks")]
+NAMES = [f"roundel_{table}" for table in ("threads", *LAYOUTS, *usage.TABLES, "marks")]
 
 _UNSTORED = {"name": "CAST(r.number AS TEXT)", "number": "0", "label": "''", "after": "-1"}
-USAGE_COLUMNS = (
-    *("tenant", "at", "id", "day", "user_id", "agent", "run", "provider", "model"),
-    *("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens", "estimated"),
-)
-_USAGE_VALUES = f"(?, CAST(? AS DOUBLE PRECISION), {marks(7)}, {marks(6, 'CAST(? AS BIGINT)')})"
 
 
 class Origin(NamedTuple):
@@ -190,27 +169,3 @@ def _removal(table: Table, count: int) -> str:
         f"DELETE FROM roundel_{table} WHERE (thread, {', '.join(key)}) "
         f"IN (SELECT id, {given} FROM {_values(key, count)} CROSS JOIN held)"
     )
-
-
-def usage_writes(rows: Sequence[UsageRow], *, in_save: bool) -> list[Statement]:
-    """The statements that record model calls. Those in a save write only if the lease is `held`."""
-    writes: list[Statement] = []
-    for batch in batches(rows):
-        source = f"(VALUES {marks(len(batch), _USAGE_VALUES)}) AS v{' CROSS JOIN held' if in_save else ''}"
-        statement = f"INSERT INTO roundel_usage ({', '.join(USAGE_COLUMNS)}) SELECT v.* FROM {source} WHERE true"
-        writes.append((f"{statement} ON CONFLICT DO NOTHING", [value for row in batch for value in _usage_values(row)]))
-    return writes
-
-
-def _usage_values(row: UsageRow) -> tuple[Any, ...]:
-    usage = row.usage
-    day = time.strftime("%Y-%m-%d", time.gmtime(row.at))
-    counts = (
-        usage.input_tokens,
-        usage.output_tokens,
-        usage.cached_input_tokens,
-        usage.cache_write_tokens,
-        usage.reasoning_tokens,
-        int(usage.estimated),
-    )
-    return (row.tenant, row.at, row.id, day, row.user, row.agent, row.run, usage.provider, usage.model, *counts)

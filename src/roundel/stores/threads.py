@@ -10,7 +10,8 @@ from typing import Any
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError
 from roundel.sessions.rows import Changes, Lease, LeaseStatus, Row, SessionKey, StoredSession, Table
 from roundel.stores.statements import BATCH, Chain, Steps, batches, digest, marks
-from roundel.stores.tables import LAYOUTS, Origin, row_columns, row_writes, usage_writes
+from roundel.stores.tables import LAYOUTS, Origin, row_columns, row_writes
+from roundel.stores.usage import usage_writes
 
 LIVE = "expires > {now}"
 EXISTS = f"(updated IS NOT NULL OR {LIVE})"

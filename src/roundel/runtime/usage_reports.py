@@ -1,0 +1,85 @@
+"""What a host's callers have used, for the application's own code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from typing import Any, get_args
+
+from roundel.errors import UsageError
+from roundel.runtime.listings import ALL, _All, filter_of
+from roundel.runtime.runtime import Runtime
+from roundel.sessions.rows import UsageField
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageTotal:
+    """The model calls that agree in the fields that the report is `by`. Its other such fields are None.
+
+    So is `user` for an erased user. `estimated_calls` are those that were stopped, broke off or reported no usage.
+    """
+
+    tenant: str | None = None
+    user: str | None = None
+    agent: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    day: str | None = None
+    month: str | None = None
+    calls: int
+    estimated_calls: int
+    input_tokens: int
+    output_tokens: int
+    cached_input_tokens: int
+    cache_write_tokens: int
+    reasoning_tokens: int
+
+
+class UsageReports:
+    """`host.usage`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def report(
+        self,
+        *,
+        tenant: str | _All | None = ALL,
+        user: str | _All = ALL,
+        agent: str | _All = ALL,
+        by: Sequence[UsageField] = (),
+        since: datetime | date | None = None,
+        until: datetime | date | None = None,
+    ) -> list[UsageTotal]:
+        """Sums of the model calls from `since` up to, but not including, `until`. Dates, days and months are in UTC.
+
+        A report `by` user is also by tenant, since two tenants may each have a user of one name.
+        """
+        fields: list[Any] = [by] if isinstance(by, str) else list(by)
+        if unknown := [field for field in fields if field not in get_args(UsageField)]:
+            raise UsageError(f"A report is by {', '.join(get_args(UsageField))}, not by {unknown[0]!r}.")
+        fields = list(dict.fromkeys(["tenant", *fields] if "user" in fields else fields))
+        where = filter_of(tenant, user=user, agent=agent, since=_seconds(since), until=_seconds(until))
+        sums = await self._runtime.store.sum_usage(where, fields)
+        return [
+            UsageTotal(
+                **{field: value or None for field, value in zip(fields, each.group, strict=True)},
+                calls=each.calls,
+                estimated_calls=each.estimated_calls,
+                input_tokens=each.usage.input_tokens,
+                output_tokens=each.usage.output_tokens,
+                cached_input_tokens=each.usage.cached_input_tokens,
+                cache_write_tokens=each.usage.cache_write_tokens,
+                reasoning_tokens=each.usage.reasoning_tokens,
+            )
+            for each in sorted(sums, key=lambda each: [value or "" for value in each.group])
+        ]
+
+
+def _seconds(moment: datetime | date | None) -> float | _All:
+    if moment is None:
+        return ALL
+    if not isinstance(moment, date):
+        raise UsageError(f"since and until are dates or datetimes, not {moment!r}.")
+    if not isinstance(moment, datetime):
+        moment = datetime(moment.year, moment.month, moment.day, tzinfo=UTC)
+    return moment.timestamp()
