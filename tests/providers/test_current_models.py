@@ -198,6 +198,7 @@ async def test_a_model_newer_than_the_table_is_treated_as_the_newest(api, model)
 @pytest.mark.parametrize(
     ("model", "served_as", "effort"),
     [("gpt-6.3-astra", None, None), (OPENAI, None, "high"), (never_seen("mine"), "gpt-6.3-astra", None)],
+    ids=["always-reasons", "asked-to-reason", "alias"],
 )
 async def test_chat_completions_names_the_fix_where_tools_and_reasoning_cannot_both_be_had(model, served_as, effort):
     async with served(f"openai-chat:{model}", model=served_as) as (build, _, _):
