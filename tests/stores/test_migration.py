@@ -6,8 +6,11 @@ import sys
 from contextlib import aclosing
 
 import pytest
+from typer.testing import CliRunner
 
 from roundel import SessionKey
+from roundel.cli.store import app as store_command
+from roundel.cli.threads import app as threads_command
 from roundel.errors import StoreError
 from roundel.hosting import Caller
 from roundel.stores import Changes, Filter, Lease, MemoryStore, rows_from_records, store_from_url
@@ -144,6 +147,22 @@ async def test_a_custom_store_converts_its_records_with_one_save():
     async with Desk().serve(store=store) as client:
         await client.run(user("u", "More"))
         assert contents(await client.thread()) == ["Text 1", "More", "Done."]
+
+
+async def test_other_commands_leave_an_earlier_format_to_its_workers(empty_url, tmp_path):
+    await format1.create(empty_url, [thread(1)])
+    other = f"sqlite:///{tmp_path}/other.db"
+    async with aclosing(store_from_url(other)) as store:
+        await store.open()
+    for command, arguments in [
+        (threads_command, ["list", "--store", empty_url]),
+        (store_command, ["copy", empty_url, other]),
+        (store_command, ["copy", other, empty_url]),
+    ]:
+        with pytest.raises(StoreError, match="roundel store migrate URL"):
+            await asyncio.to_thread(CliRunner().invoke, command, arguments, catch_exceptions=False)
+    async with aclosing(store_from_url(empty_url)) as store:
+        assert (1, 1) in [progress async for progress in store.migrate()]
 
 
 def test_a_file_that_does_not_exist_is_not_created(tmp_path):

@@ -20,6 +20,7 @@ from roundel.runtime.saved import read_thread
 from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Filter, SessionSummary
 from roundel.stores import SqliteStore, store_from_url
+from roundel.stores.sql import SqlStore
 
 app = Typer(no_args_is_help=True, help="List, export and delete stored conversations.")
 
@@ -103,6 +104,8 @@ async def _with_threads(
 ) -> None:
     store = _find_store(source)
     try:
+        if isinstance(store, SqlStore):
+            await store.refuse_earlier_format()
         await store.open()
         found = [each async for each in _threads(store, Filter(isolation=owner, agent=agent, thread=thread))]
         if thread is not None and not found:

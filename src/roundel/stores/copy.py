@@ -28,6 +28,8 @@ async def copy_sessions(source: SqlStore, target: SqlStore) -> AsyncIterator[Cou
 
     Each thread arrives whole, with its title and time, or not at all. Whichever side changed it last is kept.
     """
+    await source.refuse_earlier_format()
+    await target.refuse_earlier_format()
     await source.open()
     await target.open()
     counts = Counter[Outcome]()

@@ -61,6 +61,15 @@ class SqlStore(SessionStore):
         async for _ in self.migrate():
             pass
 
+    async def refuse_earlier_format(self) -> None:
+        """For a tool that runs beside workers: they may be of the release that a migration would shut out."""
+        state = await self.perform(partial(migrations.read_state, self.dialect), "read")
+        if state.version and not state.is_current:
+            raise StoreError(
+                "The store has an earlier format, and was left untouched. Use the release that its workers run, "
+                "or stop them and run `roundel store migrate URL`."
+            )
+
     async def migrate(self) -> AsyncIterator[Progress]:
         """`open`, with its progress. It may be stopped at any point, and run by several workers at once."""
         state = await self.perform(partial(migrations.read_state, self.dialect), "read")
