@@ -4,7 +4,7 @@ import asyncio
 import gc
 import sqlite3
 import sys
-from contextlib import aclosing, closing
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from itertools import count
 
 import openai
@@ -12,7 +12,7 @@ import pytest
 
 from roundel import ToolContext, as_agent
 from roundel.errors import RoundelError
-from roundel.hosting import Caller, Host, SingleUser
+from roundel.hosting import ApiKeys, Caller, Host, SingleUser
 from roundel.hosting.in_process import as_openai
 from roundel.middleware import Cache, CacheStore, MemoryCache, RedisCache, cache_erasure
 from roundel.runtime import erasure
@@ -114,6 +114,50 @@ async def test_the_usage_of_a_run_that_another_workers_erasure_stopped_has_no_na
         with pytest.raises(RoundelError):
             await run.response()
         assert [row.user for row in await host.usage.report(tenant="acme", by=["user"])] == [None]
+
+
+@asynccontextmanager
+async def stateless_run(url, model):
+    """A host, and the task of a request of Ada's that has reached the model."""
+    host = worker(url, lambda: as_agent(model), ApiKeys({"key": ADA}))
+    host.map_openai("/v1", "desk")
+    async with serve(host) as address, openai.AsyncOpenAI(base_url=f"{address}/v1", api_key="key") as client:
+        create = client.with_options(max_retries=0).chat.completions.create
+        request = asyncio.create_task(create(model="desk", messages=[{"role": "user", "content": "Hi"}]))
+        await until(lambda: model.requests)
+        yield host, request
+
+
+async def erase_on_another_worker(url):
+    other = Host(auth=SingleUser(), store=url, drain_seconds=0)
+    async with other.lifespan():
+        await other.erase(ADA)
+
+
+async def users_in_usage(host):
+    return [row.user for row in await host.usage.report(tenant="acme", by=["user"])]
+
+
+@pytest.mark.parametrize("where", ["here", "elsewhere"])
+async def test_an_erasure_stops_a_stateless_run_and_takes_the_name_off_its_usage(url, where):
+    async with stateless_run(url, ScriptedClient(["Half an answer", asyncio.Event()])) as (host, request):
+        await (host.erase(ADA) if where == "here" else erase_on_another_worker(url))
+        with pytest.raises(openai.APIStatusError):
+            await request
+        assert await users_in_usage(host) == [None]
+
+
+async def test_a_stateless_run_that_ends_before_its_worker_hears_of_the_erasure_leaves_no_name(url, monkeypatch):
+    monkeypatch.setattr(erasure, "POLL_SECONDS", 0.5)
+    go_on = asyncio.Event()
+    async with stateless_run(url, ScriptedClient(["Half an answer", go_on])) as (host, request):
+        await erase_on_another_worker(url)
+        go_on.set()
+        with suppress(openai.APIStatusError):  # on a busy machine, the news comes first
+            await request
+        async with asyncio.timeout(10):
+            while await users_in_usage(host) != [None]:
+                await asyncio.sleep(0.02)
 
 
 async def test_a_tool_that_erases_its_own_caller_finishes_the_job(url):

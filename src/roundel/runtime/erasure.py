@@ -3,11 +3,13 @@
 import asyncio
 import hashlib
 import logging
+import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakSet
 
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 
 from roundel._util import new_id, uninterrupted
 from roundel.chat.ambient import HostedRun
@@ -15,6 +17,7 @@ from roundel.content.caller import Caller
 from roundel.errors import RoundelError, UsageError
 from roundel.middleware.cache_erasure import HostCaches
 from roundel.middleware.cache_key import key_prefix
+from roundel.runtime.leases import Place
 from roundel.runtime.runtime import Runtime
 from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Filter, Lease, Mark, SessionKey
@@ -26,6 +29,7 @@ POLL_SECONDS = 1.0
 """How soon a worker drops its copies of what was deleted elsewhere."""
 _NEWS = "erasure"
 _NEWS_SECONDS = 120.0
+_ENDED_RUNS = 10_000  # more than a worker ends between two polls, and a bound for while the store is down
 _ERASING = "erasing"
 _ERASING_SECONDS = 900.0  # an approved call in flight keeps its run going
 _RUNS_TO_ERASE = 1000  # a thread's runs take turns, so the updates of earlier ones have expired or soon will
@@ -41,9 +45,14 @@ class Erasure(Struct, frozen=True):
     owner: str
     thread: str | None = None
     is_of_caller: bool = False
+    at: float = field(default_factory=time.time)
 
     def covers(self, key: SessionKey) -> bool:
         return key_prefix(key.isolation) == self.owner and self.thread in (None, _digest(key))
+
+    def catches(self, place: Place) -> bool:
+        """Whether this is a stateless run of the erased caller's, from before the erasure."""
+        return self.is_of_caller and place.is_stateless and place.began_at <= self.at and self.covers(place.lease.key)
 
 
 class Erasures:
@@ -53,6 +62,8 @@ class Erasures:
         self.caches = HostCaches(store)
         self._store = store
         self._done: set[str] = set()
+        self.just_ended: deque[Place] = deque(maxlen=_ENDED_RUNS)
+        """The stateless runs that have ended since the last reading of the news began."""
 
     async def announce(self, erasure: Erasure) -> None:
         name = json.encode(erasure).decode()
@@ -79,16 +90,23 @@ class Erasures:
 
     async def _read_news(self, runtime: Runtime) -> None:
         known = set(self._done)
+        ended_before = len(self.just_ended)
         try:
             names = set(await self._store.find_marks(_NEWS, ""))
         except UsageError:
+            self.just_ended.clear()
             return
         self._done -= known - names
         for name in names - self._done:
             erasure = json.decode(name, type=Erasure)
             runtime.feeds.drop_kept(erasure.covers)
+            _stop_stateless_runs(runtime, erasure)
+            for tenant, user in {place.caller for place in self.just_ended if erasure.catches(place)}:
+                await self._store.unname_usage(tenant or "", user)
             await self._remove_copies(erasure)
             self._done.add(name)
+        for _ in range(ended_before):
+            self.just_ended.popleft()
 
     async def _remove_copies(self, erasure: Erasure) -> None:
         await self.caches.remove(erasure.owner, erasure.id)
@@ -103,6 +121,7 @@ async def following_erasures(runtime: Runtime) -> AsyncIterator[None]:
     assert runtime.memory
     erasures = Erasures(runtime.store)
     runtime.memory.kept.update({Erasures: erasures, HostCaches: erasures.caches})
+    runtime.open_runs.on_stateless_end = erasures.just_ended.append
     chore = asyncio.create_task(erasures.follow(runtime))
     try:
         yield
@@ -156,13 +175,20 @@ async def _erase_caller(runtime: Runtime, caller: Caller) -> int:
             count += await store.delete_all(isolation)
     await runtime.open_runs.check(lambda lease: lease.key.isolation == isolation)
     await runtime.feeds.erase_all(isolation)
-    await _announce(runtime, Erasure(new_id(), owner, is_of_caller=True))
+    erasure = Erasure(new_id(), owner, is_of_caller=True)
+    _stop_stateless_runs(runtime, erasure)
+    await _announce(runtime, erasure)
     await runtime.store.unname_usage(caller.tenant or "", caller.user)
     return count
 
 
+def _stop_stateless_runs(runtime: Runtime, erasure: Erasure) -> None:
+    """Other runs learn of it from their leases."""
+    runtime.open_runs.stop(filter(erasure.catches, runtime.open_runs.places.values()), "lost")
+
+
 async def unname_if_erased(runtime: Runtime, hosted: HostedRun) -> None:
-    """For a run that lost its thread: it has recorded its last model calls by name, perhaps after the erasure."""
+    """For a run that a deletion stopped: it has recorded its last model calls by name, perhaps after the erasure."""
     try:
         if await runtime.store.find_marks(_ERASING, key_prefix(hosted.key.isolation)):
             await runtime.store.unname_usage(hosted.caller.tenant or "", hosted.caller.user)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
@@ -28,15 +29,20 @@ Stop = Literal["cancelled", "timed_out", "lost", "shut_down"]
 class Place:
     """One run's place among the open ones. While it has a `store`, it holds its lease there."""
 
-    __slots__ = ("caller", "checked_at", "deadline", "lease", "stop", "store")
+    __slots__ = ("began_at", "caller", "checked_at", "deadline", "lease", "stop", "store")
 
     def __init__(self, lease: Lease, caller: Caller) -> None:
         self.lease = lease
+        self.began_at = time.time()
         self.caller = (caller.tenant, caller.user)
         self.store: SessionStore | None = None
         self.stop: Callable[[Stop], None] | None = None
         self.checked_at = asyncio.get_running_loop().time()
         self.deadline = math.inf
+
+    @property
+    def is_stateless(self) -> bool:
+        return not self.lease.key.thread
 
     async def take_lease(self, store: SessionStore) -> StoredSession:
         """Raises `SessionBusyError`, after a short wait for a run that is being cancelled."""
@@ -62,11 +68,15 @@ class Place:
 
 
 class OpenRuns:
-    """The places, by lease token. While `accepting` is false, no run is admitted."""
+    """The places, by lease token. While `accepting` is false, no run is admitted.
+
+    `on_stateless_end` is told of each run that had no lease, and so could not learn of a deletion through one.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.places: dict[str, Place] = {}
         self.accepting = True
+        self.on_stateless_end: Callable[[Place], None] | None = None
         self._limits = limits
         self._per_caller: Counter[tuple[str | None, str]] = Counter()
         self._checking: set[int] = set()  # the ids of stores with a renewal under way
@@ -87,6 +97,8 @@ class OpenRuns:
             self._per_caller[place.caller] -= 1
             if not self._per_caller[place.caller]:
                 del self._per_caller[place.caller]
+            if place.is_stateless and self.on_stateless_end:
+                self.on_stateless_end(place)
 
     def stop(self, places: Iterable[Place], why: Stop) -> None:
         for place in list(places):

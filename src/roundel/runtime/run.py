@@ -262,6 +262,8 @@ class Run:
             ending, response = await self._save_ending(ending, response, bill)
         else:
             await bill.settle()
+            if self.stop == "lost":
+                await unname_if_erased(runtime, hosted)
         if (errors := await self._scope.aclose()) and ending.status == "finished":
             ending = self._fail(errors[0])
         self.state = State.ENDED
