@@ -20,7 +20,7 @@ from roundel.hosting.body import bounded, read_json
 from roundel.hosting.context import Authorize, RequestContext
 from roundel.hosting.failures import failure_response
 from roundel.hosting.media import MediaPolicy
-from roundel.hosting.streams import Encode, FeedResponse, disconnected
+from roundel.hosting.streams import Encode, FeedResponse, Headers, disconnected
 from roundel.runtime.access import Access
 from roundel.runtime.failures import Failure, report
 from roundel.runtime.feed import Feed
@@ -148,18 +148,18 @@ class Visit:
         if not self._answer.done():
             self._answer.set_result(response)
 
-    def stream(self, feed: Feed, encode: Encode, on_leave: Callable[[], None]) -> None:
+    def stream(self, feed: Feed, encode: Encode, on_leave: Callable[[], None], headers: Headers = ()) -> None:
         """Answer now with an event stream, while the handler goes on."""
         if self._answer.cancelled():
             on_leave()
         heartbeat, stall = self.gate.heartbeat, self.limits.stall_seconds
-        self.answer(FeedResponse(feed, encode, heartbeat=heartbeat, stall=stall, on_leave=on_leave))
+        self.answer(FeedResponse(feed, encode, heartbeat=heartbeat, stall=stall, on_leave=on_leave, headers=headers))
 
     @contextmanager
-    def streaming(self, encode: Encode) -> Iterator[Feed]:
+    def streaming(self, encode: Encode, headers: Headers = ()) -> Iterator[Feed]:
         """Answer with a stream of what the block puts in this feed, which is closed if the client leaves."""
         feed = Feed(self.limits.stream_bytes)
-        self.stream(feed, encode, feed.close)
+        self.stream(feed, encode, feed.close, headers)
         try:
             yield feed
         finally:

@@ -12,6 +12,7 @@ from roundel.runtime.feed import Feed
 
 Encode: TypeAlias = Callable[[Sequence[Update]], bytes]
 """Turns the next updates into one protocol's frames. The first call may have none, and gives the stream's opening."""
+Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
 
@@ -23,11 +24,19 @@ class FeedResponse:
     """
 
     def __init__(
-        self, feed: Feed, encode: Encode, *, heartbeat: float, stall: float, on_leave: Callable[[], None]
+        self,
+        feed: Feed,
+        encode: Encode,
+        *,
+        heartbeat: float,
+        stall: float,
+        on_leave: Callable[[], None],
+        headers: Headers = (),
     ) -> None:
         self._feed = feed
         self._encode = encode
         self._on_leave = on_leave
+        self._headers = headers
         self._heartbeat = heartbeat
         self._stall = stall
         self._writes = 0
@@ -58,7 +67,7 @@ class FeedResponse:
 
     async def _write(self, send: Send) -> None:
         feed, seen = self._feed, 0
-        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": [*_HEADERS, *self._headers]})
         while feed.has(seen):
             updates = feed.read(seen)
             seen += len(updates)

@@ -51,6 +51,11 @@ class InputMessage(Struct, rename="camel", omit_defaults=True, gc=False):
     error: str | None = None
     subagent_run_id: str | None = None
 
+    def read_parts(self) -> list[Text | Media | None]:
+        """Its content in our form, with None for each part that we do not know."""
+        content = self.content
+        return [read_part(part) for part in content] if isinstance(content, list) else [Text(str(content or ""))]
+
 
 class InputTool(Struct):
     name: str

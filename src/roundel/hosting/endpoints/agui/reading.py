@@ -7,10 +7,10 @@ from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
 from roundel.chat.updates import Notice
 from roundel.content.approvals import Answer
 from roundel.content.messages import Media, Message, Text, ToolResult, labelled_data
-from roundel.hosting.endpoints.agui.reconcile import reconcile
 from roundel.hosting.endpoints.agui.stream import VIA
+from roundel.hosting.endpoints.reconcile import reconcile
 from roundel.hosting.gate import Visit
-from roundel.protocols.agui.messages import InputMessage, ResumeEntry, RunInput, read_answer, read_part
+from roundel.protocols.agui.messages import InputMessage, ResumeEntry, RunInput, read_answer
 from roundel.runtime.access import Access
 from roundel.runtime.limits import Limits, invalid
 from roundel.runtime.order import Order
@@ -62,7 +62,8 @@ def note_of(given: RunInput) -> dict[str, object]:
 
 async def read_request(visit: Visit, access: Access, session: Session, given: RunInput) -> Asked:
     notices: list[Notice] = []
-    news = await reconcile(session, given)
+    spoken = [m for m in given.messages if m.role in ("user", "assistant", "tool") and not m.subagent_run_id]
+    news = await reconcile(session, spoken, resumes=bool(given.resume), parent_run_id=given.parent_run_id)
     messages = [
         Message(m.role, m.content, m.id)  # type: ignore[arg-type]
         if type(m.content) is str and m.role != "tool"
@@ -105,9 +106,7 @@ def _background(given: RunInput, context: list[dict[str, str]]) -> list[Message]
 
 
 async def _message_with_parts(visit: Visit, access: Access, given: InputMessage, notices: list[Notice]) -> Message:
-    content = given.content
-    read = [read_part(part) for part in content] if isinstance(content, list) else [Text(str(content or ""))]
-    parts = await visit.gate.media.admit(read, access.isolation, notices)
+    parts = await visit.gate.media.admit(given.read_parts(), access.isolation, notices)
     text = "\n".join(part.text for part in parts if type(part) is Text)
     if given.role == "tool":
         media = tuple(part for part in parts if type(part) is Media)

@@ -2,7 +2,7 @@
 
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.agui.stream import EventStream
-from roundel.hosting.endpoints.agui.threads import path_ids
+from roundel.hosting.endpoints.threads import path_ids
 from roundel.hosting.gate import Visit
 from roundel.runtime.follow import Follower, watch
 from roundel.runtime.limits import invalid

@@ -1,17 +1,29 @@
 """The routes that list, read, rename and delete threads, and cancel runs. None builds an agent or calls a model."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 from msgspec import Struct, json
 from starlette.responses import Response
 
+from roundel.content.messages import Message
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
-from roundel.protocols.agui.messages import write_messages, write_thread, write_time
+from roundel.protocols.agui.messages import Json, write_time
 from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
 from roundel.sessions.pages import Page, Place, last_page, page_at
+from roundel.sessions.session import Session
 
 _PAGE, _MAX_PAGE = 50, 200
+
+
+class Shapes(NamedTuple):
+    """How a protocol writes an earlier page's messages, and the end of a thread with all that it waits for."""
+
+    messages: Callable[[Sequence[Message]], list[Json]]
+    thread: Callable[[Session, Sequence[Message]], Json]
 
 
 class _Renaming(Struct):
@@ -53,14 +65,14 @@ async def list_threads(visit: Visit) -> Response:
     return json_response({"threads": threads, "next": page.next})
 
 
-async def read_thread(visit: Visit) -> Response:
+async def read_thread(visit: Visit, shapes: Shapes) -> Response:
     """The whole current branch, its last page with `limit`, or the page `before` another."""
     access = await visit.choose()
     thread_id, _ = path_ids(visit)
     query = visit.request.query_params
     if "before" in query:
         page = await _earlier_page(access, thread_id, query["before"], _limit(visit))
-        return json_response({"id": thread_id, "messages": write_messages(page.messages), "earlier": _cursor(page)})
+        return json_response({"id": thread_id, "messages": shapes.messages(page.messages), "earlier": _cursor(page)})
     limit = _limit(visit) if "limit" in query else None
     saved = await access.read(thread_id)
     if saved is None:
@@ -72,7 +84,7 @@ async def read_thread(visit: Visit) -> Response:
     else:
         page = await last_page(history, await access.shelf(thread_id), limit)
     about = {"id": thread_id, "title": saved.title, "activeRunId": saved.active.run_id if saved.active else None}
-    return json_response(about | write_thread(session, page.messages) | {"earlier": _cursor(page)})
+    return json_response(about | shapes.thread(session, page.messages) | {"earlier": _cursor(page)})
 
 
 async def _earlier_page(access: Access, thread_id: str, cursor: str, limit: int) -> Page:

@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from roundel._util import new_id
 from roundel.errors import RequestError
-from roundel.hosting.endpoints.agui.threads import path_ids, thread_not_found
+from roundel.hosting.endpoints.threads import path_ids, thread_not_found
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.protocols.agui.messages import Json

@@ -2,37 +2,52 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from roundel.agents.open_calls import callers_calls
 from roundel.agents.turn import UNFINISHED
-from roundel.content.messages import Message, Text
-from roundel.protocols.agui.messages import InputMessage, RunInput, read_part
+from roundel.content.messages import Media, Message, Text
 from roundel.runtime.limits import invalid
 from roundel.sessions.history import History
 from roundel.sessions.session import Session
 
 
-class News(NamedTuple):
+class Spoken(Protocol):
+    """A user's or an assistant's message, or a tool's result, in any protocol's form. With no `content` it is empty."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def role(self) -> str: ...
+    @property
+    def content(self) -> object: ...
+    @property
+    def tool_call_id(self) -> str | None: ...
+    def read_parts(self) -> list[Text | Media | None]: ...
+
+
+S = TypeVar("S", bound=Spoken)
+
+
+class News(NamedTuple, Generic[S]):
     """A request's new input, and the position that it follows if that is not the thread's head.
 
     A client `is_behind` if its transcript stops short of the head.
     """
 
-    messages: list[InputMessage]
+    messages: list[S]
     after: int | None = None
     is_behind: bool = False
 
 
-async def reconcile(session: Session, given: RunInput) -> News:
+async def reconcile(session: Session, spoken: list[S], *, resumes: bool, parent_run_id: str | None = None) -> News[S]:
     """A new message goes at the head. A regeneration, an edit, another branch's answer or a parent run branches."""
     history = session.history
-    spoken = [m for m in given.messages if m.role in ("user", "assistant", "tool") and not m.subagent_run_id]
     if not history.is_whole:
         spoken = await _within_reach(session, spoken)
     heard = history.heard()
     # Input that middleware stopped is tried again only as the last message.
-    retried = spoken[-1] if spoken and not given.resume else None
+    retried = spoken[-1] if spoken and not resumes else None
     if not history.size:
         return News(
             _first_of_each(
@@ -45,21 +60,21 @@ async def reconcile(session: Session, given: RunInput) -> News:
         stored = history.at(places[last.id])
         if stored.role != "user" or stored.event:
             raise invalid(f"messages: the id {last.id!r} already belongs to a message that is not the user's.")
-        if not given.resume and _retries_unfinished_turn(session, last):
+        if not resumes and _retries_unfinished_turn(session, last):
             return News([])
-        if not given.resume:  # regenerate and edit are the same: the message again, on a branch of its own
+        if not resumes:  # regenerate and edit are the same: the message again, on a branch of its own
             return News([last], history.parent(places[last.id]))
     unknown = [m for m in spoken if m.id not in places]
     asked = [m for m in unknown if m.role == "user" and m.content and (m.id not in heard or m is retried)]
-    if asked and not given.resume:
-        after = await _named_parent(session, given, spoken)
+    if asked and not resumes:
+        after = await _named_parent(session, parent_run_id, spoken)
         if after is not None and after != history.head:
             return News(_first_of_each(asked), after)
-    is_behind = bool(asked) and not given.resume and _stops_short(history, spoken)
+    is_behind = bool(asked) and not resumes and _stops_short(history, spoken)
     return News(_first_of_each(_awaited_results(session, unknown) + asked), is_behind=is_behind)
 
 
-async def _within_reach(session: Session, spoken: list[InputMessage]) -> list[InputMessage]:
+async def _within_reach(session: Session, spoken: list[S]) -> list[S]:
     """Of a long thread only the end has been read. What the client has before that part is not looked at."""
     places = session.history.positions()
     start = next((index for index, message in enumerate(spoken) if message.id in places), 0)
@@ -70,11 +85,11 @@ async def _within_reach(session: Session, spoken: list[InputMessage]) -> list[In
     return spoken
 
 
-async def _named_parent(session: Session, given: RunInput, spoken: Sequence[InputMessage]) -> int | None:
+async def _named_parent(session: Session, parent_run_id: str | None, spoken: Sequence[Spoken]) -> int | None:
     """The end of the run that the request names, or of the turn on another branch whose answer it ends with."""
     history, shelf = session.history, session.contents.shelf
-    if given.parent_run_id and shelf:
-        for record in await shelf.runs([given.parent_run_id]):
+    if parent_run_id and shelf:
+        for record in await shelf.runs([parent_run_id]):
             if record.head is not None:
                 return record.head
     places = history.positions()
@@ -84,7 +99,7 @@ async def _named_parent(session: Session, given: RunInput, spoken: Sequence[Inpu
     return history.end_of_turn(last)
 
 
-def _stops_short(history: History, spoken: Sequence[InputMessage]) -> bool:
+def _stops_short(history: History, spoken: Sequence[Spoken]) -> bool:
     """A client that sends none of the stored messages has chosen to send only what is new."""
     theirs = {message.id for message in spoken}
     missed: list[Message] = []
@@ -95,7 +110,7 @@ def _stops_short(history: History, spoken: Sequence[InputMessage]) -> bool:
     return not theirs.isdisjoint(history.positions())
 
 
-def _awaited_results(session: Session, unknown: Sequence[InputMessage]) -> list[InputMessage]:
+def _awaited_results(session: Session, unknown: Sequence[S]) -> list[S]:
     results = [message for message in unknown if message.role == "tool"]
     pending = {call.id for call in callers_calls(session)} if results else set()
     first = {message.tool_call_id: message for message in reversed(results)}
@@ -104,16 +119,14 @@ def _awaited_results(session: Session, unknown: Sequence[InputMessage]) -> list[
     ]
 
 
-def _retries_unfinished_turn(session: Session, given: InputMessage) -> bool:
+def _retries_unfinished_turn(session: Session, given: Spoken) -> bool:
     if not session.read(UNFINISHED):
         return False
     stored = next((m for m in reversed(session.history.branch) if m.begins_turn), None)
-    content = given.content
-    parts = [read_part(part) for part in content] if isinstance(content, list) else [Text(str(content or ""))]
-    return stored is not None and stored.id == given.id and list(stored.parts) == parts
+    return stored is not None and stored.id == given.id and list(stored.parts) == given.read_parts()
 
 
-def _first_of_each(messages: list[InputMessage]) -> list[InputMessage]:
+def _first_of_each(messages: list[S]) -> list[S]:
     if len(set(map(attrgetter("id"), messages))) == len(messages):
         return messages
     first = {message.id: message for message in reversed(messages)}
