@@ -32,9 +32,10 @@ class CustomAgent(Agent):
     async def respond(self, request, emit):
         messages = [*request.session.messages, *request.messages]
         verb, word = last_order(messages)
-        if verb == "refund" and not request.resume:
+        is_refund = TOOL_FOR.get(verb) == "refund"
+        if is_refund and not request.resume:
             return Response((), "approval", approvals=[Approval(message=f"Refund {word}?")])
-        if verb == "refund":
+        if is_refund:
             result = await refund(word) if request.resume[0].approved else "refused"
             messages.append(Message("user", f"Result: {result}"))
         elif verb in TOOL_FOR:
@@ -54,7 +55,7 @@ def workflow_agent():
         if verb not in TOOL_FOR:
             return await flow.step(writer, flow.messages)
         try:
-            result = await flow.step(REFUND if verb == "refund" else LOOK_UP, word)
+            result = await flow.step(REFUND if TOOL_FOR[verb] == "refund" else LOOK_UP, word)
         except StepRefusedError:
             result = "refused"
         return await flow.step(writer, [*flow.messages, f"Result: {result}"])

@@ -14,7 +14,7 @@ from roundel.errors import ProviderError
 
 REMOTE_TENANT = "remote"
 UPSTREAM_ERROR = "upstream-says-no"
-_ORDER = re.compile(r"\b(say|look_up|refund|hang|fail|confide|blurt):([\w-]+)")
+_ORDER = re.compile(r"\b(say|look_up|refund|hang|fail|refund_and_fail|confide|blurt):([\w-]+)")
 _PREFIXES = {"confide": "PRIVATE-", "blurt": "UNSPEAKABLE-"}
 
 
@@ -72,7 +72,7 @@ async def refund(word: str) -> str:
 
 LOOK_UP = tool(look_up)
 REFUND = tool(refund, approval=True)
-TOOL_FOR = {"look_up": "look_up", "fail": "look_up", "refund": "refund"}
+TOOL_FOR = {"look_up": "look_up", "fail": "look_up", "refund": "refund", "refund_and_fail": "refund"}
 
 
 class Model(ChatClient):
@@ -126,7 +126,7 @@ class Clerk(Model):
             return
         reply.text("Well, ")
         await asyncio.sleep(0)
-        if verb == "fail":
+        if verb in ("fail", "refund_and_fail"):
             raise ProviderError(UPSTREAM_ERROR)
         if verb == "hang":
             await self._hang()

@@ -211,6 +211,28 @@ async def deletion_while_running(chat):
     await is_gone(chat)
 
 
+@scenario(among=FROM_CODE)
+async def an_approved_call_is_told_to_the_next_turn_if_the_model_then_failed(chat):
+    [question] = (await chat.say(f"refund_and_fail:{chat.word}")).approvals
+    await chat.answer(question, approved=True)
+    assert chat.log.ran == [f"refund {chat.word}"]
+    calls_before = len(chat.log.calls)
+    await goes_on(chat)
+    if chat.setup.kind == "custom":  # its approval names no call, so only its own code knows what ran
+        return
+    sent = chat.sent(since=calls_before, model=first_model(chat))
+    # A remote may fail before it has reported the result.
+    assert f"refunded {chat.word}" in sent or (chat.setup.kind.startswith("remote") and "outcome unknown" in sent)
+
+
+@scenario(among=FROM_CODE)
+async def an_approved_call_that_its_turn_answered_needs_no_reminder(chat):
+    [question] = (await chat.say("refund:7")).approvals
+    await chat.answer(question, approved=True)
+    await goes_on(chat)
+    assert "already ran" not in chat.sent()
+
+
 def first_model(chat):
     """The model that must get what the hosted agent is given. A tool is told only its task."""
     return "Boss" if chat.setup.position == "as_tool" else "Clerk"

@@ -70,6 +70,8 @@ class AgentClient(ChatClient):
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         self._check(request.options.conversation_id)
         inner = request.replace(options=self._run_options(request.options), session=self.session, parent=None)
+        if request.parent:
+            inner = _with_background_apart(inner, request.parent)
         reported = False
 
         def forward(update: Update) -> None:
@@ -111,6 +113,17 @@ class AgentClient(ChatClient):
         if ignored := sorted(options.given().keys() - {"response_format"}):
             log.debug("Agent %r is not a ChatAgent, so these options are ignored: %s", self.agent.name, ignored)
         return ChatOptions(response_format=options.response_format)
+
+
+def _with_background_apart(request: Request, outer: Session) -> Request:
+    """An outer agent puts its run's background among a model's messages. An agent must not take that for input."""
+    stored = outer.history.on_branch
+    notes = [message for message in request.messages if message.audience == "model" and message.id not in stored]
+    if not notes:
+        return request
+    note_ids = {note.id for note in notes}
+    messages = [message for message in request.messages if message.id not in note_ids]
+    return request.replace(messages=messages, background=[*request.background, *notes])
 
 
 def _as_kept(message: Message, session: Session | None) -> Message:

@@ -204,7 +204,7 @@ class Loop:
             if sent is not None:
                 messages = messages[sent + 1 :]
                 options = options.replace(conversation_id=held.id)
-        if background := [*request.background, *ledger.reminders(session)]:
+        if background := ledger.with_reminders(session, ledger.unreported(session), request.background):
             messages = with_background(messages, background)
         if options.tool_choice not in (None, "auto", "none") and not self._may_force_a_tool(messages):
             options = options.replace(tool_choice=None)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec import structs
+
 from roundel.content.messages import Message, ToolCall, ToolResult
 
 NO_RESULT = "There is no result for this call: outcome unknown. It may or may not have taken effect."
@@ -46,4 +48,5 @@ def paired(messages: Sequence[Message]) -> list[Message]:
 def with_background(messages: Sequence[Message], background: Sequence[Message]) -> list[Message]:
     """The messages, with what is shown for this run alone put before the last user message."""
     place = next((i for i in reversed(range(len(messages))) if messages[i].role == "user"), len(messages))
-    return [*messages[:place], *background, *messages[place:]]
+    notes = [structs.replace(message, audience="model") for message in background]
+    return [*messages[:place], *notes, *messages[place:]]

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct, json
 
 from roundel._util import refuse_blank_credentials, resolved
+from roundel.agents import ledger
 from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
 from roundel.agents.own_options import refuse_options, without_declared_tools
@@ -55,7 +56,12 @@ class RemoteAgent(Agent):
         given = request.options.replace(tools=()) if self._takes_tools else without_declared_tools(request, emit, who)
         refuse_options(given, who, "Set them on its server, or send text as a message or as Context(data=...).")
         options = ChatOptions(response_format=request.options.response_format, tools=self._tools(request))
-        return await Loop(_AsModel(self), options, request, emit).run(self.max_requests)
+        model = _AsModel(self)
+        try:
+            return await Loop(model, options, request, emit).run(self.max_requests)
+        finally:
+            if request.session and model.approved:
+                ledger.note_results(request.session, model.approved)
 
     def _tools(self, request: Request) -> Sequence[ToolLike]:
         return ()
@@ -76,7 +82,10 @@ class RemoteAgent(Agent):
 
 
 class _AsModel(ChatClient):
+    """The remote, for one run. `approved` has the approvals to which it has been sent a yes."""
+
     def __init__(self, agent: RemoteAgent) -> None:
+        self.approved: list[Approval] = []
         self._agent = agent
 
     @property
@@ -90,6 +99,10 @@ class _AsModel(ChatClient):
         stored = session.history.on_branch
         messages = [m for m in request.messages if m.role != "user" or m.id in stored]
         notes = [m.text for m in request.messages if m.role == "user" and m.id not in stored]
+        questions = Questions(session, self._agent._key, request.resume)
+        if questions.approved and not questions.unanswered:
+            self.approved += questions.approved
+            ledger.note_sent(session, questions.approved)
         return await self._agent._call(session, request.replace(messages=messages), notes, emit)
 
 
@@ -120,6 +133,10 @@ class Questions:
     @property
     def unanswered(self) -> list[Approval]:
         return [question.approval for question in self.asked if question.answer is None]
+
+    @property
+    def approved(self) -> list[Approval]:
+        return [question.approval for question in self.asked if question.answer and question.answer.approved is True]
 
     def replace(self, asked: list[Question]) -> None:
         self.asked = asked

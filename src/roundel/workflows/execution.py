@@ -69,6 +69,11 @@ class Execution:
         self._last_move = self._live_since
         self._idle = 0.0
 
+    @property
+    def has_failed_steps(self) -> bool:
+        """Whether the function has gone on past a step that failed or that it cancelled."""
+        return any(record.has_failed for record in self._checkpoint.records)
+
     async def run(self, body: Coroutine[Any, Any, T]) -> T:
         """Run the function to its end, or until nothing but paused steps is left: then raise `Paused`.
 

@@ -10,6 +10,7 @@ from msgspec import Struct, json, structs, to_builtins
 from pydantic_core import to_jsonable_python
 
 from roundel._util import new_id
+from roundel.agents import ledger
 from roundel.agents.agent import Agent
 from roundel.agents.own_options import refuse_options, without_declared_tools
 from roundel.agents.turn import UNDELIVERED, UNFINISHED, for_model
@@ -40,6 +41,7 @@ class _Call(Struct, omit_defaults=True):
     """The latest call of the function. It saw the conversation up to the id `last`, and answers the ids `input`.
 
     A session that is another agent's model stores no messages, so there they are kept here, as `seen`.
+    `ran_before` has the approvals whose calls ran in an earlier turn, and that no answer on this branch stands for.
     """
 
     last: str | None
@@ -47,6 +49,7 @@ class _Call(Struct, omit_defaults=True):
     state: Literal["begun", "failed", "finished"] = "begun"
     waits_for: list[str] = []
     seen: list[Message] | None = None
+    ran_before: list[str] = []
 
 
 _CALL = Slot("flow-call", _Call, Lasts.TURN)
@@ -119,7 +122,8 @@ class Workflow(Agent):
     ) -> list[Message]:
         session = request.session
         assert session
-        request = request.replace(resume=_keep_answers(session, request.resume))
+        background = ledger.with_reminders(session, call.ran_before, request.background)
+        request = request.replace(resume=_keep_answers(session, request.resume), background=background)
         call.state = "begun"
         session.write(_CALL, call)
         session.write(UNFINISHED, True)
@@ -136,7 +140,12 @@ class Workflow(Agent):
         answer = await as_answer(value, request.options.response_format)
         was_spoken = isinstance(value, Message) and value in conversation.replies and answer[0].text == value.text
         stored = conversation.find(value.id) if was_spoken else None
-        return [stored] if stored else answer
+        if stored:
+            answer = [stored]
+        if answer and not execution.has_failed_steps:
+            ran_now = [id for id in ledger.unreported(session) if id not in call.ran_before]
+            ledger.report_in(session, ran_now, answer[0].id)
+        return answer
 
 
 class Pattern(Workflow):
@@ -191,7 +200,8 @@ def _begin(session: Session, input: Sequence[Message]) -> _Call:
     branch = session.history.branch
     _forget_steps(session)
     seen = for_model(branch) if session.is_view else None
-    return _Call(branch[-1].id if branch else None, [message.id for message in input], seen=seen)
+    last = branch[-1].id if branch else None
+    return _Call(last, [message.id for message in input], seen=seen, ran_before=ledger.unreported(session))
 
 
 def _keep_answers(session: Session, given: Sequence[Answer]) -> list[Answer]:
