@@ -7,7 +7,11 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from roundel.agents.open_calls import callers_calls
 from roundel.agents.turn import UNFINISHED
 from roundel.content.messages import Media, Message, Text
+from roundel.errors import RequestError
+from roundel.hosting.gate import Visit
 from roundel.runtime.limits import invalid
+from roundel.runtime.order import Order
+from roundel.runtime.run import Run
 from roundel.sessions.history import History
 from roundel.sessions.session import Session
 
@@ -72,6 +76,21 @@ async def reconcile(session: Session, spoken: list[S], *, resumes: bool, parent_
             return News(_first_of_each(asked), after)
     is_behind = bool(asked) and not resumes and _stops_short(history, spoken)
     return News(_first_of_each(_awaited_results(session, unknown) + asked), is_behind=is_behind)
+
+
+async def refuse_if_abandoned(visit: Visit, run: Run, order: Order) -> None:
+    """A worker that was frozen wakes to requests whose clients gave up, retried elsewhere and talked on."""
+    if order.after is not None and not run.is_detached and await visit.request.is_disconnected():
+        raise RequestError(409, "abandoned", "The client left before the run began, so the thread is unchanged.")
+
+
+def rest_of_turn(session: Session, message_id: str) -> list[Message]:
+    """What people may see of a turn after this message, if that is on the current branch."""
+    history = session.history
+    place = history.on_branch.get(message_id)
+    if place is None:
+        return []
+    return history.visible(history.at(each) for each in history.path_to(history.end_of_turn(place)) if each > place)
 
 
 async def _within_reach(session: Session, spoken: list[S]) -> list[S]:

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from roundel.agents.resumes import led_to
 from roundel.chat.announcer import Announcer
 from roundel.chat.updates import Update
-from roundel.content.messages import Message
 from roundel.hosting.endpoints.agui.reading import Asked
+from roundel.hosting.endpoints.reconcile import rest_of_turn
 from roundel.protocols.agui.messages import RunInput
 from roundel.runtime.updates import Transcript
 from roundel.sessions.session import Session
@@ -24,20 +24,12 @@ async def catch_up(session: Session, given: RunInput, asked: Asked) -> tuple[lis
     if given.resume:
         missed = led_to(session, [answer.id for answer in order.resume])
     elif not order.messages and given.messages and given.messages[-1].role == "tool":
-        missed = _rest_of_turn(session, given.messages[-1].id)
+        missed = rest_of_turn(session, given.messages[-1].id)
     else:
         return [], ()
     updates, has = await mend(session, given)
     Announcer(updates.append).announce(message for message in missed if message.id not in has)
     return updates, {*has, *(message.id for message in missed)}
-
-
-def _rest_of_turn(session: Session, message_id: str) -> list[Message]:
-    history = session.history
-    place = history.on_branch.get(message_id)
-    if place is None:
-        return []
-    return history.visible(history.at(each) for each in history.path_to(history.end_of_turn(place)) if each > place)
 
 
 async def mend(session: Session, given: RunInput) -> tuple[list[Update], Collection[str]]:

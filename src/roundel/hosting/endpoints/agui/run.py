@@ -2,10 +2,10 @@
 
 from msgspec import json
 
-from roundel.errors import RequestError
 from roundel.hosting.endpoints.agui.catch_up import catch_up, mend
 from roundel.hosting.endpoints.agui.reading import note_of, read_request, validate
 from roundel.hosting.endpoints.agui.stream import VIA, EventStream
+from roundel.hosting.endpoints.reconcile import refuse_if_abandoned
 from roundel.hosting.gate import Visit
 from roundel.protocols.agui.messages import RunInput
 from roundel.runtime.updates import Started
@@ -26,11 +26,7 @@ async def run_agent(visit: Visit, *, detach: bool) -> None:
             await run.replay(run.record)
         else:
             asked = await read_request(visit, access, run.session, given)
-            # A worker that was frozen wakes to requests whose clients gave up, retried elsewhere and talked on.
-            if asked.order.after is not None and not run.is_detached and await visit.request.is_disconnected():
-                raise RequestError(
-                    409, "abandoned", "The client left before the run began, so the thread is unchanged."
-                )
+            await refuse_if_abandoned(visit, run, asked.order)
             opening, has = await catch_up(run.session, given, asked)
             opening = [*asked.notices, *opening]
             await run.accept(agent, asked.order, asked.options)
