@@ -7,6 +7,7 @@ from roundel.hosting.auth import ApiKeys, Jwt, SingleUser
 from roundel.hosting.context import RequestContext
 from roundel.hosting.host import Host
 from roundel.runtime.durable.durable import Durable
+from roundel.runtime.feedback import Feedback, FeedbackListing
 from roundel.runtime.limits import Limits
 from roundel.runtime.listings import Runs, RunSummary, Threads, ThreadSummary
 from roundel.runtime.services import Scope
@@ -17,6 +18,8 @@ __all__ = [
     "ApiKeys",
     "Caller",
     "Durable",
+    "Feedback",
+    "FeedbackListing",
     "Host",
     "HostedAgent",
     "Jwt",

@@ -23,6 +23,8 @@ from roundel.hosting.media import MediaPolicy
 from roundel.hosting.signals import on_stop_signal
 from roundel.runtime.durable.durable import Durable
 from roundel.runtime.erasure import erase_caller
+from roundel.runtime.export import export_caller
+from roundel.runtime.feedback import FeedbackListing
 from roundel.runtime.feeds import Feeds
 from roundel.runtime.lifespan import running
 from roundel.runtime.limits import Limits
@@ -97,6 +99,7 @@ class Host:
         self.gate = Gate(self.runtime, auth, authorize, MediaPolicy(media_hosts, self.store), heartbeat_seconds)
         self.threads = Threads(self.runtime)
         self.runs = Runs(self.runtime)
+        self.feedback = FeedbackListing(self.runtime)
         self.usage = UsageReports(self.runtime)
         self._router = Router(lifespan=self.lifespan)
         self._app: asgi.ASGIApp = self._router
@@ -306,6 +309,10 @@ class Host:
         the erasure.
         """
         return await erase_caller(self.runtime, caller)
+
+    async def export(self, caller: Caller) -> dict[str, Any]:
+        """The threads under this caller's isolation key, in every store, and their usage, as plain JSON data."""
+        return await export_caller(self.runtime, caller)
 
     async def issue_file(self, caller: Caller, file_id: str) -> None:
         """Let this caller attach a file that you uploaded to the model's provider for them."""

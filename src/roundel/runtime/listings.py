@@ -22,14 +22,14 @@ T = TypeVar("T")
 _FIRST_PAGE, _LARGEST_PAGE = 50, 5000
 
 
-class _All(Enum):
+class All(Enum):
     ALL = "all"
 
     def __repr__(self) -> str:
         return "ALL"
 
 
-ALL = _All.ALL
+ALL = All.ALL
 """A filter that was left out. None would not do for a tenant: it is that of callers who have none."""
 
 
@@ -68,17 +68,20 @@ class Threads:
     async def list(
         self,
         *,
-        tenant: str | _All | None = ALL,
-        user: str | _All = ALL,
-        agent: str | _All = ALL,
+        tenant: str | All | None = ALL,
+        user: str | All = ALL,
+        agent: str | All = ALL,
         search: str | None = None,
     ) -> AsyncIterator[ThreadSummary]:
-        """Threads, last written first. `search` is a part of the title. `tenant=None` means callers with no tenant."""
+        """Threads, last written first. `tenant=None` means callers with no tenant.
+
+        With `search`, those that have all its words, in their title or in what the user and the agent said.
+        """
         where = filter_of(tenant, user=user, agent=agent, search=search or ALL)
-        async with _stores(self._runtime, where) as stores:
+        async with stores_for(self._runtime, where) as stores:
             pages = [paged(store.find_sessions, where) for store in stores]
-            async for each in _newest_first(pages, lambda summary: summary.updated_at):
-                yield ThreadSummary(each.thread, each.agent, _owner(each), each.title, _moment(each.updated_at))
+            async for each in newest_first(pages, lambda summary: summary.updated_at):
+                yield ThreadSummary(each.thread, each.agent, _owner(each), each.title, moment(each.updated_at))
 
 
 class Runs:
@@ -90,19 +93,19 @@ class Runs:
     async def list(
         self,
         *,
-        tenant: str | _All | None = ALL,
-        user: str | _All = ALL,
-        agent: str | _All = ALL,
-        thread: str | _All = ALL,
-        status: RunStatus | _All = ALL,
+        tenant: str | All | None = ALL,
+        user: str | All = ALL,
+        agent: str | All = ALL,
+        thread: str | All = ALL,
+        status: RunStatus | All = ALL,
     ) -> AsyncIterator[RunSummary]:
         """The runs of threads that still exist, last begun first. `tenant=None` means callers with no tenant."""
         if status is not ALL and status not in get_args(RunStatus):
             raise UsageError(f"status is one of {', '.join(get_args(RunStatus))}, not {status!r}.")
         where = filter_of(tenant, user=user, agent=agent, thread=thread, status=status)
-        async with _stores(self._runtime, where) as stores:
+        async with stores_for(self._runtime, where) as stores:
             pages = [paged(store.find_runs, where) for store in stores]
-            async for each in _newest_first(pages, lambda summary: summary.started_at):
+            async for each in newest_first(pages, lambda summary: summary.started_at):
                 record = json.decode(each.body, type=RunRecord)
                 ending = record.ending or INTERRUPTED
                 yield RunSummary(
@@ -113,12 +116,12 @@ class Runs:
                     status=each.status,
                     code=ending.code if each.status == "failed" else None,
                     usage=sum(ending.usages[1:], ending.usages[0]) if ending.usages else Usage(),
-                    started_at=_moment(record.started_at),
-                    ended_at=None if record.ended_at is None else _moment(record.ended_at),
+                    started_at=moment(record.started_at),
+                    ended_at=None if record.ended_at is None else moment(record.ended_at),
                 )
 
 
-def filter_of(tenant: str | _All | None, **others: Any) -> Filter:
+def filter_of(tenant: str | All | None, **others: Any) -> Filter:
     given = {name: value for name, value in {"tenant": tenant or "", **others}.items() if value is not ALL}
     for name, value in given.items():
         if name not in ("since", "until") and (not isinstance(value, str) or "\0" in value):
@@ -126,7 +129,7 @@ def filter_of(tenant: str | _All | None, **others: Any) -> Filter:
     return Filter(**given)
 
 
-def _moment(seconds: float) -> datetime:
+def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
@@ -155,7 +158,7 @@ class _PartlyKnown(Caller):
 
 
 @asynccontextmanager
-async def _stores(runtime: Runtime, where: Filter) -> AsyncIterator[list[SessionStore]]:
+async def stores_for(runtime: Runtime, where: Filter) -> AsyncIterator[list[SessionStore]]:
     """Each store that may hold what the filter asks for, once."""
     own = runtime.agents_with_stores()
     stores = [] if where.agent in own else [runtime.store]
@@ -179,7 +182,7 @@ async def paged(find: Callable[..., Awaitable[tuple[list[T], str | None]]], wher
         limit = min(limit * 4, _LARGEST_PAGE)
 
 
-async def _newest_first(sources: Sequence[AsyncIterator[T]], time_of: Callable[[T], float]) -> AsyncIterator[T]:
+async def newest_first(sources: Sequence[AsyncIterator[T]], time_of: Callable[[T], float]) -> AsyncIterator[T]:
     """Merge sources that are each in that order."""
     heads: list[tuple[float, int, T]] = []
 

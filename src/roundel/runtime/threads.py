@@ -24,14 +24,17 @@ from roundel.content.messages import Message, Messages
 from roundel.errors import RequestError, RunError, SessionBusyError, UsageError
 from roundel.runtime.access import Access
 from roundel.runtime.agents import Choice
+from roundel.runtime.export import export_thread
 from roundel.runtime.failures import report
 from roundel.runtime.feed import Feed
+from roundel.runtime.feedback import rate
 from roundel.runtime.follow import Follower
 from roundel.runtime.leases import POLL_SECONDS
 from roundel.runtime.order import Order
 from roundel.runtime.run import Run, State
 from roundel.runtime.runtime import ISOLATION_KEY, Runtime
 from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
+from roundel.sessions.feedback import Rating
 from roundel.sessions.store import SessionStore
 
 _FOR_ENDPOINTS = (Started, InputStored, FromStore, Transcript, Ended)
@@ -124,6 +127,16 @@ class Thread:
         """Delete the thread for good, and stop its run. Does nothing if there is none."""
         async with self.access() as access:
             await access.delete(self.id)
+
+    async def rate(self, message_id: str, rating: Rating | None, comment: str = "") -> None:
+        """Keep the owner's verdict on an answer, in place of their last. None takes it back. A run may be live."""
+        async with self.access() as access:
+            await rate(await access.shelf(self.id), self.owner, message_id, rating, comment)
+
+    async def export(self) -> dict[str, Any] | None:
+        """The thread as plain JSON data, with its other branches, runs and feedback. None if there is none."""
+        async with self.access() as access:
+            return await export_thread(await access.shelf(self.id))
 
     @asynccontextmanager
     async def access(self, *, builds_agent: bool = False) -> AsyncIterator[Access]:

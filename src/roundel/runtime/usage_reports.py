@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime
 from typing import Any, get_args
 
 from roundel.errors import UsageError
-from roundel.runtime.listings import ALL, _All, filter_of
+from roundel.runtime.listings import ALL, All, filter_of
 from roundel.runtime.runtime import Runtime
 from roundel.sessions.rows import UsageField
 
@@ -43,9 +43,9 @@ class UsageReports:
     async def report(
         self,
         *,
-        tenant: str | _All | None = ALL,
-        user: str | _All = ALL,
-        agent: str | _All = ALL,
+        tenant: str | All | None = ALL,
+        user: str | All = ALL,
+        agent: str | All = ALL,
         by: Sequence[UsageField] = (),
         since: datetime | date | None = None,
         until: datetime | date | None = None,
@@ -75,7 +75,7 @@ class UsageReports:
         ]
 
 
-def _seconds(moment: datetime | date | None) -> float | _All:
+def _seconds(moment: datetime | date | None) -> float | All:
     if moment is None:
         return ALL
     if not isinstance(moment, date):

@@ -95,7 +95,8 @@ class StoredSession(Struct):
 class Filter(Struct, frozen=True, kw_only=True):
     """Which conversations, runs or model calls are meant. None is any, and the tenant "" is that of callers with none.
 
-    `search` is a part of a conversation's title, in any letter case. `since` and `until` bound a model call's time.
+    `search` has words of a conversation's title, in any letter case. Roundel's own stores look in its messages too.
+    `since` and `until` bound a model call's time.
     """
 
     isolation: str | None = None

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from roundel.errors import UsageError
+from roundel.sessions.feedback import FeedbackPage, FeedbackRow, Rating
 from roundel.sessions.rows import (
     Changes,
     Filter,
@@ -104,6 +105,16 @@ class SessionStore(ABC):
     async def find_runs(self, where: Filter, *, cursor: str | None = None, limit: int = 50) -> RunPage:
         """The runs of saved conversations, last begun first. `tenant` and `user` are those of the run."""
         raise self._lacks("find_runs")
+
+    async def put_feedback(self, row: FeedbackRow) -> bool:
+        """Keep a rating in place of that user's last of that message, with no lease. False if there is no thread."""
+        raise self._lacks("put_feedback")
+
+    async def find_feedback(
+        self, where: Filter, rating: Rating | None = None, *, cursor: str | None = None, limit: int = 50
+    ) -> FeedbackPage:
+        """The ratings that stand, last given first. `tenant` and `user` are those of whoever gave one."""
+        raise self._lacks("find_feedback")
 
     async def add_usage(self, rows: Sequence[UsageRow]) -> None:
         """Record model calls outside a save. They outlive their conversation."""

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from roundel._util import lazy_exports
 from roundel.errors import UsageError
+from roundel.sessions.feedback import FeedbackPage, FeedbackRow
 from roundel.sessions.format1 import rows_from_records
 from roundel.sessions.rows import (
     Changes,
@@ -29,6 +30,8 @@ else:
 
 __all__ = [
     "Changes",
+    "FeedbackPage",
+    "FeedbackRow",
     "Filter",
     "Lease",
     "Mark",

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from roundel.sessions.rows import Row
+from roundel.stores import feedback, search
 from roundel.stores.sql import SqlStore
 from roundel.stores.statements import BATCH, Statement, Steps, in_turn, marks
 from roundel.stores.tables import LAYOUTS, Origin, row_columns, row_writes
@@ -51,6 +52,7 @@ async def copy_sessions(source: SqlStore, target: SqlStore) -> AsyncIterator[Cou
             counts[outcome] += 1
         after = page[-1][0]
         yield counts
+    await _copy_feedback(source, target)
     # A name that either side has erased stays erased.
     keep_erased = "(tenant, at, id) DO UPDATE SET user_id = NULL WHERE excluded.user_id IS NULL"
     await _copy_table(source, target, "roundel_usage", USAGE_COLUMNS, keep_erased)
@@ -63,6 +65,16 @@ async def _copy_thread(source: SqlStore, target: SqlStore, id: int) -> Outcome:
         return "busy"
     mode: Literal["erase", "sync"] = "erase" if exported[0][-2] else "sync"
     return await target.transact(partial(_import, target.dialect.blob, *exported), mode)
+
+
+async def _copy_feedback(source: SqlStore, target: SqlStore) -> None:
+    """By itself, since a rating is no change to its thread. The later of two is kept."""
+    after: Sequence[Any] = ()
+    while True:
+        rows, after = await source.perform(partial(feedback.read_for_copy, after), "read")
+        if not rows:
+            return
+        await target.transact(partial(feedback.write_copies, rows), "erase")
 
 
 async def _copy_table(source: SqlStore, target: SqlStore, table: str, columns: Sequence[str], conflict: str) -> None:
@@ -127,6 +139,9 @@ def _import(blob: str, thread: Sequence[Any], rows: Sequence[Any]) -> Steps[Outc
         (*fields, updated, deleted, deleted or updated),
     )
     writes: list[Statement] = [(f"DELETE FROM roundel_{t} WHERE thread = (SELECT id FROM held)", ()) for t in LAYOUTS]
+    writes += search.FORGET
+    if deleted:
+        writes.append(("DELETE FROM roundel_feedback WHERE thread = (SELECT id FROM held)", ()))
     by_origin: dict[Origin, list[Row]] = {}
     for row in rows:
         by_origin.setdefault(Origin(*row[6:]), []).append(Row(*row[:6]))

@@ -1,12 +1,7 @@
 """The operations across threads: listings and marks."""
 
-import base64
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeAlias
 
-from msgspec import Meta, json
-
-from roundel.errors import UsageError
 from roundel.sessions.rows import (
     Filter,
     Mark,
@@ -16,10 +11,9 @@ from roundel.sessions.rows import (
     SessionPage,
     SessionSummary,
 )
+from roundel.stores import search
+from roundel.stores.cursors import Number, Text, read_cursor, write_cursor
 from roundel.stores.statements import Conditions, Steps
-
-_Text: TypeAlias = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
-_Number: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
 
 _TITLE = "COALESCE(t.given_title, t.title)"
 _RUN_STATUS = (
@@ -36,16 +30,17 @@ class _Conditions(Conditions):
         self.add("t.name = ?", where.thread)
 
 
-def find_sessions(where: Filter, cursor: str | None, limit: int) -> Steps[SessionPage]:
-    after = _read_cursor(cursor, tuple[float, _Text])
+def find_sessions(where: Filter, terms: Sequence[int] | None, cursor: str | None, limit: int) -> Steps[SessionPage]:
+    """`terms` are those of the filter's search, if it has one."""
+    after = read_cursor(cursor, tuple[float, Text])
     chosen = _Conditions("t.updated IS NOT NULL")
     chosen.add_thread(where)
-    chosen.add("t.tenant = ?", where.tenant)
+    begins_with_terms = terms and search.is_across_owners(where)
+    chosen.add("t.tenant || '' = ?" if begins_with_terms else "t.tenant = ?", where.tenant)
     chosen.add("t.user_id = ?", where.user)
     chosen.add("t.listed = ?", None if where.listed is None else int(where.listed))
-    if where.search:
-        literal = where.search.replace("!", "!!").replace("%", "!%").replace("_", "!_")
-        chosen.add(f"lower({_TITLE}) LIKE lower(?) ESCAPE '!'", f"%{literal}%")
+    if terms is not None:
+        search.require_terms(chosen, where, terms)
     chosen.add("t.updated <= ? AND (t.updated, t.digest) < (?, ?)", *after[:1], *after)
     rows = yield (
         f"SELECT t.digest, t.name, {_TITLE}, t.updated, t.agent, t.isolation, NULLIF(t.tenant, ''), t.user_id "
@@ -55,11 +50,11 @@ def find_sessions(where: Filter, cursor: str | None, limit: int) -> Steps[Sessio
     sessions = [SessionSummary(*row[1:]) for row in rows[:limit]]
     if len(rows) <= limit:
         return SessionPage(sessions)
-    return SessionPage(sessions, _write_cursor(sessions[-1].updated_at, rows[limit - 1][0]))
+    return SessionPage(sessions, write_cursor(sessions[-1].updated_at, rows[limit - 1][0]))
 
 
 def find_runs(where: Filter, cursor: str | None, limit: int) -> Steps[RunPage]:
-    after = _read_cursor(cursor, tuple[float, _Text, _Number, _Text])
+    after = read_cursor(cursor, tuple[float, Text, Number, Text])
     chosen = _Conditions("t.id = r.thread")
     chosen.add_thread(where)
     if where.thread is None:
@@ -80,19 +75,7 @@ def find_runs(where: Filter, cursor: str | None, limit: int) -> Steps[RunPage]:
         RunSummary(SessionKey(isolation, agent, thread), status, started, tenant or None, user, body)
         for started, _, _, _, isolation, agent, thread, status, tenant, user, body in rows[:limit]
     ]
-    return RunPage(runs, _write_cursor(*rows[limit - 1][:4]) if len(rows) > limit else None)
-
-
-def _write_cursor(*place: object) -> str:
-    return base64.urlsafe_b64encode(json.encode(place)).decode().rstrip("=")
-
-
-def _read_cursor(cursor: str | None, kind: Any) -> Sequence[Any]:
-    try:
-        place: Sequence[Any] = json.decode(base64.urlsafe_b64decode(cursor + "=="), type=kind) if cursor else ()
-    except ValueError as error:
-        raise UsageError("cursor is not one that a listing returned.") from error
-    return place
+    return RunPage(runs, write_cursor(*rows[limit - 1][:4]) if len(rows) > limit else None)
 
 
 def put_mark(mark: Mark, ttl: float | None) -> Steps[None]:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from roundel.errors import StoreError
+from roundel.sessions.feedback import FeedbackPage, FeedbackRow, Rating
 from roundel.sessions.rows import (
     Changes,
     Filter,
@@ -23,8 +24,9 @@ from roundel.sessions.rows import (
     UsageSum,
 )
 from roundel.sessions.store import SessionStore
-from roundel.stores import migrations, reports, threads, usage
+from roundel.stores import feedback, migrations, reports, search, threads, usage
 from roundel.stores.statements import BATCH, Chain, Dialect, Mode, Steps, digest, in_turn, marks
+from roundel.stores.terms import terms_of_search
 
 T = TypeVar("T")
 
@@ -121,7 +123,7 @@ class SqlStore(SessionStore):
         mode: Mode = "sync" if sync else "write"
         if changes.erases:
             mode = "erase"
-        if len(changes.rows) + len(changes.usage) <= BATCH:
+        if len(changes.rows) + len(changes.usage) <= BATCH and not threads.removed_entries(changes):
             await self._perform(mode, threads.save, self.chain, self.dialect.blob, lease, changes, release)
         else:  # one statement takes only so many arguments
             await self._transact(mode, threads.save, in_turn, self.dialect.blob, lease, changes, release)
@@ -145,7 +147,21 @@ class SqlStore(SessionStore):
 
     async def find_sessions(self, where: Filter, *, cursor: str | None = None, limit: int = 50) -> SessionPage:
         run = self._perform if where.isolation is not None else self._scan
-        return await run("read", reports.find_sessions, where, cursor, limit)
+        terms = terms_of_search(where.search) if where.search else None
+        behind = await run("read", search.find_behind, where) if terms and cursor is None else []
+        done = 0
+        while done < len(behind):
+            done += await self._transact("write", search.catch_up, self.dialect, behind[done : done + BATCH])
+        return await run("read", reports.find_sessions, where, terms, cursor, limit)
+
+    async def put_feedback(self, row: FeedbackRow) -> bool:
+        return await self._transact("sync" if row.rating else "erase", feedback.put, row)
+
+    async def find_feedback(
+        self, where: Filter, rating: Rating | None = None, *, cursor: str | None = None, limit: int = 50
+    ) -> FeedbackPage:
+        run = self._perform if where.isolation is not None else self._scan
+        return await run("read", feedback.find, where, rating, cursor, limit)
 
     async def find_runs(self, where: Filter, *, cursor: str | None = None, limit: int = 50) -> RunPage:
         return await self._scan("read", reports.find_runs, where, cursor, limit)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from roundel.sessions.rows import Row, Table
-from roundel.stores import usage
+from roundel.stores import feedback, search, usage
 from roundel.stores.statements import Statement, batches, marks
 
 SCHEMA = (
@@ -22,6 +22,8 @@ SCHEMA = (
         given_title TEXT,
         listed INTEGER NOT NULL DEFAULT 1,
         horizon INTEGER NOT NULL DEFAULT 0,
+        indexed INTEGER NOT NULL DEFAULT 0,
+        indexed_entries INTEGER NOT NULL DEFAULT 0,
         updated DOUBLE PRECISION,
         deleted DOUBLE PRECISION NOT NULL DEFAULT 0,
         token TEXT,
@@ -29,7 +31,7 @@ SCHEMA = (
         expires DOUBLE PRECISION NOT NULL DEFAULT 0,
         cancel INTEGER NOT NULL DEFAULT 0)""",
     "CREATE INDEX roundel_threads_by_owner ON roundel_threads (isolation, agent, updated)",
-    "CREATE INDEX roundel_threads_by_tenant ON roundel_threads (tenant, updated) WHERE updated IS NOT NULL",
+    "CREATE INDEX roundel_threads_by_tenant ON roundel_threads (tenant, updated, indexed) WHERE updated IS NOT NULL",
     "CREATE INDEX roundel_threads_by_name ON roundel_threads (name, tenant)",
     """CREATE TABLE roundel_messages (
         thread BIGINT NOT NULL,
@@ -71,6 +73,8 @@ SCHEMA = (
         body {blob} NOT NULL,
         PRIMARY KEY (thread, name))""",
     *usage.SCHEMA,
+    *feedback.SCHEMA,
+    *search.SCHEMA,
     """CREATE TABLE roundel_marks (
         owner {name} NOT NULL,
         kind {name} NOT NULL,
@@ -97,7 +101,9 @@ LAYOUTS: dict[Table, Layout] = {
     "runs": Layout({"name": "name", "number": "number", "label": "status", "body": "body"}, ("name",)),
     "blobs": Layout({"name": "name", "body": "body"}, ("name",)),
 }
-NAMES = [f"roundel_{table}" for table in ("threads", *LAYOUTS, *usage.TABLES, "marks")]
+OF_A_THREAD = (*LAYOUTS, *feedback.TABLES, *search.TABLES)
+"""The tables whose rows go with their thread."""
+NAMES = [f"roundel_{table}" for table in ("threads", *OF_A_THREAD, *usage.TABLES, "marks")]
 
 _UNSTORED = {"name": "CAST(r.number AS TEXT)", "number": "0", "label": "''", "after": "-1"}
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError
 from roundel.sessions.rows import Changes, Lease, LeaseStatus, Row, SessionKey, StoredSession, Table
-from roundel.stores.statements import BATCH, Chain, Steps, batches, digest, marks
-from roundel.stores.tables import LAYOUTS, Origin, row_columns, row_writes
+from roundel.stores import feedback, search
+from roundel.stores.statements import BATCH, Chain, Steps, batches, digest, in_turn, marks
+from roundel.stores.tables import OF_A_THREAD, Origin, row_columns, row_writes
 from roundel.stores.usage import usage_writes
 
 LIVE = "expires > {now}"
@@ -96,7 +97,7 @@ def save(chain: Chain, blob: str, lease: Lease, changes: Changes, release: bool)
     assignments = ["cancel = cancel"] if not (release or changes.rows) else []
     arguments: list[Any] = []
     if changes.rows:
-        assignments.append("updated = {now}, tenant = COALESCE(tenant, ?), user_id = COALESCE(user_id, ?)")
+        assignments.append("updated = {now}, indexed = 0, tenant = COALESCE(tenant, ?), user_id = COALESCE(user_id, ?)")
         arguments += [changes.tenant, changes.user]
     listed = None if changes.listed is None else int(changes.listed)
     for column, value in (("title", changes.title), ("horizon", changes.horizon), ("listed", listed)):
@@ -108,12 +109,19 @@ def save(chain: Chain, blob: str, lease: Lease, changes: Changes, release: bool)
     check = f"UPDATE roundel_threads SET {', '.join(assignments)} WHERE digest = ? AND token = ? RETURNING id, updated"
     writes = row_writes(blob, changes.rows, Origin(changes.tenant, changes.user))
     writes += usage_writes(changes.usage, in_save=True)
+    if removed := removed_entries(changes):
+        writes += [*search.FORGET, feedback.void_from(min(removed))]
     held = yield from chain((check, [*arguments, digest(lease.key), lease.token]), writes)
     if not held:
         raise LeaseLostError(f"Run {lease.run_id!r} no longer holds thread {lease.key.thread!r}.")
     id, updated = held[0]
     if release and updated is None:
         yield "DELETE FROM roundel_threads WHERE id = ? AND updated IS NULL AND token IS NULL AND deleted = 0", (id,)
+
+
+def removed_entries(changes: Changes) -> list[int]:
+    """The numbers of the rows of messages that a save removes. Such a save needs a transaction."""
+    return [row.number for row in changes.rows if row.body is None and row.table == "messages"]
 
 
 def renew(leases: Sequence[Lease], ttl: float) -> Steps[list[LeaseStatus]]:
@@ -143,7 +151,7 @@ def request_cancel(key: SessionKey, run_id: str) -> Steps[Lease | None]:
 
 def rename(key: SessionKey, title: str) -> Steps[bool]:
     statement = "UPDATE roundel_threads SET given_title = ?, updated = {now} WHERE digest = ? AND updated IS NOT NULL"
-    return bool((yield f"{statement} RETURNING id", (title, digest(key))))
+    return bool((yield from in_turn((f"{statement} RETURNING id", (title, digest(key))), search.FORGET)))
 
 
 def find_ids(condition: str, arguments: Sequence[Any]) -> Steps[list[int]]:
@@ -164,6 +172,6 @@ def expire(condition: str, arguments: Sequence[Any]) -> Steps[int]:
 
 def _empty(threads: Sequence[Any]) -> Steps[int]:
     ids = [row[0] for row in threads]
-    for table in LAYOUTS if ids else ():
+    for table in OF_A_THREAD if ids else ():
         yield f"DELETE FROM roundel_{table} WHERE thread IN ({marks(len(ids))})", ids
     return len(ids)

@@ -7,6 +7,7 @@ from typing import Any
 from roundel._util import new_id
 from roundel.content.usage import Usage
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError, UsageError
+from roundel.sessions.feedback import FeedbackRow
 from roundel.sessions.rows import (
     ALWAYS,
     Changes,
@@ -165,7 +166,7 @@ class StoreContract:
         await store.save(lease, Changes(rows, title="First", tenant="acme", user="ada"))
         await store.save(lease, Changes(rows, title="50% edited"))
         await store.save(lease, Changes(rows, tenant="globex", user="bob", listed=False))
-        found = (await store.find_sessions(Filter(tenant="acme", user="ada", search="0% EDIT"))).sessions
+        found = (await store.find_sessions(Filter(tenant="acme", user="ada", search="50% EDIT"))).sessions
         _same([(each.title, each.isolation) for each in found], [("50% edited", _KEY.isolation)])
         _same((await store.find_sessions(Filter(search="5%d"))).sessions, [])
         _same(await _threads(store), [])
@@ -261,7 +262,7 @@ class StoreContract:
 
 
 class HostStoreContract(StoreContract):
-    """All of `StoreContract`, and what a host's own store does besides: titles, runs, usage and marks."""
+    """All of `StoreContract`, and what a host's own store does besides: titles, runs, feedback, usage and marks."""
 
     @_test
     async def test_a_given_title_stays(self, store: SessionStore) -> None:
@@ -291,6 +292,41 @@ class HostStoreContract(StoreContract):
         await store.unname_usage("acme", "ada")
         found = await store.sum_usage(Filter(since=1.0), ["tenant", "user", "day"])
         _same(sorted(each.group for each in found), [("acme", None, "1970-01-02"), ("globex", "ada", "1970-01-02")])
+
+    @_test
+    async def test_feedback_needs_no_lease_and_the_last_word_stands(self, store: SessionStore) -> None:
+        liked = FeedbackRow(_KEY, "m1", 0, "run", "acme", "ada", "up", "", 1.0)
+        _same(await store.put_feedback(liked), False)
+        await _write(store, _KEY)
+        await _hold(store)
+        changed = liked._replace(rating="down", comment="Wrong", at=3.0)
+        others = [liked._replace(user="sue", at=2.0), liked._replace(message="m2")]
+        for row in (liked, changed, *others, others[1]._replace(rating=None, at=4.0)):
+            _same(await store.put_feedback(row), True)
+        first = await store.find_feedback(Filter(tenant="acme"), limit=1)
+        rest = await store.find_feedback(Filter(tenant="acme"), cursor=first.next)
+        _same([*first.rows, *rest.rows], [changed, others[0]])
+        _same((await store.find_feedback(Filter(thread=_KEY.thread), "down")).rows, [changed])
+        _same((await store.find_feedback(Filter(tenant="globex"))).rows, [])
+
+    @_test
+    async def test_feedback_goes_with_its_thread(self, store: SessionStore) -> None:
+        expired = _KEY._replace(thread="expired")
+        for key in (_KEY, expired):
+            await _write(store, key)
+            await store.put_feedback(FeedbackRow(key, "m1", 0, "run", "acme", "ada", "up", "", 1.0))
+        await store.delete_session(_KEY)
+        await asyncio.sleep(2 * _SHORT)
+        await store.delete_idle(_SHORT)
+        await _write(store, expired)
+        _same((await store.find_feedback(Filter())).rows, [])
+
+    @_test
+    async def test_a_search_finds_a_given_title_until_it_is_replaced(self, store: SessionStore) -> None:
+        await _write(store, _KEY)
+        for title, count in (("Late parcel", 1), ("Refund", 0)):
+            await store.rename(_KEY, title)
+            _same(len((await store.find_sessions(Filter(search="PARCEL"))).sessions), count)
 
     @_test
     async def test_marks_expire_and_go_with_their_owner(self, store: SessionStore) -> None:

@@ -4,7 +4,7 @@ from functools import partial
 
 from starlette.types import ASGIApp
 
-from roundel.hosting.endpoints import branches, threads
+from roundel.hosting.endpoints import branches, feedback, threads
 from roundel.hosting.gate import Handler, Visit
 
 THREAD = "/threads/{roundel_thread:path}"
@@ -18,6 +18,8 @@ def thread_routes(shapes: threads.Shapes) -> list[tuple[str, str, Handler]]:
         ("POST", f"{RUN}/cancel", threads.cancel_run),
         ("GET", f"{THREAD}/branches", partial(unless_in_id, "/branches", branches.list_branches, shapes)),
         ("POST", f"{THREAD}/branches/{{roundel_branch}}", branches.switch_branch),
+        ("GET", f"{THREAD}/feedback", partial(unless_in_id, "/feedback", feedback.list_feedback, shapes)),
+        ("POST", f"{THREAD}/feedback", feedback.give_feedback),
         ("GET", THREAD, partial(threads.read_thread, shapes=shapes)),
         ("PATCH", THREAD, threads.rename_thread),
         ("DELETE", THREAD, threads.delete_thread),

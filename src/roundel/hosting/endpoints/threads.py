@@ -14,7 +14,9 @@ from roundel.protocols.agui.messages import Json, write_time
 from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
 from roundel.sessions.pages import Page, Place, last_page, page_at
+from roundel.sessions.rows import Filter
 from roundel.sessions.session import Session
+from roundel.stores.terms import SearchTooLongError
 
 _PAGE, _MAX_PAGE = 50, 200
 
@@ -57,8 +59,12 @@ async def list_threads(visit: Visit) -> Response:
     access = await visit.choose()
     limit, cursor = _limit(visit), visit.request.query_params.get("cursor")
     store = await access.store()
+    search = visit.request.query_params.get("search", "").replace("\0", " ").strip() or None
+    where = Filter(isolation=access.isolation, agent=access.choice.identity, listed=True, search=search)
     try:
-        page = await store.list_sessions(access.isolation, access.choice.identity, cursor=cursor, limit=limit)
+        page = await store.find_sessions(where, cursor=cursor, limit=limit)
+    except SearchTooLongError as error:
+        raise invalid(str(error)) from error
     except UsageError as error:
         raise invalid("cursor is not one that a listing returned.") from error
     threads = [{"id": s.thread, "title": s.title, "updatedAt": write_time(s.updated_at)} for s in page.sessions]
