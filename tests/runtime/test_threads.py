@@ -84,6 +84,28 @@ async def test_the_same_run_id_gives_the_same_run_on_any_worker():
     assert desk.looked_up == [1]
 
 
+async def test_a_second_delivery_takes_the_turn_if_the_first_ends_with_nothing_saved():
+    host, is_building, may_fail = new_host(), asyncio.Event(), asyncio.Event()
+
+    @host.agent("desk", lifetime="scoped")
+    async def desk() -> Agent:
+        if not is_building.is_set():
+            is_building.set()
+            await may_fail.wait()
+            raise ConnectionError("The database is down.")
+        return as_agent(ScriptedClient("Done"))
+
+    async with host.lifespan():
+        thread = host.thread("desk", "t", owner=ADA)
+        first = asyncio.create_task(thread.run("Hello", run_id="evt"))
+        await is_building.wait()
+        second = await thread.start("Hello", run_id="evt")
+        may_fail.set()
+        with pytest.raises(ConnectionError):
+            await first
+        assert (await second.response()).text == "Done"
+
+
 async def test_runs_on_a_busy_thread_wait_their_turn():
     desk = Desk(call("look_up", order=1))
     desk.proceed.clear()

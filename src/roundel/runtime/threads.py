@@ -282,7 +282,7 @@ class StartedRun(Generic[Value]):
                         if self._run:
                             raise
                         holder = busy.run_id
-                if holder == self.id:
+                if holder == self.id and await self._is_saved(access):
                     break
                 if clock() > give_up:
                     raise SessionBusyError(run_id=holder)
@@ -299,6 +299,11 @@ class StartedRun(Generic[Value]):
             saved = await access.read(self._thread.id)
             return saved.active.run_id if saved and saved.active else None
         return None
+
+    async def _is_saved(self, access: Access) -> bool:
+        """Until it is, the run with this id may end without a trace, and then this one must take the turn."""
+        saved = await access.read(self._thread.id, self.id)
+        return saved is not None and saved.session.contents.run is not None
 
     async def _run_here(self, access: Access, request: Request, output_retries: int) -> Ended:
         async with access.open_run(self._thread.id, self.id) as run:
