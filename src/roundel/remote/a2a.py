@@ -52,7 +52,8 @@ class A2AAgent(RemoteAgent):
         super().__init__(url.removesuffix("/.well-known/agent-card.json"), headers, name, description)
         trusted = [trusted_origins] if isinstance(trusted_origins, str) else trusted_origins
         self._origins = {_origin(each) for each in (url, *trusted)}
-        self._timeout, self._idle_timeout = httpx.Timeout(idle_timeout, connect=connect_timeout), idle_timeout
+        self._timeout = httpx.Timeout(idle_timeout, connect=connect_timeout)
+        self._idle_timeout = idle_timeout
         self._card: tuple[float, types.AgentCard] | None = None
 
     def context_id(self, session: Session) -> str | None:
@@ -104,16 +105,20 @@ class A2AAgent(RemoteAgent):
 
     async def _poll(self, client: Client, reader: TaskReader) -> None:
         """A task outlives its stream, and an agent that does not stream has none."""
-        pause, seen, changed = 0.025, None, time.monotonic()
+        pause = 0.025
+        seen = None
+        changed = time.monotonic()
         while reader.status.state in BUSY:
             if not reader.task_id:
                 raise RemoteAgentError("Its answer ended with neither a task nor a message.")
             if time.monotonic() - changed > self._idle_timeout:
                 raise RemoteAgentError(f"Its task has not changed for {self._idle_timeout:g} s.")
-            await asyncio.sleep(pause := min(pause * 2, 2))
+            pause = min(pause * 2, 2)
+            await asyncio.sleep(pause)
             task = await client.get_task(types.GetTaskRequest(id=reader.task_id, history_length=0))
             if task != seen:
-                seen, changed = task, time.monotonic()
+                seen = task
+                changed = time.monotonic()
                 reader.read_task(task)
 
     async def _http(self) -> httpx.AsyncClient:
@@ -147,7 +152,8 @@ class A2AAgent(RemoteAgent):
         return types.AgentCard(capabilities=card.capabilities, supported_interfaces=trusted)
 
     def _translated(self, error: Exception) -> RemoteAgentError:
-        if isinstance(cause := error.__cause__, httpx.HTTPStatusError):  # whose own text has the whole URL
+        cause = error.__cause__
+        if isinstance(cause, httpx.HTTPStatusError):  # whose own text has the whole URL
             response = cause.response
             return self._failure(f"It answered {response.status_code}: {response.text}", response.status_code)
         code = getattr(error, "remote_code", None) or A2A_ERROR_REASONS.get(cast(Any, type(error)), "").lower()

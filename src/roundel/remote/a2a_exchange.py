@@ -49,7 +49,9 @@ class Exchange:
     """One message to the remote, and its task up to the end or the next pause."""
 
     def __init__(self, session: Session, key: str, request: Request) -> None:
-        self._session, self._key, self._request = session, key, request
+        self._session = session
+        self._key = key
+        self._request = request
         self._body: Json | None = None
         self.questions = Questions(session, key, request.resume)
         self.paused = session.read(_PAUSED[key])
@@ -61,7 +63,8 @@ class Exchange:
             self._forget_pause()
         # A context cannot go back, so after a branch a new one is told the conversation so far.
         if not self.paused and self._link.last and not (heard and self.unseen):
-            self._link, self.unseen = Link(), messages
+            self._link = Link()
+            self.unseen = messages
         for question in self.questions.asked:
             if question.remote_id == _IN_WORDS and self.unseen and not question.answer:
                 question.answer = question.approval.answer(None)  # the next message is the answer
@@ -79,7 +82,8 @@ class Exchange:
         return ParseDict(self._body, types.SendMessageRequest())
 
     def _new_body(self, notes: list[str]) -> Json:
-        link, wanted = self._link, wanted_format(self._request.options)
+        link = self._link
+        wanted = wanted_format(self._request.options)
         parts = [part for question in self.questions.asked for part in _answer_parts(question)]
         # Beside answers, anything else would be read as a new message.
         if self.unseen:
@@ -116,8 +120,11 @@ class Exchange:
     def note_progress(self, reader: TaskReader) -> None:
         """Once the remote has the message, it must not be sent again with the next, whatever happened after."""
         if reader.task_id or reader.status.state not in BUSY:
-            link, said = self._link, [*self.unseen, *reader.messages]
-            link.context, link.last = reader.context_id or link.context, said[-1].id if said else link.last
+            link = self._link
+            said = [*self.unseen, *reader.messages]
+            link.context = reader.context_id or link.context
+            if said:
+                link.last = said[-1].id
             self._session.write(LINK[self._key], link)
             if self.paused:
                 self.paused.sent = self._body

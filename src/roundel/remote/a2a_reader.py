@@ -38,7 +38,8 @@ class TaskReader:
     """
 
     def __init__(self, emit: Emit, earlier: dict[str, str]) -> None:
-        self._emit, self._message_id = emit, new_id()
+        self._emit = emit
+        self._message_id = new_id()
         self._whole = {id: [text] for id, text in earlier.items()}
         self._texts: dict[str, list[str]] = {}  # by artifact: what the current message has of it
         self._media: dict[str, list[Media]] = {}
@@ -60,10 +61,12 @@ class TaskReader:
         kind = event.WhichOneof("payload")
         if kind == "artifact_update":
             update = event.artifact_update
-            self.task_id, self.context_id = update.task_id, update.context_id
+            self.task_id = update.task_id
+            self.context_id = update.context_id
             self._artifact(update.artifact, append=update.append)
         elif kind == "status_update":
-            self.task_id, self.context_id = event.status_update.task_id, event.status_update.context_id
+            self.task_id = event.status_update.task_id
+            self.context_id = event.status_update.context_id
             self.status = event.status_update.status
             if self.status.state not in BUSY:
                 return True
@@ -79,7 +82,9 @@ class TaskReader:
         return False
 
     def read_task(self, task: types.Task) -> None:
-        self.task_id, self.context_id, self.status = task.id, task.context_id, task.status
+        self.task_id = task.id
+        self.context_id = task.context_id
+        self.status = task.status
         for artifact in task.artifacts:
             self._artifact(artifact, append=False)
 
@@ -93,11 +98,13 @@ class TaskReader:
         self._close_message()
 
     def _artifact(self, artifact: types.Artifact, *, append: bool) -> None:
-        id, (text, media) = artifact.artifact_id, _content(artifact.parts)
+        id = artifact.artifact_id
+        text, media = _content(artifact.parts)
         if append:
             self._whole.setdefault(id, []).append(text)
         else:
-            is_new, before = id not in self._whole, "".join(self._whole.get(id, ()))
+            is_new = id not in self._whole
+            before = "".join(self._whole.get(id, ()))
             self._whole[id] = [text]
             if text.startswith(before):
                 text = text[len(before) :]
@@ -125,7 +132,9 @@ class TaskReader:
             message = Message("assistant", content, self._message_id, cut_short=self._cut_short)  # type: ignore[arg-type]
             self.messages.append(message)
             self._emit(MessageDone(message))
-        self._texts, self._media, self._message_id = {}, {}, new_id()
+        self._texts = {}
+        self._media = {}
+        self._message_id = new_id()
 
     def _report(self, message: types.Message) -> None:
         if text := _content(message.parts)[0]:

@@ -99,7 +99,9 @@ class AGUIAgent(RemoteAgent):
         max_requests: int | None = None,
     ) -> None:
         super().__init__(url, headers, name, description)
-        self.tools, self.max_requests, self._share_state = tuple(map(as_tool, tools)), max_requests, share_state
+        self.tools = tuple(map(as_tool, tools))
+        self.max_requests = max_requests
+        self._share_state = share_state
         self._endpoint = Endpoint(url, connect_timeout=connect_timeout, idle_timeout=idle_timeout, max_retries=0)
 
     def thread_id(self, session: Session) -> str | None:
@@ -149,7 +151,8 @@ class AGUIAgent(RemoteAgent):
         return self._response(request, reader, questions)
 
     def _body(self, session: Session, request: Request, notes: list[str], questions: Questions) -> Json:
-        messages, key = request.messages, self._key
+        messages = request.messages
+        key = self._key
         body: Json = {
             "protocolVersion": PROTOCOL_VERSION,
             "threadId": self._thread(session, messages[0].id if messages else None),
@@ -197,7 +200,8 @@ class AGUIAgent(RemoteAgent):
         by_remote_id = {call.opaque["id"]: call for call in known if call.provider == self._key}
         interrupts = outcome.interrupts or []
         questions.replace([Question(each.id, read_interrupt(each, by_remote_id)) for each in interrupts])
-        offered, gated = {tool.name for tool in _declared(request)}, {each.tool_call_id for each in interrupts}
+        offered = {tool.name for tool in _declared(request)}
+        gated = {each.tool_call_id for each in interrupts}
         named = set(outcome.pending_tool_call_ids or ())
         # Some remotes never send the results of their own tools, so a call with no result need not be ours.
         pending = [

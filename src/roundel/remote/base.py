@@ -46,7 +46,8 @@ class RemoteAgent(Agent):
         if headers and not callable(headers):
             refuse_blank_credentials(headers)
         super().__init__(name, description)
-        self.url, self._headers = url, headers or {}
+        self.url = url
+        self._headers = headers or {}
         # A URL may hold a key, so it is neither stored nor shown whole.
         self._address = f"{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._key = f"remote-{hashlib.blake2s(url.encode(), digest_size=8).hexdigest()}"

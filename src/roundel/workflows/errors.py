@@ -15,7 +15,9 @@ class StepError(RoundelError):
 
     def __init__(self, step: str, kind: str, message: str) -> None:
         super().__init__(step, kind, message)
-        self.step, self.kind, self.message = step, kind, message
+        self.step = step
+        self.kind = kind
+        self.message = message
 
     def __str__(self) -> str:
         return f"Step '{self.step}' raised {self.kind}: {self.message}"

@@ -136,7 +136,8 @@ class Flow:
 
         async def call(key: str) -> Message:
             response = await send(agent, self._opening(key, agent, given, options))
-            outcome, calls = outcome_of(response), response.tool_calls
+            outcome = outcome_of(response)
+            calls = response.tool_calls
             content: str | list[Part] = [Text(outcome.text), *calls] if calls else outcome.text
             cut_short = outcome.reason if outcome.reason in ("length", "refusal") else None
             said = self._conversation.find(response.messages[-1].id) if response.messages else None
@@ -179,7 +180,8 @@ class Flow:
     async def _step(
         self, name: str, inputs: str, codec: Codec, call: Callable[[str], Awaitable[Any]], shield: Shield | None = None
     ) -> Any:
-        emit, fresh = self._emit, None
+        emit = self._emit
+        fresh = None
 
         async def work(key: str) -> bytes:
             nonlocal fresh
@@ -213,7 +215,8 @@ class Flow:
         shield = None if inspect.iscoroutinefunction(function) else Shield()
 
         async def call(key: str) -> Any:
-            own_args, own_kwargs = args, kwargs
+            own_args = args
+            own_kwargs = kwargs
             if not _SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
                 own_args, own_kwargs = own_copy(name, (args, kwargs), self.messages)
             if shield is None:

@@ -182,7 +182,8 @@ def _choose_call(session: Session, request: Request) -> _Call:
     A message that comes while a question is open is only kept: "yes please" must not start a second order.
     """
     new = session.add_input(request.messages)
-    branch, call = for_model(session.history.branch), session.read(_CALL)
+    branch = for_model(session.history.branch)
+    call = session.read(_CALL)
     # A caller that holds the history itself may have moved to another branch of it.
     if call and (call.last is None or call.last in session.history.on_branch):
         later = _later_input(session, call)
@@ -212,7 +213,8 @@ def _keep_answers(session: Session, given: Sequence[Answer]) -> list[Answer]:
         if answer.id in open_ids:
             storable = _storable(answer)
             record = approvals.edit(answer.id)
-            record.status, record.answer = Status.ANSWERED, storable
+            record.status = Status.ANSWERED
+            record.answer = storable
     return [record.answer for record in approvals.waiting_in(session.path) if record.answer]
 
 
@@ -278,7 +280,8 @@ async def as_answer(value: Any, response_format: Any) -> list[Message]:
                 "Run the calls as steps, or return the message's text."
             )
         parts = [part for part in value.parts if type(part) in (Text, Media)]
-        message, plain = structs.replace(value, role="assistant", content=parts, id=new_id()), value.text
+        message = structs.replace(value, role="assistant", content=parts, id=new_id())
+        plain = value.text
     else:
         plain = _plain(value, "A workflow's result")
         message = Message("assistant", value if isinstance(value, str) else json.encode(plain).decode())
