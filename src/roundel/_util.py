@@ -1,12 +1,14 @@
 """Small helpers that every layer uses."""
 
 import asyncio
+import contextvars
 import inspect
 import os
 import random
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, Never, TypeAlias, TypeVar
 
@@ -33,6 +35,28 @@ def thread_pool(size: int, name: str) -> ThreadPoolExecutor:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: ThreadPoolExecutor.__init__(pool, size, name))
     return pool
+
+
+async def on_thread(pool: ThreadPoolExecutor, function: Callable[..., T], /, *args: Any) -> T:
+    """`asyncio.to_thread` in a pool of our own. Users' code can fill the loop's default one."""
+    return await asyncio.get_running_loop().run_in_executor(pool, contextvars.copy_context().run, function, *args)
+
+
+@contextmanager
+def clock_stopped(deadline: asyncio.Timeout | None) -> Iterator[None]:
+    """A block that does not count towards a time-out."""
+    when = deadline.when() if deadline else None
+    if deadline is None or when is None or deadline.expired():
+        yield
+        return
+    clock = asyncio.get_running_loop().time
+    left = when - clock()
+    deadline.reschedule(None)
+    try:
+        yield
+    finally:
+        with suppress(RuntimeError):  # the timed block has ended, and left this task behind
+            deadline.reschedule(clock() + left)
 
 
 async def resolved(value: T | Awaitable[T]) -> T:

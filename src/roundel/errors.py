@@ -42,6 +42,17 @@ class LimitError(RoundelError):
     public = "The run reached one of its limits."
 
 
+class BusyError(RoundelError):
+    """Work was not begun, because its caller's turn did not come within `Limits.queue_seconds`."""
+
+    code = "server_busy"
+    status = 503
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.public = message
+
+
 class ProviderError(RoundelError):
     """The model's server failed. `upstream_status` is its HTTP status, if it sent one."""
 

@@ -4,7 +4,6 @@ import asyncio
 import functools
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -184,21 +183,35 @@ async def test_a_pause_waits_for_a_sync_step(mailer):
     assert (await run).text == '["sent 1",true]'
 
 
-async def test_a_cancelled_sync_step_that_still_waits_for_a_thread_never_starts(mailer):
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
-
+@pytest.mark.parametrize("kind", [lambda function: function, tool], ids=["function", "tool"])
+async def test_a_cancelled_sync_step_that_still_waits_for_a_thread_never_starts(mailer, kind):
     @workflow
     async def both(flow):
-        await asyncio.gather(flow.step(mailer.send), flow.step(mailer.send))
+        steps = [asyncio.create_task(flow.step(kind(mailer.send))) for _ in range(2)]
+        await flow.step(until_started)
+        steps[1].cancel()
+        await asyncio.wait(steps[1:])
+        mailer.release.set()
+        await steps[0]
+        return await flow.step(mailer.send)
 
-    run = asyncio.create_task(both.run("Go"))
-    await until(lambda: mailer.starts)
-    run.cancel()
-    await some_turns()
-    mailer.release.set()
-    with pytest.raises(asyncio.CancelledError):
-        await run
-    assert mailer.starts == 1
+    async def until_started():
+        await until(lambda: mailer.starts)
+        await some_turns()
+
+    async with hosted(both, limits=Limits(sync_calls=1)) as client:
+        run = await client.run(user("u1"))
+    assert run.text == "sent 2"
+
+
+async def test_a_sync_step_times_out_and_names_the_setting(mailer):
+    @workflow(sync_timeout=0.01)
+    async def send(flow):
+        await flow.step(mailer.send)
+
+    with pytest.raises(StepError, match=r"outcome unknown.*sync_timeout") as caught:
+        await send.run("Go")
+    assert caught.value.kind == "TimeoutError"
 
 
 async def test_a_coroutine_behind_a_lambda_can_be_cancelled():

@@ -2,16 +2,19 @@
 
 import asyncio
 import math
+import os
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, structs
 
 from roundel._util import Class
 from roundel.chat.responder import Handler
+from roundel.chat.shares import Capacity, Permit, Shares
 from roundel.content.caller import Caller
 from roundel.content.usage import Usage
 from roundel.sessions.rows import SessionKey
@@ -34,8 +37,9 @@ class RunServices(Protocol):
 
 @dataclass(slots=True)
 class HostMemory:
-    """What a host keeps for middleware that is built anew for each request. `since` is when it began to serve."""
+    """What outlasts a host's requests. `kept` is for middleware that is built anew for each, `since` it began."""
 
+    capacity: Capacity = field(default_factory=Capacity)
     since: float = field(default_factory=time.perf_counter)
     kept: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -114,3 +118,23 @@ def holding(thing: object) -> within:
 def is_held(thing: object) -> bool:
     """Whether a call that encloses this one holds `thing`."""
     return any(each is thing for each in current_context().held)
+
+
+def current_capacity() -> Capacity:
+    """The host's, or outside a host the process's."""
+    run = current_run()
+    return run.host_memory.capacity if run and run.host_memory else _capacity_of_process(os.getpid())
+
+
+@cache
+def _capacity_of_process(pid: int) -> Capacity:
+    """By process id, since a forked child has none of the threads that hold its parent's permits."""
+    return Capacity()
+
+
+async def take_permit(shares: Shares) -> Permit:
+    """Wait for the current caller's turn. Do the work in `holding(permit.shares)`, so that work inside it can run."""
+    while is_held(shares):
+        shares = shares.inner
+    run = current_run()
+    return await shares.take(run.caller if run else None)

@@ -14,16 +14,16 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
-from weakref import WeakValueDictionary
 
 from msgspec import Struct, json
 
-from roundel._util import uninterrupted
+from roundel._util import clock_stopped, on_thread, thread_pool, uninterrupted
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
-from roundel.chat.ambient import holding, is_held
+from roundel.chat.ambient import current_capacity, holding, take_permit
 from roundel.chat.exchange import Request
+from roundel.chat.shares import Permit
 from roundel.content.approvals import Approval
-from roundel.errors import ToolError, UsageError, needs_extra
+from roundel.errors import BusyError, ToolError, UsageError, needs_extra
 from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import Paused, ToolContext
 from roundel.tools.tool import Arguments, Tool
@@ -31,15 +31,12 @@ from roundel.tools.tool import Arguments, Tool
 with needs_extra("codeact"):
     import pydantic_monty as monty
 
-MAX_SANDBOXES = 64
-"""How many run at once on an event loop. More wait for their turn."""
 _MAX_SUSPENSIONS = 100_000  # each use of a file or a variable counts
 _MAX_ARGUMENTS = 4_000_000
 _ITEM_SIZE = 16
 _SLEEPS = ("time.sleep", "asyncio.sleep")
 
-_slots: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakValueDictionary()
-_A_SLOT = object()
+_dumps = thread_pool(4, "roundel-codeact")
 
 
 class Sandbox(Struct, frozen=True):
@@ -92,8 +89,9 @@ class CodeRun:
 
     async def run(self, code: str) -> str:
         """What the model is told. Raises `ToolError` for the code's failures, and `Paused`."""
+        permit = await self._take_permit()
         try:
-            async with _interpreter(self._sandbox) as interpreter:
+            async with _interpreter(self._sandbox, permit) as interpreter:
                 value = await self._drive(await self._enter(interpreter, code))
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
             raise ToolError(self._failure(error.display())) from None
@@ -103,6 +101,7 @@ class CodeRun:
         except _Stopped as error:
             raise ToolError(self._failure(str(error))) from None
         finally:
+            permit.release()
             if left := [task for task in self._tasks.values() if task.cancel()]:
                 await uninterrupted(asyncio.gather(*left, return_exceptions=True))
         lines = [
@@ -111,6 +110,16 @@ class CodeRun:
         if dropped := _tally(call.function for call in self._state.open.values()):
             lines.append(f"[These calls were not awaited to their end, so they may not have run: {dropped}]")
         return "\n".join(lines)
+
+    async def _take_permit(self) -> Permit:
+        sandboxes = current_capacity().sandboxes
+        if not self._state.interpreter:
+            return await self._ctx._take_permit(sandboxes)
+        try:  # code that was paused has done something already, so it must not be reported as not run
+            with clock_stopped(self._ctx.deadline):
+                return await take_permit(sandboxes)
+        except BusyError as error:
+            raise ToolError(self._failure(f"The rest of the code was not run. {error}")) from error
 
     async def _enter(self, interpreter: monty.AsyncMontySession, code: str) -> monty.AsyncSnapshot:
         given: dict[str, Any] = {
@@ -188,7 +197,7 @@ class CodeRun:
                 return wanted
         if not self._paused:
             raise _Stopped("The code waits for something that will never happen.")
-        state.interpreter = await asyncio.to_thread(stop.dump)
+        state.interpreter = await on_thread(_dumps, stop.dump)
         self._session.write(_STATE, state)
         raise Paused([approval for each in self._paused.values() for approval in each])
 
@@ -249,20 +258,15 @@ class CodeRun:
 
 
 @asynccontextmanager
-async def _interpreter(sandbox: Sandbox) -> AsyncIterator[monty.AsyncMontySession]:
+async def _interpreter(sandbox: Sandbox, permit: Permit) -> AsyncIterator[monty.AsyncMontySession]:
     """A process for this code alone. It starts in a few milliseconds, and no tenant ever follows another into it."""
     limits = monty.ResourceLimits(
         max_feed_duration_secs=sandbox.seconds,
         max_memory=sandbox.memory,
         max_suspensions=_MAX_SUSPENSIONS + 3 * sandbox.calls,
     )
-    # Code under an agent that code called takes no slot: with all of them held by its callers, it would wait for ever.
-    slots = asyncio.Semaphore()
-    if not is_held(_A_SLOT):
-        slots = _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MAX_SANDBOXES))
-    with holding(_A_SLOT):
+    with holding(permit.shares):
         async with (
-            slots,
             monty.AsyncMonty(min_processes=0, max_processes=1) as pool,
             pool.checkout(limits=limits, os_policy={"sleep": "call_host"}) as interpreter,
         ):

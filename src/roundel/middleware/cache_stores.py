@@ -1,6 +1,5 @@
 """Where a `Cache` keeps its answers."""
 
-import asyncio
 import os
 import sqlite3
 import threading
@@ -12,10 +11,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from roundel._sqlite import connect_private, use_wal
+from roundel._util import on_thread, thread_pool
 from roundel.errors import StoreError, UsageError
 from roundel.middleware.base import require_positive
 
 T = TypeVar("T")
+_files = thread_pool(8, "roundel-cache")
 
 
 class CacheStore(ABC):
@@ -97,7 +98,7 @@ class SqliteCache(CacheStore):
 
     async def get(self, key: str) -> bytes | None:
         query = "SELECT value FROM roundel_cache WHERE key = ? AND expires > ?"
-        rows = await asyncio.to_thread(self._transact, lambda db: db.execute(query, (key, time.time())).fetchall())
+        rows = await on_thread(_files, self._transact, lambda db: db.execute(query, (key, time.time())).fetchall())
         return rows[0][0] if rows else None
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
@@ -107,7 +108,7 @@ class SqliteCache(CacheStore):
             db.execute("DELETE FROM roundel_cache WHERE expires <= ?", (now,))
             db.execute("DELETE FROM roundel_cache WHERE rowid <= ? - ?", (newest, self._max_entries))
 
-        await asyncio.to_thread(self._transact, write)
+        await on_thread(_files, self._transact, write)
 
     async def erase(self, prefix: str) -> None:
         def delete(db: sqlite3.Connection) -> None:
@@ -117,8 +118,8 @@ class SqliteCache(CacheStore):
             if is_blocked:
                 raise StoreError(f"Another process is using {self.path}, so its log was not emptied.")
 
-        if await asyncio.to_thread(os.path.exists, self.path):  # erasing must not create the file
-            await asyncio.to_thread(self._transact, delete)
+        if await on_thread(_files, os.path.exists, self.path):  # erasing must not create the file
+            await on_thread(_files, self._transact, delete)
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self._lock, self._connection or self._connect() as db:

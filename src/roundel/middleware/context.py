@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from roundel._util import resolved
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.responder import Handler, Middleware, Respond, Responder
@@ -16,6 +15,7 @@ from roundel.content.messages import Message, Messages, labelled_data, to_messag
 from roundel.content.pairing import with_background
 from roundel.errors import UsageError
 from roundel.middleware.base import is_model
+from roundel.tools.sync_calls import call_back
 from roundel.tools.tool import ToolHook, as_tool
 
 
@@ -73,7 +73,7 @@ class ContextProviders(Middleware):
 
 
 async def _ask(request: Request, provider: ContextProvider) -> Context:
-    context: object = await resolved(provider(request))
+    context: object = await call_back(provider, request)
     if context is not None and not isinstance(context, Context):
         raise UsageError(
             f"A context provider returned {type(context).__name__}. Return Context(instructions=...), "

@@ -1,14 +1,12 @@
 """What the clients of the three APIs share: settings, credentials, and posting a body."""
 
-import asyncio
 import hashlib
-import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, ClassVar, TypedDict, Unpack
 
-from roundel._util import refuse_blank_credentials, resolved
+from roundel._util import refuse_blank_credentials
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ClientInfo
 from roundel.chat.exchange import Request, Response
@@ -19,6 +17,7 @@ from roundel.protocols.servers import Server
 from roundel.providers.address import ApiKey, BearerToken, checked_key, endpoint_url, locate
 from roundel.providers.http import Endpoint
 from roundel.providers.remote_model import RemoteModel
+from roundel.tools.sync_calls import call_back
 
 
 class Settings(TypedDict, total=False):
@@ -105,8 +104,7 @@ class HttpClient(RemoteModel):
     async def _headers_for(self, prompt: Prompt) -> Mapping[str, str]:
         headers, extra = self._headers, prompt.options.extra_headers
         if token := self._token:
-            given = token() if inspect.iscoroutinefunction(token) else await asyncio.to_thread(token)
-            headers = {"authorization": f"Bearer {checked_key(await resolved(given))}", **headers}
+            headers = {"authorization": f"Bearer {checked_key(await call_back(token))}", **headers}
         return headers | checked_headers(extra) if extra else headers
 
     async def aclose(self) -> None:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct, json
 
-from roundel._util import refuse_blank_credentials, resolved
+from roundel._util import refuse_blank_credentials
 from roundel.agents import ledger
 from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
@@ -23,6 +23,7 @@ from roundel.errors import RemoteAgentError, UsageError
 from roundel.sessions.session import Session
 from roundel.sessions.turn import Stage
 from roundel.sessions.values import Lasts, Slot
+from roundel.tools.sync_calls import call_back
 from roundel.tools.tool import ToolLike
 
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
@@ -72,7 +73,7 @@ class RemoteAgent(Agent):
         """Ask the remote once. `request` has the whole branch, and `notes` are for this call alone."""
 
     async def _given_headers(self) -> dict[str, str]:
-        headers = await resolved(self._headers()) if callable(self._headers) else self._headers
+        headers = await call_back(self._headers) if callable(self._headers) else self._headers
         refuse_blank_credentials(headers)
         return {name.lower(): value for name, value in headers.items()}
 

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 
 from roundel.agents.agent import Agent
 from roundel.chat.ambient import HostMemory
+from roundel.chat.shares import Capacity
 from roundel.errors import UsageError
 from roundel.runtime.agents import named
 from roundel.runtime.erasure import following_erasures
@@ -42,7 +43,8 @@ async def running(
         singletons = Scope(runtime.services)
         stack.push_async_callback(singletons.aclose)
         stores = await _build_singletons(runtime, singletons)
-        runtime.memory = HostMemory()
+        limits = runtime.limits
+        runtime.memory = HostMemory(Capacity(limits.sync_calls, limits.sandboxes, limits.queue_seconds))
         await stack.enter_async_context(following_erasures(runtime))
         if also:
             await stack.enter_async_context(also)

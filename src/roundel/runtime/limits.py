@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from roundel.chat.shares import QUEUE_SECONDS, SANDBOXES, SYNC_CALLS
 from roundel.errors import RequestError
 
 _CONTROL = re.compile(r"[\x00-\x1f]")
@@ -28,6 +29,9 @@ class Limits:
     run_seconds: float = 15 * 60
     stream_bytes: int = 8 << 20
     stall_seconds: float = 60
+    sync_calls: int = SYNC_CALLS
+    sandboxes: int = SANDBOXES
+    queue_seconds: float = QUEUE_SECONDS
 
     def check_id(self, field: str, value: str) -> None:
         """Refuse an id that is empty, too long, or unfit for a log or a database."""

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Collection, Hashable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+from roundel._util import clock_stopped
 from roundel.chat.ambient import current_context
 from roundel.errors import ToolError
 
@@ -82,30 +83,13 @@ class Loan:
     async def _wait_for(self, other: "Loan") -> None:
         other._awaited_by.append(self)
         try:
-            with self._clock_stopped():
+            with clock_stopped(self._deadline):
                 await other._ended.wait()
         finally:
             other._awaited_by.remove(self)
         if other._thread_runs():
             raise ToolError("The call was not run: an earlier call that timed out is still using what it needs.")
         other._leave_queues()
-
-    @contextmanager
-    def _clock_stopped(self) -> Iterator[None]:
-        """Time spent waiting is not part of the call's time-out."""
-        deadline = self._deadline
-        when = deadline.when()
-        if when is None or deadline.expired():
-            yield
-            return
-        clock = asyncio.get_running_loop().time
-        left = when - clock()
-        deadline.reschedule(None)
-        try:
-            yield
-        finally:
-            with suppress(RuntimeError):  # the call has ended, and left this task behind
-                deadline.reschedule(clock() + left)
 
     def _thread_runs(self) -> bool:
         return self._thread is not None and not self._thread.done()

@@ -101,6 +101,7 @@ class Tool(Offer, ABC):
             call_next = functools.partial(hook, ctx, call_next)
         try:
             async with asyncio.timeout(self.timeout) as deadline:
+                ctx.deadline = deadline
                 with taking_turns(ctx, deadline):
                     return await call_next()
         except asyncio.CancelledError as error:

@@ -9,14 +9,16 @@ from typing import Any
 
 from msgspec import json
 
-from roundel.chat.ambient import HostedRun, current_run
+from roundel._util import clock_stopped
+from roundel.chat.ambient import HostedRun, current_run, take_permit
 from roundel.chat.exchange import Hook
+from roundel.chat.shares import Permit, Shares
 from roundel.chat.updates import Custom, Emit, Progress, StateChanged, StepFinished, StepStarted, Update
 from roundel.content.approvals import Answer, Approval
 from roundel.content.caller import Caller
 from roundel.content.messages import ToolCall
 from roundel.content.usage import Usage
-from roundel.errors import RoundelError
+from roundel.errors import BusyError, RoundelError, ToolError
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
 
@@ -55,7 +57,8 @@ class ToolContext:
         self.resume, self.hooks = resume, hooks
         self.run: HostedRun | None = current_run()
         self.usages: list[Usage] = []
-        self.is_queued = False  # while the call waits for its services, and so has done nothing
+        self.is_queued = False  # while the call waits for its turn, and so has done nothing
+        self.deadline: asyncio.Timeout | None = None
         self.thread: Future[Any] | None = None  # a sync tool's, which may outlast the call
         self._emit: Emit | None = emit
         self._loop = asyncio.get_running_loop()
@@ -113,6 +116,17 @@ class ToolContext:
             yield
         finally:
             self.emit(StepFinished(name))
+
+    async def _take_permit(self, shares: Shares) -> Permit:
+        """Wait for a turn, before the call has done anything. That time is no part of its time-out."""
+        self.is_queued = True
+        try:
+            with clock_stopped(self.deadline):
+                permit = await take_permit(shares)
+        except BusyError as error:
+            raise ToolError(f"The call was not run. {error}") from error
+        self.is_queued = False
+        return permit
 
     def workspace(self) -> Session:
         """A session of this call's own. It is saved with the conversation, survives a pause, and ends with the call."""

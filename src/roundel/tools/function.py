@@ -1,7 +1,6 @@
 """A function as a tool, and the `@tool` decorator."""
 
 import asyncio
-import contextvars
 import functools
 import types
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -10,8 +9,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 from msgspec import json
 
-from roundel._util import resolved, thread_pool
-from roundel.chat.ambient import current_run
+from roundel._util import resolved
+from roundel.chat.ambient import current_capacity, current_run
 from roundel.chat.options import ToolSpec
 from roundel.chat.output import describe_problems
 from roundel.errors import ToolError, UsageError
@@ -24,13 +23,12 @@ from roundel.tools.injection import Need, injected
 from roundel.tools.predicates import check_predicate
 from roundel.tools.signature import Signature
 from roundel.tools.signature_cache import signature_of
+from roundel.tools.sync_calls import start_on_thread
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 S = TypeVar("S")
-# A pool of their own: the loop's default one has only a few threads, and name look-ups wait in it too.
-_threads = thread_pool(128, "roundel-tool")
 
 
 class FunctionTool(Tool, Generic[P, R]):
@@ -141,7 +139,8 @@ class FunctionTool(Tool, Generic[P, R]):
         if self._is_async:
             value = await call()
         else:
-            ctx.thread = _threads.submit(contextvars.copy_context().run, _call_in_thread, call)
+            permit = await ctx._take_permit(current_capacity().sync_calls)
+            ctx.thread = start_on_thread(permit, functools.partial(_call_in_thread, call))
             value = await resolved(await asyncio.wrap_future(ctx.thread))
         if isinstance(value, AsyncIterator):
             return [item async for item in value]
@@ -150,10 +149,7 @@ class FunctionTool(Tool, Generic[P, R]):
 
 
 def _call_in_thread(call: Callable[[], Any]) -> Any:
-    try:
-        value = call()
-    except StopIteration as error:  # a future cannot carry it, and would never finish
-        raise RuntimeError("The tool raised StopIteration.") from error
+    value = call()
     # Reading a cursor may block, and may work only on the thread that opened it.
     return list(value) if isinstance(value, Iterator) else value
 

@@ -4,9 +4,9 @@ import difflib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from roundel._util import resolved
 from roundel.errors import UsageError
 from roundel.tools.callables import parameters_of, with_arguments
+from roundel.tools.sync_calls import call_back
 
 
 def check_predicate(tool: str, predicate: Callable[..., Any], names: Collection[str]) -> None:
@@ -51,4 +51,4 @@ async def ask_predicate(predicate: Callable[..., Any], arguments: Mapping[str, A
     if any(each.kind is each.VAR_KEYWORD for each in parameters):
         given = {**arguments, **given}
     by_position = [each for each in parameters if each.kind is each.POSITIONAL_ONLY]
-    return bool(await resolved(with_arguments(predicate, by_position, given)()))
+    return bool(await call_back(with_arguments(predicate, by_position, given)))

@@ -78,10 +78,12 @@ class Flow:
         request: Request,
         emit: Emit,
         usages: list[Usage],
+        sync_timeout: float | None,
     ) -> None:
         self.messages, self.input, self.options = list(conversation.seen), list(input), request.options
         self._checkpoints, self._request, self._emit, self._usages = checkpoints, request, emit, usages
         self._conversation = conversation
+        self._sync_timeout = sync_timeout
         self._lasting_ids = {message.id for message in self.messages}
 
     @property
@@ -222,7 +224,7 @@ class Flow:
             if shield is None:
                 value = await target(*own_args, **own_kwargs)
             else:
-                value = await shield.call_function(partial(target, *own_args, **own_kwargs))
+                value = await shield.call_function(partial(target, *own_args, **own_kwargs), self._sync_timeout)
             if value is None and arguments_digest(name, (own_args, own_kwargs), self._lasting_ids) != inputs:
                 raise UsageError("It changed an argument, which its caller never sees. Return the new value.")
             return value

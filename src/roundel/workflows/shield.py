@@ -8,10 +8,12 @@ from typing import Any
 from msgspec import Raw, structs
 
 from roundel._util import uninterrupted
-from roundel.chat.ambient import current_run
+from roundel.chat.ambient import current_capacity, current_run, take_permit
 from roundel.tools.context import ToolContext
+from roundel.tools.sync_calls import start_on_thread
 from roundel.workflows.checkpoint import Checkpoint, StepRecord
 
+SYNC_TIMEOUT = 600.0
 _UNHOSTED_SECONDS = 15 * 60
 """Stands in for the run's time limit where there is no host."""
 
@@ -25,6 +27,7 @@ class Shield:
         self.is_abandoned = False
         self.late_value: bytes | None = None
         self._is_up = False
+        self._tool_call: ToolContext | None = None
 
     async def run(self, work: Coroutine[Any, Any, bytes]) -> bytes:
         self.task = asyncio.create_task(work)
@@ -33,15 +36,25 @@ class Shield:
         except asyncio.CancelledError:
             self.is_abandoned = True
             self.task.add_done_callback(self._note_late_value)
-            if not self._is_up:
+            if not self._has_begun():
                 await cancel_all([self.task])
             raise
         return self.task.result()
 
-    async def call_function(self, function: Callable[[], Any]) -> Any:
+    async def call_function(self, function: Callable[[], Any], timeout: float | None) -> Any:
         """Call a sync function on a thread. If it returns an awaitable, that can be cancelled like any other."""
+        permit = await take_permit(current_capacity().sync_calls)
         self._is_up = True
-        value = await asyncio.to_thread(self._call_unless_abandoned, function)
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                value = await asyncio.wrap_future(start_on_thread(permit, function))
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise TimeoutError(
+                f"It took over {timeout:g} s and may still be running: outcome unknown. "
+                "To wait longer, use @workflow(sync_timeout=...)."
+            ) from None
         if not inspect.isawaitable(value):
             return value
         self._is_up = False
@@ -51,16 +64,11 @@ class Shield:
 
     async def call_tool(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
         """The innermost hook around a sync tool."""
-        self._is_up = True
+        self._tool_call = ctx
         return await call_next()
 
-    def _call_unless_abandoned(self, function: Callable[[], Any]) -> Any:
-        if self.is_abandoned:  # while it waited for a free thread
-            raise asyncio.CancelledError
-        try:
-            return function()
-        except StopIteration as error:  # a future cannot carry it, and would never finish
-            raise RuntimeError("The step raised StopIteration.") from error
+    def _has_begun(self) -> bool:
+        return not self._tool_call.is_queued if self._tool_call else self._is_up
 
     def _note_late_value(self, task: asyncio.Task[bytes]) -> None:
         if not task.cancelled() and task.exception() is None:

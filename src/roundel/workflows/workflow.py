@@ -33,6 +33,7 @@ from roundel.workflows.data import underlying
 from roundel.workflows.errors import CheckpointError, StepError
 from roundel.workflows.execution import Execution
 from roundel.workflows.flow import STEPS, Flow
+from roundel.workflows.shield import SYNC_TIMEOUT
 
 Body: TypeAlias = Callable[[Flow], Coroutine[Any, Any, Any]]
 
@@ -60,12 +61,19 @@ class Workflow(Agent):
 
     What the function returns is the answer: text, a `Message`, None for no answer, or data, which becomes JSON.
     A run with any option but `response_format` is refused, unless `takes_options` says that the function uses them.
+    A step that is a sync function fails after `sync_timeout` seconds.
     """
 
     stage = Stage.ON_ITS_WAY
 
     def __init__(
-        self, function: Body, *, name: str | None = None, description: str | None = None, takes_options: bool = False
+        self,
+        function: Body,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        takes_options: bool = False,
+        sync_timeout: float | None = SYNC_TIMEOUT,
     ) -> None:
         named = underlying(function)
         if not inspect.iscoroutinefunction(named):
@@ -73,6 +81,7 @@ class Workflow(Agent):
         super().__init__(name or named.__name__, description or inspect.getdoc(named))
         self.function = function
         self.takes_options = takes_options
+        self.sync_timeout = sync_timeout
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         session = request.session or Session()
@@ -129,7 +138,7 @@ class Workflow(Agent):
         session.write(UNFINISHED, True)
         session.save_soon()
         execution = Execution(session)
-        flow = Flow(conversation, _input(session, call), execution, request, emit, usages)
+        flow = Flow(conversation, _input(session, call), execution, request, emit, usages, self.sync_timeout)
         try:
             value = await execution.run(self.function(flow))
         except StepError as error:
@@ -165,11 +174,21 @@ class Pattern(Workflow):
 
 @overload
 def workflow(
-    function: Body, /, *, name: str | None = None, description: str | None = None, takes_options: bool = False
+    function: Body,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    takes_options: bool = False,
+    sync_timeout: float | None = SYNC_TIMEOUT,
 ) -> Workflow: ...
 @overload
 def workflow(
-    *, name: str | None = None, description: str | None = None, takes_options: bool = False
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    takes_options: bool = False,
+    sync_timeout: float | None = SYNC_TIMEOUT,
 ) -> Callable[[Body], Workflow]: ...
 def workflow(function: Body | None = None, /, **settings: Any) -> Any:
     """Make an agent of `async def f(flow: Flow)`. Its name and description default to the function's."""

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import json
 
-from roundel._util import refuse_blank_credentials, resolved
+from roundel._util import refuse_blank_credentials
 from roundel.chat.ambient import HostedRun
 from roundel.content.caller import Caller
 from roundel.errors import UsageError, needs_extra
+from roundel.tools.sync_calls import call_back
 
 with needs_extra("mcp"):
     import httpx2
@@ -50,7 +51,7 @@ class Credentials:
         return self._auth.auth(self._url, user_id=_user_id(caller))
 
     async def for_run(self, run: HostedRun | None) -> Access:
-        headers = dict(await resolved(self._headers(run)) if callable(self._headers) else self._headers)
+        headers = dict(await call_back(self._headers, run) if callable(self._headers) else self._headers)
         refuse_blank_credentials(headers)
         for name, value in headers.items():
             # Checked here, because the HTTP library's error would quote the value.
