@@ -102,7 +102,8 @@ def _notes(update: Update) -> list[str]:
     if type(update) is MessageDone:
         calls = [_written(call) for call in update.message.tool_calls]
         results = [f"-> {result.content}" for result in update.message.tool_results]
-        return [text if len(text) <= 200 else f"{text[:200]}..." for text in calls + results]
+        sources = dict.fromkeys(f"source: {each.title or each.url}" for each in update.message.citations)
+        return [text if len(text) <= 200 else f"{text[:200]}..." for text in [*calls, *results, *sources]]
     if type(update) is SubagentStarted:
         return [f"asking {update.name}"]
     return [update.message] if isinstance(update, Notice | Progress) else []

@@ -91,6 +91,7 @@ class Citation(Struct, frozen=True, omit_defaults=True):
     """A source of an answer: a page at `url`, or the document `document_id`. `quote` is the source's own words.
 
     `span` is the start and end of what it supports in the message's `text`. `opaque` goes back only to `provider`.
+    `heading` and `page` say where in the document the quote is.
     """
 
     title: str | None = None
@@ -100,6 +101,8 @@ class Citation(Struct, frozen=True, omit_defaults=True):
     span: tuple[int, int] | None = None
     provider: str | None = None
     opaque: Any = None
+    heading: str | None = None
+    page: int | None = None
 
 
 class Message(Struct, frozen=True, omit_defaults=True, gc=False):

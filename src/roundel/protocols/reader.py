@@ -120,7 +120,7 @@ class OpenAIAnnotation(Struct, gc=False):
     def read(self, offset: int) -> Citation:
         """As our own `Citation`. `offset` is where the text that it annotates begins in the message."""
         span = (offset + (self.start_index or 0), offset + self.end_index) if self.end_index else None
-        return Citation(self.title or self.filename, self.url, self.file_id, self.content, span)
+        return Citation(self.title or self.filename, self.url or None, self.file_id or None, self.content, span)
 
 
 class _Details(Struct, frozen=True, gc=False):

@@ -1,14 +1,16 @@
 """Reads a remote task's events as updates and messages."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import convert
 
 from roundel._util import new_id
 from roundel.chat.updates import Custom, Emit, MessageDone, Notice, TextDelta
-from roundel.content.messages import Media, Message, Text
+from roundel.content.messages import Citation, Media, Message, Text
 from roundel.errors import needs_extra
 from roundel.protocols.a2a import messages as wire
+from roundel.protocols.citations import read_citations
 
 with needs_extra("a2a"):
     from a2a import types
@@ -44,6 +46,7 @@ class TaskReader:
         self._texts: dict[str, list[str]] = {}  # by artifact: what the current message has of it
         self._media: dict[str, list[Media]] = {}
         self._cut_short: str | None = None
+        self._citations: dict[str, object] = {}
         self.messages: list[Message] = []
         self.task_id = self.context_id = ""
         self.status = types.TaskStatus()
@@ -121,6 +124,7 @@ class TaskReader:
         if artifact.HasField("metadata"):
             marks = MessageToDict(artifact.metadata)
             self._cut_short = marks["cutShort"] if marks.get("cutShort") in ("length", "refusal") else None
+            self._citations[id] = marks.get("citations")
             if marks.get("interim"):
                 self._close_message()
 
@@ -128,13 +132,22 @@ class TaskReader:
         text = _BETWEEN_ARTIFACTS.join(map("".join, self._texts.values()))
         media = [each for found in self._media.values() for each in found]
         if text or media:
-            content = [Text(text), *media] if media else text
-            message = Message("assistant", content, self._message_id, cut_short=self._cut_short)  # type: ignore[arg-type]
+            content: str | list[Text | Media] = [Text(text), *media] if media else text
+            cut_short: Any = self._cut_short
+            message = Message("assistant", content, self._message_id, cut_short=cut_short, citations=self._cited())
             self.messages.append(message)
             self._emit(MessageDone(message))
         self._texts = {}
         self._media = {}
         self._message_id = new_id()
+
+    def _cited(self) -> tuple[Citation, ...]:
+        citations: list[Citation] = []
+        offset = 0
+        for id, pieces in self._texts.items():
+            citations += read_citations(self._citations.pop(id, None), offset)
+            offset += sum(map(len, pieces)) + len(_BETWEEN_ARTIFACTS)
+        return tuple(citations)
 
     def _report(self, message: types.Message) -> None:
         if text := _content(message.parts)[0]:

@@ -6,14 +6,14 @@ from roundel._util import new_id
 from roundel.chat import updates as u
 from roundel.content.messages import Media, Message
 from roundel.protocols.a2a.messages import write_parts
-from roundel.protocols.agui.messages import Json
+from roundel.protocols.agui.messages import Json, write_marks
 
 
 def write_artifact(message: Message) -> Json | None:
     """An assistant's message as an artifact, if it says anything. What it said before a tool call is `interim`."""
     if message.role != "assistant" or not (parts := write_parts(message.parts)):
         return None
-    marks = {"interim": bool(message.tool_calls), "cutShort": message.cut_short}
+    marks = {"interim": bool(message.tool_calls), **write_marks(message)}
     metadata = {name: value for name, value in marks.items() if value}
     return {"artifactId": message.id, "parts": parts} | ({"metadata": metadata} if metadata else {})
 

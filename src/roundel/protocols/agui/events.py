@@ -17,6 +17,7 @@ from roundel.protocols.agui.messages import (
     result_content,
     write_event,
     write_interrupt,
+    write_marks,
     write_messages,
     write_usage,
 )
@@ -146,7 +147,7 @@ class EventWriter:
         if speaker.reasoning == reasoning_id(message.id):
             self._close_reasoning(speaker)
         if message.id in speaker.texts:
-            self._close_text(message.id, speaker, message.cut_short)
+            self._close_text(message.id, speaker, write_marks(message))
         for call in message.tool_calls:
             if speaker.calls.get(call.id) is False:
                 self._on_arguments(u.CallDelta(call.id, call.arguments_json), speaker)
@@ -217,9 +218,9 @@ class EventWriter:
             self._event({"type": "REASONING_MESSAGE_END", "messageId": id}, speaker)
             self._event({"type": "REASONING_END", "messageId": id}, speaker)
 
-    def _close_text(self, id: str, speaker: _Speaker, cut_short: str | None = None) -> None:
+    def _close_text(self, id: str, speaker: _Speaker, marks: Json | None = None) -> None:
         del speaker.texts[id]
-        marked = {"metadata": {"cutShort": cut_short}} if cut_short and not self._legacy else {}
+        marked = {"metadata": marks} if marks and not self._legacy else {}
         self._event({"type": "TEXT_MESSAGE_END", "messageId": id, **marked}, speaker)
 
     def _close_call(self, id: str, speaker: _Speaker) -> None:

@@ -10,6 +10,7 @@ from roundel.content.approvals import Answer, Approval
 from roundel.content.messages import Event, Media, MediaKind, Message, Reasoning, Text, ToolResult
 from roundel.content.pairing import results_by_call
 from roundel.content.usage import Usage
+from roundel.protocols.citations import write_citations
 from roundel.sessions.session import Session
 
 Json = dict[str, Any]
@@ -149,6 +150,14 @@ def write_event(event: Event) -> Json:
     return {"activityType": "event", "content": {"name": event.name, "data": event.data}}
 
 
+def write_marks(message: Message) -> Json:
+    """The metadata of an assistant's message."""
+    marks: Json = {"cutShort": message.cut_short} if message.cut_short else {}
+    if message.citations:
+        marks["citations"] = write_citations(message.citations)
+    return marks
+
+
 def _write_assistant(message: Message) -> list[Json]:
     written: Json = {"id": message.id, "role": "assistant"}
     if text := message.text:
@@ -160,8 +169,8 @@ def _write_assistant(message: Message) -> list[Json]:
         ]
     if message.author:
         written["name"] = message.author
-    if message.cut_short:
-        written["metadata"] = {"cutShort": message.cut_short}
+    if marks := write_marks(message):
+        written["metadata"] = marks
     if thinking := "".join([part.text for part in message.parts if type(part) is Reasoning]):
         return [{"id": reasoning_id(message.id), "role": "reasoning", "content": thinking}, written]
     return [written]

@@ -17,6 +17,7 @@ from roundel.chat.exchange import Request
 from roundel.content.messages import FinishReason, Media, Message, Text, ToolResult
 from roundel.protocols.agui.incoming import ListedCall, ListedMessage, log
 from roundel.protocols.agui.messages import InputPart, Json, read_part
+from roundel.protocols.citations import read_citations
 
 _NO_HISTORY = Request(())
 _KNOWN_PARTS = ("text", "image", "audio", "video", "document", "binary")
@@ -158,6 +159,8 @@ class Speaker:
         while len(self.replies) > keep and not self.replies[0].open_items:
             reply = self.replies.pop(0)
             self._final.update(reply.calls, [reply.id, reply.origin["id"]] if reply.id else [])
+            for citation in read_citations(reply.origin.get("metadata", {}).get("citations")):
+                reply.builder.cite(citation)
             for message in reply.builder.finish(reply.cut_short).messages:
                 self._done(message)
 

@@ -12,7 +12,7 @@ from roundel.chat.exchange import Response
 from roundel.chat.options import ToolSpec
 from roundel.chat.output import OutputFormat
 from roundel.chat.updates import MessageDone, TextDelta, Update
-from roundel.content.messages import Media, MediaKind, Message, Text, ToolCall, ToolResult
+from roundel.content.messages import Citation, Media, MediaKind, Message, Text, ToolCall, ToolResult
 from roundel.errors import RequestError
 from roundel.sessions.runs import Ending
 from roundel.tools.tool import VALID_NAME
@@ -266,7 +266,7 @@ class AnswerWriter(ABC):
         self._frames: list[bytes] = []
         self._speaking: str | None = None
         self._waiting: dict[str, list[str]] = {}  # messages that began while another was being written
-        self._done: set[str] = set()
+        self._done: dict[str, Sequence[Citation]] = {}
         self._spoke = self._ended = False
 
     def take_frames(self) -> list[bytes]:
@@ -289,7 +289,7 @@ class AnswerWriter(ABC):
     def _delta(self, text: str) -> None:
         """Write more of it."""
 
-    def _close(self, *, whole: bool) -> None:
+    def _close(self, citations: Sequence[Citation], *, whole: bool) -> None:
         """End it."""
 
     def emit(self, update: Update) -> None:
@@ -301,10 +301,10 @@ class AnswerWriter(ABC):
                 self._advance()
         elif type(update) is MessageDone:
             if update.message.id == self._speaking:
-                self._stop(whole=not update.message.cut_short)
+                self._stop(update.message.citations, whole=not update.message.cut_short)
                 self._advance()
             elif update.message.id in self._waiting:
-                self._done.add(update.message.id)
+                self._done[update.message.id] = update.message.citations
 
     def _finish_text(self, response: Response[Any] | None) -> None:
         if response and not self._spoke:
@@ -313,7 +313,7 @@ class AnswerWriter(ABC):
                 self.emit(TextDelta(answer.id, answer.text))
                 self.emit(MessageDone(answer))
         while self._speaking:
-            self._stop(whole=False)
+            self._stop((), whole=False)
             self._advance()
         self._ended = True
 
@@ -324,8 +324,8 @@ class AnswerWriter(ABC):
             self._spoke = True
             self._delta("".join(self._waiting.pop(id)))
             if id in self._done:
-                self._stop(whole=True)
+                self._stop(self._done[id], whole=True)
 
-    def _stop(self, *, whole: bool) -> None:
-        self._close(whole=whole)
+    def _stop(self, citations: Sequence[Citation], *, whole: bool) -> None:
+        self._close(citations, whole=whole)
         self._speaking = None

@@ -8,9 +8,10 @@ from msgspec import Meta, Struct, json
 
 from roundel.chat.exchange import Response
 from roundel.chat.options import ChatOptions
-from roundel.content.messages import Message, Part, Text, ToolCall
+from roundel.content.messages import Citation, Message, Part, Text, ToolCall
 from roundel.protocols.openai import server as shared
 from roundel.protocols.openai.server import Admit, AnswerWriter, Json
+from roundel.protocols.openai.server_citations import chat_annotation
 from roundel.sessions.runs import Ending
 
 _encode = json.Encoder().encode
@@ -116,6 +117,9 @@ def completion(response: Response[Any]) -> Json:
     message: Json = {"role": "assistant", "content": response.text or (None if calls else ""), "refusal": None}
     if calls:
         message["tool_calls"] = [_write_call(call) for call in calls]
+    answer = next((m for m in reversed(response.messages) if m.role == "assistant" and m.text), None)
+    if answer and answer.citations and response.text:
+        message["annotations"] = [chat_annotation(each) for each in answer.citations]
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(response, calls)}
     return {"choices": [choice], "usage": _write_usage(response)}
 
@@ -127,6 +131,9 @@ class ChunkWriter(AnswerWriter):
         super().__init__()
         self._head, self._usage = head | {"usage": None} if usage else head, usage
         self._before = b'data: %b,"choices":[{"index":0,"delta":' % _encode(self._head)[:-1]
+        self._length = 0  # of the text so far
+        self._opened_at = 0
+        self._annotations: list[Json] = []
 
     def start(self, extra: Json) -> None:
         choice = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
@@ -137,6 +144,8 @@ class ChunkWriter(AnswerWriter):
             self._finish_text(None)
             return self._send(b"data: %b\n\n" % _encode({"error": shared.ending_error(ending)[1]}))
         self._finish_text(response)
+        if self._annotations:  # all at once, since the official SDK cannot join two lists of them
+            self._chunk({"annotations": self._annotations})
         calls = response.tool_calls
         for index, call in enumerate(calls):
             self._chunk({"tool_calls": [{"index": index, **_write_call(call)}]})
@@ -148,8 +157,13 @@ class ChunkWriter(AnswerWriter):
     def _open(self, message_id: str) -> None:
         if self._spoke:  # a completion is one message, and an agent may say several
             self._delta("\n\n")
+        self._opened_at = self._length
+
+    def _close(self, citations: Sequence[Citation], *, whole: bool) -> None:
+        self._annotations += [chat_annotation(each, self._opened_at) for each in citations]
 
     def _delta(self, text: str) -> None:
+        self._length += len(text)
         self._send(b'%b{"content":%b},"finish_reason":null}]}\n\n' % (self._before, _encode(text)))
 
     def _chunk(self, delta: Json, finish: str | None = None) -> None:

@@ -1,13 +1,16 @@
 """Writes a run as a Responses API object, and as the events that build it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import json
 
 from roundel.chat.exchange import Response
 from roundel.content.approvals import Approval
+from roundel.content.messages import Citation
 from roundel.content.usage import Usage
 from roundel.protocols.openai.server import AnswerWriter, Json, ending_error
+from roundel.protocols.openai.server_citations import response_annotation
 from roundel.sessions.runs import Ending
 
 _encode = json.Encoder().encode
@@ -94,7 +97,7 @@ class ResponseWriter(AnswerWriter):
         if item["type"] == "message":
             self._open(item["id"].removeprefix("msg_"))
             self._delta(item["content"][0]["text"])
-            return self._close(whole=item["status"] == "completed")
+            return self._close_with(item["content"][0]["annotations"], whole=item["status"] == "completed")
         place = {"item_id": item["id"], "output_index": len(self._output)}
         if item["type"] == "function_call":
             self._add(item | {"status": "in_progress", "arguments": ""})
@@ -117,8 +120,14 @@ class ResponseWriter(AnswerWriter):
             self._send(_DELTA % (self._sequence, self._place_json, _encode(text)))
             self._sequence += 1
 
-    def _close(self, *, whole: bool) -> None:
-        part = _text_part("".join(self._said))
+    def _close(self, citations: Sequence[Citation], *, whole: bool) -> None:
+        self._close_with([response_annotation(each) for each in citations], whole=whole)
+
+    def _close_with(self, annotations: list[Json], *, whole: bool) -> None:
+        for index, annotation in enumerate(annotations):
+            added = {**self._place, "annotation_index": index, "annotation": annotation}
+            self._event("response.output_text.annotation.added", added)
+        part = _text_part("".join(self._said)) | {"annotations": annotations}
         self._event("response.output_text.done", {**self._place, "text": part["text"], "logprobs": []})
         self._event("response.content_part.done", {**self._place, "part": part})
         self._complete(self._message("completed" if whole else "incomplete", [part]))

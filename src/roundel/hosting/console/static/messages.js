@@ -2,6 +2,7 @@
 import { arrange, button, fill, h, keyed, onChange } from "./dom.js";
 import { icon, iconButton } from "./icons.js";
 import { mediaView } from "./media.js";
+import { sourcesView } from "./sources.js";
 import { toolCard } from "./tool-card.js";
 import { isEvent, mediaOf, textOf } from "./transcript.js";
 
@@ -76,7 +77,9 @@ function userView({ conversation }) {
 function assistantView(context) {
   const { conversation } = context;
   const [text, calls, footer] = [context.markdown.view(), h("div.calls"), h("div.actions")];
-  const element = h("article.message.assistant", { "aria-label": "Agent" }, text.element, calls, footer);
+  const sources = sourcesView();
+  const parts = [text.element, sources.element, calls, footer];
+  const element = h("article.message.assistant", { "aria-label": "Agent" }, parts);
   const cards = keyed();
 
   const drawFooter = onChange((settled, question, hasText, cutShort) => {
@@ -94,6 +97,7 @@ function assistantView(context) {
   const update = (message, { transcript, question, last, endsTurn }) => {
     text.show(message.content ?? "");
     text.element.hidden = !message.content;
+    sources.update(message.metadata?.citations);
     const made = message.toolCalls ?? [];
     const drawn = cards(made.map(({ id }) => [id, () => toolCard(conversation, () => messageList(context))]));
     drawn.forEach((card, index) => card.update(made[index], transcript.results.get(made[index].id)));
