@@ -27,6 +27,17 @@ class ToolError(RoundelError):
     """Raise this in a tool to tell the model what went wrong. No other exception's text reaches it."""
 
 
+class Blocked(ToolError):
+    """Raise this in a `Guard`'s check to stop the text. `words` are shown to the user in its place."""
+
+    code = "blocked"
+    status = 400
+
+    def __init__(self, words: str) -> None:
+        super().__init__(words)
+        self.words = self.public = words
+
+
 class OutputError(RoundelError):
     """The model's answer never matched the requested type."""
 

@@ -217,7 +217,9 @@ class Responses(HttpDriver):
         text = "".join(event["delta"] for event in events if event["type"] == "response.output_text.delta")
         approvals = [item["id"] for item in response["output"] if item["type"] == "mcp_approval_request"]
         self._asked_by |= dict.fromkeys(approvals, response["id"])
-        status = {"completed": "finished", "failed": "failed", "cancelled": "stopped"}[response["status"]]
+        status = {"completed": "finished", "incomplete": "finished", "failed": "failed", "cancelled": "stopped"}[
+            response["status"]
+        ]
         return Reply("paused" if approvals else status, text, approvals, events)
 
     async def cancel(self):

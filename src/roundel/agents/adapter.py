@@ -14,6 +14,7 @@ from roundel.chat.ambient import current_run
 from roundel.chat.client import AGENT_PROVIDER, ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
+from roundel.chat.responder import BaseGuard
 from roundel.chat.updates import Emit, Update, discard
 from roundel.content.messages import Message
 from roundel.errors import UsageError
@@ -61,6 +62,10 @@ class AgentClient(ChatClient):
     @property
     def info(self) -> ClientInfo:
         return ClientInfo(AGENT_PROVIDER, self.agent.name, self._id)
+
+    @property
+    def guards(self) -> tuple[BaseGuard, ...]:
+        return self.agent.guards
 
     def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         if key is None and isinstance(self, service_type) and issubclass(service_type, ChatClient):

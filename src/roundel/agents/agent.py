@@ -12,7 +12,7 @@ from roundel.agents.turn import TurnTaker, as_new_turn, pass_on, take_turn
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import Value
-from roundel.chat.responder import Handler, Layer, make_request
+from roundel.chat.responder import BaseGuard, Handler, Layer, make_request
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
 from roundel.content.approvals import Answer
@@ -115,6 +115,10 @@ class DelegatingAgent(Agent):
     def reads_all_history(self) -> bool:
         return self.inner.reads_all_history
 
+    @property
+    def guards(self) -> tuple[BaseGuard, ...]:
+        return self.inner.guards
+
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         return await pass_on(self.inner, request.session, request, emit)
 
@@ -130,6 +134,10 @@ class LayeredAgent(DelegatingAgent):
     def __init__(self, inner: Agent, middleware: Handler) -> None:
         super().__init__(inner)
         self.layer = Layer(middleware, inner)
+
+    @property
+    def guards(self) -> tuple[BaseGuard, ...]:
+        return self.layer.guards
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         return await self.layer.respond(request, emit, partial(pass_on, self.inner, request.session))

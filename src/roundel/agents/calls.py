@@ -10,6 +10,7 @@ from roundel._util import new_id, uninterrupted
 from roundel.agents import ledger
 from roundel.agents.open_calls import OPEN_CALLS, KeyedCall, OpenCall
 from roundel.chat.exchange import Request
+from roundel.chat.guards import arguments_for_tool
 from roundel.chat.options import ToolSpec
 from roundel.chat.updates import Emit, MessageDone
 from roundel.content.approvals import Answer, Approval
@@ -176,7 +177,7 @@ class Calls:
                 raise ToolError(f"There is no tool named {call.name!r}.")
             if call.unparsed is not None or isinstance(tool, ToolSpec):
                 raise ToolError("The arguments were not a complete JSON object. Call the tool again.")
-            return tool, tool.validate(call.arguments)
+            return tool, tool.validate(arguments_for_tool(call))
         except Exception as error:
             self._finish(keyed, from_exception(call, error, consequential=False))
             return None

@@ -8,7 +8,9 @@ from roundel.agents.agent import Agent
 from roundel.agents.loop import Loop
 from roundel.chat.client import ChatClient
 from roundel.chat.exchange import Request, Response
+from roundel.chat.guards import inside
 from roundel.chat.options import ChatOptions
+from roundel.chat.responder import BaseGuard
 from roundel.chat.updates import Emit
 from roundel.errors import UsageError
 from roundel.sessions.turn import Stage
@@ -53,7 +55,15 @@ class ChatAgent(Agent):
     def reads_all_history(self) -> bool:
         return False
 
+    @property
+    def guards(self) -> tuple[BaseGuard, ...]:
+        return self.client.guards
+
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        # The client's guards go around the whole run, or its input would be stored before they had seen it.
+        return await inside(self.guards, self._loop)(request, emit)
+
+    async def _loop(self, request: Request, emit: Emit) -> Response[Any]:
         options = self.options.merge(request.options)
         return await Loop(self.client, options, request, emit).run(self.max_model_calls)
 

@@ -9,9 +9,11 @@ from msgspec import Struct, structs
 
 from roundel._util import new_id
 from roundel.agents import resumes
-from roundel.chat.ambient import holding, is_held
+from roundel.agents.stopped import StoppedInput
+from roundel.chat.ambient import current_context, holding, is_held
 from roundel.chat.announcer import Announcer, checked
 from roundel.chat.exchange import Request, Response
+from roundel.chat.guards import redacting
 from roundel.chat.output import respond_typed
 from roundel.chat.responder import Responder, respond_announced
 from roundel.chat.updates import Emit, TextDelta, Update, discard
@@ -48,7 +50,7 @@ class TurnTaker(Responder):
     @property
     def has_middleware(self) -> bool:
         """Whether its input may be changed or stopped before it is stored."""
-        return False
+        return bool(self.guards)
 
     @property
     def reads_all_history(self) -> bool:
@@ -76,7 +78,7 @@ async def take_turn(
     if session is None:
         if request.resume:
             raise UsageError("resume needs the session of the run that paused. Pass the same Session to both runs.")
-        send = partial(respond_announced, agent.respond, emit=emit)
+        send = partial(respond_announced, redacting(agent.guards, agent.respond), emit=emit)
         return await respond_typed(send, request, output, output_retries)
     if session.turn and is_held(session.turn):  # called from inside the run that has this session
         if session.in_tool_loop:
@@ -114,27 +116,44 @@ async def _resumed(
 async def _recorded(agent: TurnTaker, session: Session, emit: Emit, request: Request) -> Response[Any]:
     """Run the agent, and leave in the session what came through its middleware."""
     outer = session.turn
+    stopped = StoppedInput(session, agent.name, request) if session.parent and agent.has_middleware else None
+    if stopped:
+        request = stopped.left_out()
     turn = session.turn = Turn(session.history, request.messages, partial(keep_aside, session), session.on_input)
     announcer = Announcer(emit, turn.come_out)
     try:
         with holding(turn):
-            turn.arrive(request.messages, agent.stage)
-            response = checked(await agent.respond(request, announcer.emit), agent)
+            if agent.guards or current_context().watches:
+                turn.arrive(request.messages, Stage.IN_MIDDLEWARE)
+                respond = redacting(agent.guards, partial(_after_redaction, agent, turn))
+            else:
+                turn.arrive(request.messages, agent.stage)
+                respond = agent.respond
+            response = checked(await respond(request, announcer.emit), agent)
         announcer.announce(response.messages)
     except BaseException as error:
         was_cancelled = isinstance(error, asyncio.CancelledError)
         if was_cancelled and turn.stage is Stage.WITH_AGENT:
             announcer.announce(announcer.unfinished())  # the user has seen this text, so it is kept, and marked
+        if stopped and not was_cancelled:
+            stopped.note(was_stopped=turn.stage is Stage.IN_MIDDLEWARE)
         turn.break_off(was_cancelled=was_cancelled)
         raise
     else:
         by_middleware = turn.stage is Stage.IN_MIDDLEWARE
+        if stopped and not response.approvals:
+            stopped.note(was_stopped=by_middleware)
         turn.end(response.messages, is_asking=bool(response.approvals), has_middleware=agent.has_middleware)
         return _with_open_approvals(session, request, response, by_middleware=by_middleware)
     finally:
         session.turn = outer
         session.contents.erases |= turn.replaced_saved_output
         session.contents.showed_replaced_output |= turn.showed_replaced_output
+
+
+async def _after_redaction(agent: TurnTaker, turn: Turn, request: Request, emit: Emit) -> Response[Any]:
+    turn.arrive(request.messages, agent.stage)
+    return checked(await agent.respond(request, emit), agent)
 
 
 def _with_open_approvals(

@@ -15,6 +15,7 @@ from msgspec import Struct, structs
 from roundel._util import Class
 from roundel.chat.responder import Handler
 from roundel.chat.shares import Capacity, Permit, Shares
+from roundel.chat.watch import Watch
 from roundel.content.caller import Caller
 from roundel.content.usage import Usage
 from roundel.sessions.rows import SessionKey
@@ -70,12 +71,15 @@ class RunContext(Struct, frozen=True):
 
     `model_middleware` goes around each model call, outermost first, and `meters` are told what each one used. `held`
     is what enclosing calls hold, such as a session or a limiter's slot: waiting for one of those would never end.
+    `watches` are the run's guards. While a guard's judge `is_judging`, prompts hold text that must not be recorded.
     """
 
     run: HostedRun | None = None
     model_middleware: tuple[Handler, ...] = ()
     meters: tuple[Callable[[Usage], None], ...] = ()
     held: tuple[object, ...] = ()
+    watches: tuple[Watch, ...] = ()
+    is_judging: bool = False
 
 
 _OUTSIDE = RunContext()

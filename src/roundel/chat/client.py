@@ -11,10 +11,11 @@ from roundel._util import Class, run_blocking
 from roundel.chat.ambient import current_context
 from roundel.chat.announcer import checked
 from roundel.chat.exchange import Request, Response
+from roundel.chat.guards import inside
 from roundel.chat.metering import metered_call
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import Value, respond_typed
-from roundel.chat.responder import Handler, Layer, Responder, make_request, respond_announced
+from roundel.chat.responder import BaseGuard, Handler, Layer, Respond, Responder, make_request, respond_announced
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
 from roundel.content.approvals import Answer
@@ -118,7 +119,21 @@ def for_this_run(client: ChatClient) -> ChatClient:
 
 
 async def call_model(client: ChatClient, request: Request, emit: Emit) -> Response[Any]:
-    """A client's `respond`, counted by the run's meters if this is where the request leaves for a model."""
+    """A client's `respond`, inside its own guards and the run's."""
+    watches = current_context().watches
+    if not watches and not client.guards:
+        return await _call_counted(client, request, emit)
+    respond: Respond = partial(_call_counted, client)
+    if client.info.provider != AGENT_PROVIDER:
+        for watch in watches:
+            respond = partial(watch.model_call, call_next=respond)
+    at_work = [watch.guard for watch in watches]
+    first = [guard for guard in client.guards if guard.acts_first and guard not in at_work]
+    return await inside(first, respond)(request, emit)
+
+
+async def _call_counted(client: ChatClient, request: Request, emit: Emit) -> Response[Any]:
+    """Counted by the run's meters if this is where the request leaves for a model."""
     if type(client) is LayeredClient or not current_context().meters:
         return checked(await client.respond(request, emit), client)
     info = client.info
@@ -139,6 +154,10 @@ class DelegatingChatClient(ChatClient):
     def info(self) -> ClientInfo:
         return self.inner.info
 
+    @property
+    def guards(self) -> tuple[BaseGuard, ...]:
+        return self.inner.guards
+
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         return await call_model(self.inner, request, emit)
 
@@ -156,6 +175,10 @@ class LayeredClient(DelegatingChatClient):
         super().__init__(inner)
         self.layer = Layer(middleware, inner)
         self._call_inner = partial(call_model, inner)
+
+    @property
+    def guards(self) -> tuple[BaseGuard, ...]:
+        return self.layer.guards
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         return await self.layer.respond(request, emit, self._call_inner)

@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from roundel.chat.exchange import Response
-from roundel.content.messages import FinishReason
+from roundel.content.messages import FinishReason, Message
+from roundel.errors import Blocked
 
 # Servers that do not parse a model's thinking leave it at the start of the text. One that was cut off has no end tag.
 _THINKING = re.compile(r"\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
@@ -49,6 +50,23 @@ def outcome_of(response: Response[Any]) -> Outcome:
     if response.finish_reason == "empty" or not text.strip():
         return Outcome("", "empty")
     return Outcome(text, "stop")
+
+
+def blocked_reply(words: str) -> Message:
+    """What the user is told in place of text that a guard stopped."""
+    return Message("assistant", words, cut_short="refusal", metadata={"blocked": True})
+
+
+def was_blocked(response: Response[Any]) -> bool:
+    """Whether a guard stopped the run's input or its output."""
+    last = response.messages[-1] if response.messages else None
+    return bool(last and last.cut_short == "refusal" and last.metadata and last.metadata.get("blocked"))
+
+
+def raise_if_blocked(response: Response[Any]) -> None:
+    """For code that needs an answer, and must not take a guard's words for one."""
+    if was_blocked(response):
+        raise Blocked(response.messages[-1].text)
 
 
 def _without_thinking(text: str) -> str:

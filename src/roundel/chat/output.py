@@ -9,7 +9,7 @@ from msgspec import Struct
 from typing_extensions import TypeVar
 
 from roundel.chat.exchange import Request, Response
-from roundel.chat.outcome import outcome_of
+from roundel.chat.outcome import outcome_of, raise_if_blocked
 from roundel.content.messages import Message
 from roundel.content.usage import Usage
 from roundel.errors import OutputError, UsageError
@@ -99,6 +99,7 @@ async def respond_typed(
         if outcome.reason in ("approval", "tool_calls"):
             return response
         if outcome.reason in ("refusal", "length"):
+            raise_if_blocked(response)
             raise OutputError(f"The model did not finish its answer ({outcome.reason}): {outcome.text[:200]}")
         try:
             value = output.adapter.validate_json(_json_in(outcome.text))

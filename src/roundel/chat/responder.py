@@ -12,6 +12,7 @@ from roundel.chat.updates import Emit, discard
 from roundel.content.approvals import Answer
 from roundel.content.messages import Messages, to_messages
 from roundel.errors import UsageError
+from roundel.sessions.session import Session
 
 T = TypeVar("T")
 Respond: TypeAlias = Callable[[Request, Emit], Awaitable[Response[Any]]]
@@ -29,6 +30,11 @@ class Responder(ABC):
 
         Streaming is optional: messages that were only returned are emitted afterwards.
         """
+
+    @property
+    def guards(self) -> "tuple[BaseGuard, ...]":
+        """The guards among its middleware and that of all that it wraps, outermost first."""
+        return ()
 
     def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         """This object, or one that it wraps, of the given type."""
@@ -71,15 +77,37 @@ class Middleware(ABC):
         return self if isinstance(self, service_type) else None
 
 
+class BaseGuard(Middleware):
+    """Middleware that the rest of a run must know of, since text is stored and traced in places that it does not wrap.
+
+    One that `acts_first` is also put around all the middleware that is outside it.
+    """
+
+    acts_first = False
+
+    @property
+    def may_stop_input(self) -> bool:
+        return False
+
+    @abstractmethod
+    async def admit(self, request: Request) -> Request:
+        """The request as it may be stored before its run begins."""
+
+    def admit_data(self, data: T, session: Session | None) -> T:
+        """Likewise, plain data that comes with it."""
+        return data
+
+
 class Layer:
     """One middleware around one target."""
 
-    __slots__ = ("_handler", "middleware")
+    __slots__ = ("_handler", "guards", "middleware")
 
     def __init__(self, middleware: Handler, target: Responder) -> None:
         if isinstance(middleware, type) or not callable(middleware):
             raise UsageError(f"use() takes middleware objects or async functions, not {middleware!r}.")
         self.middleware = middleware
+        self.guards = (middleware, *target.guards) if isinstance(middleware, BaseGuard) else target.guards
         self._handler = middleware.bind(target) if isinstance(middleware, Middleware) else middleware
 
     async def respond(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:

@@ -11,14 +11,17 @@ if TYPE_CHECKING:
     from roundel.middleware.compaction import Summarize, Window
     from roundel.middleware.context import Context, ContextProviders, ToolHooks
     from roundel.middleware.fallback import Fallback
+    from roundel.middleware.guard import Blocked, Guard, guarded
     from roundel.middleware.limits import ConcurrencyLimit, MemoryRates, RateLimit, RateLimitError, RateStore
     from roundel.middleware.logs import Logging
+    from roundel.middleware.redact import Redact
     from roundel.middleware.redis import RedisBudgets as RedisBudgets
     from roundel.middleware.redis import RedisCache as RedisCache
     from roundel.middleware.redis import RedisRates as RedisRates
     from roundel.middleware.telemetry import Telemetry
 
 __all__ = [
+    "Blocked",
     "BudgetError",
     "BudgetStore",
     "Cache",
@@ -27,6 +30,7 @@ __all__ = [
     "Context",
     "ContextProviders",
     "Fallback",
+    "Guard",
     "Logging",
     "MemoryBudgets",
     "MemoryCache",
@@ -34,12 +38,14 @@ __all__ = [
     "RateLimit",
     "RateLimitError",
     "RateStore",
+    "Redact",
     "SqliteCache",
     "Summarize",
     "Telemetry",
     "TokenBudget",
     "ToolHooks",
     "Window",
+    "guarded",
 ]
 _MODULES = {
     "budget": ("BudgetError", "BudgetStore", "MemoryBudgets", "TokenBudget"),
@@ -48,8 +54,10 @@ _MODULES = {
     "compaction": ("Summarize", "Window"),
     "context": ("Context", "ContextProviders", "ToolHooks"),
     "fallback": ("Fallback",),
+    "guard": ("Blocked", "Guard", "guarded"),
     "limits": ("ConcurrencyLimit", "MemoryRates", "RateLimit", "RateLimitError", "RateStore"),
     "logs": ("Logging",),
+    "redact": ("Redact",),
     "redis": ("RedisBudgets", "RedisCache", "RedisRates"),  # not in __all__: a star import would need the extra
     "telemetry": ("Telemetry",),
 }

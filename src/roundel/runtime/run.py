@@ -24,6 +24,7 @@ from roundel.runtime.erasure import unname_if_erased
 from roundel.runtime.failures import failed
 from roundel.runtime.feed import Feed
 from roundel.runtime.follow import Follower
+from roundel.runtime.guarding import as_queued, with_guarded_data
 from roundel.runtime.handover import HANDOVER, Handover, Queue
 from roundel.runtime.leases import Place, Stop
 from roundel.runtime.order import Order
@@ -123,6 +124,8 @@ class Run:
         self, agent: Agent, order: Order, options: ChatOptions = NO_OPTIONS, *, output: Any = None, retries: int = 0
     ) -> None:
         """Take an order. A durable run is queued, and from then on comes to an end whatever becomes of this process."""
+        if agent.guards:
+            order = with_guarded_data(order, agent.guards, self.hosted)
         self._agent, self._order, self._options, self._output = agent, order, options, (output, retries)
         self._goes_on = self.record is not None
         if self._queue and self._place.store:
@@ -137,6 +140,9 @@ class Run:
         given = order.props if isinstance(order.props, dict) else {}
         order = structs.replace(order, props={name: given[name] for name in queue.props if name in given} or None)
         options = self._options.replace(response_format=self._output[0]) if self._output[0] else self._options
+        if self._agent and self._agent.guards:
+            bill = Bill(self._runtime, self.hosted, self.lease.token)
+            order, options = await as_queued(order, options, self._agent.guards, self.hosted, bill)
         # The job goes first: one without a run does nothing, but a run without a job would hold its thread for ever.
         job = await queue.add(self.lease, self.hosted.caller)
         session.write(HANDOVER, Handover.of(job, order, options))
@@ -292,7 +298,7 @@ class Run:
         self.state = State.WORKING
         emit = discard if self.feed.closed else self.feed.emit
         try:
-            with within(run=hosted, meters=(bill.add,), model_middleware=(), held=()):
+            with within(run=hosted, meters=(bill.add,), model_middleware=(), held=(), watches=(), is_judging=False):
                 response = await take_turn(agent, request, emit, *self._output)
         finally:
             self._task, self.state = None, State.ENDING

@@ -48,6 +48,11 @@ class Turn:
         self._produced: dict[str, int] = {}  # positions by id
         self._came_out: dict[str, Message] = {}
 
+    @property
+    def input(self) -> Sequence[Message]:
+        """The input, as far in as it has come."""
+        return self._received
+
     def arrive(self, messages: Sequence[Message] | None, stage: Stage) -> None:
         """The input has come one layer further in. `messages` is None if it went on without this session."""
         if self.stage is Stage.STORED:

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias, TypedDict
 
+from roundel.chat.ambient import current_context
 from roundel.chat.options import Offer, ToolSpec
 from roundel.errors import UsageError
 from roundel.tools.context import ToolContext
@@ -96,9 +97,9 @@ class Tool(Offer, ABC):
 
     async def run(self, arguments: Arguments, ctx: ToolContext) -> Any:
         """`invoke`, inside the run's hooks and this tool's time-out."""
-        call_next: Callable[[], Awaitable[Any]] = functools.partial(self.invoke, arguments, ctx)
+        call_next = _watched(ctx, functools.partial(self.invoke, arguments, ctx))
         for hook in reversed(ctx.hooks):
-            call_next = functools.partial(hook, ctx, call_next)
+            call_next = _watched(ctx, functools.partial(hook, ctx, call_next))
         try:
             async with asyncio.timeout(self.timeout) as deadline:
                 ctx.deadline = deadline
@@ -110,6 +111,13 @@ class Tool(Offer, ABC):
             raise RuntimeError("Something that the tool awaited was cancelled.") from error
         except SystemExit as error:  # from argparse or click, say. In a task it would stop the whole event loop.
             raise RuntimeError("The tool tried to exit the process.") from error
+
+
+def _watched(ctx: ToolContext, call: Callable[[], Awaitable[Any]]) -> Callable[[], Awaitable[Any]]:
+    """Inside the run's guards, so that no hook is given what they would stop."""
+    for watch in current_context().watches:
+        call = functools.partial(watch.tool_call, ctx.call, call)
+    return call
 
 
 class ToolSettings(TypedDict, total=False):

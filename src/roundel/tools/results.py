@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from roundel.chat.guards import redacted
 from roundel.content.messages import Media, Text, ToolCall, ToolResult
 from roundel.errors import ToolError
 from roundel.tools.values import JsonWriter
@@ -41,7 +42,7 @@ def _joined(call: ToolCall, items: Sequence[Any]) -> ToolResult:
 
 def error_result(call: ToolCall, text: str) -> ToolResult:
     """Tells the model that a call gave no result."""
-    return ToolResult(call.id, _storable(text), True)
+    return ToolResult(call.id, redacted(_storable(text)), True)
 
 
 def unknown_outcome(call: ToolCall, cause: str) -> ToolResult:

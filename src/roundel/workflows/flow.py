@@ -17,8 +17,9 @@ from roundel.agents.agent import Agent
 from roundel.agents.children import run_child
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
 from roundel.chat.exchange import Request, Response
+from roundel.chat.guards import redacted
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
-from roundel.chat.outcome import outcome_of
+from roundel.chat.outcome import outcome_of, raise_if_blocked
 from roundel.chat.output import describe_problems, respond_typed
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
 from roundel.content.approvals import Answer, Approval
@@ -324,7 +325,7 @@ class Flow:
 
     def _question(self, key: str, message: str, schema: dict[str, Any] | None, expires_in: float | None) -> Paused:
         expires_at = None if expires_in is None else time.time() + expires_in
-        question = Approval(message=message, schema=schema, expires_at=expires_at)
+        question = Approval(message=redacted(message), schema=schema, expires_at=expires_at)
         session = self._workspace(key)
         session.wait_for([question])
         session.write(_QUESTION, question.id)
@@ -340,6 +341,7 @@ def _step_of(request: Request) -> tuple[Session, str]:
 
 
 def _require_answer(agent: Agent, response: Response[Any]) -> None:
+    raise_if_blocked(response)
     outcome = outcome_of(response)
     if outcome.reason not in ("stop", "empty"):  # a workflow may return None, and a model's empty reply has raised
         raise OutputError(f"Agent '{agent.name}' {outcome.shortfall}: {outcome.text[:200]}")

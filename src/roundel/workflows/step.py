@@ -6,6 +6,7 @@ from typing import Any, Never
 from msgspec import Struct
 
 from roundel.agents.direct import RefusedError
+from roundel.chat.guards import redacted
 from roundel.workflows.checkpoint import StepRecord
 from roundel.workflows.errors import StepError, StepRefusedError
 
@@ -33,7 +34,7 @@ class OpenStep(Struct):
 
     def fail(self, error: Exception) -> None:
         self.cause = error
-        text = str(error).encode(errors="replace").decode()
+        text = redacted(str(error)).encode(errors="replace").decode()
         self.record.error = (type(error).__name__, text)
 
     def result(self) -> bytes:

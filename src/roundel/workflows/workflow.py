@@ -15,13 +15,15 @@ from roundel.agents.agent import Agent
 from roundel.agents.own_options import refuse_options, without_declared_tools
 from roundel.agents.turn import UNDELIVERED, UNFINISHED, for_model
 from roundel.chat.exchange import Request, Response
+from roundel.chat.guards import guarded_message
 from roundel.chat.options import NO_OPTIONS, ChatOptions
+from roundel.chat.outcome import blocked_reply
 from roundel.chat.output import OutputFormat, respond_typed
 from roundel.chat.updates import Emit
 from roundel.content.approvals import Answer
 from roundel.content.messages import Media, Message, Text
 from roundel.content.usage import Usage
-from roundel.errors import OutputError, ProviderError, UsageError
+from roundel.errors import Blocked, OutputError, ProviderError, UsageError
 from roundel.sessions.approvals import Status
 from roundel.sessions.session import Session
 from roundel.sessions.turn import Stage
@@ -142,11 +144,13 @@ class Workflow(Agent):
         try:
             value = await execution.run(self.function(flow))
         except StepError as error:
+            if error.kind == Blocked.__name__:
+                return [blocked_reply(error.message)]
             if isinstance(error.__cause__, ProviderError | OutputError):
                 error.__cause__.add_note(f"In step '{error.step}' of workflow '{self.name}'.")
                 raise error.__cause__ from error.__cause__.__cause__  # a host reports its code
             raise
-        answer = await as_answer(value, request.options.response_format)
+        answer = [await guarded_message(each) for each in await as_answer(value, request.options.response_format)]
         was_spoken = isinstance(value, Message) and value in conversation.replies and answer[0].text == value.text
         stored = conversation.find(value.id) if was_spoken else None
         if stored:

@@ -53,7 +53,7 @@ async def send_message(call: Call, *, detach: bool, streaming: bool) -> Response
         assert run.record
         tasks = tasks.with_run(run.record, is_active=True)
         task = await tasks.write(id, history=wanted.history_length)
-        if task.get("history") and not run.record.output_from:  # its words are not stored yet
+        if task.get("history") and not run.record.output_from and not agent.guards:  # its words are not stored yet
             task["history"][-1]["parts"] = to_builtins([part for part in given.parts if not part.raw])
         if streaming:
             stream = TaskStream(call, id, task, run_id)

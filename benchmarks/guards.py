@@ -1,0 +1,143 @@
+"""What `Redact` adds to a hosted run's CPU, and how its time grows on hostile text. Linux.
+
+    python benchmarks/guards.py [--workloads paced] [--rounds 5] [--most 1.1]
+
+Two uvicorn workers serve the same scoped agent over AG-UI, one of them with every kind of value redacted. Both are
+loaded at the same time, so that a busy machine slows them alike, and the medians are printed.
+"""
+
+import argparse
+import asyncio
+import os
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+
+from drive import WORKLOADS, measure, start_server
+from endpoints import UVICORN, lookup
+
+from roundel import Agent, ChatClient, ReplyBuilder, as_agent
+from roundel.hosting import ApiKeys, Caller, Host
+from roundel.middleware import Redact
+from roundel.providers import OpenAIChat
+
+TEXTS = {
+    "prose": "Your order 1001 has shipped, and should arrive within three days. ",
+    "digits": "1",
+    "groups of four": "4111 ",
+    "cards": "4111 1111 1111 1111, ",
+    "phone starts": "call +1 0",
+    "IBAN starts": "DE89 ",
+    "address starts": "a.",
+    "at signs": "a@a.",
+    "one long key": "sk-",
+    "token starts": "eyJaaaaaaaa.",
+    "key headers": "-----BEGIN PRIVATE KEY-----",
+}
+
+
+def app() -> Host:
+    client = OpenAIChat("gpt-4o-mini", base_url=os.environ["MODEL_URL"], api_key="unused")
+    host = Host(auth=ApiKeys({"bench": Caller(user="ada", tenant="acme")}), store=os.environ["STORE_URL"])
+
+    @host.agent("support", lifetime="scoped")
+    def support(caller: Caller) -> Agent:
+        agent = as_agent(client, name="support", instructions=f"You help {caller.tenant}'s customers.", tools=[lookup])
+        return agent.use(Redact()) if os.environ["REDACT"] else agent
+
+    host.map_agui("/agui", "support")
+    return host
+
+
+def hosted_costs(workloads: list[str], rounds: int, seconds: float) -> dict[str, list[list[float]]]:
+    """For each workload and round, the CPU ms per run without and with `Redact`."""
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        _, model_port = start_server(stack, [sys.executable, "model_server.py"], {})
+        servers = []
+        for redact in ("", "yes"):
+            env = {
+                "MODEL_URL": f"http://127.0.0.1:{model_port}/v1",
+                "STORE_URL": f"sqlite:///{scratch}/threads{redact}.db",
+                "REDACT": redact,
+            }
+            servers.append(start_server(stack, [sys.executable, *UVICORN, "guards:app"], env))
+
+        async def both(workload: str) -> list[float]:
+            load = WORKLOADS[workload]
+            runs = [measure(f"http://127.0.0.1:{port}/agui", pid, load, seconds, 20_000) for pid, port in servers]
+            results = await asyncio.gather(*runs)
+            if errors := [result["error"] for result in results if "error" in result]:
+                raise SystemExit(f"{workload} failed: {errors[0]}")
+            return [result["cpu_ms"] for result in results]
+
+        asyncio.run(both("tools"))  # warm up
+        return {workload: [asyncio.run(both(workload)) for _ in range(rounds)] for workload in workloads}
+
+
+class Echo(ChatClient):
+    """Streams its text four characters at a time."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    async def respond(self, request, emit):
+        builder = ReplyBuilder(request, emit)
+        for start in range(0, len(self.text), 4):
+            builder.text(self.text[start : start + 4])
+        return builder.finish()
+
+
+async def microseconds_a_character(unit: str, size: int, *, streamed: bool) -> float:
+    text = f"{time.time_ns():x}. " + unit * (size // len(unit))  # a text that was seen before is not read again
+    client = Echo(text if streamed else "OK").use(Redact())
+    began = time.process_time()
+    async with client.stream("Go" if streamed else text) as stream:
+        await stream.response()
+    return (time.process_time() - began) * 1e6 / len(text)
+
+
+def print_growth(size: int) -> float:
+    """Returns by how much a character's cost grew at worst, in a text ten times as long."""
+    print(
+        f"{'µs a character':16}",
+        *(f"{f'{how} {each:,}':>16}" for how in ("whole", "streamed") for each in (size, 10 * size)),
+    )
+    worst = 0.0
+    for name, unit in TEXTS.items():
+        costs = []
+        for streamed in (False, True):
+            small, large = (
+                asyncio.run(microseconds_a_character(unit, n, streamed=streamed)) for n in (size, 10 * size)
+            )
+            costs += [small, large]
+            worst = max(worst, large / small)
+        print(f"{name:16}", *(f"{cost:16.2f}" for cost in costs))
+    return worst
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=["paced", "short", "history"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--size", type=int, default=20_000, help="of the hostile texts, or 0 for none")
+    parser.add_argument("--most", type=float, default=1.1, help="exit 1 above this multiple of a paced run's cost")
+    args = parser.parse_args()
+    Redact()  # compiles its patterns
+    growth = print_growth(args.size) if args.size else 1
+    ratios = {}
+    for name, rounds in (hosted_costs(args.workloads, args.rounds, args.seconds) if args.workloads else {}).items():
+        plain, redacted = map(statistics.median, zip(*rounds, strict=True))
+        ratios[name] = statistics.median(with_it / without for without, with_it in rounds)
+        print(f"{name}: {plain:.2f} ms of CPU a run, and {redacted:.2f} with Redact ({ratios[name]:.2f}x)")
+    if ratios.get("paced", 0) > args.most:
+        raise SystemExit(f"Redact makes a paced run cost over {args.most}x as much.")
+    if growth > 3:
+        raise SystemExit("Redact's time grows faster than its text.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""Holds what a run says until a guard's checks have allowed it."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from roundel.chat.announcer import checked, spell_out
+from roundel.chat.exchange import Request, Response
+from roundel.chat.guards import redacted
+from roundel.chat.responder import BaseGuard, Respond
+from roundel.chat.updates import (
+    CallDelta,
+    CallStarted,
+    Custom,
+    Emit,
+    MessageDone,
+    Progress,
+    ReasoningDelta,
+    StateChanged,
+    SubagentUpdate,
+    TextDelta,
+    Update,
+    discard,
+)
+from roundel.chat.watch import Watch
+from roundel.content.messages import Message, ToolCall
+from roundel.errors import Blocked, ToolError
+from roundel.middleware.checks import Check, Checker
+from roundel.middleware.rewriting import texts_in
+from roundel.tools.results import error_result, to_result
+
+_DELTAS = (TextDelta, ReasoningDelta, CallStarted, CallDelta)
+_WITHHELD = "The tool ran, but a guard withheld its result."
+
+
+class OutputWatch(Watch):
+    """One `Guard` in one run. Each text is checked once. Once one is `blocked`, no model or tool is called."""
+
+    def __init__(self, guard: BaseGuard, checks: Sequence[Check], checker: Checker) -> None:
+        super().__init__(guard)
+        self.blocked: Blocked | None = None
+        self._checks = checks
+        self._checker = checker
+        self._allowed: set[str] = set()
+
+    def unchecked(self, texts: Sequence[str]) -> list[str]:
+        return [text for text in texts if text not in self._allowed]
+
+    async def check_texts(self, texts: Sequence[str]) -> None:
+        self._go_on()
+        try:
+            await self._ask(texts)
+        except Blocked as blocked:
+            self.blocked = blocked
+            raise
+
+    async def check(self, message: Message) -> None:
+        await self._ask(texts_in(message))
+
+    async def model_call(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
+        if not self._checks:
+            return await call_next(request, emit)
+        self._go_on()
+        gate = Gate(self, emit)
+        try:
+            response = checked(await call_next(request, emit if emit is discard else gate.emit), call_next)
+            await gate.emptied()
+            texts = [text for message in response.messages for text in texts_in(message)]
+            await self.check_texts([*texts, *(each.message for each in response.approvals if each.message)])
+        except Exception:
+            await gate.emptied()  # what ran before the failure is still shown
+            raise
+        finally:
+            gate.close()
+        return response
+
+    async def tool_call(self, call: ToolCall, call_next: Callable[[], Awaitable[Any]]) -> Any:
+        if not self._checks:
+            return await call_next()
+        self._go_on()
+        try:
+            value = await call_next()
+        except ToolError as error:
+            if str(error) == _WITHHELD or await self._allows(texts_in(f"Error: {error}")):
+                raise
+        else:
+            value = list(value) if isinstance(value, Iterator) else value
+            if await self._allows(texts_in(Message("tool", [to_result(call, value)]))):
+                return value
+        self._allowed.add(error_result(call, f"Error: {_WITHHELD}").content)
+        raise ToolError(_WITHHELD)
+
+    async def _allows(self, texts: Sequence[str]) -> bool:
+        try:
+            await self._ask(texts)
+        except Blocked:
+            return False
+        return True
+
+    async def _ask(self, texts: Sequence[str]) -> None:
+        new = self.unchecked(texts)
+        await self._checker.ask(self._checks, redacted(new))
+        self._allowed.update(new)
+
+    def _go_on(self) -> None:
+        if self.blocked:
+            raise Blocked(self.blocked.words)
+
+
+class Gate:
+    """Lets updates out in their order, each once its text is allowed. A message is spelled out when it is whole."""
+
+    def __init__(self, watch: OutputWatch, emit: Emit) -> None:
+        self._watch = watch
+        self._emit = emit
+        self._waiting: deque[Update] = deque()
+        self._task: asyncio.Task[None] | None = None
+
+    def emit(self, update: Update) -> None:
+        inner = _innermost(update)
+        if isinstance(inner, _DELTAS):
+            return
+        if not self._waiting and not self._watch.unchecked(_texts_of(inner)):
+            _let_out(update, self._emit)
+            return
+        self._waiting.append(update)
+        if len(self._waiting) == 1:
+            self._task = asyncio.create_task(self._work())
+
+    async def emptied(self) -> None:
+        while self._task and not self._task.done():
+            await self._task
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _work(self) -> None:
+        while self._waiting:
+            update = self._waiting[0]
+            texts = self._watch.unchecked(_texts_of(_innermost(update)))
+            with suppress(Blocked):  # the watch has noted it, and ends the run
+                if texts:
+                    await self._watch.check_texts(texts)
+                _let_out(update, self._emit)
+            self._waiting.popleft()
+
+
+def _innermost(update: Update) -> Update:
+    while type(update) is SubagentUpdate:
+        update = update.update
+    return update
+
+
+def _let_out(update: Update, emit: Emit) -> None:
+    if type(update) is SubagentUpdate:
+        _let_out(update.update, lambda inner: emit(SubagentUpdate(update.subagent_id, inner)))
+        return
+    if type(update) is MessageDone:
+        spell_out(update.message, emit)
+    emit(update)
+
+
+def _texts_of(update: Update) -> list[str]:
+    if type(update) is MessageDone:
+        return texts_in(update.message)
+    if type(update) is Progress:
+        return texts_in([update.message, update.data])
+    if type(update) is Custom:
+        return texts_in(update.value)
+    return texts_in(update.state) if type(update) is StateChanged else []

@@ -1,0 +1,153 @@
+"""Reaches every piece of text in messages, attachments and data. What needs no change stays the same object."""
+
+import base64
+import codecs
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from msgspec import Struct, structs, to_builtins
+
+from roundel.content.messages import (
+    Citation,
+    Media,
+    Message,
+    Part,
+    ProviderStep,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+
+S = TypeVar("S", bound=Struct)
+_DATA_URL = re.compile(r"data:[^,]*;base64,")
+_SHORTEST_NUMBER = 10**6
+
+
+class Rewriter:
+    """Applies `change(text, label)` everywhere. The label of an object's value is its key."""
+
+    def __init__(self, change: Callable[[str, str], str]) -> None:
+        self._change = change
+
+    def text(self, text: str, label: str = "") -> str:
+        return self._change(text, label) if text else text
+
+    def data(self, value: Any, label: str = "") -> Any:
+        """A number that is changed becomes a string, and a struct an object."""
+        if isinstance(value, str):
+            return self.text(value, label)
+        new: Any
+        if isinstance(value, dict):
+            new = {self.data(key): self.data(item, f"{key}: ") for key, item in value.items()}
+        elif isinstance(value, list | tuple):
+            new = [self.data(item, label) for item in value]
+            return value if new == list(value) else new
+        elif isinstance(value, Struct):
+            plain = to_builtins(value)
+            new = self.data(plain)
+            return value if new is plain else new
+        elif type(value) is int and value >= _SHORTEST_NUMBER:
+            new = self.text(str(value), label)
+            return value if new == str(value) else new
+        else:
+            return value
+        return value if new == value else new
+
+    def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
+        new = [self.message(message) for message in messages]
+        return messages if all(a is b for a, b in zip(new, messages, strict=True)) else new
+
+    def message(self, message: Message) -> Message:
+        if isinstance(message.content, str):
+            content: str | Sequence[Part] = self.text(message.content)
+            if content is message.content and not message.citations and not message.metadata:
+                return message
+        else:
+            content = self._parts(message)
+        citations = tuple(self._citation(each, message.text) for each in message.citations)
+        return changed(message, content=content, citations=citations, metadata=self.data(message.metadata))
+
+    def _parts(self, message: Message) -> Sequence[Part]:
+        # An answer's texts are one stream, which providers cut at citations. A user's are separate things.
+        is_answer = message.role == "assistant"
+        parts = [part if is_answer and type(part) is Text else self.part(part) for part in message.parts]
+        joined = "".join(part.text for part in parts if type(part) is Text)
+        new = self.text(joined)
+        if new != joined:
+            first = next(place for place, part in enumerate(parts) if type(part) is Text)
+            parts = [*parts[:first], Text(new), *(part for part in parts[first:] if type(part) is not Text)]
+        return message.content if parts == list(message.parts) else parts  # type: ignore[return-value]
+
+    def part(self, part: Part) -> Part:
+        if isinstance(part, Text):
+            return changed(part, text=self.text(part.text))
+        if isinstance(part, Reasoning):
+            text = self.text(part.text)
+            # Its signature would no longer fit, and may hold a copy of the text.
+            return part if text == part.text else Reasoning(text)
+        if isinstance(part, ToolCall):
+            return changed(part, arguments=self.data(part.arguments), unparsed=self.data(part.unparsed))
+        if isinstance(part, ToolResult):
+            return changed(part, content=self.text(part.content), media=tuple(map(self.media, part.media)))
+        if isinstance(part, ProviderStep):
+            return changed(part, opaque=self.data(part.opaque))
+        return self.media(part)
+
+    def media(self, media: Media) -> Media:
+        url, data = media.url, media.data
+        if data:
+            data = self._file(data, media)
+        if url and (inline := _DATA_URL.match(url)):
+            url = inline[0] + self._file(url[inline.end() :], media)
+        return changed(media, data=data, url=url, name=self.data(media.name))
+
+    def _file(self, data: str, media: Media) -> str:
+        """Browsers label text files in many ways, a CSV as a spreadsheet for one, so a document's bytes decide."""
+        is_labelled_text = (media.media_type or "").lower().startswith("text/")
+        if media.kind != "document" and not is_labelled_text:
+            return data
+        try:
+            content = base64.b64decode(data)
+        except ValueError:
+            return data
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            encoding, errors = "utf-16", "replace"
+        elif is_labelled_text or not (content.startswith(b"%PDF") or b"\0" in content[:1024]):
+            encoding, errors = "utf-8", "surrogateescape"  # which keeps the bytes of any other encoding
+        else:
+            return data
+        text = content.decode(encoding, errors)
+        new = self.text(text)
+        return data if new == text else base64.b64encode(new.encode(encoding, errors)).decode()
+
+    def _citation(self, citation: Citation, text: str) -> Citation:
+        span = citation.span
+        if span and self.text(text) != text:
+            span = (len(self.text(text[: span[0]])), len(self.text(text[: span[1]])))
+        fields = {name: self.data(getattr(citation, name)) for name in ("title", "url", "quote", "opaque")}
+        return changed(citation, span=span, **fields)
+
+
+def changed(struct: S, **fields: Any) -> S:
+    """The struct with these fields. It is the same object if it has them already."""
+    if all(getattr(struct, name) == value for name, value in fields.items()):
+        return struct
+    return structs.replace(struct, **fields)
+
+
+def texts_in(thing: Message | Any) -> list[str]:
+    """Every piece of text in a message, or in plain data."""
+    found: dict[str, None] = {}
+
+    def note(text: str, label: str) -> str:
+        found[text] = None
+        return text
+
+    rewriter = Rewriter(note)
+    if isinstance(thing, Message):
+        rewriter.message(thing)
+    else:
+        rewriter.data(thing)
+    return list(found)

@@ -1,0 +1,169 @@
+"""Finds guarded values in a text, with the same result whether it comes whole or in pieces."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+import regex
+
+from roundel.middleware.sensitive import KINDS
+
+Replace: TypeAlias = Callable[[str, str], str]
+"""From a value's kind and the value, to what stands in its place."""
+
+OWN_KIND = "redacted"
+PLACEHOLDER = re.compile(rf"\[({'|'.join(KINDS)}|{OWN_KIND})(?::([a-z]{{10}}))?\]")
+_LOOK_BACK = 128
+_SHORT_HOLD = 256
+_PATTERN_SECONDS = 1.0
+_REMEMBERED = 50_000
+_FLAGS = {re.IGNORECASE: regex.I, re.MULTILINE: regex.M, re.DOTALL: regex.S, re.VERBOSE: regex.X, re.ASCII: regex.A}
+
+
+class _Rule(NamedTuple):
+    """One with no `kind` finds text that is to stay. `seconds` bounds a search that may not be linear."""
+
+    kind: str | None
+    pattern: "regex.Pattern[str]"
+    length: Callable[[str], int] = len
+    hint: re.Pattern[str] | None = None
+    seconds: float | None = None
+
+    def find(self, text: str, start: int) -> tuple[int, int] | None:
+        while match := self.pattern.search(text, start, timeout=self.seconds and self.seconds * (1 + len(text) / 1e6)):
+            if length := self.length(match[0]):
+                return match.start(), match.start() + length
+            start = match.start() + 1
+            if start > len(text):
+                break
+        return None
+
+
+class Scanner:
+    """The rules of one `Redact`. Of values that overlap, the first to begin is taken, and then the longest."""
+
+    def __init__(self, rules: tuple[str | re.Pattern[str], ...], keep: frozenset[str]) -> None:
+        kinds = {name: KINDS[name] for name in rules if isinstance(name, str)}
+        self._rules = [
+            _Rule(name, regex.compile(kind.pattern), kind.length, re.compile(kind.hint)) for name, kind in kinds.items()
+        ]
+        sources = [kind.pattern for kind in kinds.values()]
+        own = [rule for rule in rules if not isinstance(rule, str)]
+        if own:  # they might match the placeholders that an earlier pass left
+            self._rules.append(_Rule(None, regex.compile(PLACEHOLDER.pattern)))
+            sources.append(PLACEHOLDER.pattern)
+        self._unfinished: list[tuple[regex.Pattern[str], float | None]] = (
+            [(_unfinished("|".join(sources), 0), None)] if sources else []
+        )
+        for pattern in own:
+            flags = sum(theirs for ours, theirs in _FLAGS.items() if pattern.flags & ours)
+            self._rules.append(_Rule(OWN_KIND, regex.compile(pattern.pattern, flags), seconds=_PATTERN_SECONDS))
+            self._unfinished.append((_unfinished(pattern.pattern, flags), _PATTERN_SECONDS))
+        self.kinds = {rule.kind for rule in self._rules}
+        self._keep = {_plain(value) for value in keep}
+        self._clean: set[int] = set()  # hashes, so that no conversation's text is kept here
+
+    def redact(self, text: str, replace: Replace, label: str = "") -> str:
+        """`label` is what comes before the text, such as its key in an object. It says what kind a number is."""
+        whole = label + text
+        mark = hash(whole)
+        if mark in self._clean:  # a thread's history comes by again with each model call
+            return text
+        pieces, done = [], len(label)
+        for kind, start, end in self.values(whole, done):
+            pieces += [whole[done:start], self.stand_in(kind, whole[start:end], replace)]
+            done = end
+        if pieces:
+            return "".join([*pieces, whole[done:]])
+        if len(self._clean) >= _REMEMBERED:
+            self._clean.clear()
+        self._clean.add(mark)
+        return text
+
+    def stand_in(self, kind: str | None, value: str, replace: Replace) -> str:
+        return value if kind is None or _plain(value) in self._keep else replace(kind, value)
+
+    def values(self, text: str, start: int) -> Iterator[tuple[str | None, int, int]]:
+        """The kind, start and end of each value."""
+        upcoming = [
+            (span, rule)
+            for rule in self._rules
+            if (rule.hint is None or rule.hint.search(text, start)) and (span := rule.find(text, start))
+        ]
+        while upcoming:
+            (start, end), first = min(upcoming, key=lambda each: (each[0][0], -each[0][1]))
+            yield first.kind, start, end
+            upcoming = [
+                (later, rule) for span, rule in upcoming if (later := span if span[0] >= end else rule.find(text, end))
+            ]
+
+    def undecided_from(self, text: str, start: int) -> int:
+        """The first place at which it depends on text yet to come whether a value begins, or where it ends."""
+        place = len(text)
+        for pattern, seconds in self._unfinished:
+            match = pattern.search(text, start, partial=True, timeout=seconds)
+            if match and match.start() < place:
+                place = match.start()
+        return place
+
+
+@lru_cache(maxsize=256)
+def scanner_for(rules: tuple[str | re.Pattern[str], ...], keep: frozenset[str]) -> Scanner:
+    """A scoped agent builds its `Redact` for each request, and compiling takes far longer than a request."""
+    return Scanner(rules, keep)
+
+
+class StreamScanner:
+    """One text that arrives in pieces. Only an end that could be the start of a value is held back."""
+
+    __slots__ = ("_before", "_held", "_held_size", "_next_look", "_replace", "_scanner")
+
+    def __init__(self, scanner: Scanner, replace: Replace) -> None:
+        self._scanner = scanner
+        self._replace = replace
+        self._before = ""
+        self._held: list[str] = []
+        self._held_size = 0
+        self._next_look = 0
+
+    def feed(self, piece: str) -> str:
+        """What can be let out now."""
+        self._held.append(piece)
+        self._held_size += len(piece)
+        if self._held_size < self._next_look:
+            return ""
+        return self._release(is_last=False)
+
+    def end(self) -> str:
+        """The rest."""
+        return self._release(is_last=True)
+
+    def _release(self, *, is_last: bool) -> str:
+        scanner, done = self._scanner, len(self._before)
+        text = self._before + "".join(self._held)
+        cut = len(text) if is_last else scanner.undecided_from(text, done)
+        out = ""
+        for kind, start, end in scanner.values(text, done) if cut > done else ():
+            if start >= cut:
+                break
+            out += text[done:start] + scanner.stand_in(kind, text[start:end], self._replace)
+            done = end
+            if end > cut:
+                cut = scanner.undecided_from(text, end)
+        self._before = text[max(cut - _LOOK_BACK, 0) : cut]
+        self._held = [text[cut:]]
+        self._held_size = len(text) - cut
+        # To read a long value again for each piece of it would take quadratic time.
+        self._next_look = self._held_size * 5 // 4 if self._held_size > _SHORT_HOLD else 0
+        return out + text[done:cut]
+
+
+def _unfinished(source: str, flags: int) -> "regex.Pattern[str]":
+    """A pattern that never matches in full. It matches in part wherever `source` would read up to a text's end."""
+    line_end = "\n" if flags & regex.X else ""  # ends a comment
+    return regex.compile(f"(?:{source}{line_end})(?s:.)(?!)", flags)
+
+
+def _plain(value: str) -> str:
+    return re.sub(r"[\s()-]", "", value).casefold()
