@@ -48,9 +48,9 @@ EPOCH = 1_700_000_000
 FILL = """
 WITH RECURSIVE n (i) AS (SELECT CAST(0 AS BIGINT) UNION ALL SELECT i + 1 FROM n WHERE i + 1 < {threads}),
 owned AS (SELECT i, CASE i % 2 WHEN 0 THEN 'large' ELSE 'small ' || (i / 2 % {tenants}) END AS tenant FROM n)
-INSERT INTO roundel_threads (digest, isolation, agent, name, tenant, user_id, title, updated)
+INSERT INTO roundel_threads (digest, isolation, agent, name, tenant, user_id, title, updated, listed_at)
 SELECT CAST(i * 2654435761 % 4294967291 AS TEXT) || '{padding}', tenant, 'support', 'thread ' || i, tenant, 'ada',
-    'Where is my order?', {epoch} + i FROM owned;
+    'Where is my order?', {epoch} + i, {epoch} + i FROM owned;
 INSERT INTO roundel_messages (thread, number, run, parent, body)
 SELECT t.id, m.number, m.run, m.parent, m.body
 FROM roundel_threads t CROSS JOIN roundel_messages m WHERE t.id > 1 AND m.thread = 1;

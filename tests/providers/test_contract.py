@@ -51,7 +51,7 @@ async def test_text_and_reasoning_stream_and_usage_is_counted_alike(api):
     async with upstream(says) as server, server.client(api).stream("Hi") as stream:
         updates = [update async for update in stream]
         reply = await stream.response()
-    assert [update.text for update in updates if update.text] == ["Hello ", "there."]
+    assert "".join(update.text for update in updates) == "Hello there."
     assert [update.delta for update in updates if isinstance(update, ReasoningDelta)] == ["Hmm, ", "well."]
     assert (reply.text, reply.finish_reason, reply.conversation_id) == ("Hello there.", "stop", None)
     used = reply.usage

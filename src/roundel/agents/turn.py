@@ -17,7 +17,7 @@ from roundel.chat.guards import redacting
 from roundel.chat.output import respond_typed
 from roundel.chat.responder import Responder, respond_announced
 from roundel.chat.updates import Emit, TextDelta, Update, discard
-from roundel.content.messages import Message
+from roundel.content.messages import Message, is_for_all
 from roundel.errors import UsageError
 from roundel.sessions.session import Session
 from roundel.sessions.stored import keep_aside
@@ -202,4 +202,6 @@ async def pass_on(agent: TurnTaker, outer: Session | None, request: Request, emi
 
 def for_model(messages: Sequence[Message]) -> list[Message]:
     """Without the exchanges in which middleware answered in the agent's place."""
+    if is_for_all(messages):
+        return list(messages)
     return [message for message in messages if message.audience != "people"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias, get_args
 
 from msgspec import DecodeError, Struct, field, json
@@ -12,6 +13,8 @@ from roundel.errors import UsageError
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 FinishReason: TypeAlias = Literal["stop", "length", "refusal", "tool_calls", "approval", "empty"]
 MediaKind: TypeAlias = Literal["image", "audio", "video", "document"]
+_content_of = attrgetter("content")
+_audience_of = attrgetter("audience")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -214,6 +217,16 @@ def _as_message(item: Any) -> Any:
     if isinstance(item, str):
         return Message("user", item)
     return item.message() if isinstance(item, Event) else item
+
+
+def is_all_text(messages: Iterable[Message]) -> bool:
+    """Whether no message has parts. This runs no Python for each, so it lets a long history skip a pass."""
+    return set(map(type, map(_content_of, messages))) <= {str}
+
+
+def is_for_all(messages: Iterable[Message]) -> bool:
+    """Likewise, whether no message has an `audience`."""
+    return not any(map(_audience_of, messages))
 
 
 def labelled_data(source: str, data: object) -> Message:

@@ -1,10 +1,11 @@
 """Gives each call exactly one result, directly behind it, as every provider demands."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from msgspec import structs
 
-from roundel.content.messages import Message, ToolCall, ToolResult
+from roundel.content.messages import Message, ToolCall, ToolResult, is_all_text
 
 NO_RESULT = "There is no result for this call: outcome unknown. It may or may not have taken effect."
 
@@ -29,6 +30,8 @@ def unanswered(messages: Sequence[Message]) -> list[ToolCall]:
 
 def paired(messages: Sequence[Message]) -> list[Message]:
     """Move each result behind its call, say so where one is missing, and drop those that answer nothing."""
+    if is_all_text(messages) and "tool" not in map(attrgetter("role"), messages):
+        return list(messages)
     ordered: list[Message] = []
     waiting: dict[str, int] = {}  # call id -> the place kept for its result
     for message in messages:

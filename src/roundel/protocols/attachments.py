@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from msgspec import structs
 
 from roundel.chat.updates import Emit, Notice
-from roundel.content.messages import Media, Message, Part, Text, ToolResult, labelled_data
+from roundel.content.messages import Media, Message, Part, Text, ToolResult, is_all_text, labelled_data
 
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/wave": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -35,6 +35,8 @@ def url_of(media: Media) -> str:
 
 def has_media(message: Message) -> bool:
     """Whether the message, or a result in it, has an attachment."""
+    if type(message.content) is str:
+        return False
     return any(type(part) is Media or (type(part) is ToolResult and part.media) for part in message.parts)
 
 
@@ -43,10 +45,9 @@ def fit_attachments(messages: Sequence[Message], forms: Container[str], provider
 
     Only what came after the model's last answer earns a `Notice`, so that each is reported once.
     """
-    for message in messages:
-        if type(message.content) is not str and has_media(message):
-            return _fit_all(messages, forms, provider, emit)
-    return messages
+    if is_all_text(messages) or not any(map(has_media, messages)):
+        return messages
+    return _fit_all(messages, forms, provider, emit)
 
 
 def _fit_all(messages: Sequence[Message], forms: Container[str], provider: str, emit: Emit) -> list[Message]:

@@ -49,7 +49,9 @@ class Feed:
         return self._dropped + len(self._updates)
 
     def emit(self, update: Update) -> None:
-        if type(update) is TextDelta:
+        if type(update) is TextDelta and self._waiters and not self._gathered:  # its reader is keeping up
+            self._add(update, len(update.text))
+        elif type(update) is TextDelta:
             if update.message_id != self._message_id:
                 self._flush()
                 self._message_id, self._call_id = update.message_id, None
@@ -88,7 +90,8 @@ class Feed:
 
     def read(self, after: int) -> list[Update]:
         """The updates after this number, which `has` must allow."""
-        self._flush()
+        if self._gathered:
+            self._flush()
         return self._updates[after - self._dropped :]
 
     def changed(self) -> "asyncio.Future[None]":
@@ -109,10 +112,14 @@ class Feed:
     def _add(self, update: Update, size: int) -> None:
         if self.closed:
             return
-        before = self.size
-        self.size += size + _OVERHEAD
+        size += _OVERHEAD
+        self.size += size
         self._updates.append(update)
-        self._sizes.append(size + _OVERHEAD)
+        self._sizes.append(size)
+        if self.size > self._limit:
+            self._plan_trim(self.size - size)
+
+    def _plan_trim(self, before: int) -> None:
         if before <= self._limit < self.size:
             # Later, so that a reader who is keeping up gets even a burst that is larger than the limit.
             asyncio.get_running_loop().call_later(0.25, self._trim)

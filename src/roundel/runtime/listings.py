@@ -73,7 +73,7 @@ class Threads:
         agent: str | All = ALL,
         search: str | None = None,
     ) -> AsyncIterator[ThreadSummary]:
-        """Threads, last written first. `tenant=None` means callers with no tenant.
+        """Threads, the one with the latest turn first. `tenant=None` means callers with no tenant.
 
         With `search`, those that have all its words, in their title or in what the user and the agent said.
         """

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Raw, Struct, ValidationError, json, structs
 
-from roundel.content.messages import Media, Message, Part, ToolResult
+from roundel.content.messages import Media, Message, Part, ToolResult, is_all_text
 from roundel.errors import UsageError
 
 FORMAT = 2
@@ -85,26 +85,19 @@ def _is_known(part: Raw) -> bool:
 
 def encode_entry(entry: Entry) -> bytes:
     """Structs check no types when they are built, and one entry that cannot be read would lose the whole thread."""
-    doubtful = [message for message in entry.messages if not _is_plain(message)]
     try:
-        if doubtful:
-            _decode_entry(json.encode(Entry(FORMAT, 0, START, doubtful)))
+        body = json.encode(entry)
+        _decode_entry(body)
     except (TypeError, ValidationError) as error:
         raise UsageError(f"A client or an agent returned a value that cannot be saved: {error}") from error
-    return json.encode(entry)
-
-
-def _is_plain(message: Message) -> bool:
-    return (
-        type(message.content) is type(message.id) is str
-        and message.role in ("user", "assistant")
-        and not (message.author or message.cut_short or message.citations or message.metadata or message.event)
-    )
+    return body
 
 
 def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
     """A copy in which large attachments and results are only named, and their bytes by name."""
     blobs: dict[str, bytes] = {}
+    if is_all_text(entry.messages):
+        return entry, blobs
 
     def put_aside(message: Message, text: str) -> str:
         if type(text) is not str or len(text) < _LARGE:
@@ -117,7 +110,7 @@ def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
         blobs[name] = data
         return name
 
-    messages = [each if type(each.content) is str else _swapped(each, put_aside) for each in entry.messages]
+    messages = [_swapped(message, put_aside) for message in entry.messages]
     if not blobs:
         return entry, blobs
     return structs.replace(entry, messages=messages, blobs=list(blobs)), blobs

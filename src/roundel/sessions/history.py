@@ -3,12 +3,15 @@
 Messages are addressed by position in the log, since an edit puts one id on two branches.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
-from roundel.content.messages import Message
+from roundel.content.messages import Message, is_for_all
 from roundel.sessions.entries import FORMAT, START, Entry, decode_entries
 
 _MESSAGES_IN_ENTRY = 256
+_first_of = attrgetter("first")
 
 
 class History:
@@ -117,10 +120,8 @@ class History:
 
     def entry_of(self, position: int) -> int:
         """The number of the entry that holds this position."""
-        index = len(self.entries) - 1
-        while self.entries[index].first > position or not self.entries[index].messages:
-            index -= 1
-        return self.first_entry + index
+        # An entry with no messages has the `first` of the next, and comes before it.
+        return self.first_entry + bisect_right(self.entries, position, key=_first_of) - 1
 
     def entry(self, number: int) -> Entry:
         return self.entries[number - self.first_entry]
@@ -137,7 +138,10 @@ class History:
 
     def visible(self, messages: Iterable[Message]) -> list[Message]:
         """Those of the messages that people may be shown."""
+        messages = list(messages)
         held = {id for entry in self.entries for id in entry.held}
+        if not held and is_for_all(messages):
+            return messages
         return [each for each in messages if each.audience in (None, "people") and each.id not in held]
 
     def add(self, messages: Iterable[Message]) -> list[Message]:

@@ -65,7 +65,8 @@ class Changes(Struct):
 
     `tenant` and `user` are the writer's, with "" for none. They own a run that is new, and a conversation that has no
     owner yet. A conversation that is not `listed` is left out of its owner's listing. `erases` says that what this
-    removes or replaces must not linger in a log.
+    removes or replaces must not linger in a log. A save that `is_follow_up` to one of the same run need not move the
+    conversation in listings.
     """
 
     rows: Sequence[Row] = ()
@@ -76,6 +77,7 @@ class Changes(Struct):
     tenant: str = ""
     user: str = ""
     erases: bool = False
+    is_follow_up: bool = False
 
 
 class StoredSession(Struct):

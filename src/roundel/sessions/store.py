@@ -70,7 +70,7 @@ class SessionStore(ABC):
 
     @abstractmethod
     async def find_sessions(self, where: Filter, *, cursor: str | None = None, limit: int = 50) -> SessionPage:
-        """Saved conversations, last written first. A cursor that is not this store's raises `UsageError`."""
+        """Saved conversations, last run or renamed first. A cursor that is not this store's raises `UsageError`."""
 
     @abstractmethod
     async def delete_session(self, key: SessionKey) -> None:

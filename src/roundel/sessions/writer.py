@@ -21,6 +21,7 @@ class Writer:
         self._last: asyncio.Task[Exception | None] | None = None
         self._is_queued = False  # whether `_last` has yet to collect its changes
         self._sync = False
+        self._has_saved_rows = False
         self._unsaved: Changes | None = None
 
     def start(self, *, sync: bool) -> "asyncio.Task[Exception | None]":
@@ -62,12 +63,14 @@ class Writer:
         try:
             changes = _joined(self._unsaved, self._contents.seal())
             changes.tenant, changes.user = self._owner
+            changes.is_follow_up = self._has_saved_rows
             self._unsaved = changes
             if changes.rows or changes.usage or changes.horizon is not None or release:
                 await self._store.save(self._lease, changes, sync=sync, release=release)
         except Exception as error:
             return error
         self._unsaved = None
+        self._has_saved_rows |= bool(changes.rows)
         if self._last is asyncio.current_task():  # an open stream need not keep its finished saves
             self._last = None
         return None

@@ -21,7 +21,19 @@ with a live run on either side, which another copy must fetch."""
 
 _AT_ONCE = 8
 _CHANGED = "CASE WHEN t.deleted > 0 THEN t.deleted ELSE t.updated END"
-_THREAD = ("digest", "isolation", "agent", "name", "tenant", "user_id", "title", "given_title", "listed", "horizon")
+_THREAD = (
+    "digest",
+    "isolation",
+    "agent",
+    "name",
+    "tenant",
+    "user_id",
+    "title",
+    "given_title",
+    "listed",
+    "listed_at",
+    "horizon",
+)
 
 
 async def copy_sessions(source: SqlStore, target: SqlStore) -> AsyncIterator[Counter[Outcome]]:

@@ -145,9 +145,9 @@ def _move_thread(
         rows = _converted(key, records, updated)
         tenant, user = _owner(key.isolation)
         thread = (
-            "INSERT INTO roundel_threads_2 (digest, isolation, agent, name, tenant, user_id, title, listed, updated) "
-            f"VALUES ({marks(9)}) RETURNING id",
-            (digest(key), *key, tenant, user, title, int(is_listed(rows)), updated),
+            "INSERT INTO roundel_threads_2 (digest, isolation, agent, name, tenant, user_id, title, listed, updated, "
+            f"listed_at) VALUES ({marks(10)}) RETURNING id",
+            (digest(key), *key, tenant, user, title, int(is_listed(rows)), updated, updated),
         )
         yield from in_turn(thread, row_writes(dialect.blob, rows, Origin(tenant, user, updated)))
 

@@ -33,7 +33,7 @@ class _Conditions(Conditions):
 def find_sessions(where: Filter, terms: Sequence[int] | None, cursor: str | None, limit: int) -> Steps[SessionPage]:
     """`terms` are those of the filter's search, if it has one."""
     after = read_cursor(cursor, tuple[float, Text])
-    chosen = _Conditions("t.updated IS NOT NULL")
+    chosen = _Conditions("t.listed_at IS NOT NULL")
     chosen.add_thread(where)
     begins_with_terms = terms and search.is_across_owners(where)
     chosen.add("t.tenant || '' = ?" if begins_with_terms else "t.tenant = ?", where.tenant)
@@ -41,10 +41,10 @@ def find_sessions(where: Filter, terms: Sequence[int] | None, cursor: str | None
     chosen.add("t.listed = ?", None if where.listed is None else int(where.listed))
     if terms is not None:
         search.require_terms(chosen, where, terms)
-    chosen.add("t.updated <= ? AND (t.updated, t.digest) < (?, ?)", *after[:1], *after)
+    chosen.add("t.listed_at <= ? AND (t.listed_at, t.digest) < (?, ?)", *after[:1], *after)
     rows = yield (
-        f"SELECT t.digest, t.name, {_TITLE}, t.updated, t.agent, t.isolation, NULLIF(t.tenant, ''), t.user_id "
-        f"FROM roundel_threads t WHERE {chosen.text} ORDER BY t.updated DESC, t.digest DESC LIMIT ?",
+        f"SELECT t.digest, t.name, {_TITLE}, t.listed_at, t.agent, t.isolation, NULLIF(t.tenant, ''), t.user_id "
+        f"FROM roundel_threads t WHERE {chosen.text} ORDER BY t.listed_at DESC, t.digest DESC LIMIT ?",
         [*chosen.arguments, limit + 1],
     )
     sessions = [SessionSummary(*row[1:]) for row in rows[:limit]]

@@ -59,7 +59,7 @@ def is_across_owners(where: Filter) -> bool:
 
 def find_behind(where: Filter) -> Steps[list[int]]:
     """The threads that were written since they were last taken in."""
-    chosen = Conditions("updated IS NOT NULL AND indexed = 0")
+    chosen = Conditions("listed_at IS NOT NULL AND indexed = 0")
     chosen.add("isolation = ?", where.isolation)
     chosen.add("agent = ?", where.agent)
     chosen.add("tenant = ?", where.tenant)
@@ -107,7 +107,8 @@ def _take_in(dialect: Dialect, id: int) -> Steps[tuple[int, bool]]:
     )
     settled = _settled(rows, live_run, first)
     is_last = len(rows) < _ENTRIES_AT_ONCE or settled <= rows[-1][0]
-    yield "UPDATE roundel_threads SET indexed = ?, indexed_entries = ? WHERE id = ?", (int(is_last), settled, id)
+    is_indexed = is_last and live_run is None  # only a run's first save marks its thread
+    yield "UPDATE roundel_threads SET indexed = ?, indexed_entries = ? WHERE id = ?", (int(is_indexed), settled, id)
     return len(terms), is_last
 
 

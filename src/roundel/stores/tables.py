@@ -10,6 +10,7 @@ from roundel.stores.statements import Statement, batches, marks
 
 SCHEMA = (
     # A deleted thread keeps only its digest. `horizon` is the number of the first rows that a run needs.
+    # `updated` is its last change, and `listed_at` when its last run began or it was renamed.
     """CREATE TABLE roundel_threads (
         id {serial} PRIMARY KEY,
         digest {name} NOT NULL UNIQUE,
@@ -25,14 +26,16 @@ SCHEMA = (
         indexed INTEGER NOT NULL DEFAULT 0,
         indexed_entries INTEGER NOT NULL DEFAULT 0,
         updated DOUBLE PRECISION,
+        listed_at DOUBLE PRECISION,
         deleted DOUBLE PRECISION NOT NULL DEFAULT 0,
         token TEXT,
         run TEXT,
         expires DOUBLE PRECISION NOT NULL DEFAULT 0,
         cancel INTEGER NOT NULL DEFAULT 0)""",
-    "CREATE INDEX roundel_threads_by_owner ON roundel_threads (isolation, agent, updated)",
-    "CREATE INDEX roundel_threads_by_tenant ON roundel_threads (tenant, updated, indexed) WHERE updated IS NOT NULL",
-    "CREATE INDEX roundel_threads_by_name ON roundel_threads (name, tenant)",
+    "CREATE INDEX roundel_threads_by_owner ON roundel_threads (isolation, agent, listed_at)",
+    """CREATE INDEX roundel_threads_by_tenant ON roundel_threads (tenant, listed_at, indexed)
+        WHERE listed_at IS NOT NULL""",
+    "CREATE INDEX roundel_threads_by_name ON roundel_threads (name)",
     """CREATE TABLE roundel_messages (
         thread BIGINT NOT NULL,
         number INTEGER NOT NULL,

@@ -19,7 +19,7 @@ EXISTS = f"(updated IS NOT NULL OR {LIVE})"
 RELEASED = "token = NULL, run = NULL, expires = 0, cancel = 0"
 NAMELESS = (
     "isolation = NULL, agent = NULL, name = NULL, tenant = NULL, user_id = NULL, title = '', given_title = NULL, "
-    "horizon = 0, updated = NULL"
+    "horizon = 0, updated = NULL, listed_at = NULL"
 )
 
 
@@ -97,7 +97,10 @@ def save(chain: Chain, blob: str, lease: Lease, changes: Changes, release: bool)
     assignments = ["cancel = cancel"] if not (release or changes.rows) else []
     arguments: list[Any] = []
     if changes.rows:
-        assignments.append("updated = {now}, indexed = 0, tenant = COALESCE(tenant, ?), user_id = COALESCE(user_id, ?)")
+        assignments.append("updated = {now}")
+    if changes.rows and not changes.is_follow_up:  # indexes hold these columns, and would be rewritten with each step
+        assignments.append("listed_at = {now}, indexed = 0")
+        assignments.append("tenant = COALESCE(tenant, ?), user_id = COALESCE(user_id, ?)")
         arguments += [changes.tenant, changes.user]
     listed = None if changes.listed is None else int(changes.listed)
     for column, value in (("title", changes.title), ("horizon", changes.horizon), ("listed", listed)):
@@ -150,7 +153,8 @@ def request_cancel(key: SessionKey, run_id: str) -> Steps[Lease | None]:
 
 
 def rename(key: SessionKey, title: str) -> Steps[bool]:
-    statement = "UPDATE roundel_threads SET given_title = ?, updated = {now} WHERE digest = ? AND updated IS NOT NULL"
+    statement = "UPDATE roundel_threads SET given_title = ?, updated = {now}, listed_at = {now}"
+    statement += " WHERE digest = ? AND updated IS NOT NULL"
     return bool((yield from in_turn((f"{statement} RETURNING id", (title, digest(key))), search.FORGET)))
 
 

@@ -61,7 +61,10 @@ class EventWriter:
         self._event({"type": "RUN_STARTED", **self._ids, "protocolVersion": PROTOCOL_VERSION, **parent})
 
     def emit(self, update: u.Update) -> None:
-        self._write(update, self._agent)
+        if type(update) is u.TextDelta:
+            self._on_text(update, self._agent)
+        else:
+            self._write(update, self._agent)
 
     def show_input(self, messages: Sequence[Message]) -> None:
         """Send what the run answers, to a client that did not send it."""
@@ -114,7 +117,8 @@ class EventWriter:
         if not update.text:
             return
         id = update.message_id
-        self._close_reasoning(speaker)
+        if speaker.reasoning:
+            self._close_reasoning(speaker)
         if id not in speaker.texts:
             speaker.texts[id] = None
             self._event({"type": "TEXT_MESSAGE_START", "messageId": id, "role": "assistant"}, speaker)

@@ -98,22 +98,25 @@ class ChatReader(Reader):
 
     def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
         super().__init__(reply, provider, model, max_tokens)
+        self._words: list[str] = []
         self._calls: _Calls | None = None
         self._thought: Draft | None = None
         self._details: list[Json] = []
         self._extra_content: Json | None = None
 
     def _read(self, events: Sequence[Event]) -> None:
-        text = self._reply.text
+        write = self._reply.text if len(events) == 1 else self._words.append
         for name, data in events:
             try:
                 chunk = _decode_chunk(data)
             except UNREADABLE as error:
+                self._write_words()
                 if data.strip() == b"[DONE]" and name != b"error":
                     return self._end()
                 self._skip_unreadable(name, data, error)
                 continue
             if chunk.error or name == b"error" or (chunk.message and not chunk.choices and name != b"ping"):
+                self._write_words()
                 raise provider_error(data)
             for choice in chunk.choices or ():
                 if choice.index:  # a second answer, which `n` in extra_body asked for
@@ -123,7 +126,7 @@ class ChatReader(Reader):
                     if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                         self._read_reasoning(delta)
                     if type(content) is str:
-                        text(content)
+                        write(content)
                     elif type(content) is list:
                         self._read_parts(content)
                     if delta.tool_calls or delta.refusal or delta.extra_content or delta.annotations:
@@ -133,6 +136,15 @@ class ChatReader(Reader):
                     self._read_head(data)
             if chunk.usage or chunk.x_groq:
                 self._read_usage(chunk)
+        if self._words:
+            self._write_words()
+
+    def _write_words(self) -> None:
+        """Text that arrived together goes on as one update, since every layer above pays for each."""
+        if self._words:
+            text = "".join(self._words)
+            self._words.clear()
+            self._reply.text(text)
 
     def _read_whole(self, body: bytes) -> None:
         chunk = _decode_chunk(body)
@@ -150,6 +162,7 @@ class ChatReader(Reader):
         self._identify(head.id, head.model)
 
     def _read_reasoning(self, delta: _Delta) -> None:
+        self._write_words()
         details = delta.reasoning_details or ()
         # Servers that send several of these fields repeat the same words in each.
         words = delta.reasoning_content or delta.reasoning
@@ -162,6 +175,7 @@ class ChatReader(Reader):
 
     def _read_parts(self, parts: list[_Part]) -> None:
         """Mistral's content. A signature ends the block of thinking that it signs."""
+        self._write_words()
         for part in parts:
             if part.thinking or part.signature:
                 thinking = part.thinking or ""
@@ -175,7 +189,8 @@ class ChatReader(Reader):
             self._reply.text(part.text or "")
 
     def _read_rest(self, delta: _Delta) -> None:
-        for annotation in convert(delta.annotations or [], list[_Annotation]):
+        self._write_words()
+        for annotation in convert(delta.annotations, list[_Annotation]) if delta.annotations else ():
             if annotation.url_citation:
                 self._count_item()
                 self._reply.cite(annotation.url_citation.read(0))
@@ -189,6 +204,7 @@ class ChatReader(Reader):
         self._extra_content = delta.extra_content or self._extra_content
 
     def _read_finish(self, choice: _Choice) -> None:
+        self._write_words()
         if choice.error:
             raise provider_error(json.encode({"error": choice.error}))
         reason = (choice.finish_reason or "").partition(":")[0].lower()

@@ -43,7 +43,10 @@ class EventStream:
 
     def encode(self, updates: Sequence[Update]) -> bytes:
         for update in updates:
-            self._write(update)
+            if type(update) is TextDelta and self._writer and not (self._has or self._by_transcripts):
+                self._writer.emit(update)  # nearly every update, so it skips the checks in `_write`
+            else:
+                self._write(update)
         frames = b"".join(self._frames)
         self._frames.clear()
         return frames
