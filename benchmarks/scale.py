@@ -58,7 +58,8 @@ INSERT INTO roundel_runs (thread, name, number, status, tenant, user_id, started
 SELECT t.id, r.name, r.number, r.status, t.tenant, t.user_id, t.updated, r.body
 FROM roundel_threads t CROSS JOIN roundel_runs r WHERE t.id > 1 AND r.thread = 1;
 INSERT INTO roundel_usage ({usage_columns})
-SELECT tenant, updated, digest, '2023-11-14', user_id, agent, 'run', 'bench', 'model', 100, 20, 0, 0, 0, 0
+SELECT tenant, updated, digest, '2023-11-14', user_id, agent, 'run', 'bench', 'model',
+    100, 20, 0, 0, 0, 0, 0, 0, 18000000
 FROM roundel_threads WHERE id > 1;
 """
 

@@ -19,6 +19,12 @@ class UsageError(RoundelError, ValueError):
     """The program used Roundel in a way that cannot work."""
 
 
+class UnknownPriceError(UsageError):
+    """A `CostBudget` met a model whose price is not known."""
+
+    code = "price_unknown"
+
+
 class MissingExtraError(RoundelError, ImportError):
     """A feature needs an extra that is not installed."""
 

@@ -56,7 +56,7 @@ async def test_one_limit_at_several_depths_does_not_deadlock():
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in ("limits", "budget"):
+    for module in ("limits", "accounts"):
         monkeypatch.setattr(f"roundel.middleware.{module}.time", clock)
     return clock
 

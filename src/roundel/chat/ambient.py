@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct, structs
 
 from roundel._util import Class
+from roundel.chat.prices import Prices
 from roundel.chat.responder import Handler
 from roundel.chat.shares import Capacity, Permit, Shares
 from roundel.chat.watch import Watch
@@ -20,6 +21,7 @@ from roundel.content.caller import Caller
 from roundel.content.usage import Usage
 from roundel.sessions.rows import SessionKey
 from roundel.sessions.session import Session
+from roundel.sessions.store import SessionStore
 
 T = TypeVar("T")
 
@@ -34,6 +36,15 @@ class RunServices(Protocol):
     def new_loan(self, deadline: asyncio.Timeout) -> Any: ...
 
     async def borrow(self, kinds: Iterable[object], held: Iterable[object]) -> None: ...
+
+
+class RunBill(Protocol):
+    """A run's `Bill`, as far as model calls and budgets use it. `store` has the usage table."""
+
+    prices: Prices
+    store: SessionStore
+
+    async def write(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -62,6 +73,7 @@ class HostedRun:
     props: Any = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     host_memory: HostMemory | None = field(default=None, repr=False)
+    bill: RunBill | None = field(default=None, repr=False)
     has_ended: bool = False
     deadline: float = math.inf  # of its time limit, on the event loop's clock
 

@@ -15,12 +15,12 @@ from roundel.chat.guards import inside
 from roundel.chat.metering import metered_call
 from roundel.chat.options import ChatOptions
 from roundel.chat.output import Value, respond_typed
+from roundel.chat.prices import Asked
 from roundel.chat.responder import BaseGuard, Handler, Layer, Respond, Responder, make_request, respond_announced
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
 from roundel.content.approvals import Answer
 from roundel.content.messages import Messages
-from roundel.content.usage import Usage
 
 T = TypeVar("T")
 AGENT_PROVIDER = "roundel.agent"
@@ -140,8 +140,9 @@ async def _call_counted(client: ChatClient, request: Request, emit: Emit) -> Res
     if info.provider == AGENT_PROVIDER:
         return checked(await client.respond(request, emit), client)
     # Nothing is known of a remote agent's prompts, so only what it reports counts.
-    unreported = None if info.provider == REMOTE_PROVIDER else Usage(provider=info.provider, model=info.model)
-    return checked(await metered_call(client.respond, request, emit, unreported), client)
+    estimates = info.provider != REMOTE_PROVIDER
+    asked = Asked(info.provider, request.options.model or info.model, info.address)
+    return checked(await metered_call(client.respond, request, emit, asked, estimates=estimates), client)
 
 
 class DelegatingChatClient(ChatClient):

@@ -4,12 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from roundel.chat.ambient import current_context, within
+from roundel.chat.ambient import RunContext, current_context, within
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ToolSpec
+from roundel.chat.prices import LIST_PRICES, Asked, Prices
 from roundel.chat.tokens import message_tokens, settings_tokens, text_tokens
 from roundel.chat.updates import CallDelta, Emit, ReasoningDelta, TextDelta, Update, discard
 from roundel.content.usage import Usage
+
+PRICE_REQUIRED = object()
+"""While a call holds this, no model whose price is unknown is called."""
 
 
 def metering(meter: Callable[[Usage], None]) -> within:
@@ -17,11 +21,29 @@ def metering(meter: Callable[[Usage], None]) -> within:
     return within(meters=(*current_context().meters, meter))
 
 
-def report_usage(usages: Iterable[Usage]) -> None:
-    """Tell the run's meters of calls that no response will carry, since an error follows."""
-    for usage in usages:
-        for meter in current_context().meters:
+def prices_in_use(context: RunContext) -> Prices | None:
+    """The host's. Outside one, only a `CostBudget` makes the price list worth loading."""
+    if context.run and context.run.bill:
+        return context.run.bill.prices
+    return LIST_PRICES if PRICE_REQUIRED in context.held else None
+
+
+def report_usage(usages: Iterable[Usage], asked: Asked | None = None) -> list[Usage]:
+    """Tell the run's meters of calls that did not go through `metered_call`. Returns them with their cost."""
+    context = current_context()
+    prices = prices_in_use(context)
+    reported = [prices.priced(usage, asked) if prices else usage for usage in usages]
+    for usage in reported:
+        for meter in context.meters:
             meter(usage)
+    return reported
+
+
+async def report_call(usage: Usage, asked: Asked) -> None:
+    """Tell the run's meters of a call to a model that is no chat client, such as an embedder."""
+    if prices := prices_in_use(current_context()):
+        await prices.prepare(asked)
+    report_usage([usage], asked)
 
 
 def unmetered(reported: Iterable[Usage], metered: Iterable[Usage]) -> list[Usage]:
@@ -39,14 +61,19 @@ async def metered_call(
     respond: Callable[[Request, Emit], Awaitable[Response[Any]]],
     request: Request,
     emit: Emit,
-    unreported: Usage | None,
+    asked: Asked,
+    *,
+    estimates: bool,
 ) -> Response[Any]:
-    """Make one model call, and tell the run's meters of it.
+    """Make one model call, and tell the run's meters of it, with its cost.
 
-    A call that reports no usage is estimated, under the provider and model of `unreported`, unless that is None.
-    One that fails before it has said anything was refused, and used nothing.
+    With `estimates`, a call that reports no usage is estimated. One that fails before it has said anything was
+    refused, and used nothing.
     """
-    meters = current_context().meters
+    context = current_context()
+    meters, prices = context.meters, prices_in_use(context)
+    if prices:
+        await (prices.require(asked) if PRICE_REQUIRED in context.held else prices.prepare(asked))
     inner: list[Usage] = []
     pieces: list[str] = []
     used: Iterable[Usage] = ()
@@ -62,14 +89,16 @@ async def metered_call(
         with within(meters=(*meters, inner.append)):
             response = await respond(request, emit if emit is discard else listen)
         if isinstance(response, Response):
+            if prices and not inner:
+                response = _with_costs(response, prices, asked)
             used = [usage for usage in response.usages if usage.total_tokens]
-            if unreported and not response.usages:
-                used = [_estimate(unreported, request, sum(map(message_tokens, response.messages)))]
+            if estimates and not response.usages:
+                used = [_estimate(asked, prices, request, sum(map(message_tokens, response.messages)))]
         return response
     except BaseException as error:
         # Hanging up just before the usage arrives must not make a call free.
-        if unreported and (pieces or isinstance(error, asyncio.CancelledError)):
-            used = [_estimate(unreported, request, text_tokens("".join(pieces)))]
+        if estimates and (pieces or isinstance(error, asyncio.CancelledError)):
+            used = [_estimate(asked, prices, request, text_tokens("".join(pieces)))]
         raise
     finally:
         # A client that wraps others has had their calls counted already.
@@ -78,8 +107,13 @@ async def metered_call(
                 meter(usage)
 
 
-def _estimate(model: Usage, request: Request, output_tokens: int) -> Usage:
+def _with_costs(response: Response[Any], prices: Prices, asked: Asked) -> Response[Any]:
+    usages = [prices.priced(usage, asked) for usage in response.usages]
+    return response if usages == response.usages else response.replace(usages=usages)
+
+
+def _estimate(asked: Asked, prices: Prices | None, request: Request, output_tokens: int) -> Usage:
     tools = [each for each in request.options.tools or () if type(each) is ToolSpec]
     input_tokens = sum(map(message_tokens, request.messages)) + settings_tokens(request.options, tools)
-    name = request.options.model or model.model
-    return Usage(input_tokens, output_tokens, provider=model.provider, model=name, estimated=True)
+    usage = Usage(input_tokens, output_tokens, provider=asked.provider, model=asked.model, estimated=True)
+    return prices.priced(usage, asked) if prices else usage

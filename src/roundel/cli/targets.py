@@ -1,16 +1,49 @@
-"""Finds the object that `module:object` names."""
+"""Finds the object that `module:object` names, and the store that `--store` does."""
 
 import inspect
 import os
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from roundel.errors import UsageError
 from roundel.hosting import Host
+from roundel.sessions.store import SessionStore
+from roundel.stores import SqliteStore, store_from_url
+from roundel.stores.sql import SqlStore
 
 DEFAULT_STORE: str = inspect.signature(Host).parameters["store"].default
+Store = Annotated[
+    str, Option(envvar="ROUNDEL_STORE", help="A store's URL, or module:object for a Host or a SessionStore.")
+]
+
+
+@asynccontextmanager
+async def opened_store(source: str) -> AsyncIterator[SessionStore]:
+    """The store that `--store` names. It is neither created nor migrated."""
+    store = _find_store(source)
+    try:
+        if isinstance(store, SqlStore):
+            await store.refuse_earlier_format()
+        await store.open()
+        yield store
+    finally:
+        await store.aclose()
+
+
+def _find_store(source: str) -> SessionStore:
+    if ":" not in source:
+        raise UsageError(f"--store takes a URL, such as sqlite:///{source}, or module:object.")
+    found = store_from_url(source) if "://" in source else load(source, Host, SessionStore)
+    store = found.store if isinstance(found, Host) else found
+    if isinstance(store, SqliteStore) and not os.path.exists(store.path):  # opening it would make an empty one
+        raise UsageError(f"There is no store at {store.path}. Name yours with --store.")
+    return store
 
 
 def load(target: str, *kinds: type) -> Any:

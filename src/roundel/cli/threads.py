@@ -1,7 +1,6 @@
 """`roundel threads`: an operator's view of a store, across all callers."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated
 
@@ -10,23 +9,17 @@ from typer import Argument, Option, Typer, echo
 
 from roundel import SessionKey, SessionStore
 from roundel.cli.output import ask, is_yes, note, table
-from roundel.cli.targets import DEFAULT_STORE, load
+from roundel.cli.targets import DEFAULT_STORE, Store, opened_store
 from roundel.errors import UsageError
-from roundel.hosting import Host
 from roundel.protocols.agui.messages import write_thread, write_time
 from roundel.runtime.erasure import announce_deletion
 from roundel.runtime.listings import paged
 from roundel.runtime.saved import read_thread
 from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Filter, SessionSummary
-from roundel.stores import SqliteStore, store_from_url
-from roundel.stores.sql import SqlStore
 
 app = Typer(no_args_is_help=True, help="List, export and delete stored conversations.")
 
-Store = Annotated[
-    str, Option(envvar="ROUNDEL_STORE", help="A store's URL, or module:object for a Host or a SessionStore.")
-]
 Owner = Annotated[str | None, Option(help="Only this isolation key, as `list` shows it.")]
 AgentName = Annotated[str | None, Option(help="Only this agent.")]
 Thread = Annotated[str | None, Argument(help="Only the thread with this id.")]
@@ -102,27 +95,11 @@ async def _with_threads(
     agent: str | None,
     thread: str | None,
 ) -> None:
-    store = _find_store(source)
-    try:
-        if isinstance(store, SqlStore):
-            await store.refuse_earlier_format()
-        await store.open()
+    async with opened_store(source) as store:
         found = [each async for each in _threads(store, Filter(isolation=owner, agent=agent, thread=thread))]
         if thread is not None and not found:
             raise UsageError(f"No thread {thread!r} was found. `roundel threads list` shows what there is.")
         await act(store, found)
-    finally:
-        await store.aclose()
-
-
-def _find_store(source: str) -> SessionStore:
-    if ":" not in source:
-        raise UsageError(f"--store takes a URL, such as sqlite:///{source}, or module:object.")
-    found = store_from_url(source) if "://" in source else load(source, Host, SessionStore)
-    store = found.store if isinstance(found, Host) else found
-    if isinstance(store, SqliteStore) and not os.path.exists(store.path):  # opening it would make an empty one
-        raise UsageError(f"There is no store at {store.path}. Name yours with --store.")
-    return store
 
 
 async def _threads(store: SessionStore, where: Filter) -> AsyncIterator[tuple[SessionKey, SessionSummary]]:

@@ -1,15 +1,19 @@
-"""The tokens that a model call used."""
+"""The tokens that a model call used, and what they cost."""
 
 from collections.abc import Iterable
+from decimal import Decimal
 
 from msgspec import Struct
+
+from roundel.content.money import EXACT
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
     """Tokens used. Input includes cached and cache-write tokens, and output includes reasoning.
 
     `model` is the one that served the call, where the server names it, and not the alias or deployment asked for.
-    It is `estimated` if the call was stopped, broke off or reported nothing.
+    It is `estimated` if the call was stopped, broke off or reported nothing. `cost` is in dollars, and is worked out in
+    a host or under a `CostBudget`. It is None where the price is not known, and in any sum with such a call.
     """
 
     input_tokens: int = 0
@@ -20,6 +24,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     provider: str | None = None
     model: str | None = None
     estimated: bool = False
+    cost: Decimal | None = None
 
     @property
     def total_tokens(self) -> int:
@@ -35,7 +40,17 @@ class Usage(Struct, frozen=True, omit_defaults=True):
             self.provider if self.provider == other.provider else None,
             self.model if self.model == other.model else None,
             self.estimated or other.estimated,
+            _cost_of_both(self, other),
         )
+
+
+def _cost_of_both(one: Usage, other: Usage) -> Decimal | None:
+    """Usage with no tokens, such as a cache's answer, needs no price."""
+    if one.cost is None:
+        return None if one.total_tokens else other.cost
+    if other.cost is None:
+        return None if other.total_tokens else one.cost
+    return EXACT.add(one.cost, other.cost)
 
 
 def usage_by_model(usages: Iterable[Usage]) -> list[Usage]:

@@ -12,10 +12,11 @@ from roundel.runtime.limits import Limits
 from roundel.runtime.listings import Runs, RunSummary, Threads, ThreadSummary
 from roundel.runtime.services import Scope
 from roundel.runtime.threads import StartedRun, Thread, ThreadContents
-from roundel.runtime.usage_reports import UsageReports, UsageTotal
+from roundel.runtime.usage_reports import BudgetBalance, UsageReports, UsageTotal
 
 __all__ = [
     "ApiKeys",
+    "BudgetBalance",
     "Caller",
     "Durable",
     "Feedback",

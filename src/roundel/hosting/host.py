@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.routing import BaseRoute, Router
 
 from roundel.agents.agent import Agent
+from roundel.chat.prices import GivenPrices, Prices
 from roundel.content.caller import Caller
 from roundel.errors import UsageError
 from roundel.hosting.agents import HostedAgent, Mapping, Select, Target, check_name
@@ -52,6 +53,7 @@ class Host:
         durable: Queues some agents' runs for workers, and finishes them after a crash. Needs the `dbos` extra.
         authorize: Must allow every request, on every endpoint.
         limits: What the host refuses.
+        prices: Dollars for a million tokens, by model. They come before the providers' list prices.
         cors_origins: The origins whose pages may call the host.
         media_hosts: The hosts whose URLs a client may pass to a model.
         on_disconnect: Whether a run is cancelled or goes on when its client leaves.
@@ -69,6 +71,7 @@ class Host:
         durable: Durable | None = None,
         authorize: Authorize | None = None,
         limits: Limits | None = None,
+        prices: GivenPrices | None = None,
         cors_origins: Collection[str] = (),
         media_hosts: Collection[str] = (),
         on_disconnect: OnDisconnect = "cancel",
@@ -96,11 +99,12 @@ class Host:
 
             feeds.relay = Relay(redis, limits.stream_bytes)
         self.runtime = Runtime(self.store, Services([Caller, Request, RequestContext, Scope]), limits, feeds, durable)
+        self.runtime.prices = Prices(prices)
         self.gate = Gate(self.runtime, auth, authorize, MediaPolicy(media_hosts, self.store), heartbeat_seconds)
         self.threads = Threads(self.runtime)
         self.runs = Runs(self.runtime)
         self.feedback = FeedbackListing(self.runtime)
-        self.usage = UsageReports(self.runtime)
+        self.usage = UsageReports(self.store)
         self._router = Router(lifespan=self.lifespan)
         self._app: asgi.ASGIApp = self._router
         if cors_origins:

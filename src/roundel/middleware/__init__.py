@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from roundel._util import lazy_exports
 
 if TYPE_CHECKING:
-    from roundel.middleware.budget import BudgetError, BudgetStore, MemoryBudgets, TokenBudget
+    from roundel.middleware.accounts import BudgetStore, MemoryBudgets
+    from roundel.middleware.budget import BudgetError, CostBudget, TokenBudget
     from roundel.middleware.cache import Cache
     from roundel.middleware.cache_stores import CacheStore, MemoryCache, SqliteCache
     from roundel.middleware.compaction import Summarize, Window
@@ -29,6 +30,7 @@ __all__ = [
     "ConcurrencyLimit",
     "Context",
     "ContextProviders",
+    "CostBudget",
     "Fallback",
     "Guard",
     "Logging",
@@ -48,7 +50,8 @@ __all__ = [
     "guarded",
 ]
 _MODULES = {
-    "budget": ("BudgetError", "BudgetStore", "MemoryBudgets", "TokenBudget"),
+    "accounts": ("BudgetStore", "MemoryBudgets"),
+    "budget": ("BudgetError", "CostBudget", "TokenBudget"),
     "cache": ("Cache",),
     "cache_stores": ("CacheStore", "MemoryCache", "SqliteCache"),
     "compaction": ("Summarize", "Window"),

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from roundel._redis import RedisLink, RedisUnavailableError
-from roundel.middleware.budget import BudgetStore, MemoryBudgets
+from roundel.middleware.accounts import BudgetStore, MemoryBudgets
 from roundel.middleware.cache_stores import CacheStore
 from roundel.middleware.limits import MemoryRates, RateStore
 

@@ -11,7 +11,7 @@ from roundel.runtime.feedback import ratings_in, write_feedback
 from roundel.runtime.listings import paged
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import SavedThread, read_thread
-from roundel.runtime.usage_reports import UsageReports
+from roundel.runtime.usage_reports import UsageReports, UsageTotal
 from roundel.sessions.contents import Shelf
 from roundel.sessions.entries import START
 from roundel.sessions.history import History
@@ -54,10 +54,18 @@ async def export_caller(runtime: Runtime, caller: Caller) -> Json:
             async for summary in paged(store.find_sessions, where):
                 key = SessionKey(summary.isolation, summary.agent, summary.thread)
                 threads[key] = await export_thread(Shelf(store, key), with_values=True)
-    usage = await UsageReports(runtime).report(tenant=caller.tenant, user=caller.user, by=["day", "agent", "model"])
-    totals = [{name: value for name, value in asdict(total).items() if value is not None} for total in usage]
+    usage = await UsageReports(runtime.store).report(
+        tenant=caller.tenant, user=caller.user, by=["day", "agent", "model"]
+    )
+    totals = [_for_its_user(total) for total in usage]
     about = _plain({"user": caller.user, "tenant": caller.tenant, "usage": totals})
     return about | {"threads": [thread for thread in threads.values() if thread]}
+
+
+def _for_its_user(total: UsageTotal) -> Json:
+    """What the operator pays its providers is not the user's data."""
+    hidden = ("cost", "priced_cost", "unpriced_calls")
+    return {name: value for name, value in asdict(total).items() if value is not None and name not in hidden}
 
 
 def _other_branches(history: History) -> list[Json]:

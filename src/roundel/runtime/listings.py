@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from decimal import Decimal
 from enum import Enum
 from typing import Any, TypeVar, get_args
 
@@ -46,7 +47,10 @@ class ThreadSummary:
 
 @dataclass(frozen=True)
 class RunSummary:
-    """One run. `code` says why it failed. `usage` is the sum of its model calls, once it has ended."""
+    """One run. `code` says why it failed. `usage` is the sum of its model calls that are saved.
+
+    `cost` is in dollars. It is None if a price is not known, and if the run has not ended or its process died.
+    """
 
     id: str
     thread: str
@@ -55,6 +59,7 @@ class RunSummary:
     status: RunStatus
     code: str | None
     usage: Usage
+    cost: Decimal | None
     started_at: datetime
     ended_at: datetime | None
 
@@ -108,6 +113,7 @@ class Runs:
             async for each in newest_first(pages, lambda summary: summary.started_at):
                 record = json.decode(each.body, type=RunRecord)
                 ending = record.ending or INTERRUPTED
+                usage = record.usage or Usage()
                 yield RunSummary(
                     id=record.id,
                     thread=each.key.thread,
@@ -115,7 +121,8 @@ class Runs:
                     owner=_owner(each),
                     status=each.status,
                     code=ending.code if each.status == "failed" else None,
-                    usage=sum(ending.usages[1:], ending.usages[0]) if ending.usages else Usage(),
+                    usage=usage,
+                    cost=usage.cost if record.ending else None,
                     started_at=moment(record.started_at),
                     ended_at=None if record.ended_at is None else moment(record.ended_at),
                 )

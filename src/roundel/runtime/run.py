@@ -246,7 +246,7 @@ class Run:
 
     async def _execute(self) -> Ended:
         runtime, hosted = self._runtime, self.hosted
-        bill = Bill(runtime, hosted, self.lease.token)
+        bill = hosted.bill = Bill(runtime, hosted, self.lease.token)
         if self._place.store is runtime.store:
             bill.with_next_save = self.session.contents.usage
         response: Response[Any] = Response()

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import json
 
 from roundel.chat.ambient import HostMemory
+from roundel.chat.prices import Prices
 from roundel.content.caller import Caller
 from roundel.errors import RequestError, UsageError
 from roundel.runtime.feeds import Feeds
@@ -37,6 +38,7 @@ class Runtime:
         self.queue = queue
         self.open_runs = OpenRuns(limits)
         self.lines = Lines()
+        self.prices = Prices()
         self.singletons: Scope | None = None
         self.memory: HostMemory | None = None
         self.tasks: set[asyncio.Task[Any]] = set()

@@ -1,15 +1,18 @@
 """What passes between a host and its store."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
+from roundel.content.periods import Period
 from roundel.content.usage import Usage
 
 Table: TypeAlias = Literal["messages", "values", "approvals", "runs", "blobs"]
 LeaseStatus: TypeAlias = Literal["held", "cancelling", "lost"]
 RunStatus: TypeAlias = Literal["queued", "running", "finished", "cancelled", "failed"]
+BudgetUnit: TypeAlias = Literal["tokens", "dollars"]
 UsageField: TypeAlias = Literal["tenant", "user", "agent", "provider", "model", "day", "month"]
 
 ALWAYS = 2**31 - 1
@@ -151,12 +154,34 @@ class RunPage(NamedTuple):
 
 
 class UsageSum(NamedTuple):
-    """The model calls that agree in the fields of a report. `group` has their values, in the same order."""
+    """The model calls that agree in the fields of a report. `group` has their values, in the same order.
+
+    `usage` has their tokens, and `priced_cost` the exact sum of the costs that are known.
+    """
 
     group: tuple[str | None, ...]
     calls: int
     estimated_calls: int
     usage: Usage
+    priced_cost: Decimal
+    unpriced_calls: int
+
+
+class Spent(NamedTuple):
+    """What a budget counts. `cost` is that of the calls which have one."""
+
+    tokens: int
+    cost: Decimal
+
+
+class BudgetRow(NamedTuple):
+    """A limit that one agent holds a whole tenant to."""
+
+    tenant: str
+    agent: str
+    unit: BudgetUnit
+    period: Period
+    limit: Decimal
 
 
 class Mark(NamedTuple):

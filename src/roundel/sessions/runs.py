@@ -50,6 +50,8 @@ class RunRecord(Struct, omit_defaults=True):
     ended_at: float | None = None
     ending: Ending | None = None
     repeats: list[str] = []
+    usage: Usage | None = None
+    """The sum of its model calls so far, over all attempts. None if it never began, or was migrated."""
 
     @classmethod
     def from_row(cls, row: Row) -> Self:

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from decimal import Decimal
 
 from roundel.errors import UsageError
 from roundel.sessions.feedback import FeedbackPage, FeedbackRow, Rating
 from roundel.sessions.rows import (
+    BudgetRow,
     Changes,
     Filter,
     Lease,
@@ -15,6 +17,7 @@ from roundel.sessions.rows import (
     RunPage,
     SessionKey,
     SessionPage,
+    Spent,
     StoredSession,
     Table,
     UsageField,
@@ -124,9 +127,25 @@ class SessionStore(ABC):
         """One sum for each combination of these fields. Days and months are in UTC."""
         raise self._lacks("sum_usage")
 
-    async def unname_usage(self, tenant: str, user: str) -> None:
-        """Take a user's name off their model calls, which still count for the tenant."""
+    async def unname_usage(self, tenant: str, user: str | None) -> None:
+        """Take a user's name off their model calls, which still count for the tenant.
+
+        With None, do that for all of the tenant's users, and forget its budgets.
+        """
         raise self._lacks("unname_usage")
+
+    async def spent(self, where: Filter) -> Spent:
+        """The sum of all model calls, a tenant's or a user's, `since` a midnight. Budgets ask before each call."""
+        sums = await self.sum_usage(where, [])
+        return Spent(sums[0].usage.total_tokens, sums[0].priced_cost) if sums else Spent(0, Decimal(0))
+
+    async def put_budget(self, budget: BudgetRow) -> None:
+        """Note a limit, in place of the last one for the same tenant, agent, unit and period."""
+        raise self._lacks("put_budget")
+
+    async def find_budgets(self, tenant: str, seconds: float) -> list[BudgetRow]:
+        """A tenant's limits that were noted in the last `seconds`."""
+        raise self._lacks("find_budgets")
 
     async def put_mark(self, mark: Mark, ttl: float | None = None) -> None:
         """Keep a mark, for `ttl` seconds from now if that is given."""

@@ -7,6 +7,7 @@ from roundel.errors import UsageError
 from roundel.sessions.feedback import FeedbackPage, FeedbackRow
 from roundel.sessions.format1 import rows_from_records
 from roundel.sessions.rows import (
+    BudgetRow,
     Changes,
     Filter,
     Lease,
@@ -16,6 +17,7 @@ from roundel.sessions.rows import (
     RunSummary,
     SessionPage,
     SessionSummary,
+    Spent,
     StoredSession,
     UsageRow,
     UsageSum,
@@ -29,6 +31,7 @@ else:
     __getattr__ = lazy_exports(__name__, {"PostgresStore": "postgres"})
 
 __all__ = [
+    "BudgetRow",
     "Changes",
     "FeedbackPage",
     "FeedbackRow",
@@ -41,6 +44,7 @@ __all__ = [
     "RunSummary",
     "SessionPage",
     "SessionSummary",
+    "Spent",
     "SqliteStore",
     "StoredSession",
     "UsageRow",

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from roundel.sessions.rows import Row
 from roundel.stores import feedback, search
+from roundel.stores.spending import forget_totals
 from roundel.stores.sql import SqlStore
 from roundel.stores.statements import BATCH, Statement, Steps, in_turn, marks
 from roundel.stores.tables import LAYOUTS, Origin, row_columns, row_writes
@@ -68,6 +69,7 @@ async def copy_sessions(source: SqlStore, target: SqlStore) -> AsyncIterator[Cou
     # A name that either side has erased stays erased.
     keep_erased = "(tenant, at, id) DO UPDATE SET user_id = NULL WHERE excluded.user_id IS NULL"
     await _copy_table(source, target, "roundel_usage", USAGE_COLUMNS, keep_erased)
+    await target.scan(partial(forget_totals, target.dialect), "erase")  # they may have such a name
     await _copy_table(source, target, "roundel_marks", ("owner", "kind", "name", "written", "expires"), "DO NOTHING")
 
 

@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from roundel.errors import StoreError
 from roundel.sessions.feedback import FeedbackPage, FeedbackRow, Rating
 from roundel.sessions.rows import (
+    BudgetRow,
     Changes,
     Filter,
     Lease,
@@ -17,6 +18,7 @@ from roundel.sessions.rows import (
     RunPage,
     SessionKey,
     SessionPage,
+    Spent,
     StoredSession,
     Table,
     UsageField,
@@ -24,7 +26,7 @@ from roundel.sessions.rows import (
     UsageSum,
 )
 from roundel.sessions.store import SessionStore
-from roundel.stores import feedback, migrations, reports, search, threads, usage
+from roundel.stores import feedback, migrations, reports, search, spending, threads, usage
 from roundel.stores.statements import BATCH, Chain, Dialect, Mode, Steps, digest, in_turn, marks
 from roundel.stores.terms import terms_of_search
 
@@ -172,8 +174,25 @@ class SqlStore(SessionStore):
     async def sum_usage(self, where: Filter, by: Sequence[UsageField]) -> list[UsageSum]:
         return await self._scan("read", usage.sum_usage, where, by)
 
-    async def unname_usage(self, tenant: str, user: str) -> None:
+    async def unname_usage(self, tenant: str, user: str | None) -> None:
         await self._scan("erase", usage.unname_usage, tenant, user)
+
+    async def spent(self, where: Filter) -> Spent:
+        most = spending.FEW
+        while (spent := await self._perform("read", spending.spent, where, most)) is None:
+            await self._tallies.run(partial(self._transact, "write", spending.tally, self.dialect, where.since))
+            most = spending.MANY  # or a busy host's new calls might keep this going
+        return spent
+
+    @cached_property
+    def _tallies(self) -> spending.OneAtATime:
+        return spending.OneAtATime()
+
+    async def put_budget(self, budget: BudgetRow) -> None:
+        await self._perform("write", spending.put_budget, budget)
+
+    async def find_budgets(self, tenant: str, seconds: float) -> list[BudgetRow]:
+        return await self._perform("read", spending.find_budgets, tenant, seconds)
 
     async def put_mark(self, mark: Mark, ttl: float | None = None) -> None:
         await self._perform("write" if ttl else "sync", reports.put_mark, mark, ttl)

@@ -1,14 +1,16 @@
 """The usage table, and the statements that write and sum it."""
 
-import time
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
+from roundel.content.money import to_picodollars
 from roundel.content.usage import Usage
 from roundel.sessions.rows import Filter, UsageField, UsageRow, UsageSum
+from roundel.stores import spending
 from roundel.stores.statements import Conditions, Statement, Steps, batches, marks
 
-TABLES = ("usage",)
+TABLES = ("usage", *spending.TABLES)
 SCHEMA = (
     """CREATE TABLE roundel_usage (
         tenant {name} NOT NULL,
@@ -26,14 +28,20 @@ SCHEMA = (
         cache_write_tokens BIGINT NOT NULL,
         reasoning_tokens BIGINT NOT NULL,
         estimated INTEGER NOT NULL,
+        unpriced INTEGER NOT NULL,
+        millidollars BIGINT NOT NULL,
+        picodollars BIGINT NOT NULL,
+        tallied INTEGER NOT NULL DEFAULT 0,
         PRIMARY KEY (tenant, at, id)) {clustered}""",
+    *spending.SCHEMA,
 )
-USAGE_COLUMNS = (
-    *("tenant", "at", "id", "day", "user_id", "agent", "run", "provider", "model"),
-    *("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens", "estimated"),
+_SUMMED = (
+    *("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens"),
+    *("estimated", "unpriced", "millidollars", "picodollars"),
 )
-_USAGE_VALUES = f"(?, CAST(? AS DOUBLE PRECISION), {marks(7)}, {marks(6, 'CAST(? AS BIGINT)')})"
-_USAGE_FIELDS: dict[UsageField, str] = {
+USAGE_COLUMNS = ("tenant", "at", "id", "day", "user_id", "agent", "run", "provider", "model", *_SUMMED)
+_VALUES = f"(?, CAST(? AS DOUBLE PRECISION), {marks(7)}, {marks(len(_SUMMED), 'CAST(? AS BIGINT)')})"
+_FIELDS: dict[UsageField, str] = {
     "tenant": "tenant",
     "user": "user_id",
     "agent": "agent",
@@ -42,38 +50,43 @@ _USAGE_FIELDS: dict[UsageField, str] = {
     "day": "day",
     "month": "substr(day, 1, 7)",
 }
-_SUMMED = (
-    "estimated",
-    "input_tokens",
-    "output_tokens",
-    "cached_input_tokens",
-    "cache_write_tokens",
-    "reasoning_tokens",
-)
 
 
 def usage_writes(rows: Sequence[UsageRow], *, in_save: bool) -> list[Statement]:
     """The statements that record model calls. Those in a save write only if the lease is `held`."""
-    writes: list[Statement] = []
-    for batch in batches(rows):
-        source = f"(VALUES {marks(len(batch), _USAGE_VALUES)}) AS v{' CROSS JOIN held' if in_save else ''}"
-        statement = f"INSERT INTO roundel_usage ({', '.join(USAGE_COLUMNS)}) SELECT v.* FROM {source} WHERE true"
-        writes.append((f"{statement} ON CONFLICT DO NOTHING", [value for row in batch for value in _usage_values(row)]))
-    return writes
+    return [
+        (_insert(len(batch), in_save), [value for row in batch for value in _values(row)]) for batch in batches(rows)
+    ]
 
 
-def _usage_values(row: UsageRow) -> tuple[Any, ...]:
+@lru_cache(maxsize=32)
+def _insert(count: int, in_save: bool) -> str:
+    source = f"(VALUES {marks(count, _VALUES)}) AS v{' CROSS JOIN held' if in_save else ''}"
+    columns = ", ".join(USAGE_COLUMNS)
+    return f"INSERT INTO roundel_usage ({columns}) SELECT v.* FROM {source} WHERE true ON CONFLICT DO NOTHING"
+
+
+def _values(row: UsageRow) -> tuple[Any, ...]:
     usage = row.usage
-    day = time.strftime("%Y-%m-%d", time.gmtime(row.at))
-    counts = (
+    cost = 0 if usage.cost is None else to_picodollars(usage.cost)
+    return (
+        *(row.tenant, row.at, row.id, spending.day_of(row.at), row.user, row.agent, row.run),
+        _storable(usage.provider),
+        _storable(usage.model),
         usage.input_tokens,
         usage.output_tokens,
         usage.cached_input_tokens,
         usage.cache_write_tokens,
         usage.reasoning_tokens,
         int(usage.estimated),
+        int(usage.cost is None),
+        *divmod(cost, spending.MILLIDOLLAR),
     )
-    return (row.tenant, row.at, row.id, day, row.user, row.agent, row.run, usage.provider, usage.model, *counts)
+
+
+def _storable(name: str | None) -> str | None:
+    """A server chooses these names, and PostgreSQL refuses a NUL."""
+    return name and name.replace("\0", "")
 
 
 def add_usage(rows: Sequence[UsageRow]) -> Steps[None]:
@@ -88,7 +101,7 @@ def sum_usage(where: Filter, by: Sequence[UsageField]) -> Steps[list[UsageSum]]:
     chosen.add("agent = ?", where.agent)
     chosen.add("at >= ?", where.since)
     chosen.add("at < ?", where.until)
-    groups = [_USAGE_FIELDS[field] for field in by]
+    groups = [_FIELDS[field] for field in by]
     sums = [f"CAST(SUM({column}) AS BIGINT)" for column in _SUMMED]
     grouping = f"GROUP BY {', '.join(groups)}" if groups else ""
     rows = yield (
@@ -97,11 +110,17 @@ def sum_usage(where: Filter, by: Sequence[UsageField]) -> Steps[list[UsageSum]]:
     )
     totals = []
     for row in rows:
-        calls, estimated_calls, *tokens = row[len(by) :]
+        calls, *tokens, estimated, unpriced, millidollars, picodollars = row[len(by) :]
         if calls:
-            totals.append(UsageSum(tuple(row[: len(by)]), calls, estimated_calls, Usage(*tokens)))
+            cost = spending.dollars(millidollars, picodollars)
+            totals.append(UsageSum(tuple(row[: len(by)]), calls, estimated, Usage(*tokens), cost, unpriced))
     return totals
 
 
-def unname_usage(tenant: str, user: str) -> Steps[None]:
-    yield "UPDATE roundel_usage SET user_id = NULL WHERE tenant = ? AND user_id = ?", (tenant, user)
+def unname_usage(tenant: str, user: str | None) -> Steps[None]:
+    theirs = Conditions("user_id IS NOT NULL")
+    theirs.add("tenant = ?", tenant)
+    theirs.add("user_id = ?", user)
+    # The calls go first: a tally that has read their names then ends before the totals are looked at.
+    yield f"UPDATE roundel_usage SET user_id = NULL WHERE {theirs.text}", theirs.arguments
+    yield from spending.unname(tenant, user)

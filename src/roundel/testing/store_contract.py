@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from roundel._util import new_id
@@ -10,12 +11,14 @@ from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError
 from roundel.sessions.feedback import FeedbackRow
 from roundel.sessions.rows import (
     ALWAYS,
+    BudgetRow,
     Changes,
     Filter,
     Lease,
     Mark,
     Row,
     SessionKey,
+    Spent,
     StoredSession,
     UsageRow,
     UsageSum,
@@ -288,7 +291,8 @@ class HostStoreContract(StoreContract):
         await store.save(await _hold(store), Changes(_values({"a": b"1"}).rows, [saved]))
         await store.add_usage([saved, _usage("2", "acme", "ada", at=0.0), _usage("3", "globex", "ada")])
         await store.delete_session(_KEY)
-        _same(await store.sum_usage(Filter(tenant="acme"), []), [UsageSum((), 2, 0, Usage(20, 4))])
+        _same(await store.sum_usage(Filter(tenant="acme"), []), [UsageSum((), 2, 0, Usage(20, 4), Decimal("0.2"), 0)])
+        _same(await store.spent(Filter(tenant="acme", user="ada", since=86_400.0)), Spent(12, Decimal("0.1")))
         await store.unname_usage("acme", "ada")
         found = await store.sum_usage(Filter(since=1.0), ["tenant", "user", "day"])
         _same(sorted(each.group for each in found), [("acme", None, "1970-01-02"), ("globex", "ada", "1970-01-02")])
@@ -327,6 +331,15 @@ class HostStoreContract(StoreContract):
         for title, count in (("Late parcel", 1), ("Refund", 0)):
             await store.rename(_KEY, title)
             _same(len((await store.find_sessions(Filter(search="PARCEL"))).sessions), count)
+
+    @_test
+    async def test_a_budget_is_replaced_and_goes_with_its_tenant(self, store: SessionStore) -> None:
+        budget = BudgetRow("acme", "support", "dollars", "month", Decimal("0.1"))
+        for each in (budget._replace(limit=Decimal(5)), budget, budget._replace(tenant="globex")):
+            await store.put_budget(each)
+        _same(await store.find_budgets("acme", 600), [budget])
+        await store.unname_usage("acme", None)
+        _same([len(await store.find_budgets(tenant, 600)) for tenant in ("acme", "globex")], [0, 1])
 
     @_test
     async def test_marks_expire_and_go_with_their_owner(self, store: SessionStore) -> None:
@@ -378,7 +391,7 @@ def _in_order(rows: Iterable[Row]) -> list[Row]:
 
 
 def _usage(id: str, tenant: str, user: str, at: float = 86_400.0) -> UsageRow:
-    return UsageRow(id, at, tenant, user, "support", "run", Usage(10, 2, provider="p", model="m"))
+    return UsageRow(id, at, tenant, user, "support", "run", Usage(10, 2, provider="p", model="m", cost=Decimal("0.1")))
 
 
 async def _threads(store: SessionStore) -> list[str]:
