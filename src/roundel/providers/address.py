@@ -13,7 +13,7 @@ ApiKey: TypeAlias = str | Callable[[], str | Awaitable[str]]
 """A key, or a function that gives a bearer token. The function is called for each request, and may block."""
 
 
-_ENDPOINT = re.compile(r"/(chat/completions|responses|messages)$")
+_ENDPOINT = re.compile(r"/(chat/completions|responses|messages|embeddings)$")
 _DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)")
 _PROJECT = re.compile(r"/api/projects/[^/]+$")
 

@@ -36,6 +36,46 @@ class Settings(TypedDict, total=False):
     max_retries: int
 
 
+class Connection:
+    """Where one API of a server is, and the credentials for it. `owner` is the class to name in errors."""
+
+    def __init__(
+        self,
+        owner: str,
+        model: str,
+        server: Server | None,
+        path: str,
+        settings: Settings,
+        api_headers: Mapping[str, str],
+    ) -> None:
+        if unknown := settings.keys() - Settings.__optional_keys__:
+            raise UsageError(f"{owner} has no setting {min(unknown)!r}. Is it one of ChatOptions?")
+        if not isinstance(model, str) or not model.strip():
+            raise UsageError(f"{owner} needs a model's name.")
+        address, key = locate(server, settings)
+        self.server = address.server
+        self.url = endpoint_url(address, path)
+        self.endpoint = Endpoint(
+            self.url.geturl(),
+            connect_timeout=settings.get("connect_timeout", 10),
+            idle_timeout=settings.get("idle_timeout", 300),
+            max_retries=settings.get("max_retries", 2),
+        )
+        self._token = key if callable(key) else None
+        self._headers = {"content-type": "application/json", **api_headers}
+        if key is not None and not self._token:
+            header = "authorization" if type(key) is BearerToken else self.server.key_header
+            self._headers[header] = f"Bearer {checked_key(key)}" if header == "authorization" else checked_key(key)
+        self.extra_headers = checked_headers(settings.get("extra_headers"))
+        self._headers |= self.extra_headers
+
+    async def headers(self) -> dict[str, str]:
+        """Those of the next request."""
+        if self._token:
+            return {"authorization": f"Bearer {checked_key(await call_back(self._token))}", **self._headers}
+        return self._headers
+
+
 class HttpClient(RemoteModel):
     """A model behind one streaming endpoint. A subclass names the path and the reader, and writes the body."""
 
@@ -44,31 +84,16 @@ class HttpClient(RemoteModel):
     _api_headers: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, model: str, server: Server | None, variant: object, **settings: Unpack[Settings]) -> None:
-        if unknown := settings.keys() - Settings.__optional_keys__:
-            raise UsageError(f"{type(self).__name__} has no setting {min(unknown)!r}. Is it one of ChatOptions?")
-        if not isinstance(model, str) or not model.strip():
-            raise UsageError(f"{type(self).__name__} needs a model's name.")
-        address, key = locate(server, settings)
-        url = endpoint_url(address, self._path)
+        connection = Connection(type(self).__name__, model, server, self._path, settings, self._api_headers)
+        url = connection.url
         self.model = model
-        self._server = address.server
-        self._provider = address.server.name
+        self._connection = connection
+        self._endpoint = connection.endpoint
+        self._server = connection.server
+        self._provider = connection.server.name
         self._issuer = url.netloc + url.path
         self._extra_body = dict(settings.get("extra_body") or ())
-        self._endpoint = Endpoint(
-            url.geturl(),
-            connect_timeout=settings.get("connect_timeout", 10),
-            idle_timeout=settings.get("idle_timeout", 300),
-            max_retries=settings.get("max_retries", 2),
-        )
-        self._token = key if callable(key) else None
-        self._headers = {"content-type": "application/json", **self._api_headers}
-        if key is not None and not self._token:
-            header = "authorization" if type(key) is BearerToken else self._server.key_header
-            self._headers[header] = f"Bearer {checked_key(key)}" if header == "authorization" else checked_key(key)
-        extra_headers = checked_headers(settings.get("extra_headers"))
-        self._headers |= extra_headers
-        self._variant = (variant, url.path, url.query, self._server.name, self._extra_body, extra_headers)
+        self._variant = (variant, url.path, url.query, self._provider, self._extra_body, connection.extra_headers)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.model} at {self._endpoint.host}>"
@@ -102,9 +127,8 @@ class HttpClient(RemoteModel):
         return body
 
     async def _headers_for(self, prompt: Prompt) -> Mapping[str, str]:
-        headers, extra = self._headers, prompt.options.extra_headers
-        if token := self._token:
-            headers = {"authorization": f"Bearer {checked_key(await call_back(token))}", **headers}
+        headers = await self._connection.headers()
+        extra = prompt.options.extra_headers
         return headers | checked_headers(extra) if extra else headers
 
     async def aclose(self) -> None:
