@@ -46,7 +46,7 @@ class Loop:
     """One run of a `ChatAgent`. All that changes during a run lives here, never on the agent."""
 
     def __init__(self, client: ChatClient, options: ChatOptions, request: Request, emit: Emit) -> None:
-        self._client = for_this_run(client)
+        self._client = self._client_with_tools = for_this_run(client)
         self._info = client.info
         self._model = f"{self._info.provider}/{options.model or self._info.model}"
         self._given = self._options = options
@@ -87,6 +87,8 @@ class Loop:
     def _offer_tools(self) -> None:
         """The client gets declarations only: one that is itself an agent must hand our calls back to us."""
         self._options = offering(self._given, self._tools.values())
+        around = [each.around_model for each in self._tools.values() if isinstance(each, Tool) and each.around_model]
+        self._client_with_tools = self._client.use(*around) if around else self._client
 
     async def _until_answered(self, max_model_calls: int | None) -> Response[Any]:
         session, calls = self._session, self._calls
@@ -170,7 +172,7 @@ class Loop:
             said_before = announcer.count
             request = self._model_request(repairs)
             try:
-                reply = await call_model(self._client, request, announcer.emit)
+                reply = await call_model(self._client_with_tools, request, announcer.emit)
             except ProviderError as error:
                 is_held = request.options.conversation_id and session.read(_CONVERSATION)
                 if is_held and isinstance(error, ConversationExpiredError | ContextOverflowError):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypedDict
 
 from roundel.chat.ambient import current_context
 from roundel.chat.options import Offer, ToolSpec
+from roundel.chat.responder import Handler
 from roundel.errors import UsageError
 from roundel.tools.context import ToolContext
 from roundel.tools.injection import Need, taking_turns
@@ -38,6 +39,7 @@ class Tool(Offer, ABC):
     resumable = False
     needs: Sequence[Need] = ()
     instructions: str | None = None  # joined to the agent's while this tool is on offer
+    around_model: Handler | None = None  # middleware for the agent's model calls, while this tool is on offer
     is_stale = False  # a source's tool sets this once a call may have changed what the source has
 
     def __init__(
