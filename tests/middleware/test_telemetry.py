@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from roundel import Agent, ChatOptions, ClientInfo, Message, Response, Session, Usage, as_agent, as_chat_client, tool
 from roundel.errors import ProviderError
-from roundel.middleware import Fallback, Logging, Telemetry
+from roundel.middleware import Fallback, Logging, Telemetry, Window
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import Flow, sequential, workflow
 from tests.providers.upstream import Chat, sse, upstream
@@ -240,3 +240,15 @@ async def test_a_subagent_that_failed_or_was_stopped_keeps_its_spans_and_tokens(
     assert otel.tree() == [("invoke_agent", ["chat small", ("execute_tool helper", inside), "chat small"])]
     assert 5000 in [span.attributes.get("gen_ai.usage.input_tokens") for span in otel.spans]
     assert 5000 < sum(point.value for point in otel.metrics()[f"{INFERENCE}.usage.input_tokens"]) < 5100
+
+
+@pytest.mark.parametrize("on_client", [False, True])
+async def test_a_model_span_shows_the_prompt_that_a_window_further_in_sent(otel, on_client):
+    model, telemetry = ScriptedClient("Hi"), otel.telemetry(content=True)
+    agent = (
+        as_agent(model.use(Window(100))).use(telemetry) if on_client else as_agent(model).use(telemetry, Window(100))
+    )
+    await agent.run([Message("user", "old " * 500), Message("assistant", "Yes"), Message("user", "New")])
+    shown = json.loads(otel.spans[0].attributes["gen_ai.input.messages"])
+    assert [message["parts"][0]["content"] for message in shown] == [each.text for each in model.requests[0].messages]
+    assert "old old" not in str(shown)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from roundel.agents.turn import TurnTaker, take_turn
 from roundel.chat.exchange import Request, Response
 from roundel.chat.metering import metering
+from roundel.chat.spans import traced
 from roundel.chat.updates import Emit, SubagentFinished, SubagentStarted, SubagentUpdate
 from roundel.content.messages import Message
 from roundel.content.usage import Usage
@@ -40,7 +41,7 @@ async def run_child(
     used: list[Usage] = []
     emit(SubagentStarted(id, agent.name or "agent", agent.description, call_id))
     try:
-        with metering(used.append):
+        with metering(used.append), traced("agent", agent.name or "agent"):
             response = await take_turn(agent, request, lambda update: emit(SubagentUpdate(id, update)))
         used = list(response.usages)
         outcome = "suspended" if response.approvals else "success"

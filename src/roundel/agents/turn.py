@@ -148,6 +148,7 @@ async def _recorded(agent: TurnTaker, session: Session, emit: Emit, request: Req
     finally:
         session.turn = outer
         session.contents.erases |= turn.replaced_saved_output
+        session.contents.has_replaced_output |= turn.replaced_saved_output or turn.showed_replaced_output
         session.contents.showed_replaced_output |= turn.showed_replaced_output
 
 

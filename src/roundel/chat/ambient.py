@@ -26,6 +26,13 @@ from roundel.sessions.store import SessionStore
 T = TypeVar("T")
 
 
+class OpenSpan(Protocol):
+    """A `Span`, as far as those that begin inside it use it."""
+
+    children: list[Any]
+    hides_text: bool
+
+
 class RunServices(Protocol):
     """A run's `Scope`, as far as tools and middleware use it."""
 
@@ -92,6 +99,7 @@ class RunContext(Struct, frozen=True):
     held: tuple[object, ...] = ()
     watches: tuple[Watch, ...] = ()
     is_judging: bool = False
+    span: OpenSpan | None = None  # the innermost, while anything gathers them
 
 
 _OUTSIDE = RunContext()

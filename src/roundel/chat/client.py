@@ -17,6 +17,7 @@ from roundel.chat.options import ChatOptions
 from roundel.chat.output import Value, respond_typed
 from roundel.chat.prices import Asked
 from roundel.chat.responder import BaseGuard, Handler, Layer, Respond, Responder, make_request, respond_announced
+from roundel.chat.spans import ModelSpan
 from roundel.chat.stream import Stream
 from roundel.chat.updates import Emit, discard
 from roundel.content.approvals import Answer
@@ -134,7 +135,8 @@ async def call_model(client: ChatClient, request: Request, emit: Emit) -> Respon
 
 async def _call_counted(client: ChatClient, request: Request, emit: Emit) -> Response[Any]:
     """Counted by the run's meters if this is where the request leaves for a model."""
-    if type(client) is LayeredClient or not current_context().meters:
+    context = current_context()
+    if type(client) is LayeredClient or not (context.meters or context.span):
         return checked(await client.respond(request, emit), client)
     info = client.info
     if info.provider == AGENT_PROVIDER:
@@ -142,7 +144,9 @@ async def _call_counted(client: ChatClient, request: Request, emit: Emit) -> Res
     # Nothing is known of a remote agent's prompts, so only what it reports counts.
     estimates = info.provider != REMOTE_PROVIDER
     asked = Asked(info.provider, request.options.model or info.model, info.address)
-    return checked(await metered_call(client.respond, request, emit, asked, estimates=estimates), client)
+    with ModelSpan(info.provider, info.model, request) as span:
+        span.response = checked(await metered_call(client.respond, request, emit, asked, estimates=estimates), client)
+    return span.response
 
 
 class DelegatingChatClient(ChatClient):

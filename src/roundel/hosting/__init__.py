@@ -12,6 +12,7 @@ from roundel.runtime.limits import Limits
 from roundel.runtime.listings import Runs, RunSummary, Threads, ThreadSummary
 from roundel.runtime.services import Scope
 from roundel.runtime.threads import StartedRun, Thread, ThreadContents
+from roundel.runtime.traces import Prompt, Trace, TraceSpan
 from roundel.runtime.usage_reports import BudgetBalance, UsageReports, UsageTotal
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "HostedAgent",
     "Jwt",
     "Limits",
+    "Prompt",
     "RequestContext",
     "RequestError",
     "RunSummary",
@@ -36,6 +38,8 @@ __all__ = [
     "ThreadContents",
     "ThreadSummary",
     "Threads",
+    "Trace",
+    "TraceSpan",
     "UsageReports",
     "UsageTotal",
 ]

@@ -62,6 +62,7 @@ class _AsCalled(DelegatingAgent):
             run=outer.run,
             model_middleware=outer.model_middleware,
             meters=meters,
+            span=outer.span,
             held=(*outer.held, *current_context().held),
         ):
             return await super().respond(request, emit)

@@ -4,9 +4,11 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from roundel.agents.agent import Agent
+from roundel.chat import spans
 from roundel.chat.ambient import current_run
 from roundel.chat.client import ClientInfo
 from roundel.chat.exchange import Request, Response
@@ -103,7 +105,7 @@ class Telemetry(Observer):
         usage = Usage()
         try:
             with self._span(model, SpanKind.CLIENT, labels, self._metrics.model_duration) as span:
-                response = await self._exchange(span, request, timed, call_next)
+                response = await self._exchange(span, request, timed, partial(self._as_sent, span, call_next))
                 usage = genai.reported_usage(response)
                 served_by = response.usage.model
                 if served_by:
@@ -118,6 +120,18 @@ class Telemetry(Observer):
                 return response
         finally:
             self._metrics.record_tokens(usage, labels)
+
+    async def _as_sent(self, span: Span, call_next: Respond, request: Request, emit: Emit) -> Response[Any]:
+        """Middleware further in, such as a `Window`, may send the model another request than the one that we saw."""
+        if not span.is_recording():
+            return await call_next(request, emit)
+        with spans.Span() as inside:
+            try:
+                return await call_next(request, emit)
+            finally:
+                calls = [each for each in inside.model_calls() if each.request.parent is request.parent]
+                if calls and not calls[-1].hides_text:
+                    span.set_attributes(genai.of_request(calls[-1].request, self._content))
 
     async def tool_call(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
         call = ctx.call

@@ -15,6 +15,7 @@ from roundel.chat.announcer import Announcer
 from roundel.chat.exchange import Request, Response
 from roundel.chat.metering import unmetered
 from roundel.chat.options import NO_OPTIONS, ChatOptions
+from roundel.chat.spans import Span
 from roundel.chat.updates import StateChanged, discard
 from roundel.content.messages import Message
 from roundel.content.usage import usage_by_model
@@ -31,6 +32,7 @@ from roundel.runtime.order import Order
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import saved_end, saved_output
 from roundel.runtime.services import Scope
+from roundel.runtime.tracer import save_trace
 from roundel.runtime.updates import Ended, InputStored, Started, Transcript
 from roundel.runtime.usage import Bill
 from roundel.sessions.branches import branch_from
@@ -90,6 +92,7 @@ class Run:
         self._handover: Handover | None = None
         self._task: asyncio.Task[Any] | None = None
         self._ended: Ended | None = None
+        self._spans: Span | None = None
         place.stop = self.cancel
 
     @property
@@ -296,9 +299,18 @@ class Run:
         assert task
         self._place.deadline = hosted.deadline = task.get_loop().time() + self._runtime.limits.run_seconds
         self.state = State.WORKING
+        self._spans = Span() if self._place.store else None
         emit = discard if self.feed.closed else self.feed.emit
         try:
-            with within(run=hosted, meters=(bill.add,), model_middleware=(), held=(), watches=(), is_judging=False):
+            with within(
+                run=hosted,
+                meters=(bill.add,),
+                model_middleware=(),
+                held=(),
+                watches=(),
+                is_judging=False,
+                span=self._spans,
+            ):
                 response = await take_turn(agent, request, emit, *self._output)
         finally:
             self._task, self.state = None, State.ENDING
@@ -378,6 +390,9 @@ class Run:
         assert record and writer
         if ending.status == "finished":
             self.stop = None  # one that came too late
+        if self._spans:
+            save_trace(self._spans, session, record, self._order.messages)
+            self._spans = None
         if not self.is_left_to_another_attempt:
             session.write(HANDOVER, None)
             self._end_record(ending)

@@ -33,6 +33,7 @@ from roundel.runtime.leases import POLL_SECONDS
 from roundel.runtime.order import Order
 from roundel.runtime.run import Run, State
 from roundel.runtime.runtime import ISOLATION_KEY, Runtime
+from roundel.runtime.traces import Trace, read_trace
 from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
 from roundel.sessions.feedback import Rating
 from roundel.sessions.store import SessionStore
@@ -132,6 +133,12 @@ class Thread:
         """Keep the owner's verdict on an answer, in place of their last. None takes it back. A run may be live."""
         async with self.access() as access:
             await rate(await access.shelf(self.id), self.owner, message_id, rating, comment)
+
+    async def trace(self, run_id: str) -> Trace | None:
+        """What a run did, and what its models were sent. It has the agent's instructions, so it is not for users."""
+        _check_id(self._runtime, "A run's id", run_id)
+        async with self.access() as access:
+            return await read_trace(await access.shelf(self.id), run_id)
 
     async def export(self) -> dict[str, Any] | None:
         """The thread as plain JSON data, with its other branches, runs and feedback. None if there is none."""

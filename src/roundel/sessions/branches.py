@@ -8,6 +8,7 @@ from roundel.sessions.approvals import Status
 from roundel.sessions.entries import START, split_blobs
 from roundel.sessions.rows import ALWAYS, Row
 from roundel.sessions.session import Session
+from roundel.sessions.traces import TEXTS
 from roundel.sessions.values import PAST, Lasts, Values
 
 
@@ -71,6 +72,10 @@ async def erase_from(session: Session, first_entry: int) -> None:
     for row in await contents.past_values():
         if row.after >= first:
             contents.write(Row("values", row.name, PAST, None))
+    if shelf := contents.shelf:
+        for row in await shelf.store.read(shelf.key, "values", numbers=range(TEXTS, TEXTS + 1)):
+            if row.after >= first_entry:
+                contents.write(Row("values", row.name, TEXTS, None))
     contents.values.drop(lambda _, value: value.lasts is not Lasts.BRANCH)
     for id, record in list(contents.approvals.records.items()):
         led_to = record.led_to.get("")

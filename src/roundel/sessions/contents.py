@@ -89,6 +89,7 @@ class Contents:
         self.listed: bool | None = None
         self.usage: list[UsageRow] = []
         self.erases = False
+        self.has_replaced_output = False
         self.showed_replaced_output = False
         self._rows: list[Row] = []
         self._blobs: dict[int, Collection[str]] = {}  # the names of those that this run wrote, by entry

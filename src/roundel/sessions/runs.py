@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from msgspec import Struct, json
+from msgspec import Raw, Struct, json
 
 from roundel.content.messages import FinishReason
 from roundel.content.usage import Usage
@@ -26,6 +26,7 @@ class Ending(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 INTERRUPTED = Ending("failed", "run_interrupted", "The server stopped before the run ended. Its steps were saved.", 500)
+_NO_TRACE = Raw()
 
 
 class RunRecord(Struct, omit_defaults=True):
@@ -52,6 +53,8 @@ class RunRecord(Struct, omit_defaults=True):
     repeats: list[str] = []
     usage: Usage | None = None
     """The sum of its model calls so far, over all attempts. None if it never began, or was migrated."""
+    trace: Raw = _NO_TRACE
+    """A list with a `StoredAttempt` for each attempt that ended."""
 
     @classmethod
     def from_row(cls, row: Row) -> Self:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypedDict
 from roundel.chat.ambient import current_context
 from roundel.chat.options import Offer, ToolSpec
 from roundel.chat.responder import Handler
+from roundel.chat.spans import hiding_all_but, traced
 from roundel.errors import UsageError
 from roundel.tools.context import ToolContext
 from roundel.tools.injection import Need, taking_turns
@@ -100,8 +101,14 @@ class Tool(Offer, ABC):
     async def run(self, arguments: Arguments, ctx: ToolContext) -> Any:
         """`invoke`, inside the run's hooks and this tool's time-out."""
         call_next = _watched(ctx, functools.partial(self.invoke, arguments, ctx))
-        for hook in reversed(ctx.hooks):
-            call_next = _watched(ctx, functools.partial(hook, ctx, call_next))
+        with traced("tool", self.name, ctx.call.id) as span:
+            if ctx.hooks:
+                call_next = hiding_all_but(span, call_next)
+            for hook in reversed(ctx.hooks):
+                call_next = _watched(ctx, functools.partial(hook, ctx, call_next))
+            return await self._in_time(call_next, ctx)
+
+    async def _in_time(self, call_next: Callable[[], Awaitable[Any]], ctx: ToolContext) -> Any:
         try:
             async with asyncio.timeout(self.timeout) as deadline:
                 ctx.deadline = deadline

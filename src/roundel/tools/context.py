@@ -13,6 +13,7 @@ from roundel._util import clock_stopped
 from roundel.chat.ambient import HostedRun, current_run, take_permit
 from roundel.chat.exchange import Hook
 from roundel.chat.shares import Permit, Shares
+from roundel.chat.spans import traced
 from roundel.chat.updates import Custom, Emit, Progress, StateChanged, StepFinished, StepStarted, Update
 from roundel.content.approvals import Answer, Approval
 from roundel.content.caller import Caller
@@ -113,7 +114,8 @@ class ToolContext:
         """Show the enclosed work as a named step."""
         self.emit(StepStarted(name))
         try:
-            yield
+            with traced("step", name):
+                yield
         finally:
             self.emit(StepFinished(name))
 

@@ -21,6 +21,7 @@ from roundel.chat.guards import redacted
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
 from roundel.chat.outcome import outcome_of, raise_if_blocked
 from roundel.chat.output import describe_problems, respond_typed
+from roundel.chat.spans import traced
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
 from roundel.content.approvals import Answer, Approval
 from roundel.content.messages import Message, Messages, Part, Text, to_messages
@@ -191,7 +192,8 @@ class Flow:
             if emit is not discard:
                 emit(StepStarted(name))
             try:
-                value = await call(key)
+                with traced("step", name):
+                    value = await call(key)
             finally:
                 if emit is not discard:
                     emit(StepFinished(name))
