@@ -50,9 +50,19 @@ async def old(request, tmp_path_factory, postgres):
         yield Old(app, store, queue, is_recorded, seen, await read_all(app, seen))
 
 
+async def with_files(app, thread):
+    """The released code gave each attachment's data, where there now is a reference to it."""
+    parts = [
+        part for each in thread.get("messages", ()) if type(each.get("content")) is list for part in each["content"]
+    ]
+    for source in (part["source"] for part in parts if "/files/rf_" in part.get("source", {}).get("value", "")):
+        source.update(type="data", value=base64.b64encode((await app.http.get(source["value"])).content).decode())
+    return thread
+
+
 async def read_all(app, seen):
     return {
-        "reads": {path: await app.get(path) for path in seen["reads"]},
+        "reads": {path: await with_files(app, await app.get(path)) for path in seen["reads"]},
         "tasks": {name: await app.rpc("GetTask", id=task["id"]) for name, task in seen["tasks"].items()},
         "responses": {
             name: (await app.http.get(f"/v1/responses/{response['id']}")).json()

@@ -16,8 +16,6 @@ def json_response(body: object, status: int = 200, headers: Mapping[str, str] | 
 def failure_headers(failure: Failure) -> dict[str, str]:
     if failure.status == 401:
         return {"www-authenticate": "Bearer"}
-    if failure.status == 413:  # closing is the only way not to receive the rest of an oversized body
-        return {"connection": "close"}
     return {"retry-after": "1"} if failure.status in (429, 503) else {}
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -16,14 +16,17 @@ from roundel.content.caller import Caller
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.agents import Directory, Mapping, forbidden
 from roundel.hosting.auth import Auth
-from roundel.hosting.body import bounded, read_json
+from roundel.hosting.body import read_json
 from roundel.hosting.context import Authorize, RequestContext
 from roundel.hosting.failures import failure_response
+from roundel.hosting.intake import Intake
 from roundel.hosting.media import MediaPolicy
-from roundel.hosting.streams import Encode, FeedResponse, Headers, disconnected
+from roundel.hosting.references import References
+from roundel.hosting.streams import Encode, FeedResponse, Headers, StalledReaderError, disconnected, paced
 from roundel.runtime.access import Access
 from roundel.runtime.failures import Failure, report
 from roundel.runtime.feed import Feed
+from roundel.runtime.in_flight import Hold
 from roundel.runtime.limits import invalid
 from roundel.runtime.run import Run
 from roundel.runtime.runtime import Runtime
@@ -51,7 +54,8 @@ class Endpoint:
     """One route, as an ASGI app.
 
     Each request is handled by a task of its own, which opens the scope, runs the agent and closes the scope. So a
-    run can outlive its connection, and a service is entered and left by the same task.
+    run can outlive its connection, and a service is entered and left by the same task. The request's bytes
+    count until both that task and the connection are done with it.
     """
 
     def __init__(
@@ -68,20 +72,35 @@ class Endpoint:
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         runtime = self._gate.runtime
-        request = Request(scope, bounded(receive, runtime.limits.body_bytes))
+        hold = Hold(runtime.in_flight)
+        intake = Intake(runtime, scope, receive, hold)
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[asgi.ASGIApp] = loop.create_future()
-        runtime.tasks.add(loop.create_task(self._handle(request, answer)))
-        response = await answer
-        await response(scope, receive, send)
+        handling = loop.create_task(self._handle(Request(scope, intake.receive), intake, answer))
+        runtime.tasks.add(handling)
+        try:
+            response = await answer
+            hold.may_refuse = False
+            if not isinstance(response, FeedResponse):
+                if intake.has_unread_body:
+                    hold.release()
+                    send = intake.closing(send)
+                send = paced(send, hold, runtime.limits.stall_seconds)
+            with suppress(StalledReaderError):
+                await response(scope, receive, send)
+        finally:
+            if handling.done():
+                hold.release()
+            else:
+                handling.add_done_callback(lambda _: hold.release())
 
-    async def _handle(self, request: Request, answer: "asyncio.Future[asgi.ASGIApp]") -> None:
+    async def _handle(self, request: Request, intake: Intake, answer: "asyncio.Future[asgi.ASGIApp]") -> None:
         runtime = self._gate.runtime
         scope = response = None
         try:
             scope = runtime.new_scope()
-            ctx = await self._admit(request, scope)
-            response = await self._handler(Visit(self._gate, self._mapping, ctx, answer))
+            ctx = await self._admit(request, scope, intake.hold)
+            response = await self._handler(Visit(self._gate, self._mapping, ctx, answer, intake.hold))
         except ClientDisconnect:
             response = self._refuse(report(invalid("The request ended before its body did.")))
         except HTTPException as error:  # how FastAPI's users refuse a request in `auth` or a selector
@@ -90,6 +109,7 @@ class Endpoint:
         except Exception as error:
             response = self._refuse(report(error))
         finally:
+            intake.close()
             try:
                 if scope:
                     await scope.aclose()
@@ -98,13 +118,15 @@ class Endpoint:
                 if not answer.done():
                     answer.set_result(response or self._refuse(report(RequestError(503, "cancelled", "Try again."))))
 
-    async def _admit(self, request: Request, scope: Scope) -> RequestContext:
+    async def _admit(self, request: Request, scope: Scope, hold: Hold) -> RequestContext:
         gate = self._gate
         caller = await gate.auth(request)
         if caller is None:
             raise RequestError(401, "unauthenticated", "The request has no valid credentials.")
         if not isinstance(caller, Caller):
             raise UsageError(f"auth must return a Caller or None, not {type(caller).__name__}.")
+        hold.caller = caller
+        hold.take(0)  # what `auth` has read is now this caller's
         ctx = RequestContext(request, caller, scope)
         scope.give({Caller: caller, Request: request, RequestContext: ctx, Scope: scope})
         for authorize in (gate.authorize, self._mapping.authorize):
@@ -116,12 +138,13 @@ class Endpoint:
 class Visit:
     """One authorized request, as an endpoint sees it. Storage is reached only through what `choose` returns."""
 
-    __slots__ = ("_answer", "ctx", "gate", "limits", "mapping", "request")
+    __slots__ = ("_answer", "ctx", "gate", "hold", "limits", "mapping", "request")
 
     def __init__(
-        self, gate: Gate, mapping: Mapping, ctx: RequestContext, answer: "asyncio.Future[asgi.ASGIApp]"
+        self, gate: Gate, mapping: Mapping, ctx: RequestContext, answer: "asyncio.Future[asgi.ASGIApp]", hold: Hold
     ) -> None:
         self.gate = gate
+        self.hold = hold
         self.mapping = mapping
         self.ctx = ctx
         self.request = ctx.request
@@ -132,7 +155,7 @@ class Visit:
         """Select the agent and find the isolation key. `default` is a name that the request gives."""
         ctx = self.ctx
         choice = await self.gate.directory.choose(self.mapping, ctx, default)
-        return await Access.of(self.gate.runtime, ctx.services, ctx.caller, choice, self.request.headers)
+        return await Access.of(self.gate.runtime, ctx.services, ctx.caller, choice, self.request.headers, self.hold)
 
     @property
     def asks_to_detach(self) -> bool:
@@ -141,25 +164,45 @@ class Visit:
 
     async def read_json(self, decoder: "json.Decoder[T]") -> T:
         """The body, within the limits."""
-        return await read_json(self.request, decoder, self.limits)
+        return await read_json(self.request, decoder, self.limits, self.hold)
 
     def answer(self, response: asgi.ASGIApp) -> None:
         """Answer now, while the handler goes on."""
         if not self._answer.done():
             self._answer.set_result(response)
 
-    def stream(self, feed: Feed, encode: Encode, on_leave: Callable[[], None], headers: Headers = ()) -> None:
-        """Answer now with an event stream, while the handler goes on."""
+    def stream(
+        self,
+        feed: Feed,
+        encode: Encode,
+        on_leave: Callable[[], None],
+        headers: Headers = (),
+        references: References | None = None,
+    ) -> None:
+        """Answer now with an event stream, while the handler goes on.
+
+        Large results are shortened. With `references`, the client is told where the rest is.
+        """
         if self._answer.cancelled():
             on_leave()
-        heartbeat, stall = self.gate.heartbeat, self.limits.stall_seconds
-        self.answer(FeedResponse(feed, encode, heartbeat=heartbeat, stall=stall, on_leave=on_leave, headers=headers))
+        shown = (references or References(self.limits.result_length)).in_updates
+        self.answer(
+            FeedResponse(
+                feed,
+                lambda updates: encode(shown(updates)),
+                self.hold,
+                heartbeat=self.gate.heartbeat,
+                stall=self.limits.stall_seconds,
+                on_leave=on_leave,
+                headers=headers,
+            )
+        )
 
     @contextmanager
-    def streaming(self, encode: Encode, headers: Headers = ()) -> Iterator[Feed]:
+    def streaming(self, encode: Encode, headers: Headers = (), references: References | None = None) -> Iterator[Feed]:
         """Answer with a stream of what the block puts in this feed, which is closed if the client leaves."""
         feed = Feed(self.limits.stream_bytes)
-        self.stream(feed, encode, feed.close, headers)
+        self.stream(feed, encode, feed.close, headers, references)
         try:
             yield feed
         finally:

@@ -109,7 +109,9 @@ class Host:
         self._app: asgi.ASGIApp = self._router
         if cors_origins:
             origins = [cors_origins] if isinstance(cors_origins, str) else list(cors_origins)
-            self._app = CORSMiddleware(self._router, origins, ["GET", "POST", "PATCH", "DELETE"], allow_headers=["*"])
+            self._app = CORSMiddleware(
+                self._router, origins, ["GET", "POST", "PUT", "PATCH", "DELETE"], allow_headers=["*"]
+            )
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         await self._app(scope, receive, send)

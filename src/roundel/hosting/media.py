@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable
 
 from roundel.chat.updates import Notice
 from roundel.content.messages import Media, Text
+from roundel.hosting.references import Reference
 from roundel.sessions.rows import Mark
 from roundel.sessions.store import SessionStore
 
 _ISSUED = "file"
 # Stricter than any URL parser, so that the model's server cannot read another host out of it than we do.
 _URL = re.compile(r"https?://([a-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?([/?#][^\s\\]*)?", re.IGNORECASE | re.ASCII)
-_MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w.+-]+=[\w.+-]+)*", re.ASCII)
+MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w.+-]+=[\w.+-]+)*", re.ASCII)
 _MAX_NOTICES = 20
 
 
@@ -48,10 +49,12 @@ class MediaPolicy:
         return admitted
 
     async def _objection(self, media: Media, isolation: str) -> str | None:
+        if Reference.of(media):
+            return "its file has expired, was deleted, or is not yours"
         if media.url is not None:
             url = _URL.fullmatch(media.url)
             return None if url and f"{url[1]}{url[2] or ''}".lower() in self._hosts else "its URL's host is not allowed"
         if (file_id := media.file_id) is not None:
             issued = file_id.isprintable() and await self._store.find_marks(_ISSUED, isolation, file_id)
             return None if issued else "its file was not issued to you"
-        return None if media.data and _MEDIA_TYPE.fullmatch(media.media_type or "") else "it has no data or media type"
+        return None if media.data and MEDIA_TYPE.fullmatch(media.media_type or "") else "it has no data or media type"

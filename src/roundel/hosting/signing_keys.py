@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from roundel._util import on_thread, thread_pool
 from roundel.errors import RequestError
 
 log = logging.getLogger("roundel.hosting")
@@ -13,6 +14,7 @@ log = logging.getLogger("roundel.hosting")
 _RETRY_SECONDS = 10
 _FRESH_SECONDS = 300
 _USABLE_SECONDS = 3600
+_fetchers = thread_pool(8, "roundel-keys")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class PublishedKeys:
 
     async def _refresh(self) -> None:
         try:
-            self._keys = await asyncio.to_thread(self._fetch)
+            self._keys = await on_thread(_fetchers, self._fetch)
             self._fetched = time.monotonic()
         except Exception:
             log.exception("The token issuer's keys could not be fetched.")

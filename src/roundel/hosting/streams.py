@@ -1,20 +1,27 @@
-"""Sends a run's updates to one client as server-sent events."""
+"""Sends answers at their reader's pace: a run's updates as server-sent events, and large bodies in pieces."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from itertools import chain
 from typing import TypeAlias
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from roundel.chat.updates import Update
 from roundel.protocols.sse import HEARTBEAT
 from roundel.runtime.feed import Feed
+from roundel.runtime.in_flight import Hold
 
 Encode: TypeAlias = Callable[[Sequence[Update]], bytes]
 """Turns the next updates into one protocol's frames. The first call may have none, and gives the stream's opening."""
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
+_PIECE = 256 << 10
+
+
+class StalledReaderError(Exception):
+    """A client has stopped taking its answer."""
 
 
 class FeedResponse:
@@ -27,6 +34,7 @@ class FeedResponse:
         self,
         feed: Feed,
         encode: Encode,
+        hold: Hold,
         *,
         heartbeat: float,
         stall: float,
@@ -35,6 +43,7 @@ class FeedResponse:
     ) -> None:
         self._feed = feed
         self._encode = encode
+        self._hold = hold
         self._on_leave = on_leave
         self._headers = headers
         self._heartbeat = heartbeat
@@ -72,6 +81,10 @@ class FeedResponse:
             updates = feed.read(seen)
             seen += len(updates)
             frames = self._encode(updates)
+            if len(frames) > _PIECE:
+                await self._write_large(send, frames)
+                del frames
+                continue
             if feed.closed:
                 self._sending = True
                 await send({"type": "http.response.body", "body": frames})
@@ -83,6 +96,15 @@ class FeedResponse:
                 self._sending = False
                 self._writes += 1
             await changed
+
+    async def _write_large(self, send: Send, frames: bytes) -> None:
+        self._hold.cover(len(frames))
+        for piece in _pieces(frames):
+            self._sending, self._quiet = True, 0
+            await send(piece)
+            self._sending = False
+            self._writes += 1
+            await asyncio.sleep(0)
 
     async def _listen(self, receive: Receive) -> None:
         await disconnected(receive)
@@ -104,6 +126,30 @@ class FeedResponse:
         elif self._quiet >= self._heartbeat:
             self._feed.wake()
         self._timer = asyncio.get_running_loop().call_later(interval, self._watch, self._writes)
+
+
+def paced(send: Send, hold: Hold, stall: float) -> Send:
+    """A server would buffer a large body whole, for as long as its reader likes, and where nothing counts it."""
+
+    async def in_pieces(message: Message) -> None:
+        hold.cover(len(message["body"]))
+        for piece in chain(_pieces(message["body"]), [{**message, "body": b""}]):
+            try:
+                async with asyncio.timeout(stall):
+                    await send(piece)
+            except TimeoutError:
+                raise StalledReaderError from None
+            await asyncio.sleep(0)
+
+    def send_paced(message: Message) -> Awaitable[None]:
+        return in_pieces(message) if len(message.get("body", b"")) > _PIECE else send(message)
+
+    return send_paced
+
+
+def _pieces(body: bytes) -> Iterator[Message]:
+    for start in range(0, len(body), _PIECE):
+        yield {"type": "http.response.body", "body": body[start : start + _PIECE], "more_body": True}
 
 
 async def disconnected(receive: Receive) -> None:

@@ -10,6 +10,8 @@ from roundel.chat.updates import Emit, Notice
 from roundel.content.messages import Media, Message, Part, Text, ToolResult, is_all_text, labelled_data
 
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/wave": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+SHORTENED = "roundel.shortened"
+"""The key in a shown message's metadata under which a shortened result has its whole `length`, and its `url`."""
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _TEXT_TYPE = re.compile(r"text/.+|application/(.+\+)?(json|xml|yaml|x-yaml|toml)")
 _DATA_URL = re.compile(r"data:([^,]*);base64,")

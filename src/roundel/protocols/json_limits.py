@@ -10,10 +10,13 @@ _CHUNK = 1 << 16
 _SMALL = 1 << 12
 
 
-def check_shape(body: bytes, *, nesting: int, values: int) -> None:
-    """Refuse a body that nests too deeply, or has so many values that its objects would dwarf its text."""
+def check_shape(body: bytes, *, nesting: int, values: int) -> int:
+    """Refuse a body that nests too deeply, or has so many values that its objects would dwarf its text.
+
+    Returns about how many values it has, or 0 for a small body.
+    """
     if len(body) <= min(values, _SMALL) and body.count(b"[") + body.count(b"{") <= nesting:
-        return
+        return 0
     depth = count = 0
     in_string = escaped = False
     for start in range(0, len(body), _CHUNK):
@@ -40,7 +43,8 @@ def check_shape(body: bytes, *, nesting: int, values: int) -> None:
             raise RequestError(400, "invalid_request", f"The body's nesting is deeper than {nesting} levels.")
         depth += 2 * opened - len(steps)
         if depth < 0:
-            return  # malformed, which the parser will say as soon as it gets here
+            break  # malformed, which the parser will say as soon as it gets here
+    return count
 
 
 def _deepest(steps: bytes, depth: int) -> int:

@@ -13,6 +13,7 @@ from roundel.errors import SessionBusyError
 from roundel.runtime.agents import Choice
 from roundel.runtime.erasure import erase_thread
 from roundel.runtime.handover import HANDOVER, Job, Queue
+from roundel.runtime.in_flight import CountedShelf, Hold
 from roundel.runtime.leases import Place
 from roundel.runtime.limits import invalid
 from roundel.runtime.run import Run
@@ -30,7 +31,10 @@ _LONGEST_TITLE = 200
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """It touches no store until it is asked to, and lasts as long as its scope. `headers` are those of a request."""
+    """It touches no store until it is asked to, and lasts as long as its scope.
+
+    `headers` and `hold` are those of a request. `reads_attachments` is for its shelves.
+    """
 
     runtime: Runtime
     scope: Scope
@@ -38,13 +42,21 @@ class Access:
     choice: Choice
     isolation: str
     headers: Mapping[str, str]
+    hold: Hold | None = None
+    reads_attachments: bool = True
 
     @classmethod
     async def of(
-        cls, runtime: Runtime, scope: Scope, caller: Caller, choice: Choice, headers: Mapping[str, str] | None = None
+        cls,
+        runtime: Runtime,
+        scope: Scope,
+        caller: Caller,
+        choice: Choice,
+        headers: Mapping[str, str] | None = None,
+        hold: Hold | None = None,
     ) -> Self:
         isolation = await runtime.isolation_key(scope, caller)
-        return cls(runtime, scope, caller, choice, isolation, {} if headers is None else headers)
+        return cls(runtime, scope, caller, choice, isolation, {} if headers is None else headers, hold)
 
     async def agent(self) -> Agent:
         return await self.choice.build(self.scope)
@@ -55,8 +67,10 @@ class Access:
     def key(self, thread: str) -> SessionKey:
         return SessionKey(self.isolation, self.choice.identity, thread)
 
-    async def shelf(self, thread: str) -> Shelf:
-        return Shelf(await self.store(), self.key(thread))
+    async def shelf(self, thread: str) -> CountedShelf:
+        shelf = CountedShelf(await self.store(), self.key(thread), self.hold)
+        shelf.reads_attachments = self.reads_attachments
+        return shelf
 
     async def read(self, thread: str, run_id: str | None = None) -> SavedThread | None:
         """A thread as it is saved, with the record of this run."""
@@ -84,6 +98,7 @@ class Access:
             if thread is not None:
                 shelf = await self.shelf(thread)
                 hosted.session = await self._open(await place.take_lease(shelf.store), shelf, job)
+                shelf.hold = None  # a refusal of a later read could lose the turn
             yield run
         finally:
             try:

@@ -139,6 +139,7 @@ async def _erase_thread(runtime: Runtime, shelf: Shelf) -> None:
     key = shelf.key
     stored = await shelf.store.get_session(key)
     if stored is None:
+        await shelf.store.delete_session(key)  # it may have uploads
         return
     records = await shelf.runs()
     runs = [record.lease(key) for record in records[-_RUNS_TO_ERASE:]]

@@ -11,6 +11,7 @@ from roundel.chat.shares import Capacity
 from roundel.errors import UsageError
 from roundel.runtime.agents import named
 from roundel.runtime.erasure import following_erasures
+from roundel.runtime.limits import Limits
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.services import Scope
 from roundel.runtime.tool_check import check_tools
@@ -49,6 +50,7 @@ async def running(
         if also:
             await stack.enter_async_context(also)
         chores = [asyncio.create_task(runtime.open_runs.keep_leases())]
+        chores.append(asyncio.create_task(_expire_uploads([runtime.store, *stores], runtime.limits)))
         if retention is not None:
             chores.append(asyncio.create_task(_expire([runtime.store, *stores], retention)))
         runtime.singletons, runtime.open_runs.accepting = singletons, True
@@ -106,3 +108,13 @@ async def _expire(stores: list[SessionStore], retention: float) -> None:
             except Exception:
                 log.exception("Old conversations could not be deleted. This will be tried again.")
         await asyncio.sleep(min(max(retention / 10, 0.05), 3600))
+
+
+async def _expire_uploads(stores: list[SessionStore], limits: Limits) -> None:
+    while True:
+        await asyncio.sleep(min(max(limits.unused_upload_seconds / 10, 0.05), 60))
+        for store in stores:
+            try:
+                await store.delete_expired_uploads()
+            except Exception as error:
+                log.warning("Unused uploads could not be deleted. This will be tried again: %s", error)

@@ -14,6 +14,7 @@ from roundel.content.caller import Caller
 from roundel.errors import RequestError, UsageError
 from roundel.runtime.feeds import Feeds
 from roundel.runtime.handover import Queue
+from roundel.runtime.in_flight import InFlight
 from roundel.runtime.leases import OpenRuns
 from roundel.runtime.limits import Limits
 from roundel.runtime.lines import Lines
@@ -37,6 +38,7 @@ class Runtime:
         self.feeds = feeds
         self.queue = queue
         self.open_runs = OpenRuns(limits)
+        self.in_flight = InFlight(limits)
         self.lines = Lines()
         self.prices = Prices()
         self.singletons: Scope | None = None

@@ -7,7 +7,7 @@ from msgspec import json
 
 from roundel.errors import SessionDeletedError, UsageError
 from roundel.sessions.approvals import Approvals
-from roundel.sessions.entries import START, encode_entry, join_blobs, split_blobs
+from roundel.sessions.entries import START, encode_entry, join_blobs, result_texts, split_blobs
 from roundel.sessions.history import History
 from roundel.sessions.rows import Changes, Row, SessionKey, StoredSession, Table, UsageRow
 from roundel.sessions.runs import RunRecord
@@ -22,25 +22,41 @@ _UNREAD: Any = object()
 
 
 class Shelf:
-    """One conversation in a store, to read more of it."""
+    """One conversation in a store, to read more of it.
 
-    __slots__ = ("key", "store")
+    Unless it `reads_attachments`, each large one has the name of its blob in place of its data.
+    """
+
+    __slots__ = ("key", "reads_attachments", "store")
 
     def __init__(self, store: SessionStore, key: SessionKey) -> None:
         self.store = store
         self.key = key
+        self.reads_attachments = True
+
+    def count(self, rows: Iterable[Row]) -> None:
+        """Called with the rows that were read, before they are decoded. It may raise to refuse them."""
+
+    async def read_blobs(self, names: Collection[str]) -> dict[str, bytes]:
+        """Those of the blobs that exist."""
+        rows = await self.store.read(self.key, "blobs", names=list(names))
+        self.count(rows)
+        return {row.name: row.body or b"" for row in rows}
 
     async def history(self, numbers: range) -> History:
         """The entries with these numbers, as far as there are any."""
         rows = await self.store.read(self.key, "messages", numbers=numbers)
+        self.count(rows)
         return await self.decode_history(rows, numbers.start)
 
     async def decode_history(self, rows: Iterable[Row], first_entry: int) -> History:
         history = History.decode(bodies_in_order(rows), first_entry)
         names = {name for entry in history.entries for name in entry.blobs}
+        if names and not self.reads_attachments:
+            names &= result_texts(history.entries)
         if not names:
             return history
-        blobs = {row.name: row.body or b"" for row in await self.store.read(self.key, "blobs", names=list(names))}
+        blobs = await self.read_blobs(names)
         if len(blobs) < len(names):
             raise self.gone()
         for entry in history.entries:
@@ -99,6 +115,7 @@ class Contents:
     async def open(cls, stored: StoredSession, shelf: Shelf) -> "Contents":
         if not stored.rows:
             return cls(History([]), Values(), Approvals(), shelf)
+        shelf.count(stored.rows)
         tables = by_table(stored.rows)
         history = await shelf.decode_history(tables["messages"], stored.horizon)
         contents = cls(history, Values(tables["values"]), Approvals(tables["approvals"]), shelf)

@@ -6,7 +6,7 @@ from roundel.errors import UsageError
 from roundel.sessions.approvals import Approvals
 from roundel.sessions.contents import Contents, bodies_in_order, by_table
 from roundel.sessions.entries import FORMAT, encode_entry
-from roundel.sessions.format1 import rows_from_records
+from roundel.sessions.format1 import rows_without_blobs
 from roundel.sessions.history import History
 from roundel.sessions.rows import ALWAYS, Row
 from roundel.sessions.values import Lasts, Values
@@ -54,7 +54,7 @@ def _rows(text: str | bytes) -> list[Row]:
         raise UsageError("This session was saved by a newer Roundel. Upgrade to open it.")
     if version == 1:
         records = json.decode(text, type=_Format1).records
-        return rows_from_records({name: bytes(data) for name, data in records.items()})
+        return rows_without_blobs({name: bytes(data) for name, data in records.items()})
     document = json.decode(text, type=_Document)
     rows = [Row("messages", str(number), number, bytes(body)) for number, body in enumerate(document.entries)]
     for lasts, values in document.values.items():

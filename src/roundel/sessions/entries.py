@@ -1,7 +1,7 @@
 """The messages of one save, as they are stored."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Raw, Struct, ValidationError, json, structs
 
@@ -12,7 +12,8 @@ FORMAT = 2
 """The version that each stored body carries."""
 START = -1
 """The position before the first message."""
-_LARGE = 16_384
+LARGE = 16_384
+"""The length from which an attachment's data or a result's text is a blob."""
 
 
 class Entry(Struct, omit_defaults=True):
@@ -100,13 +101,10 @@ def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
         return entry, blobs
 
     def put_aside(message: Message, text: str) -> str:
-        if type(text) is not str or len(text) < _LARGE:
+        if type(text) is not str or len(text) < LARGE:
             return text
         data = text.encode()
-        digest = hashlib.sha256(data)
-        if message.role != "user":  # middleware may still replace it, and then its blob must go
-            digest.update(message.id.encode())
-        name = f"blob:{digest.hexdigest()}"
+        name = blob_name(data, message)
         blobs[name] = data
         return name
 
@@ -116,9 +114,23 @@ def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
     return structs.replace(entry, messages=messages, blobs=list(blobs)), blobs
 
 
+def blob_name(data: bytes, message: Message | None = None) -> str:
+    """The name under which a part of this message is stored, or with none a part of any user's message."""
+    digest = hashlib.sha256(data)
+    if message and message.role != "user":  # middleware may still replace it, and then its blob must go
+        digest.update(message.id.encode())
+    return f"blob:{digest.hexdigest()}"
+
+
+def result_texts(entries: Iterable[Entry]) -> set[str]:
+    """The text of each result in those stored entries that have blobs. A large one's is the name of its blob."""
+    messages = (message for entry in entries if entry.blobs for message in entry.messages)
+    return {result.content for message in messages for result in message.tool_results}
+
+
 def join_blobs(entry: Entry, blobs: Mapping[str, bytes]) -> None:
-    """Put back what `split_blobs` took out."""
-    texts = {name: blobs[name].decode() for name in entry.blobs}
+    """Put back what `split_blobs` took out, as far as it is given."""
+    texts = {name: blobs[name].decode() for name in entry.blobs if name in blobs}
 
     def put_back(message: Message, text: str) -> str:
         return texts.get(text, text)

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from msgspec import Raw, Struct, json
+from msgspec import Raw, Struct, json, structs
 
+from roundel.sessions.entries import LARGE, decode_entries, split_blobs
 from roundel.sessions.format1_runs import Json, Log, convert_runs, head_of, mark_responses
 from roundel.sessions.rows import ALWAYS, Row
 
@@ -39,7 +40,24 @@ class _Entry(Struct):
 
 def rows_from_records(records: Mapping[str, bytes], updated_at: float = 0) -> list[Row]:
     """The rows of format 2 that hold what these records of format 1 did. Its runs get the time `updated_at`."""
+    rows = (each for row in rows_without_blobs(records, updated_at) for each in _with_blobs(row))
+    return list({(row.table, row.name): row for row in rows}.values())
+
+
+def rows_without_blobs(records: Mapping[str, bytes], updated_at: float = 0) -> list[Row]:
+    """The same, for a session that no store keeps."""
     return _Conversion(records).rows(updated_at)
+
+
+def _with_blobs(row: Row) -> list[Row]:
+    """Clients are given references to large attachments and results, which must be found as blobs."""
+    if row.table != "messages" or not row.body or len(row.body) < LARGE:
+        return [row]
+    [whole], richer = decode_entries([row.body])
+    entry, blobs = split_blobs(whole)
+    if richer or not blobs:
+        return [row]
+    return [structs.replace(row, body=json.encode(entry)), *(Row("blobs", name, 0, blobs[name]) for name in blobs)]
 
 
 def is_listed(rows: Iterable[Row]) -> bool:

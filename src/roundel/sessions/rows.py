@@ -190,3 +190,12 @@ class Mark(NamedTuple):
     kind: str
     owner: str
     name: str
+
+
+class Upload(NamedTuple):
+    """A file that waits for a message in the conversation `key`. `name` and `data` are those of its blob-to-be."""
+
+    key: SessionKey
+    name: str
+    tenant: str
+    data: bytes

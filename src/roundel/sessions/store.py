@@ -20,6 +20,7 @@ from roundel.sessions.rows import (
     Spent,
     StoredSession,
     Table,
+    Upload,
     UsageField,
     UsageRow,
     UsageSum,
@@ -154,6 +155,20 @@ class SessionStore(ABC):
     async def find_marks(self, kind: str, owner: str, name: str | None = None) -> list[str]:
         """The names of an owner's marks of one kind that have not expired: all, or the one with this name."""
         raise self._lacks("find_marks")
+
+    async def put_upload(self, upload: Upload, ttl: float, room: int) -> bool:
+        """Keep a file for `ttl` seconds, unless its isolation key's unused ones would then have over `room` bytes.
+
+        It goes when its conversation is deleted, even one that has nothing else yet, and with `delete_all`.
+        """
+        raise self._lacks("put_upload")
+
+    async def get_upload(self, key: SessionKey, name: str) -> bytes | None:
+        """The data of an upload that has not expired."""
+        return None
+
+    async def delete_expired_uploads(self) -> None:
+        """Remove the uploads whose time is up."""
 
     def _lacks(self, method: str) -> UsageError:
         return UsageError(f"This needs the store's method {method}, which {type(self).__name__} does not have.")

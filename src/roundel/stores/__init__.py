@@ -19,6 +19,7 @@ from roundel.sessions.rows import (
     SessionSummary,
     Spent,
     StoredSession,
+    Upload,
     UsageRow,
     UsageSum,
 )
@@ -47,6 +48,7 @@ __all__ = [
     "Spent",
     "SqliteStore",
     "StoredSession",
+    "Upload",
     "UsageRow",
     "UsageSum",
     "rows_from_records",

@@ -21,13 +21,14 @@ from roundel.sessions.rows import (
     Spent,
     StoredSession,
     Table,
+    Upload,
     UsageField,
     UsageRow,
     UsageSum,
 )
 from roundel.sessions.store import SessionStore
-from roundel.stores import feedback, migrations, reports, search, spending, threads, usage
-from roundel.stores.statements import BATCH, Chain, Dialect, Mode, Steps, digest, in_turn, marks
+from roundel.stores import feedback, migrations, reports, search, spending, threads, uploads, usage
+from roundel.stores.statements import BATCH, Chain, Dialect, Mode, Steps, in_turn, marks
 from roundel.stores.terms import terms_of_search
 
 T = TypeVar("T")
@@ -200,11 +201,23 @@ class SqlStore(SessionStore):
     async def find_marks(self, kind: str, owner: str, name: str | None = None) -> list[str]:
         return await self._perform("read", reports.find_marks, kind, owner, name)
 
+    async def put_upload(self, upload: Upload, ttl: float, room: int) -> bool:
+        return await self._transact("sync", uploads.put, upload, ttl, room)
+
+    async def get_upload(self, key: SessionKey, name: str) -> bytes | None:
+        return await self._perform("read", uploads.get, key, name)
+
+    async def delete_expired_uploads(self) -> None:
+        while expired := await self._scan("read", uploads.find_expired):
+            for upload in expired:  # one at a time, since each may be large
+                await self._transact("erase", uploads.delete, "digest = ? AND name = ? AND expires < {now}", upload)
+
     async def delete_session(self, key: SessionKey) -> None:
-        await self._transact("erase", threads.delete, f"digest = ? AND {threads.EXISTS}", (digest(key),))
+        await self._transact("erase", uploads.delete_with_thread, key)
 
     async def delete_all(self, isolation: str) -> int:
         await self._transact("erase", reports.delete_marks, "owner = ?", isolation)
+        await self._scan("erase", uploads.delete, "isolation = ?", (isolation,))
         return await self._in_batches(threads.delete, f"isolation = ? AND {threads.EXISTS}", isolation)
 
     async def delete_idle(self, seconds: float) -> int:

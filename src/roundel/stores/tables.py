@@ -75,6 +75,17 @@ SCHEMA = (
         name {name} NOT NULL,
         body {blob} NOT NULL,
         PRIMARY KEY (thread, name))""",
+    # By the thread's digest, since the thread need not exist yet.
+    """CREATE TABLE roundel_uploads (
+        digest {name} NOT NULL,
+        name {name} NOT NULL,
+        isolation {name} NOT NULL,
+        tenant {name} NOT NULL,
+        expires DOUBLE PRECISION NOT NULL,
+        size BIGINT NOT NULL,
+        body {blob} NOT NULL,
+        PRIMARY KEY (digest, name))""",
+    "CREATE INDEX roundel_uploads_by_owner ON roundel_uploads (isolation)",
     *usage.SCHEMA,
     *feedback.SCHEMA,
     *search.SCHEMA,
@@ -106,7 +117,7 @@ LAYOUTS: dict[Table, Layout] = {
 }
 OF_A_THREAD = (*LAYOUTS, *feedback.TABLES, *search.TABLES)
 """The tables whose rows go with their thread."""
-NAMES = [f"roundel_{table}" for table in ("threads", *OF_A_THREAD, *usage.TABLES, "marks")]
+NAMES = [f"roundel_{table}" for table in ("threads", *OF_A_THREAD, "uploads", *usage.TABLES, "marks")]
 
 _UNSTORED = {"name": "CAST(r.number AS TEXT)", "number": "0", "label": "''", "after": "-1"}
 

@@ -204,6 +204,37 @@ async def test_attachments_reach_the_model_and_one_that_is_too_large_is_refused(
         assert (text.text, image.media_type, base64.b64decode(image.data)) == ("What is this?", "image/gif", PIXEL)
 
 
+async def test_stored_files_and_a_long_result_are_fetched_by_reference(page):
+    notes, report = b"<script>window.ran=1</script>" * 1000, "row\n" * 10_000
+
+    async def export():
+        return report
+
+    async def downloaded(name):
+        async with page.expect_download() as download:
+            await page.get_by_role("button", name=name).click()
+        file = await download.value
+        return file.suggested_filename, (await file.path()).read_bytes()
+
+    model = ScriptedClient(call("export"), "A dot.", "Still a dot.")
+    async with opened(page, local(as_agent(model, name="eyes", tools=[export]), limits=Limits(result_length=20_000))):
+        files = [("dot.gif", "image/gif", PIXEL + bytes(20_000)), ("notes.html", "text/html", notes)]
+        await page.locator("input[type=file]").set_input_files(
+            [{"name": name, "mimeType": kind, "buffer": data} for name, kind, data in files]
+        )
+        await expect(page.locator(".composer .chip")).to_have_count(2)
+        await say(page, "What is this?")
+        await expect(answers(page)).to_have_text(["A dot."])
+        await page.reload()
+        await expect(page.get_by_alt_text("Attached image")).to_have_js_property("naturalWidth", 1)
+        assert await downloaded("notes.html") == ("notes.html", notes)
+        await page.locator("details.tool summary").click()
+        assert await downloaded("Whole result") == ("result.txt", report.encode())
+        await button(page, "Regenerate").click()
+        await expect(answers(page)).to_have_text(["Still a dot."])
+    assert model.requests[2].messages[0].parts == model.requests[0].messages[0].parts
+
+
 async def test_a_failed_run_can_be_tried_again_and_a_refused_message_is_given_back(page):
     model = ScriptedClient(["Broken ", RuntimeError()], RuntimeError(), "Mended.")
     async with opened(page, local(as_agent(model, name="chat"), limits=Limits(body_bytes=1000))):

@@ -8,6 +8,7 @@ import pytest
 
 from roundel import Media, Reasoning, ToolContext, as_agent
 from roundel.errors import ProviderError
+from roundel.hosting import Limits
 from roundel.testing import ScriptedClient, call
 from tests.hosting.endpoints.agui.desk import Desk, contents
 from tests.support.programs import node_project
@@ -42,12 +43,12 @@ def model(request):
     }.get(last.text) or call(last.text)
 
 
-async def play(script):
+async def play(script, **options):
     """Each scenario's result, with the server's copy of its thread; and the refunds that were paid."""
     node, clerk = node_project(HERE), Desk(otherwise=model)
     researcher = as_agent(ScriptedClient(otherwise=model), name="researcher")
     desk = Desk(otherwise=model, tools=[note, clerk.agent.as_tool("clerk"), researcher.as_tool()])
-    async with desk.serve() as client:
+    async with desk.serve(**options) as client:
         process = await asyncio.create_subprocess_exec(node, HERE / script, client.url, stdout=asyncio.subprocess.PIPE)
         try:
             output, _ = await asyncio.wait_for(process.communicate(), 150)
@@ -97,3 +98,11 @@ async def test_clients_from_before_1_0_read_every_stream():
     for result in results.values():
         assert (result["warnings"], result["endings"]) == ([], ["success"] * 4)
         assert (contents(result)[-1], result["state"]) == ("Got: I see.", {"notes": ["a", "b"]})
+
+
+async def test_the_official_client_takes_references_for_its_photos_and_so_stays_within_the_limit():
+    results, _ = await play("photos.mjs", limits=Limits(body_bytes=150_000))
+    result = results["photos"]
+    assert (result["warnings"], result["endings"]) == ([], ["success"] * 8)
+    assert ids(result["messages"]) == ["note", *ids(result["stored"]["messages"])]
+    assert result["messages"][1] == result["stored"]["messages"][0]

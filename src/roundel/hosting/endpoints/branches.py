@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from roundel._util import new_id
 from roundel.errors import RequestError
-from roundel.hosting.endpoints.threads import path_ids, thread_not_found
+from roundel.hosting.endpoints.threads import choose_to_show, path_ids, thread_not_found
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.protocols.agui.messages import Json
@@ -17,7 +17,7 @@ _PREVIEW = 80
 
 async def list_branches(visit: Visit) -> Response:
     """Oldest first."""
-    access = await visit.choose()
+    access = await choose_to_show(visit)
     saved = await access.read(path_ids(visit)[0])
     if saved is None:
         raise thread_not_found()

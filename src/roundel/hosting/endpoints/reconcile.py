@@ -9,6 +9,7 @@ from roundel.agents.turn import UNFINISHED
 from roundel.content.messages import Media, Message, Text
 from roundel.errors import RequestError
 from roundel.hosting.gate import Visit
+from roundel.hosting.references import is_same_content
 from roundel.runtime.limits import invalid
 from roundel.runtime.order import Order
 from roundel.runtime.run import Run
@@ -142,7 +143,7 @@ def _retries_unfinished_turn(session: Session, given: Spoken) -> bool:
     if not session.read(UNFINISHED):
         return False
     stored = next((m for m in reversed(session.history.branch) if m.begins_turn), None)
-    return stored is not None and stored.id == given.id and list(stored.parts) == given.read_parts()
+    return stored is not None and stored.id == given.id and is_same_content(given.read_parts(), stored.parts)
 
 
 def _first_of_each(messages: list[S]) -> list[S]:

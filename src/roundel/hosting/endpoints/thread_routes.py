@@ -4,7 +4,7 @@ from functools import partial
 
 from starlette.types import ASGIApp
 
-from roundel.hosting.endpoints import branches, feedback, threads
+from roundel.hosting.endpoints import branches, feedback, files, threads
 from roundel.hosting.gate import Handler, Visit
 
 THREAD = "/threads/{roundel_thread:path}"
@@ -15,6 +15,8 @@ def thread_routes(shapes: threads.Shapes) -> list[tuple[str, str, Handler]]:
     """Each route's method, its path under the mapping's, and its handler. Longer paths must be matched before these."""
     return [
         ("GET", "/threads", threads.list_threads),
+        ("GET", "/files/rf_{roundel_file}", files.read_file),
+        ("PUT", f"{THREAD}/files", files.upload_file),
         ("POST", f"{RUN}/cancel", threads.cancel_run),
         ("GET", f"{THREAD}/branches", partial(unless_in_id, "/branches", branches.list_branches, shapes)),
         ("POST", f"{THREAD}/branches/{{roundel_branch}}", branches.switch_branch),

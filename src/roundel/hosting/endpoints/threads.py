@@ -1,7 +1,9 @@
 """The routes that list, read, rename and delete threads, and cancel runs. None builds an agent or calls a model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
+from urllib.parse import quote
 
 from msgspec import Struct, json
 from starlette.responses import Response
@@ -10,6 +12,7 @@ from roundel.content.messages import Message
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
+from roundel.hosting.references import References
 from roundel.protocols.agui.messages import Json, write_time
 from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
@@ -44,6 +47,23 @@ def path_ids(visit: Visit) -> tuple[str, str]:
     return params["roundel_thread"], params.get("roundel_run", "")
 
 
+def references_for(visit: Visit, thread_id: str | None = None) -> References:
+    """For the thread in the path, or for `thread_id` in a request to the endpoint's own path.
+
+    That path is taken from the request, since it may have parameters or lie under a prefix.
+    """
+    path: str = visit.request.scope["path"]
+    if thread_id is None:
+        thread_id, run_id = path_ids(visit)
+        path = path.rpartition(f"/threads/{thread_id}/runs/{run_id}" if run_id else f"/threads/{thread_id}")[0]
+    return References(visit.limits.result_length, quote(path.rstrip("/")), thread_id)
+
+
+async def choose_to_show(visit: Visit) -> Access:
+    """For a route that gives attachments as references, and so need not read them."""
+    return replace(await visit.choose(), reads_attachments=False)
+
+
 def thread_not_found() -> RequestError:
     return RequestError(404, "thread_not_found", "There is no such thread.")
 
@@ -73,12 +93,15 @@ async def list_threads(visit: Visit) -> Response:
 
 async def read_thread(visit: Visit, shapes: Shapes) -> Response:
     """The whole current branch, its last page with `limit`, or the page `before` another."""
-    access = await visit.choose()
+    access = await choose_to_show(visit)
     thread_id, _ = path_ids(visit)
+    shown = references_for(visit).in_stored
     query = visit.request.query_params
     if "before" in query:
         page = await _earlier_page(access, thread_id, query["before"], _limit(visit))
-        return json_response({"id": thread_id, "messages": shapes.messages(page.messages), "earlier": _cursor(page)})
+        return json_response(
+            {"id": thread_id, "messages": shapes.messages(shown(page.messages)), "earlier": _cursor(page)}
+        )
     limit = _limit(visit) if "limit" in query else None
     saved = await access.read(thread_id)
     if saved is None:
@@ -90,7 +113,7 @@ async def read_thread(visit: Visit, shapes: Shapes) -> Response:
     else:
         page = await last_page(history, await access.shelf(thread_id), limit)
     about = {"id": thread_id, "title": saved.title, "activeRunId": saved.active.run_id if saved.active else None}
-    return json_response(about | shapes.thread(session, page.messages) | {"earlier": _cursor(page)})
+    return json_response(about | shapes.thread(session, shown(page.messages)) | {"earlier": _cursor(page)})
 
 
 async def _earlier_page(access: Access, thread_id: str, cursor: str, limit: int) -> Page:

@@ -15,6 +15,7 @@ from roundel.protocols.agui.messages import (
     Json,
     reasoning_id,
     result_content,
+    shortening_of,
     write_event,
     write_interrupt,
     write_marks,
@@ -83,10 +84,10 @@ class EventWriter:
         """Close whatever is open."""
         self._close_all(self._agent)
 
-    def snapshot(self, messages: Sequence[Message]) -> None:
-        """Replace the client's messages."""
+    def snapshot(self, messages: Sequence[Message], notes: Sequence[Json] = ()) -> None:
+        """Replace the client's messages. `notes` are its own, which the thread does not keep."""
         written = [each for each in write_messages(messages) if not (self._legacy and each["role"] == "reasoning")]
-        self._event({"type": "MESSAGES_SNAPSHOT", "messages": written})
+        self._event({"type": "MESSAGES_SNAPSHOT", "messages": [*notes, *written]})
 
     def end(self, ending: Ending, approvals: Sequence[Approval]) -> None:
         """Close what is open, and send the one terminal event."""
@@ -159,8 +160,9 @@ class EventWriter:
         for result in message.tool_results:
             content = result.content if self._legacy else result_content(result)
             event = {"type": "TOOL_CALL_RESULT", "messageId": message.id, "toolCallId": result.call_id}
-            failed = {"metadata": {"error": True}} if result.is_error and not self._legacy else {}
-            self._event({**event, "content": content, **failed}, speaker)
+            metadata = shortening_of(message) | ({"error": True} if result.is_error else {})
+            about = {"metadata": metadata} if metadata and not self._legacy else {}
+            self._event({**event, "content": content, **about}, speaker)
 
     def _on_state(self, update: u.StateChanged, speaker: _Speaker) -> None:
         before, self._state = self._state, update.state

@@ -10,6 +10,7 @@ from roundel.content.approvals import Answer, Approval
 from roundel.content.messages import Event, Media, MediaKind, Message, Reasoning, Text, ToolResult
 from roundel.content.pairing import results_by_call
 from roundel.content.usage import Usage
+from roundel.protocols.attachments import SHORTENED
 from roundel.protocols.citations import write_citations
 from roundel.sessions.session import Session
 
@@ -31,11 +32,12 @@ class Source(Struct, rename="camel", omit_defaults=True):
 
 
 class InputPart(Struct, rename="camel", omit_defaults=True):
-    """A content part. The fields after `source` belong to the "binary" parts of clients before 1.0."""
+    """A content part. The fields after `metadata` belong to the "binary" parts of clients before 1.0."""
 
     type: str
     text: str | None = None
     source: Source | None = None
+    metadata: Any = None
     mime_type: str | None = None
     data: str | None = None
     url: str | None = None
@@ -93,13 +95,32 @@ def read_part(part: InputPart) -> Text | Media | None:
     if part.type == "text":
         return None if part.text is None else Text(part.text)
     if part.type == "binary" and (part.data or part.url):
-        major = (part.mime_type or "").partition("/")[0]
-        kind = cast(MediaKind, major if major in _MEDIA_KINDS else "document")
-        return Media(kind, part.mime_type, part.data, None if part.data else part.url, name=part.filename)
+        return Media(
+            kind_of(part.mime_type or ""),
+            part.mime_type,
+            part.data,
+            None if part.data else part.url,
+            name=part.filename,
+        )
     if part.type not in _MEDIA_KINDS or (source := part.source) is None:
         return None
     place = {"data": "data", "url": "url", "file": "file_id"}[source.type]
-    return Media(cast(MediaKind, part.type), source.mime_type, provider=source.provider, **{place: source.value})
+    filename = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+    name = filename if isinstance(filename, str) else None
+    return Media(
+        cast(MediaKind, part.type), source.mime_type, provider=source.provider, name=name, **{place: source.value}
+    )
+
+
+def kind_of(media_type: str) -> MediaKind:
+    major = media_type.partition("/")[0]
+    return cast(MediaKind, major if major in _MEDIA_KINDS else "document")
+
+
+def notes_in(given: RunInput) -> list[Json]:
+    """The client's system and developer messages."""
+    notes = (each for each in given.messages if each.role in ("system", "developer") and type(each.content) is str)
+    return [{"id": each.id, "role": each.role, "content": each.content} for each in notes]
 
 
 def read_answer(entry: ResumeEntry, asked: Approval | None) -> Answer | None:
@@ -178,8 +199,16 @@ def _write_assistant(message: Message) -> list[Json]:
 
 def _write_result(message: Message) -> Json:
     [result] = message.tool_results
-    written = {"id": message.id, "role": "tool", "toolCallId": result.call_id, "content": result_content(result)}
+    written: Json = {"id": message.id, "role": "tool", "toolCallId": result.call_id, "content": result_content(result)}
+    if shortening := shortening_of(message):
+        written["metadata"] = shortening
     return written | {"error": result.content} if result.is_error else written
+
+
+def shortening_of(message: Message) -> Json:
+    """The metadata that says where the rest of a shortened result is."""
+    about = message.metadata and message.metadata.get(SHORTENED)
+    return {"shortened": about} if about else {}
 
 
 def result_content(result: ToolResult) -> str | list[Json]:
@@ -193,12 +222,17 @@ def _write_parts(parts: Iterable[object]) -> list[Json]:
         if type(part) is Text:
             written.append({"type": "text", "text": part.text})
         elif type(part) is Media:
-            kind, value = (
-                ("url", part.url) if part.url else ("file", part.file_id) if part.file_id else ("data", part.data)
-            )
-            source = {"type": kind, "value": value, "mimeType": part.media_type or "application/octet-stream"}
-            written.append({"type": part.kind, "source": source})
+            written.append(write_attachment(part))
     return written
+
+
+def write_attachment(media: Media) -> Json:
+    kind, value = (
+        ("url", media.url) if media.url else ("file", media.file_id) if media.file_id else ("data", media.data)
+    )
+    source = {"type": kind, "value": value, "mimeType": media.media_type or "application/octet-stream"}
+    named = {"metadata": {"filename": media.name}} if media.name else {}
+    return {"type": media.kind, "source": source, **named}
 
 
 def write_interrupt(approval: Approval) -> Json:

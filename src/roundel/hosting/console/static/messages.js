@@ -42,7 +42,8 @@ function userView({ conversation }) {
   function showMessage() {
     editing = false;
     const [text, media] = [textOf(message.content), mediaOf(message.content)];
-    const files = media.length > 0 && h("div.files", {}, media.map(mediaView));
+    const views = media.map((part) => mediaView(part, conversation));
+    const files = views.length > 0 && h("div.files", {}, views);
     fill(element, files, h("div.row", {}, h("div.actions", {}, edit), text && h("div.bubble", { dir: "auto" }, text)));
   }
 

@@ -1,7 +1,7 @@
 // One tool call: its arguments, its progress, the subagent that it runs, and its result.
 import { fill, h, onChange, pretty } from "./dom.js";
 import { icon } from "./icons.js";
-import { mediaView } from "./media.js";
+import { downloadView, mediaView } from "./media.js";
 import { mediaOf, textOf } from "./transcript.js";
 
 const section = (title, ...content) => [h("h4", {}, title), ...content];
@@ -18,9 +18,10 @@ export function toolCard(conversation, makeList) {
     fill(name, tool);
     fill(input, section("Arguments", h("pre", {}, pretty(json))));
   });
-  const drawResult = onChange((content) => {
+  const drawResult = onChange((content, rest) => {
     if (content === undefined) return fill(output);
-    const files = h("div.files", {}, mediaOf(content).map(mediaView));
+    const views = mediaOf(content).map((part) => mediaView(part, conversation));
+    const files = h("div.files", {}, views, rest && downloadView(rest, conversation, "Whole result", "result.txt"));
     fill(output, section("Result", h("pre", {}, pretty(textOf(content))), files));
   });
   const drawStatus = onChange((status, text) => {
@@ -34,7 +35,7 @@ export function toolCard(conversation, makeList) {
     // While it waits, its approval card shows the same call.
     element.hidden = !run && interrupts.some((each) => each.toolCallId === id);
     drawCall(call.name, call.arguments);
-    drawResult(result?.content);
+    drawResult(result?.content, result?.metadata?.shortened?.url);
     if (result) drawStatus(result.error ? "Error" : "Done", textOf(result.content));
     else drawStatus(run ? "Running" : interrupts.length ? "Waiting" : "No result", progress.get(id) ?? call.arguments);
     const subagent = [...subagents.values()].find((each) => each.callId === id);

@@ -48,7 +48,8 @@ export class Transcript {
         this.calls.get(event.toolCallId).function.arguments += event.delta;
         return;
       case "TOOL_CALL_RESULT": {
-        const result = { toolCallId: event.toolCallId, content: event.content, error: event.metadata?.error };
+        const { toolCallId, content, metadata } = event;
+        const result = { toolCallId, content, metadata, error: metadata?.error };
         this.results.set(event.toolCallId, Object.assign(this.#message(event.messageId, "tool"), result));
       }
     }

@@ -10,6 +10,7 @@ from roundel.content.messages import Media, Message, Text, ToolResult, labelled_
 from roundel.hosting.endpoints.agui.stream import VIA
 from roundel.hosting.endpoints.reconcile import reconcile
 from roundel.hosting.gate import Visit
+from roundel.hosting.references import resolve
 from roundel.protocols.agui.messages import InputMessage, ResumeEntry, RunInput, read_answer
 from roundel.runtime.access import Access
 from roundel.runtime.limits import Limits, invalid
@@ -47,12 +48,16 @@ def _validate_message(message: InputMessage, field: str, limits: Limits) -> None
 
 
 class Asked(NamedTuple):
-    """What a request asks for, what its client is told of the parts that were left out, and whether it is behind."""
+    """What a request asks for, what its client is told of the parts that were left out, and whether it is behind.
+
+    It `is_bulky` if its transcript has so much in attachments that, resent, it would soon pass the limit on bodies.
+    """
 
     order: Order
     options: ChatOptions
     notices: list[Notice]
     is_behind: bool
+    is_bulky: bool
 
 
 def note_of(given: RunInput) -> dict[str, object]:
@@ -81,7 +86,18 @@ async def read_request(visit: Visit, access: Access, session: Session, given: Ru
     order.context = [{"description": each.description, "value": each.value} for each in given.context or ()]
     order.background = _background(given, order.context)
     tools = [ToolSpec(tool.name, tool.description or "", tool.parameters) for tool in given.tools or ()]
-    return Asked(order, ChatOptions(tools=tools) if tools else NO_OPTIONS, notices, news.is_behind)
+    is_plain_turn = bool(messages) and news.after is None and not given.resume
+    may_resend = len(spoken) > len(messages) or not session.history.size
+    is_bulky = is_plain_turn and may_resend and _has_bulky_attachments(visit, given)
+    return Asked(order, ChatOptions(tools=tools) if tools else NO_OPTIONS, notices, news.is_behind, is_bulky)
+
+
+def _has_bulky_attachments(visit: Visit, given: RunInput) -> bool:
+    bulky = visit.limits.body_bytes // 4
+    if given.protocol_version is None:  # it could not read the references
+        return False
+    parts = (part for message in given.messages if type(message.content) is list for part in message.content)
+    return sum(len(part.source.value) for part in parts if part.source and part.source.type == "data") > bulky
 
 
 async def _answers(session: Session, given: list[ResumeEntry], notices: list[Notice]) -> tuple[list[Answer], bool]:
@@ -106,7 +122,7 @@ def _background(given: RunInput, context: list[dict[str, str]]) -> list[Message]
 
 
 async def _message_with_parts(visit: Visit, access: Access, given: InputMessage, notices: list[Notice]) -> Message:
-    parts = await visit.gate.media.admit(given.read_parts(), access.isolation, notices)
+    parts = await visit.gate.media.admit(await resolve(access, given.read_parts()), access.isolation, notices)
     text = "\n".join(part.text for part in parts if type(part) is Text)
     if given.role == "tool":
         media = tuple(part for part in parts if type(part) is Media)

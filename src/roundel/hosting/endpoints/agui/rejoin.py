@@ -2,7 +2,7 @@
 
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.agui.stream import EventStream
-from roundel.hosting.endpoints.threads import path_ids
+from roundel.hosting.endpoints.threads import choose_to_show, path_ids, references_for
 from roundel.hosting.gate import Visit
 from roundel.runtime.follow import Follower, watch
 from roundel.runtime.limits import invalid
@@ -10,7 +10,7 @@ from roundel.runtime.limits import invalid
 
 async def rejoin(visit: Visit) -> None:
     """GET a run's events, from after `Last-Event-ID`."""
-    access = await visit.choose()
+    access = await choose_to_show(visit)
     thread_id, run_id = path_ids(visit)
     last = visit.request.headers.get("last-event-id", "0").strip() or "0"
     if not last.isdecimal() or len(last) > 18:
@@ -19,15 +19,18 @@ async def rejoin(visit: Visit) -> None:
     if saved is None or not (saved.session.contents.run or saved.is_at_work(run_id)):
         raise RequestError(404, "run_not_found", "There is no such run.")
     shelf = await access.shelf(thread_id)
-    with visit.streaming(EventStream(thread_id, skip=int(last)).encode) as feed:
+    with visit.streaming(EventStream(thread_id, skip=int(last)).encode, references=references_for(visit)) as feed:
         await Follower(access.runtime, shelf, run_id, feed, is_midway=int(last) > 0).follow(saved)
 
 
 async def watch_thread(visit: Visit) -> None:
     """GET the events of the run that has the thread, and of each later one. The thread need not exist yet."""
-    access = await visit.choose()
+    access = await choose_to_show(visit)
     thread_id, _ = path_ids(visit)
     saved = await access.read(thread_id)
     shelf = await access.shelf(thread_id)
-    with access.reserved_place(), visit.streaming(EventStream(thread_id, watching=True).encode) as feed:
+    with (
+        access.reserved_place(),
+        visit.streaming(EventStream(thread_id, watching=True).encode, references=references_for(visit)) as feed,
+    ):
         await watch(access.runtime, shelf, feed, saved)

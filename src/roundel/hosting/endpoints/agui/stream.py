@@ -5,6 +5,7 @@ from typing import Any
 
 from roundel.chat.updates import CallDelta, CallStarted, MessageDone, ReasoningDelta, TextDelta, Update
 from roundel.protocols.agui.events import EventWriter
+from roundel.protocols.agui.messages import Json
 from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
 
 VIA = "ag-ui"
@@ -29,14 +30,16 @@ class EventStream:
         self._started: Started | None = None
         self._by_transcripts = False
         self._has: Collection[str] = ()
+        self._notes: Sequence[Json] = ()
 
-    def open(self, started: Started, opening: Sequence[Update], has: Collection[str]) -> None:
+    def open(self, started: Started, opening: Sequence[Update], has: Collection[str], notes: Sequence[Json]) -> None:
         """Begin the stream of the client that asked for the run, with what only that client is told.
 
-        The messages that it then `has` are not sent, since it would append them to its copies.
+        The messages that it then `has` are not sent, since it would append them to its copies. Its `notes`
+        are put back in each snapshot, which would otherwise delete them.
         """
         self._begin(started)
-        self._is_numbered = False
+        self._is_numbered, self._notes = False, notes
         for update in opening:
             self._write(update)
         self._is_numbered, self._has = True, has
@@ -63,7 +66,7 @@ class EventStream:
             writer.end(update.ending, update.response.approvals)
             self._writer, self._by_transcripts = None, False
         elif type(update) is Transcript:
-            writer.snapshot(update.messages)
+            writer.snapshot(update.messages, self._notes)
         elif type(update) is InputStored:
             if self._watching and not self._by_transcripts:
                 writer.show_input(update.messages)

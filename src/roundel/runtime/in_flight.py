@@ -1,0 +1,139 @@
+"""Counts the bytes that requests keep in memory, so that no caller or tenant can take a worker's."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from roundel.content.caller import Caller
+from roundel.errors import RequestError
+from roundel.runtime.limits import Limits
+from roundel.sessions.contents import Shelf
+from roundel.sessions.rows import Row, SessionKey
+from roundel.sessions.store import SessionStore
+
+SMALL = 64 << 10
+"""A request that holds no more than this is never refused. The limits on open runs bound those."""
+_TURNS_AT_ONCE = 2
+_NOBODY = Caller("")
+
+
+class _Share(NamedTuple):
+    """What one of the limits counts together."""
+
+    limit: str
+    owner: tuple[str | None, ...] = ()
+
+
+class InFlight:
+    """The bytes that each caller, each tenant and the process hold.
+
+    `discards_until` is the event loop's time up to which the rest of refused bodies has used its allowance.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.held: Counter[_Share] = Counter()
+        self.turns: WeakValueDictionary[_Share, asyncio.Semaphore] = WeakValueDictionary()
+        self.discards_until = 0.0
+
+
+class Hold:
+    """One request's bytes, until `release`. All requests that have no `caller` yet count as one caller's."""
+
+    __slots__ = ("_counted", "_in_flight", "_shares", "caller", "may_refuse", "size")
+
+    def __init__(self, in_flight: InFlight) -> None:
+        self.caller = _NOBODY
+        self.size = 0
+        self.may_refuse = True
+        self._in_flight = in_flight
+        self._shares: Sequence[_Share] = ()
+        self._counted = 0
+
+    def take(self, size: int) -> None:
+        """Count more bytes, or raise the refusal."""
+        total = self.size + size
+        if total > SMALL:
+            self._uncount()
+            shares = _shares_of(self.caller)
+            if self.may_refuse:
+                self._check(shares, total)
+            self._in_flight.held.update(dict.fromkeys(shares, total))
+            self._shares, self._counted = shares, total
+        self.size = total
+
+    def cover(self, size: int) -> None:
+        """Count at least this much: the size of an answer, which it is too late to refuse."""
+        self.may_refuse = False
+        self.take(max(size - self.size, 0))
+
+    def release(self) -> None:
+        self._uncount()
+        self.size = 0
+
+    def turn(self) -> asyncio.Semaphore:
+        """For work whose size is known only afterwards, of which a tenant may have only a little under way."""
+        widest = _shares_of(self.caller)[-2]
+        return self._in_flight.turns.setdefault(widest, asyncio.Semaphore(_TURNS_AT_ONCE))
+
+    def _check(self, shares: Sequence[_Share], size: int) -> None:
+        for share in shares:
+            limit = getattr(self._in_flight.limits, share.limit)
+            # However large a thread has grown, a request for it must get in while the others are few.
+            if self._in_flight.held[share] + min(size, limit // 2) > limit:
+                message = f"Too much data is in flight: {share.limit} is {limit:,}. Try again soon."
+                if share.owner:
+                    raise RequestError(429, "too_much_data", message)
+                raise RequestError(503, "overloaded", message)
+
+    def _uncount(self) -> None:
+        held = self._in_flight.held
+        for share in self._shares:
+            held[share] -= self._counted
+            if not held[share]:
+                del held[share]
+        self._shares = ()
+
+
+def _shares_of(caller: Caller) -> list[_Share]:
+    """Narrowest first. Callers without a tenant are not one tenant."""
+    shares = [_Share("bytes_per_caller", (caller.tenant, caller.user))]
+    if caller.tenant:
+        shares.append(_Share("bytes_per_tenant", (caller.tenant,)))
+    return [*shares, _Share("bytes_per_process")]
+
+
+class CountedShelf(Shelf):
+    """Adds what is read of a thread to a request's `hold`, while it has one and until the answer begins."""
+
+    __slots__ = ("hold",)
+
+    def __init__(self, store: SessionStore, key: SessionKey, hold: Hold | None) -> None:
+        super().__init__(store, key)
+        self.hold = hold
+
+    def count(self, rows: Iterable[Row]) -> None:
+        if self.hold and self.hold.may_refuse:
+            self.hold.take(sum([len(row.body or b"") for row in rows]))
+
+    async def read_blobs(self, names: Collection[str]) -> dict[str, bytes]:
+        async with self._large_read():
+            return await super().read_blobs(names)
+
+    async def read_upload(self, name: str) -> bytes | None:
+        async with self._large_read():
+            data = await self.store.get_upload(self.key, name)
+            self.count([Row("blobs", name, 0, data)])
+            return data
+
+    @asynccontextmanager
+    async def _large_read(self) -> AsyncIterator[None]:
+        if not (self.hold and self.hold.may_refuse):
+            yield
+            return
+        async with self.hold.turn():
+            self.hold.take(SMALL)  # so that a refusal which is certain comes before the read
+            yield
