@@ -112,6 +112,11 @@ class Queue(Protocol):
     agents: frozenset[str]
     props: frozenset[str]
 
+    @property
+    def is_available(self) -> bool:
+        """Whether the queue answered lately. Reading this makes no call."""
+        ...
+
     async def add(self, lease: Lease, caller: Caller) -> Job:
         """Queue a job for a run that has its lease, or refuse the run."""
         ...

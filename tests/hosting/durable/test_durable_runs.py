@@ -4,18 +4,19 @@ import asyncio
 import traceback
 from contextlib import asynccontextmanager
 
+import asyncpg
 import pytest
 from starlette.requests import Request
 
 from roundel import Agent, SessionStore, as_agent, current_run, tool
 from roundel.errors import StoreError, UsageError
 from roundel.hosting import ApiKeys, Caller, Durable, Limits
-from roundel.runtime.durable import worker
+from roundel.runtime.durable import database, worker
 from roundel.runtime.durable.jobs import Jobs
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import workflow
-from tests.support.agui import Run, approve, connect, events_of, new_host, user
+from tests.support.agui import Client, Run, approve, connect, events_of, new_host, user
 from tests.support.postgres import running_postgres
 from tests.support.serving import until
 
@@ -146,12 +147,13 @@ async def test_a_run_that_stalls_past_its_lease_while_it_is_accepted_never_holds
     async def renew_nothing(leases, ttl):
         return ["held"] * len(leases)
 
-    async def add_and_stall(jobs, queued):
+    async def add_and_stall(jobs, queued, most):
         monkeypatch.setattr(Jobs, "add", add)
         await store.transact(expire, "write")
-        await add(jobs, queued)
-        while await jobs.has_at_least(1, queued):
+        await add(jobs, queued, most)
+        while await jobs._has_at_least(1, queued):
             await asyncio.sleep(0.05)
+        return True
 
     monkeypatch.setattr(Jobs, "add", add_and_stall)
     monkeypatch.setattr(store, "renew", renew_nothing)
@@ -241,6 +243,54 @@ async def test_while_the_queues_database_is_down_a_run_is_refused_and_afterwards
             assert (await client.request("GET", "/threads/t")).status_code == 404
             server.start()
             assert (await client.run(user("1", "back"))).text == "back 3"
+
+
+async def test_a_hung_database_gives_503_and_is_noticed_and_so_is_its_return(url, monkeypatch):
+    durable = Durable(url, agents=["job"])
+    host = new_host(durable=durable)
+    host.agent("job")(Job().build)
+    host.map_agui("/agui", "job")
+    host.map_agui("/plain", as_agent(ScriptedClient("Hello.")))
+    monkeypatch.setattr(database, "PATIENCE", 0.5)
+    async with connect(host) as client:
+        other = await asyncpg.connect(url)
+        async with other.transaction():
+            await other.execute("LOCK TABLE roundel_dbos.workflow_status")
+            await until(lambda: not durable.is_available)
+            refused = await asyncio.gather(*(client.post(user("1"), thread=f"t{n}") for n in range(20)))
+            plain = await Client(client.http, client.url.replace("agui", "plain")).run(user("1", "x" * 2**20))
+            monkeypatch.undo()
+        await other.close()
+        await until(lambda: durable.is_available)
+        assert (await client.run(user("1", "back"))).text == "back 3"
+    assert {each.status_code for each in refused} == {503}
+    assert plain.text == "Hello."
+
+
+@pytest.mark.parametrize("tenants", [("acme", "globex"), (None, None)])
+async def test_a_backlog_fills_a_worker_and_keeps_no_other_tenant_waiting(url, tenants):
+    job = Job()
+    host = durable_host(url, job.build, concurrency=4)
+    ada, bob = Caller("ada", tenants[0]), Caller("bob", tenants[1])
+    async with host.lifespan():
+        backlog = [await host.thread("job", f"t{n}", owner=ada).start("wait") for n in range(7)]
+        await until(lambda: job.ran.count("wait 2") == 4)
+        assert (await host.thread("job", "t", owner=bob).run("quick")).text == "quick 3"
+        assert job.ran.count("wait 2") == 4
+        job.go.set()
+        assert [(await run.response()).text for run in backlog] == ["wait 3"] * 7
+
+
+async def test_within_a_tenant_a_backlog_waits_behind_other_users(url, monkeypatch):
+    monkeypatch.setattr("roundel.runtime.durable.jobs._BACKLOG", 1)
+    job = Job()
+    host = durable_host(url, job.build, concurrency=1)
+    async with host.lifespan():
+        asked = [("ada", "wait"), ("ada", "more"), ("sue", "sue")]
+        runs = [await host.thread("job", text, owner=Caller(name, "acme")).start(text) for name, text in asked]
+        job.go.set()
+        await asyncio.gather(*(run.response() for run in runs))
+    assert job.ran.index("sue 1") < job.ran.index("more 1")
 
 
 async def test_mistakes_are_named_at_start_up(url):

@@ -30,7 +30,8 @@ class Durable:
     Args:
         url: DBOS's database: PostgreSQL, or on one machine a SQLite file.
         agents: Names registered with `@host.agent`.
-        concurrency: How many runs each worker takes at once. With 0, this process only accepts runs.
+        concurrency: How many of one tenant's runs a worker takes at once. It takes a quarter more in all, so that
+            other tenants need not wait. With 0, this process only accepts runs.
         claims: The caller's claims that a worker may read. Others are not stored, as they may be credentials.
         props: Likewise, the keys of the client's `forwardedProps`.
     """
@@ -54,6 +55,11 @@ class Durable:
         self._jobs = Jobs(url, concurrency)
         self._runtime: Runtime | None = None
 
+    @property
+    def is_available(self) -> bool:
+        """Whether DBOS's database answered the last call to it. The host makes one every few seconds."""
+        return self._jobs.is_available
+
     def check(self, services: Services) -> None:
         """Raise on an agent that a worker could not build."""
         for name in sorted(self.agents):
@@ -74,9 +80,8 @@ class Durable:
         if job.withheld:  # a worker that cannot find the thread could not even record its failure
             async with runtime.scope_of(job.caller) as scope:
                 await runtime.store_of(scope, job.key.agent)
-        if await self._jobs.has_at_least(runtime.limits.runs_per_caller, job):
+        if not await self._jobs.add(job, runtime.limits.runs_per_caller):
             raise leases.too_many_runs()
-        await self._jobs.add(job)
         return job
 
     async def restore(self, job: Job) -> None:
