@@ -73,6 +73,15 @@ class ReplyBuilder:
         """Whether anything was added. From then on, a retry would repeat what the caller has seen."""
         return bool(self._drafts or self._citations or (self._think_tags and self._think_tags.started))
 
+    @property
+    def size(self) -> int:
+        """A number that grows whenever a piece is added."""
+        return sum(1 + len(draft.pieces) for draft in self._drafts)
+
+    def notice(self, code: str, message: str) -> None:
+        """Tell the user something that is no part of the reply."""
+        self._emit(Notice(code, message))
+
     def text_length(self) -> int:
         """The length of the text so far, for a citation's `span`."""
         if self._text:

@@ -93,6 +93,10 @@ class Notice(Update):
     message: str
 
 
+MODEL_SILENT = "model_silent"
+MODEL_RETRY = "model_retry"
+
+
 class SubagentStarted(Update):
     """Another agent began to work for this one."""
 

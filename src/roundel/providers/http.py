@@ -1,11 +1,9 @@
 """Posts a request to a model's server and reads its event stream, with time-outs and retries."""
 
 import asyncio
-import logging
-import random
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import urlsplit
@@ -15,11 +13,8 @@ from msgspec import json
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.exchange import Response
 from roundel.errors import (
-    AttachmentRefusedError,
-    ContextOverflowError,
     ProviderConnectionError,
     ProviderError,
-    ProviderQuotaError,
     ProviderTimeoutError,
     UsageError,
 )
@@ -28,17 +23,15 @@ from roundel.protocols.reader import Reader
 from roundel.protocols.sse import MAX_EVENT_BYTES, Event, EventReader
 from roundel.providers import pool
 from roundel.providers.address import parse_url
+from roundel.providers.attempts import Attempt, retrying
 
 if TYPE_CHECKING:
     import aiohttp
 
-log = logging.getLogger("roundel.providers")
 _MAX_ERROR_BYTES = 64 << 10
 _MAX_MESSAGE = 2000
-_MAX_RETRY_AFTER = 60.0
 _WAIT_FOR_EOF = 0.5
 _PIECE_BYTES = 256 << 10
-_LASTING = (AttachmentRefusedError, ContextOverflowError, ProviderQuotaError)  # whatever their status
 SECRET_NAME = re.compile("auth|key|token|secret|cookie|credential")
 _MIN_SECRET = 5  # a shorter key is a placeholder, and masking it would garble ordinary words
 
@@ -94,18 +87,18 @@ class Endpoint:
             raise UsageError(f"The request cannot be sent as JSON: {error}") from error
         del body  # an open stream keeps its request once, as bytes, in case of a retry
 
-        async def attempt(hints: dict[str, float]) -> Response[Any]:
+        async def post(attempt: Attempt) -> Response[Any]:
             try:
-                return await self._post(data, headers, new_reader(), hints)
+                return await self._post(data, headers, new_reader(), attempt)
             except ProviderError as error:
                 # Servers quote the key that they refuse, and aiohttp's own errors carry the request's headers.
                 error.args, error.__context__ = (masked(str(error), self._secrets(headers)),), None
                 raise
 
-        return await retrying(attempt, reply, self._max_retries, self.host)
+        return await retrying(post, reply, self.host, idle_timeout=self._idle_timeout, max_retries=self._max_retries)
 
     async def _post(
-        self, data: bytes, headers: Mapping[str, str], given: Reader | StreamReader, hints: dict[str, float]
+        self, data: bytes, headers: Mapping[str, str], given: Reader | StreamReader, attempt: Attempt
     ) -> Response[Any]:
         import aiohttp
 
@@ -116,19 +109,19 @@ class Endpoint:
             body, headers = _in_pieces(data), {**headers, "content-length": str(len(data))}
         try:
             async with (
-                asyncio.timeout(self._idle_timeout) as silence,
+                asyncio.timeout(attempt.idle_timeout) as silence,
                 session.post(self._url, data=body, headers=headers, **self._request_settings()) as response,
             ):
                 if response.status != 200:
-                    hints["wait"] = _asked_wait(response.headers)
+                    attempt.asked_wait = _asked_wait(response.headers)
                     raise provider_error(await _read_some(response.content, _MAX_ERROR_BYTES), response.status)
                 if response.headers.get("content-type", "").startswith(("application/json", "text/html")):
                     reader.feed_whole(await _read_some(response.content, MAX_EVENT_BYTES))
-                await self._read_stream(response.content, reader, silence)
+                await self._read_stream(response.content, reader, silence, attempt.idle_timeout)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
             if not reader.ended:
                 cause = (
-                    f"it was silent for {self._idle_timeout} s."
+                    f"it was silent for {attempt.idle_timeout:.4g} s."
                     if silence.expired()
                     else str(error) or type(error).__name__
                 )
@@ -137,14 +130,14 @@ class Endpoint:
         return reader.finish()
 
     async def _read_stream(
-        self, content: "aiohttp.StreamReader", reader: Reader | _ToTheEnd, silence: asyncio.Timeout
+        self, content: "aiohttp.StreamReader", reader: Reader | _ToTheEnd, silence: asyncio.Timeout, idle_timeout: float
     ) -> None:
         # aiohttp's own read time-out would set a new timer for every token. This one moves now and then, with slack.
-        clock, slack, renew_at = asyncio.get_running_loop().time, self._idle_timeout / 20, 0.0
+        clock, slack, renew_at = asyncio.get_running_loop().time, idle_timeout / 20, 0.0
         while not reader.ended:
             if (now := clock()) >= renew_at and not content.is_eof():
                 renew_at = now + slack
-                silence.reschedule(renew_at + self._idle_timeout)
+                silence.reschedule(renew_at + idle_timeout)
             if not (chunk := await content.readany()):
                 return
             reader.feed(chunk)
@@ -179,27 +172,6 @@ class Endpoint:
         await pool.release(self)
 
 
-async def retrying(
-    attempt: Callable[[dict[str, float]], Awaitable[Response[Any]]], reply: ReplyBuilder, limit: int, name: str
-) -> Response[Any]:
-    """Try again after a passing failure, until some of the reply has been emitted.
-
-    An attempt may note under "wait" the seconds that its server asked for.
-    """
-    retries = 0
-    while True:
-        hints: dict[str, float] = {}
-        try:
-            return await attempt(hints)
-        except ProviderError as error:
-            delay = _retry_delay(error, retries, hints.get("wait", 0.0))
-            if reply.started or retries >= limit or delay is None:
-                raise
-            log.info("Retrying %s in %.1f s: %s", name, delay, error)
-        await asyncio.sleep(delay)
-        retries += 1
-
-
 def masked(message: str, secrets: Iterable[str]) -> str:
     """An error's message, short enough for a log and without the secrets."""
     for secret in secrets:
@@ -220,15 +192,6 @@ async def _read_some(content: "aiohttp.StreamReader", limit: int) -> bytes:
     while len(body) < limit and (chunk := await content.readany()):
         body += chunk
     return bytes(body)
-
-
-def _retry_delay(error: ProviderError, attempt: int, asked: float) -> float | None:
-    """Seconds to wait, or None if trying again would not help soon."""
-    status = error.upstream_status or 0
-    passing = isinstance(error, ProviderConnectionError) or status in (408, 429) or status >= 500
-    if not passing or isinstance(error, _LASTING) or asked > _MAX_RETRY_AFTER:
-        return None
-    return asked + random.uniform(0.1, 0.5) * 2.0 ** min(attempt, 4)
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float:

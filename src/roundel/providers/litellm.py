@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Container
+from functools import partial
 from typing import Any
 
 from msgspec import json
@@ -17,8 +18,9 @@ from roundel.protocols.openai.chat import on_chat
 from roundel.protocols.openai.chat_reader import ChatReader
 from roundel.protocols.prompt import Json, Prompt, add_extra
 from roundel.providers.address import checked_key, missing_key, parse_url
+from roundel.providers.attempts import Attempt, retrying
 from roundel.providers.base import checked_headers, digest
-from roundel.providers.http import SECRET_NAME, masked, retrying
+from roundel.providers.http import SECRET_NAME, masked
 from roundel.providers.remote_model import RemoteModel
 
 # Unless told otherwise, LiteLLM downloads these two tables from GitHub.
@@ -84,13 +86,14 @@ class LiteLLM(RemoteModel):
             given["extra_body"] = extra_body
         if options.extra_headers:
             given["extra_headers"] = given.get("extra_headers", {}) | checked_headers(options.extra_headers)
-        return await retrying(lambda _: self._attempt(given, reply), reply, self._max_retries, self.model)
+        call = partial(self._attempt, given, reply)
+        return await retrying(call, reply, self.model, idle_timeout=self._idle_timeout, max_retries=self._max_retries)
 
-    async def _attempt(self, given: Json, reply: ReplyBuilder) -> Response[Any]:
+    async def _attempt(self, given: Json, reply: ReplyBuilder, attempt: Attempt) -> Response[Any]:
         reader = ChatReader(reply, self._provider, self.model)
         try:
             stream = await litellm.acompletion(
-                **given, timeout=self._idle_timeout, max_retries=0, thought_signature_in_tool_call_id=False
+                **given, timeout=attempt.idle_timeout, max_retries=0, thought_signature_in_tool_call_id=False
             )
             try:
                 async for chunk in stream:

@@ -11,7 +11,7 @@ from roundel.chat.builder import parse_arguments
 from roundel.chat.exchange import Response
 from roundel.chat.options import ToolSpec
 from roundel.chat.output import OutputFormat
-from roundel.chat.updates import MessageDone, TextDelta, Update
+from roundel.chat.updates import MODEL_RETRY, MODEL_SILENT, MessageDone, Notice, TextDelta, Update
 from roundel.content.messages import Citation, Media, MediaKind, Message, Text, ToolCall, ToolResult
 from roundel.errors import RequestError
 from roundel.sessions.runs import Ending
@@ -256,6 +256,11 @@ def read_format(given: Format | None, param: str) -> OutputFormat | None:
     return OutputFormat(named.schema, named.name, named.strict)
 
 
+def write_notices(notices: list[Notice]) -> Json:
+    """The format has no place for warnings, so they get a field of our own."""
+    return {"roundel_notices": [{"code": each.code, "message": each.message} for each in notices]} if notices else {}
+
+
 class AnswerWriter(ABC):
     """Picks an agent's text out of its updates, one message at a time. All else that it does stays unseen.
 
@@ -289,6 +294,10 @@ class AnswerWriter(ABC):
     def _delta(self, text: str) -> None:
         """Write more of it."""
 
+    @abstractmethod
+    def _still_waiting(self, fields: Json) -> None:
+        """Write an event that adds nothing to the answer, with these fields."""
+
     def _close(self, citations: Sequence[Citation], *, whole: bool) -> None:
         """End it."""
 
@@ -299,6 +308,8 @@ class AnswerWriter(ABC):
             elif update.text and not self._ended:
                 self._waiting.setdefault(update.message_id, []).append(update.text)
                 self._advance()
+        elif type(update) is Notice and update.code in (MODEL_SILENT, MODEL_RETRY):
+            self._still_waiting(write_notices([update]))
         elif type(update) is MessageDone:
             if update.message.id == self._speaking:
                 self._stop(update.message.citations, whole=not update.message.cut_short)

@@ -166,6 +166,10 @@ class ChunkWriter(AnswerWriter):
         self._length += len(text)
         self._send(b'%b{"content":%b},"finish_reason":null}]}\n\n' % (self._before, _encode(text)))
 
+    def _still_waiting(self, fields: Json) -> None:
+        choice = {"index": 0, "delta": {}, "finish_reason": None}
+        self._send(b"data: %b\n\n" % _encode({**self._head, "choices": [choice], **fields}))
+
     def _chunk(self, delta: Json, finish: str | None = None) -> None:
         self._send(b'%b%b,"finish_reason":%b}]}\n\n' % (self._before, _encode(delta), _encode(finish)))
 

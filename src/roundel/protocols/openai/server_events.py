@@ -54,6 +54,9 @@ class ResponseWriter(AnswerWriter):
         self._event("response.created", {"response": self.response})
         self._event("response.in_progress", {"response": self.response})
 
+    def _still_waiting(self, fields: Json) -> None:
+        self._event("response.in_progress", {"response": self.response | fields})
+
     def conclude(self, ending: Ending, reply: Response[Any]) -> None:
         """Complete `response`."""
         if ending.status != "finished":

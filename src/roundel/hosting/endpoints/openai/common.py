@@ -68,11 +68,6 @@ def admitter(visit: Visit, access: Access, notices: list[Notice]) -> Admit:
     return partial(visit.gate.media.admit, isolation=access.isolation, notices=notices)
 
 
-def write_notices(notices: list[Notice]) -> Json:
-    """The format has no place for warnings, so they get a field of our own."""
-    return {"roundel_notices": [{"code": each.code, "message": each.message} for each in notices]} if notices else {}
-
-
 def refusal(failure: Failure, param: str | None = None) -> Response:
     """The answer to a request that never ran. The SDKs show `x-request-id` as the error's `request_id`."""
     error = error_object(failure.status, failure.code, failure.message, param)

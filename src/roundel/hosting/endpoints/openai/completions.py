@@ -11,7 +11,7 @@ from roundel.hosting.endpoints.openai import common
 from roundel.hosting.endpoints.openai.stream import AnswerStream
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
-from roundel.protocols.openai.server import read_body
+from roundel.protocols.openai.server import read_body, write_notices
 from roundel.protocols.openai.server_chat import ChatRequest, ChunkWriter, completion, completion_head
 from roundel.runtime.order import Order
 
@@ -32,7 +32,7 @@ async def complete(visit: Visit) -> Response | None:
         if given.stream:
             usage = bool(given.stream_options and given.stream_options.include_usage)
             writer = ChunkWriter(completion_head(id, model, "chat.completion.chunk"), usage=usage)
-            writer.start(common.write_notices(notices))
+            writer.start(write_notices(notices))
             stream = AnswerStream(writer, shows_steps=common.streams_text(chat, options))
             visit.stream(run.feed, stream.encode, run.reader_left)
             await run.finish()
@@ -43,7 +43,7 @@ async def complete(visit: Visit) -> Response | None:
     if ended.ending.status != "finished":
         return common.run_failure(ended.ending)
     head = completion_head(id, model, "chat.completion")
-    return json_response(head | completion(ended.response) | common.write_notices(notices))
+    return json_response(head | completion(ended.response) | write_notices(notices))
 
 
 def _with_instructions(request: Request) -> Request:

@@ -13,7 +13,7 @@ from roundel.hosting.endpoints.openai.records import VIA, Address, Note, digest
 from roundel.hosting.endpoints.openai.stream import AnswerStream
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
-from roundel.protocols.openai.server import Admit, Json, ParameterError, check_results
+from roundel.protocols.openai.server import Admit, Json, ParameterError, check_results, write_notices
 from roundel.protocols.openai.server_events import ResponseWriter, begun
 from roundel.protocols.openai.server_responses import ResponsesRequest, echoed, numbered, read_request
 from roundel.runtime.access import Access
@@ -38,7 +38,7 @@ async def create_response(visit: Visit, *, detach: bool) -> Response | None:
         messages = await _read_input(given, start.previous, common.admitter(visit, access, notices))
         run = start.run
         run.is_detached = keep and (detach or visit.asks_to_detach)
-        response = echoed(body) | _begin(visit, access, run, given.model) | common.write_notices(notices)
+        response = echoed(body) | _begin(visit, access, run, given.model) | write_notices(notices)
         note = Note(response, stream, resume, shows_steps=stream and common.streams_text(chat, options))
         order = Order(
             numbered(messages, resume) if resume else messages,
