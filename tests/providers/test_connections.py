@@ -19,7 +19,7 @@ from roundel import ChatOptions
 from roundel.chat.options import ToolSpec
 from roundel.errors import ProviderAuthError, ProviderConnectionError, ProviderError, UsageError
 from roundel.protocols.servers import ANTHROPIC, SERVERS
-from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses, client_for, http
+from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses, attempts, client_for
 from roundel.remote import A2AAgent, AGUIAgent
 from tests.providers.upstream import KEY, Chat, Messages, Reply, Responses, chunk, sse, upstream
 from tests.support.models import OPENAI
@@ -53,14 +53,14 @@ def environment(monkeypatch):
 @pytest.fixture
 def waits(monkeypatch):
     """The delays before retries, which are recorded and not waited for."""
-    seen, delay_of = [], http._retry_delay
+    seen, delay_of = [], attempts._retry_delay
 
     def record(*given):
         delay = delay_of(*given)
         seen.append(delay)
         return delay and 0
 
-    monkeypatch.setattr(http, "_retry_delay", record)
+    monkeypatch.setattr(attempts, "_retry_delay", record)
     return seen
 
 

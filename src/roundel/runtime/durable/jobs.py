@@ -103,6 +103,7 @@ class Jobs:
         DBOS.launch()
         DBOS.register_queue(_CANCELS, polling_interval_sec=2 * _POLL_SECONDS)
         if self._concurrency:
+            DBOS.register_queue(_RUNS, worker_concurrency=self._concurrency, polling_interval_sec=8 * _POLL_SECONDS)
             # DBOS visits the partitions in random order. A tenant may fill a worker, so others get a reserve on top.
             DBOS.register_queue(
                 _RUNS_BY_TENANT,
