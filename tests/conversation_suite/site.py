@@ -50,7 +50,8 @@ async def open_site(folder, *, is_durable):
     names = [setup.name for setup in everything]
     durable = Durable(f"sqlite:///{folder}/queue.db", agents=names, concurrency=len(names)) if is_durable else None
     host = Host(auth=_anyone, store=f"sqlite:///{folder}/store.db", durable=durable)
-    async with serve(remote) as remote_url:
+    # On a busy machine, a server could close an idle connection just as its client uses it again.
+    async with serve(remote, timeout_keep_alive=600) as remote_url:
         for setup in everything:
             host.agent(setup.name)(_factory(setup, remote_url))
         for driver in DRIVERS:

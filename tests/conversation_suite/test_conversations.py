@@ -26,7 +26,10 @@ from tests.conversation_suite.drivers import DRIVERS, Code
 from tests.conversation_suite.scenarios import FROM_CODE, SCENARIOS
 from tests.conversation_suite.site import open_site
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+PATIENCE = 150
+"""Seconds for one conversation, which shares its event loop with all the others, perhaps on a busy machine."""
+
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(2 * PATIENCE)]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -90,7 +93,7 @@ async def hold_all(site, scenario, drivers):
 
     async def hold(chat):
         try:
-            async with asyncio.timeout(25):
+            async with asyncio.timeout(PATIENCE):
                 await scenario(chat)
                 chat.check_calls_have_results()
                 await chat.check_usage()
