@@ -157,7 +157,7 @@ async def streamed(pieces, redact):
 )
 async def test_any_cutting_gives_what_the_whole_text_gives(rules):
     words = [*(value for values in VALUES.values() for value in values), *IN_CONTEXT, *HARMLESS]
-    words += ["EMP-12", "pin 1234", "<a>", "</a>", "call", "order", "12", "4111"] * 4
+    words += ["EMP-12", "pin 1234", "<a>", "</a>", "call", "order", "12", "4111", "at", "A4", "\\n", "it's", "é"] * 4
     chance, redact = random.Random(1), Redact(*rules)
     for _ in range(400):
         text = "".join(chance.choice(words) + chance.choice([" ", " ", ". ", "\n", "", "-"]) for _ in range(4))

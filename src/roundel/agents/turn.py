@@ -191,9 +191,11 @@ async def pass_on(agent: TurnTaker, outer: Session | None, request: Request, emi
     if agent.stage is Stage.IN_MIDDLEWARE:
         return await agent.respond(request, emit)
 
+    streamed = turn.streamed
+
     def listen(update: Update) -> None:
         if type(update) is TextDelta:
-            turn.streamed.setdefault(update.message_id, []).append(update.text)
+            streamed[update.message_id].append(update.text)
         emit(update)
 
     response = checked(await agent.respond(request, emit if emit is discard else listen), agent)

@@ -97,6 +97,7 @@ class _Redacting(Watch):
         self._vault = vault
         self._replace = vault.put if vault else _placeholder
         self._results: set[int] = set()  # as hashes. Text comes by many times, and is redacted once.
+        self._latest_request: Request | None = None
         self._rewriter = Rewriter(self._text)
         self._streams = Redaction(self._rewriter, self._new_stream)
 
@@ -107,19 +108,24 @@ class _Redacting(Watch):
         return self._rewriter.data(data)
 
     def request(self, request: Request) -> Request:
+        if request is self._latest_request:
+            return request
         rewriter = self._rewriter
         resume = [
             changed(each, reason=rewriter.data(each.reason), value=rewriter.data(each.value)) for each in request.resume
         ]
-        return request.replace(
+        self._latest_request = request.replace(
             messages=rewriter.messages(request.messages),
             background=rewriter.messages(request.background),
             options=changed(request.options, instructions=rewriter.data(request.options.instructions)),
             resume=tuple(resume),
         )
+        return self._latest_request
 
     async def model_call(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
-        stream = RedactedStream(self._streams, emit)
+        stream = getattr(emit, "__self__", None)
+        if not (isinstance(stream, RedactedStream) and stream.serves(self._streams)):  # or nothing lies between the two
+            stream = RedactedStream(self._streams, emit)
         try:
             response = await call_next(self.request(request), emit if emit is discard else stream.emit)
         except Exception as error:

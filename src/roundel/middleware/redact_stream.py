@@ -75,8 +75,11 @@ class RedactedStream:
         elif type(update) is TextDelta:
             if self._thoughts:
                 self._end_thought(update.message_id)
-            if text := self._stream(self._texts, update.message_id).feed(update.text):
-                self._send(TextDelta(update.message_id, text, conversation_id=update.conversation_id))
+            stream = self._texts.get(update.message_id) or self._stream(self._texts, update.message_id)
+            text = stream.feed(update.text)
+            if text:  # as `_send` does, without a call for each token
+                self._run.latest = update = update if text == update.text else structs.replace(update, text=text)
+                self._emit(update)
         elif type(update) is ReasoningDelta:
             if text := self._stream(self._thoughts, update.message_id).feed(update.delta):
                 self._send(structs.replace(update, delta=text))
@@ -93,6 +96,9 @@ class RedactedStream:
                 self._subagents.pop(update.subagent_id, None)
             names = _FIELDS_WITH_TEXT.get(type(update), ())
             self._send(changed(update, **{name: self._run.rewriter.data(getattr(update, name)) for name in names}))
+
+    def serves(self, run: Redaction) -> bool:
+        return self._run is run
 
     def end_message(self, message: Message) -> None:
         """Let out what was held of a message, which is given here as it was redacted."""

@@ -38,6 +38,8 @@ class Rewriter:
         """A number that is changed becomes a string, and a struct an object."""
         if isinstance(value, str):
             return self.text(value, label)
+        if value is None:
+            return None
         new: Any
         if isinstance(value, dict):
             new = {self.data(key): self.data(item, f"{key}: ") for key, item in value.items()}
@@ -61,7 +63,7 @@ class Rewriter:
 
     def message(self, message: Message) -> Message:
         if isinstance(message.content, str):
-            content: str | Sequence[Part] = self.text(message.content)
+            content: str | Sequence[Part] = message.content and self._change(message.content, "")
             if content is message.content and not message.citations and not message.metadata:
                 return message
         else:
@@ -132,9 +134,10 @@ class Rewriter:
 
 def changed(struct: S, **fields: Any) -> S:
     """The struct with these fields. It is the same object if it has them already."""
-    if all(getattr(struct, name) == value for name, value in fields.items()):
-        return struct
-    return structs.replace(struct, **fields)
+    for name, value in fields.items():
+        if getattr(struct, name) != value:
+            return structs.replace(struct, **fields)
+    return struct
 
 
 def texts_in(thing: Message | Any) -> list[str]:

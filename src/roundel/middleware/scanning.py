@@ -7,13 +7,14 @@ from typing import NamedTuple, TypeAlias
 
 import regex
 
-from roundel.middleware.sensitive import KINDS
+from roundel.middleware.sensitive import KINDS, prose_for
 
 Replace: TypeAlias = Callable[[str, str], str]
 """From a value's kind and the value, to what stands in its place."""
 
 OWN_KIND = "redacted"
 PLACEHOLDER = re.compile(rf"\[({'|'.join(KINDS)}|{OWN_KIND})(?::([a-z]{{10}}))?\]")
+_NOTHING = re.compile("(?!)")
 _LOOK_BACK = 128
 _SHORT_HOLD = 256
 _PATTERN_SECONDS = 1.0
@@ -61,6 +62,7 @@ class Scanner:
             self._rules.append(_Rule(OWN_KIND, regex.compile(pattern.pattern, flags), seconds=_PATTERN_SECONDS))
             self._unfinished.append((_unfinished(pattern.pattern, flags), _PATTERN_SECONDS))
         self.kinds = {rule.kind for rule in self._rules}
+        self.prose = (_NOTHING if own else prose_for(kinds)).fullmatch
         self._keep = {_plain(value) for value in keep}
         self._clean: set[int] = set()  # hashes, so that no conversation's text is kept here
 
@@ -117,31 +119,40 @@ def scanner_for(rules: tuple[str | re.Pattern[str], ...], keep: frozenset[str]) 
 class StreamScanner:
     """One text that arrives in pieces. Only an end that could be the start of a value is held back."""
 
-    __slots__ = ("_before", "_held", "_held_size", "_next_look", "_replace", "_scanner")
+    __slots__ = ("_replace", "_scanner", "_start", "_text", "_unread", "_wait")
 
     def __init__(self, scanner: Scanner, replace: Replace) -> None:
         self._scanner = scanner
         self._replace = replace
-        self._before = ""
-        self._held: list[str] = []
-        self._held_size = 0
-        self._next_look = 0
+        self._text = ""  # the end of what was let out, and from `_start` on what is held
+        self._start = 0
+        self._unread: list[str] | None = None  # pieces that are put aside, until `_wait` more characters have come
+        self._wait = 0
 
     def feed(self, piece: str) -> str:
         """What can be let out now."""
-        self._held.append(piece)
-        self._held_size += len(piece)
-        if self._held_size < self._next_look:
-            return ""
-        return self._release(is_last=False)
+        if self._unread is not None:
+            self._unread.append(piece)
+            self._wait -= len(piece)
+            return "" if self._wait > 0 else self._release(is_last=False)
+        start = self._start
+        text = self._text = self._text + piece
+        prose = self._scanner.prose(text, start)
+        if prose is None:
+            return self._release(is_last=False)
+        cut = prose.end("clear")
+        self._start = cut
+        if cut > 2 * _LOOK_BACK:
+            self._forget_before(cut)
+        return text[start:cut]
 
     def end(self) -> str:
         """The rest."""
         return self._release(is_last=True)
 
     def _release(self, *, is_last: bool) -> str:
-        scanner, done = self._scanner, len(self._before)
-        text = self._before + "".join(self._held)
+        scanner, done = self._scanner, self._start
+        text = self._text = self._text + "".join(self._unread or ())
         cut = len(text) if is_last else scanner.undecided_from(text, done)
         out = ""
         for kind, start, end in scanner.values(text, done) if cut > done else ():
@@ -151,12 +162,16 @@ class StreamScanner:
             done = end
             if end > cut:
                 cut = scanner.undecided_from(text, end)
-        self._before = text[max(cut - _LOOK_BACK, 0) : cut]
-        self._held = [text[cut:]]
-        self._held_size = len(text) - cut
+        self._forget_before(cut)
+        held = len(text) - cut
         # To read a long value again for each piece of it would take quadratic time.
-        self._next_look = self._held_size * 5 // 4 if self._held_size > _SHORT_HOLD else 0
+        self._unread = [] if held > _SHORT_HOLD else None
+        self._wait = held // 4
         return out + text[done:cut]
+
+    def _forget_before(self, cut: int) -> None:
+        self._start = min(cut, _LOOK_BACK)
+        self._text = self._text[cut - self._start :]
 
 
 def _unfinished(source: str, flags: int) -> "regex.Pattern[str]":

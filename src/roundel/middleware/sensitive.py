@@ -5,7 +5,7 @@ takes linear time. Text may be JSON, in which a backslash and a letter are a lin
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 _WORD_START = r"(?:(?<![A-Za-z\d])|(?<=\\[nrt]))"
@@ -176,8 +176,24 @@ _API_KEY = (
 
 KINDS = {
     "card": Kind(_CARD, r"\d{4}", _card_length),
-    "iban": Kind(_IBAN, r"\d\d", _iban_length),
+    "iban": Kind(_IBAN, r"\d(?:(?<=[A-Za-z]{2}.)|(?<=[A-Za-z]{2} .))\d", _iban_length),
     "email": Kind(_EMAIL, r"@|%40|\uff20"),
-    "phone": Kind(_PHONE, r"\d\d", _phone_length),
+    "phone": Kind(_PHONE, r"\d(?:\W{0,3}\d){6}", _phone_length),
     "api_key": Kind(_API_KEY, r"[A-Za-z0-9_\-.~+/]{20}|-----BEGIN"),
 }
+
+# A word, unless its end may be an IBAN's country, or a short name such as A4. White space follows it.
+_WORD = (
+    r"""["(*]{0,2}+(?:[A-Za-z][0-9]{1,3}+|[^\W\d_]{1,15}+(?:'[a-z]{1,2})?(?!(?<=[A-Za-z]{2}) (?:\d|\Z)))"""
+    r"""[,.:;!?")*]{0,3}+\s"""
+)
+
+
+def prose_for(kinds: Collection[str]) -> re.Pattern[str]:
+    """A quick test for the usual piece of an answer: words that are `clear` of these kinds, and then one to hold."""
+    words = rf"(?<!\\)(?P<clear>(?:{_WORD}|\s)*+"
+    if "email" in kinds:
+        return re.compile(rf"{words})[A-Za-z]{{0,15}}+")
+    if "api_key" in kinds or "iban" in kinds:
+        return re.compile(rf"{words})")
+    return re.compile(rf"{words}[A-Za-z]{{0,15}}+)")

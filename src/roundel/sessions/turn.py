@@ -1,5 +1,6 @@
 """The one writer of a turn's history. What it stores is what middleware let through, in both directions."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
@@ -38,7 +39,7 @@ class Turn:
         self.stage = Stage.ON_ITS_WAY
         self.showed_replaced_output = False
         self.replaced_saved_output = False
-        self.streamed: dict[str, list[str]] = {}  # by id: the text that the agent gave its middleware
+        self.streamed: dict[str, list[str]] = defaultdict(list)  # by id: what the agent told its middleware
         self._history = history
         self._given = self._received = given
         self._keep_aside = keep_aside
