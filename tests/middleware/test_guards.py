@@ -1,8 +1,10 @@
 import asyncio
 import json
 import re
+import threading
 
 import pytest
+from openai import AsyncOpenAI
 from pydantic import BaseModel, field_validator
 
 from roundel import Citation, Event, Message, Reasoning, Response, Session, ToolContext, as_agent, as_chat_client, tool
@@ -12,6 +14,7 @@ from roundel.middleware import Blocked, Context, ContextProviders, Guard, Loggin
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import handoff, sequential, workflow
 from tests.support.agui import CALLERS, approve, connect, new_host, user
+from tests.support.serving import serve
 
 CARD = "4111 1111 1111 1111"
 KEY = "k" * 32
@@ -340,3 +343,50 @@ def test_a_guard_needs_checks():
         Guard()
     with pytest.raises(UsageError, match="a function of the text"):
         Guard(input="dragon")
+
+
+async def test_a_long_text_is_redacted_while_the_event_loop_goes_on():
+    loop_ran = threading.Event()
+
+    def waits_for_the_loop(text):
+        if len(text) > 100_000:
+            loop.call_soon_threadsafe(loop_ran.set)
+            assert loop_ran.wait(30)
+        return text
+
+    mailed, loop = [], asyncio.get_running_loop()
+
+    async def mail(to: Recipient):
+        mailed.append(to.address)
+
+    model = ScriptedClient(passing_on_the_placeholder("mail"), "Done.")
+    agent = as_agent(model, tools=[mail]).use(Redact("email", waits_for_the_loop, reveal_to=["mail"], key=KEY))
+    await agent.run("word " * 30_000 + "lovelace@example.com")
+    assert mailed == ["lovelace@example.com"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_chat_completions_give_the_guards_words_and_redact_a_system_message(stream):
+    model = ScriptedClient("A dragon.", f"It is {CARD}.")
+    host = new_host()
+    host.map_openai("/v1", as_agent(model, name="desk").use(Redact(), Guard(input=no_dragons, output=no_dragons)))
+    transcript, said = [{"role": "system", "content": f"They pay by {CARD}."}], []
+    async with serve(host) as url, AsyncOpenAI(base_url=f"{url}/v1", api_key="ada") as client:
+        for text in ("My dragon", "What flies?", "Which card?"):
+            transcript.append({"role": "user", "content": text})
+            reply = await client.chat.completions.create(model="desk", messages=transcript, stream=stream)
+            if stream:
+                said.append("".join([chunk.choices[0].delta.content or "" async for chunk in reply]))
+            else:
+                said.append(reply.choices[0].message.content)
+            transcript.append({"role": "assistant", "content": said[-1]})
+    assert said == ["No dragons.", "No dragons.", "It is [card]."]
+    assert not re.search(f"My dragon|{CARD}", repr(model.requests))
+
+
+async def test_a_pattern_that_takes_too_long_blocks(monkeypatch):
+    monkeypatch.setattr("roundel.middleware.scanning._PATTERN_SECONDS", 0.01)
+    slow = Redact(re.compile(r"(a|aa)+$"))
+    for given, answer in [("a" * 60 + "!", "Hello."), ("Hello", "a" * 60 + "!")]:
+        async with as_agent(ScriptedClient(answer)).use(slow).stream(given) as stream:
+            assert (await stream.response()).text.startswith("This could not be checked")

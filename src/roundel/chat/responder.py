@@ -93,7 +93,7 @@ class BaseGuard(Middleware):
     async def admit(self, request: Request) -> Request:
         """The request as it may be stored before its run begins."""
 
-    def admit_data(self, data: T, session: Session | None) -> T:
+    async def admit_data(self, data: T, session: Session | None) -> T:
         """Likewise, plain data that comes with it."""
         return data
 

@@ -20,7 +20,7 @@ from roundel.errors import Blocked, UsageError
 from roundel.middleware.checks import Check, Checker, CheckFailed, as_checks
 from roundel.middleware.guard_output import OutputWatch
 from roundel.middleware.lasting import Lasting
-from roundel.middleware.rewriting import texts_in
+from roundel.middleware.rewriting import text_of_data, texts_in
 from roundel.sessions.turn import Stage
 from roundel.sessions.values import Lasts, Slot
 
@@ -184,7 +184,7 @@ def _withheld(messages: Sequence[Message], ids: set[str] | None = None) -> list[
 def _latest_texts(request: Request) -> list[str]:
     messages = (*request.background, *latest_input(request.messages))
     answers = [[answer.reason, answer.value] for answer in request.resume]
-    return [*(text for message in messages for text in texts_in(message)), *texts_in(answers)]
+    return [*(text for message in messages for text in texts_in(message)), *text_of_data(answers)]
 
 
 def _digest(content: object) -> str:

@@ -28,7 +28,7 @@ from roundel.chat.watch import Watch
 from roundel.content.messages import Message, ToolCall
 from roundel.errors import Blocked, ToolError
 from roundel.middleware.checks import Check, Checker
-from roundel.middleware.rewriting import texts_in
+from roundel.middleware.rewriting import text_of_data, texts_in
 from roundel.tools.results import error_result, to_result
 
 _DELTAS = (TextDelta, ReasoningDelta, CallStarted, CallDelta)
@@ -83,7 +83,7 @@ class OutputWatch(Watch):
         try:
             value = await call_next()
         except ToolError as error:
-            if str(error) == _WITHHELD or await self._allows(texts_in(f"Error: {error}")):
+            if str(error) == _WITHHELD or await self._allows([f"Error: {error}"]):
                 raise
         else:
             value = list(value) if isinstance(value, Iterator) else value
@@ -167,7 +167,7 @@ def _texts_of(update: Update) -> list[str]:
     if type(update) is MessageDone:
         return texts_in(update.message)
     if type(update) is Progress:
-        return texts_in([update.message, update.data])
+        return text_of_data([update.message, update.data])
     if type(update) is Custom:
-        return texts_in(update.value)
-    return texts_in(update.state) if type(update) is StateChanged else []
+        return text_of_data(update.value)
+    return text_of_data(update.state) if type(update) is StateChanged else []

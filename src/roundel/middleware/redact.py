@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from msgspec import DecodeError, json
 
+from roundel._util import on_thread, thread_pool
 from roundel.chat.ambient import current_context, within
 from roundel.chat.announcer import checked
 from roundel.chat.exchange import Request, Response
@@ -15,13 +16,13 @@ from roundel.chat.responder import BaseGuard, Respond
 from roundel.chat.updates import Emit, discard
 from roundel.chat.watch import Watch
 from roundel.content.approvals import Approval
-from roundel.content.messages import Message, ToolCall, ToolResult
+from roundel.content.messages import Media, Message, ToolCall, ToolResult
 from roundel.errors import Blocked, RoundelError, ToolError, UsageError
 from roundel.middleware.checks import CheckFailed, log_failure
 from roundel.middleware.guard import answer_for
 from roundel.middleware.redact_stream import RedactedStream, Redaction, TextStream
-from roundel.middleware.rewriting import Rewriter, changed
-from roundel.middleware.scanning import PLACEHOLDER, StreamScanner, scanner_for
+from roundel.middleware.rewriting import Rewriter, changed, size_of
+from roundel.middleware.scanning import LONG_TEXT, PLACEHOLDER, StreamScanner, scanner_for
 from roundel.middleware.sensitive import KINDS
 from roundel.middleware.vault import Vault
 from roundel.sessions.session import Session
@@ -31,6 +32,7 @@ from roundel.tools.results import to_result
 T = TypeVar("T")
 Rule: TypeAlias = Literal["card", "iban", "email", "phone", "api_key"] | re.Pattern[str] | Callable[[str], str]
 _SHORTEST_KEY = 32
+_threads = thread_pool(8, "roundel-redact")
 
 
 class Redact(BaseGuard):
@@ -77,10 +79,10 @@ class Redact(BaseGuard):
                 return answer_for(blocked, request)
 
     async def admit(self, request: Request) -> Request:
-        return self._watch(request.session).request(request)
+        return await self._watch(request.session).request(request)
 
-    def admit_data(self, data: T, session: Session | None) -> T:
-        redacted: T = self._watch(session).redact_data(data)
+    async def admit_data(self, data: T, session: Session | None) -> T:
+        redacted: T = await _sparing_the_loop(len(json.encode(data)), self._watch(session).redact_data, data)
         return redacted
 
     def _watch(self, session: Session | None) -> "_Redacting":
@@ -107,27 +109,31 @@ class _Redacting(Watch):
     def redact_data(self, data: Any) -> Any:
         return self._rewriter.data(data)
 
-    def request(self, request: Request) -> Request:
+    async def request(self, request: Request) -> Request:
         if request is self._latest_request:
             return request
+        size = size_of(request.messages) + size_of(request.background) + len(request.options.instructions or "")
+        self._latest_request = await _sparing_the_loop(size, self._request, request)
+        return self._latest_request
+
+    def _request(self, request: Request) -> Request:
         rewriter = self._rewriter
         resume = [
             changed(each, reason=rewriter.data(each.reason), value=rewriter.data(each.value)) for each in request.resume
         ]
-        self._latest_request = request.replace(
+        return request.replace(
             messages=rewriter.messages(request.messages),
             background=rewriter.messages(request.background),
             options=changed(request.options, instructions=rewriter.data(request.options.instructions)),
             resume=tuple(resume),
         )
-        return self._latest_request
 
     async def model_call(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         stream = getattr(emit, "__self__", None)
         if not (isinstance(stream, RedactedStream) and stream.serves(self._streams)):  # or nothing lies between the two
             stream = RedactedStream(self._streams, emit)
         try:
-            response = await call_next(self.request(request), emit if emit is discard else stream.emit)
+            response = await call_next(await self.request(request), emit if emit is discard else stream.emit)
         except Exception as error:
             self._raise_redacted(error)
             raise
@@ -148,7 +154,9 @@ class _Redacting(Watch):
             raise
         finally:
             self._redact_state()
-        return self._result(call, list(value) if isinstance(value, Iterator) else value)
+        value = list(value) if isinstance(value, Iterator) else value
+        result = to_result(call, value)
+        return await _sparing_the_loop(size_of([Message("tool", [result])]), self._result, call, value, result)
 
     def arguments(self, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
         if self._vault and tool in self._redact.reveal_to:
@@ -182,15 +190,16 @@ class _Redacting(Watch):
             return _WholeText(self._text)
         return StreamScanner(self._redact.scanner, self._replace)
 
-    def _result(self, call: ToolCall, value: Any) -> Any:
+    def _result(self, call: ToolCall, value: Any, result: ToolResult) -> Any:
         """Data stays data, since a workflow or a model's code may go on to use it."""
-        result = to_result(call, value)
-        media = tuple(map(self._rewriter.media, result.media))
         plain = result.content if isinstance(value, str) else _parsed(result)
         new = self._rewriter.data(plain)
-        if new == plain and media == result.media:
-            return value
-        return [new, *media] if media else new
+        media = tuple(map(self._rewriter.media, result.media))
+        if new != plain or media != result.media:
+            value = [new, *media] if media else new
+            result = to_result(call, value)
+        self._text(result.content)  # so that it is known when it comes by in a message, which is on the event loop
+        return value
 
     def _approvals(self, approvals: Any) -> Any:
         def redacted(approval: Approval) -> Approval:
@@ -234,6 +243,13 @@ class _WholeText:
 
     def end(self) -> str:
         return self._redact("".join(self._pieces))
+
+
+async def _sparing_the_loop(size: int, function: Callable[..., T], *arguments: Any) -> T:
+    """A long text can take seconds, in which the event loop must go on serving others."""
+    if size <= LONG_TEXT:
+        return function(*arguments)
+    return await on_thread(_threads, function, *arguments)
 
 
 def _placeholder(kind: str, value: str) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from msgspec import Struct, structs, to_builtins
+from msgspec import Struct, json, structs, to_builtins
 
 from roundel.content.messages import (
     Citation,
@@ -22,6 +22,7 @@ from roundel.content.messages import (
 
 S = TypeVar("S", bound=Struct)
 _DATA_URL = re.compile(r"data:[^,]*;base64,")
+_PDF_START = "JVBERi"  # "%PDF-" in base64
 _SHORTEST_NUMBER = 10**6
 
 
@@ -107,8 +108,7 @@ class Rewriter:
 
     def _file(self, data: str, media: Media) -> str:
         """Browsers label text files in many ways, a CSV as a spreadsheet for one, so a document's bytes decide."""
-        is_labelled_text = (media.media_type or "").lower().startswith("text/")
-        if media.kind != "document" and not is_labelled_text:
+        if not _may_be_text(media) or data.startswith(_PDF_START):
             return data
         try:
             content = base64.b64decode(data)
@@ -116,7 +116,7 @@ class Rewriter:
             return data
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             encoding, errors = "utf-16", "replace"
-        elif is_labelled_text or not (content.startswith(b"%PDF") or b"\0" in content[:1024]):
+        elif _is_labelled_text(media) or b"\0" not in content[:1024]:
             encoding, errors = "utf-8", "surrogateescape"  # which keeps the bytes of any other encoding
         else:
             return data
@@ -140,17 +140,53 @@ def changed(struct: S, **fields: Any) -> S:
     return struct
 
 
-def texts_in(thing: Message | Any) -> list[str]:
-    """Every piece of text in a message, or in plain data."""
-    found: dict[str, None] = {}
+def texts_in(message: Message) -> list[str]:
+    """What a person or a model could read in a message: its text, and that of each other part."""
+    texts = [message.text]
+    for part in () if isinstance(message.content, str) else message.content:
+        if isinstance(part, Reasoning):
+            texts.append(part.text)
+        elif isinstance(part, ToolCall):
+            texts += text_of_data([part.arguments, part.unparsed])
+        elif isinstance(part, ToolResult | Media):
+            texts += _found(Rewriter.part, part)
+    texts += text_of_data([[each.title, each.url, each.quote] for each in message.citations])
+    return [text for text in texts if text]
+
+
+def text_of_data(data: Any) -> list[str]:
+    """The strings in plain data as one text, a line for each. Empty if there are none."""
+    lines = _found(Rewriter.data, data)
+    return ["\n".join(lines)] if lines else []
+
+
+def size_of(messages: Sequence[Message]) -> int:
+    """About how many characters there are to read."""
+    size = 0
+    for message in messages:
+        if isinstance(message.content, str):
+            size += len(message.content)
+        else:
+            size += len(
+                json.encode([part for part in message.content if type(part) is not Media or _may_be_text(part)])
+            )
+    return size
+
+
+def _may_be_text(media: Media) -> bool:
+    return media.kind == "document" or _is_labelled_text(media)
+
+
+def _is_labelled_text(media: Media) -> bool:
+    return (media.media_type or "").lower().startswith("text/")
+
+
+def _found(visit: Callable[[Rewriter, Any], object], thing: Any) -> list[str]:
+    found: list[str] = []
 
     def note(text: str, label: str) -> str:
-        found[text] = None
+        found.append(text)
         return text
 
-    rewriter = Rewriter(note)
-    if isinstance(thing, Message):
-        rewriter.message(thing)
-    else:
-        rewriter.data(thing)
-    return list(found)
+    visit(Rewriter(note), thing)
+    return found

@@ -7,11 +7,13 @@ from typing import NamedTuple, TypeAlias
 
 import regex
 
+from roundel.middleware.checks import CheckFailed, log_failure
 from roundel.middleware.sensitive import KINDS, prose_for
 
 Replace: TypeAlias = Callable[[str, str], str]
 """From a value's kind and the value, to what stands in its place."""
 
+LONG_TEXT = 100_000
 OWN_KIND = "redacted"
 PLACEHOLDER = re.compile(rf"\[({'|'.join(KINDS)}|{OWN_KIND})(?::([a-z]{{10}}))?\]")
 _NOTHING = re.compile("(?!)")
@@ -32,7 +34,8 @@ class _Rule(NamedTuple):
     seconds: float | None = None
 
     def find(self, text: str, start: int) -> tuple[int, int] | None:
-        while match := self.pattern.search(text, start, timeout=self.seconds and self.seconds * (1 + len(text) / 1e6)):
+        seconds = self.seconds and self.seconds * (1 + len(text) / 1e6)
+        while match := self.pattern.search(text, start, concurrent=len(text) > LONG_TEXT, timeout=seconds):
             if length := self.length(match[0]):
                 return match.start(), match.start() + length
             start = match.start() + 1
@@ -88,10 +91,11 @@ class Scanner:
 
     def values(self, text: str, start: int) -> Iterator[tuple[str | None, int, int]]:
         """The kind, start and end of each value."""
+        is_long = len(text) > LONG_TEXT  # other threads go on while `regex` searches, but not while `re` does
         upcoming = [
             (span, rule)
             for rule in self._rules
-            if (rule.hint is None or rule.hint.search(text, start)) and (span := rule.find(text, start))
+            if (rule.hint is None or is_long or rule.hint.search(text, start)) and (span := rule.find(text, start))
         ]
         while upcoming:
             (start, end), first = min(upcoming, key=lambda each: (each[0][0], -each[0][1]))
@@ -104,7 +108,7 @@ class Scanner:
         """The first place at which it depends on text yet to come whether a value begins, or where it ends."""
         place = len(text)
         for pattern, seconds in self._unfinished:
-            match = pattern.search(text, start, partial=True, timeout=seconds)
+            match = pattern.search(text, start, partial=True, concurrent=False, timeout=seconds)
             if match and match.start() < place:
                 place = match.start()
         return place
@@ -151,6 +155,13 @@ class StreamScanner:
         return self._release(is_last=True)
 
     def _release(self, *, is_last: bool) -> str:
+        try:
+            return self._scan(is_last=is_last)
+        except TimeoutError as error:
+            log_failure(error)
+            raise CheckFailed from None
+
+    def _scan(self, *, is_last: bool) -> str:
         scanner, done = self._scanner, self._start
         text = self._text = self._text + "".join(self._unread or ())
         cut = len(text) if is_last else scanner.undecided_from(text, done)

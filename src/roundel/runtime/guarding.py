@@ -13,12 +13,12 @@ from roundel.runtime.order import Order
 from roundel.runtime.usage import Bill
 
 
-def with_guarded_data(order: Order, guards: Sequence[BaseGuard], hosted: HostedRun) -> Order:
+async def with_guarded_data(order: Order, guards: Sequence[BaseGuard], hosted: HostedRun) -> Order:
     """The order, with its guards' changes to what the agent's middleware never sees."""
     data = [order.state, order.context, order.note]
     with within(run=hosted):
         for guard in guards:
-            data = guard.admit_data(data, hosted.session)
+            data = await guard.admit_data(data, hosted.session)
     return structs.replace(order, state=data[0], context=data[1], note=data[2])
 
 
@@ -32,7 +32,7 @@ async def as_queued(
         with within(run=hosted, meters=(bill.add,), model_middleware=(), held=(), watches=()):
             request = await admitted(guards, given)
             for guard in guards:
-                props = guard.admit_data(props, hosted.session)
+                props = await guard.admit_data(props, hosted.session)
     finally:
         await bill.settle()
     context = order.context if request.background else []  # the same entries, so they are stopped together

@@ -128,7 +128,7 @@ class Run:
     ) -> None:
         """Take an order. A durable run is queued, and from then on comes to an end whatever becomes of this process."""
         if agent.guards:
-            order = with_guarded_data(order, agent.guards, self.hosted)
+            order = await with_guarded_data(order, agent.guards, self.hosted)
         self._agent, self._order, self._options, self._output = agent, order, options, (output, retries)
         self._goes_on = self.record is not None
         if self._queue and self._place.store:
