@@ -22,6 +22,7 @@ USUAL = {
     "features": "features.py",
     "providers": "providers.py",
     "endpoints": "endpoints.py",
+    "guards": "guards.py",
     "workflows": "workflows.py",
     "evaluation": "evaluation.py",
 }

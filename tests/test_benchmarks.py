@@ -57,6 +57,10 @@ def test_the_comparison_is_saved_and_drawn(tmp_path):
     assert {"Roundel", "paced10"} <= set(ElementTree.parse(chart).getroot().itertext())
 
 
+def test_redaction_is_measured_against_a_plain_host():
+    assert "with Redact" in output_of("guards --workloads short --rounds 1 --seconds 0.1 --size 0")
+
+
 def test_an_unknown_part_is_refused_with_the_list_of_parts():
     done = benchmarks("featurs")
     assert (done.returncode, "featurs" in done.stderr, "features" in done.stdout) == (1, True, True)

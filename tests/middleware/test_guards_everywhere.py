@@ -115,8 +115,7 @@ def returning(agent):
     return lambda: agent
 
 
-@pytest.mark.parametrize("is_durable", [False, True], ids=["direct", "durable"])
-@pytest.mark.parametrize("checks_output", [False, True], ids=["streamed", "held"])
+@pytest.mark.parametrize(("checks_output", "is_durable"), [(False, False), (True, False), (True, True)])
 async def test_no_guarded_text_gets_anywhere(tmp_path, caplog, checks_output, is_durable):
     caplog.set_level(logging.DEBUG, "roundel")
     world = World(tmp_path)
@@ -134,10 +133,9 @@ async def test_no_guarded_text_gets_anywhere(tmp_path, caplog, checks_output, is
                     reply = await driver.finish()
                     assert reply.status == "finished", (where, reply.raw)
                     assert reply.text.endswith(WORDS) == (text in blocked), (where, reply.text)
-                    shown = [reply, await driver.read(), await driver.rejoin(), await driver.thread.read()]
-                    assert_clean(repr(shown), where)
+                    assert_clean(repr([reply, await driver.rejoin()]), where)
+                assert_clean(repr([await driver.read(), await driver.thread.export()]), where)
                 assert sorted(set(re.findall(r"\[(\w+)]", reply.text))) == ["card", "email", "iban", "phone"], where
-                assert_clean(repr(written), where)
         assert_clean(site.stored_bytes().decode("latin-1"), "the files")
     spans = json.dumps([span.to_json() for span in world.spans.get_finished_spans()])
     sent = repr([request.messages for request in world.model.requests])

@@ -16,7 +16,7 @@ from roundel.chat.responder import BaseGuard, Respond
 from roundel.chat.updates import Emit, discard
 from roundel.chat.watch import Watch
 from roundel.content.approvals import Approval
-from roundel.content.messages import Media, Message, ToolCall, ToolResult
+from roundel.content.messages import Message, ToolCall, ToolResult
 from roundel.errors import Blocked, RoundelError, ToolError, UsageError
 from roundel.middleware.checks import CheckFailed, log_failure
 from roundel.middleware.guard import answer_for
@@ -63,7 +63,9 @@ class Redact(BaseGuard):
         self.functions = [rule for rule in rules if callable(rule)]
         self.reveal_to = frozenset(reveal_to)
         self._key = (key.encode() if isinstance(key, str) else key) if reveal_to else None
-        self.cache_key = ()  # it has acted before any cache makes its key, and acts again on a hit
+        # A cache keeps answers as they were redacted, so they are of no use under other rules.
+        names = [getattr(rule, "__qualname__", None) or repr(rule) for rule in rules]
+        self.cache_key = [names, sorted(keep), sorted(reveal_to)]
 
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         watches = current_context().watches
