@@ -10,7 +10,18 @@ from pydantic import BaseModel, field_validator
 from roundel import Citation, Event, Message, Reasoning, Response, Session, ToolContext, as_agent, as_chat_client, tool
 from roundel.errors import UsageError
 from roundel.hosting import Durable
-from roundel.middleware import Blocked, Context, ContextProviders, Guard, Logging, Redact, ToolHooks, guarded
+from roundel.middleware import (
+    Blocked,
+    BudgetError,
+    Context,
+    ContextProviders,
+    Guard,
+    Logging,
+    Redact,
+    TokenBudget,
+    ToolHooks,
+    guarded,
+)
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import handoff, sequential, workflow
 from tests.support.agui import CALLERS, approve, connect, new_host, user
@@ -390,3 +401,14 @@ async def test_a_pattern_that_takes_too_long_blocks(monkeypatch):
     for given, answer in [("a" * 60 + "!", "Hello."), ("Hello", "a" * 60 + "!")]:
         async with as_agent(ScriptedClient(answer)).use(slow).stream(given) as stream:
             assert (await stream.response()).text.startswith("This could not be checked")
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+async def test_a_budget_holds_for_the_judge_and_is_reported_as_itself(side):
+    judge = judge_of("dragon")
+    guard = Guard(**{side: as_agent(judge)})
+    agent = as_agent(ScriptedClient(otherwise="Hello.")).use(TokenBudget(1), guard)
+    for _ in range(2):
+        with pytest.raises(BudgetError):
+            await agent.run("Hi")
+    assert len(judge.requests) == (side == "input")

@@ -1,6 +1,8 @@
 import base64
 import random
 import re
+import uuid
+from datetime import UTC, datetime
 
 import pytest
 
@@ -91,6 +93,7 @@ HARMLESS = [
     "1798000000 and 1798000000000",
     "0.4111111111111111 and 4111.111111111111 and +1234567.89 and 1,234,567.89 and 1 234 567",
     "550e8400-e29b-41d4-a716-446655440000 and a4111111111111111f",
+    "49163640-3753-3606-cff1-6af0322dbfb2 and 5ab114db-c2a1-2f67-be85-3ab491122eb7",
     "ISBN 978-0-306-40615-7, EAN 4006381333931, 1Z999AA10123456784",
     "192.168.100.200, v10.200.3000, 94103-1234",
     "logo@2x.png, @ada, react@18.2.0, task-management-and-planning-for-teams",
@@ -194,3 +197,16 @@ async def test_hostile_text_is_answered(unit):
 def test_mistakes_are_named(arguments, advice):
     with pytest.raises(UsageError, match=advice):
         Redact(arguments.pop("rule"), **arguments)
+
+
+async def test_random_ids_dates_and_amounts_stay():
+    chance, texts = random.Random(2), []
+    for _ in range(500):
+        moment = datetime.fromtimestamp(chance.randrange(1_500_000_000, 1_900_000_000), UTC)
+        texts += [
+            f"{uuid.UUID(int=chance.getrandbits(128))} {chance.getrandbits(160):040x}",
+            f"{moment.isoformat()}, {moment:%d.%m.%Y %H:%M}, {moment:%m/%d/%y %H:%M}, {moment:%Y%m%d%H%M%S}",
+            f"{chance.randrange(10**5, 10**13)}, {chance.random() * 10**5}, {chance.random() * 10**7:,.2f}",
+            f"{chance.randrange(100, 999)}-{chance.randrange(10**7):07}-{chance.randrange(10**7):07}",
+        ]
+    assert (await sent("; ".join(texts))).text.split("; ") == texts

@@ -11,7 +11,7 @@ from roundel.agents.agent import Agent
 from roundel.chat.ambient import current_context, within
 from roundel.content.messages import labelled_data
 from roundel.content.usage import Usage
-from roundel.errors import Blocked, UsageError
+from roundel.errors import Blocked, LimitError, UsageError
 
 log = logging.getLogger("roundel.middleware")
 
@@ -53,6 +53,8 @@ class Checker:
             return
         except Blocked as blocked:
             stop = Blocked(blocked.words)
+        except LimitError:  # such as a spent budget. It fails the run, so that its caller learns the real cause
+            raise
         except Exception as error:
             log_failure(error)
             stop = CheckFailed()

@@ -130,7 +130,7 @@ class Gate:
             self._task = asyncio.create_task(self._work())
 
     async def emptied(self) -> None:
-        while self._task and not self._task.done():
+        while self._task and self._waiting:
             await self._task
 
     def close(self) -> None:

@@ -12,6 +12,8 @@ _WORD_START = r"(?:(?<![A-Za-z\d])|(?<=\\[nrt]))"
 _WORD_END = r"(?![A-Za-z\d])"
 _SPACE = r" \t\u00a0\u2009\u202f\u3000\u200b"
 _DASH = r"\-\u2010-\u2015\u2212"
+_HEX = "[0-9A-Fa-f]"
+_NO_UUID = rf"(?<!\b{_HEX}{{8}}-(?:{_HEX}{{4}}-){{0,3}})(?!{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-)"
 _DIGITS = re.compile(r"\d+")
 
 
@@ -29,7 +31,7 @@ class Kind(NamedTuple):
 _CARD_GAP = rf"(?:[{_SPACE}]{{0,2}}(?:[{_DASH}./_]|\r?\n|\\n)[{_SPACE}]{{0,2}}|[{_SPACE}]{{1,3}})"
 _CARD = (
     # Not the decimals of a number, nor part of an id. A word may touch a number that is typed in groups.
-    rf"(?<!\d\.?)(?:{_WORD_START}|(?=\d{{4}}[ -]\d{{4}}))"
+    rf"(?=\d)(?<!\d\.?){_NO_UUID}(?:{_WORD_START}|(?=\d{{4}}[ -]\d{{4}}))"
     rf"(?:\d{{12,19}}+|\d{{8}}|\d{{6}}|\d{{4}})(?:{_CARD_GAP}\d{{1,15}}+){{0,4}}{_WORD_END}"
 )
 # By the first digits: the lengths that each network issues.
@@ -93,7 +95,7 @@ _IBAN_BY_LENGTH = "|".join(
     rf"(?i:{countries.replace(' ', '|')}) ?[0-9]{{2}}(?:{_IBAN_GAP}[A-Za-z0-9]){{{length - 4}}}"
     for length, countries in _IBAN_COUNTRIES.items()
 )
-_IBAN = rf"(?=[A-Za-z]{{2}} ?[0-9])(?:{_WORD_START}|(?<=IBAN))(?:{_IBAN_BY_LENGTH}){_WORD_END}"
+_IBAN = rf"(?=[A-Za-z]{{2}} ?[0-9]){_NO_UUID}(?:{_WORD_START}|(?<=IBAN))(?:{_IBAN_BY_LENGTH}){_WORD_END}"
 
 
 def _iban_length(text: str) -> int:
