@@ -1,6 +1,6 @@
-"""Load driver for AG-UI, Chat Completions and Responses. Verifies every run. Standard library only, Linux.
+"""Load driver for AG-UI, the AI SDK and OpenAI's two APIs. Verifies every run. Standard library only, Linux.
 
-The URL's path says which protocol to speak: `.../chat/completions`, `.../responses`, or anything else for AG-UI.
+The URL's path says which protocol to speak: `.../ai-sdk`, `.../chat/completions`, `.../responses`, or else AG-UI.
 """
 
 import argparse
@@ -119,6 +119,30 @@ class Agui:
         return "".join(e["delta"] for e in events if e["type"] == "TEXT_MESSAGE_CONTENT")
 
 
+class AiSdk:
+    """Each run uses a new chat id."""
+
+    text_marker = b'"text-delta"'
+
+    def __init__(self, messages: list[Json]) -> None:
+        named = [
+            {"id": f"m{i}", "role": message["role"], "parts": [{"type": "text", "text": message["content"]}]}
+            for i, message in enumerate(messages)
+        ]
+        self.tail = json.dumps({"messages": named, "trigger": "submit-message"})[1:].encode()
+
+    def request(self) -> bytes:
+        return f'{{"id":"{uuid.uuid4()}",'.encode() + self.tail
+
+    def text(self, events: list[Json], load: Workload) -> str:
+        kinds = [e["type"] for e in events]
+        if kinds[-1:] != ["finish"]:
+            raise BadRun(f"ended with {events[-1:]}"[:300])
+        if kinds.count("tool-output-available") != load.tools:
+            raise BadRun(f"{kinds.count('tool-output-available')} tool results")
+        return "".join(e["delta"] for e in events if e["type"] == "text-delta")
+
+
 class ChatCompletions:
     """The server's tools are unseen here. The scripted model changes its text if their results are wrong."""
 
@@ -165,7 +189,7 @@ class Client:
             for i in range(load.prior)
         ]
         messages.append({"role": "user", "content": " ".join(f"{k}={v}" for k, v in vars(load).items())})
-        protocols = {"completions": ChatCompletions, "responses": Responses}
+        protocols = {"ai-sdk": AiSdk, "completions": ChatCompletions, "responses": Responses}
         self.protocol = protocols.get(self.url.path.rpartition("/")[2], Agui)(messages)
 
     async def connect(self) -> None:

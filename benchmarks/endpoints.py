@@ -1,4 +1,4 @@
-"""Server CPU per run over Chat Completions and Responses, against AG-UI on the same host. Linux.
+"""Server CPU per run over the AI SDK, Chat Completions and Responses, against AG-UI on the same host. Linux.
 
     python benchmarks/endpoints.py [--rounds 5] [--most 1.25]
 
@@ -22,7 +22,12 @@ from roundel import Agent, as_agent
 from roundel.hosting import ApiKeys, Caller, Host
 from roundel.providers import OpenAIChat
 
-PATHS = {"AG-UI": "/agui", "Chat Completions": "/v1/chat/completions", "Responses": "/v1/responses"}
+PATHS = {
+    "AG-UI": "/agui",
+    "AI SDK": "/ai-sdk",
+    "Chat Completions": "/v1/chat/completions",
+    "Responses": "/v1/responses",
+}
 UVICORN = ["-m", "uvicorn", "--factory", "--no-access-log", "--log-level", "error", "--host", "127.0.0.1"]
 
 
@@ -44,6 +49,7 @@ def app() -> Host:
         return as_agent(client, name=MODEL, instructions=f"You help {caller.tenant}'s customers.", tools=[lookup])
 
     host.map_agui("/agui", MODEL)
+    host.map_ai_sdk("/ai-sdk", MODEL)
     host.map_openai("/v1")
     return host
 

@@ -19,7 +19,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rounde
 
 def program(name, *folders):
     """The path of a program on PATH or in one of the folders. Skips the test if there is none."""
-    path = os.pathsep.join([os.environ["PATH"], *map(str, folders)])
+    path = os.pathsep.join([node_path(), *map(str, folders)])
     return shutil.which(name, path=path) or pytest.skip(f"{name} is not installed")
 
 
@@ -51,6 +51,11 @@ def _accepts(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def node_path():
+    """PATH, with the Node that .ci/run installs in front."""
+    return os.pathsep.join([str(CACHE / "node" / "bin"), os.environ["PATH"]])
+
+
 def node_project(folder):
     """Install a folder's locked npm packages if they have changed, and return the path of node."""
     node, npm = program("node"), program("npm")
@@ -58,8 +63,7 @@ def node_project(folder):
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / f"npm-{folder.name}.lock"):
         if not stamp.exists():
-            subprocess.run(
-                [npm, "ci", "--ignore-scripts", "--no-audit", "--no-fund", "--silent"], cwd=folder, check=True
-            )
+            command = [npm, "ci", "--ignore-scripts", "--no-audit", "--no-fund", "--silent"]
+            subprocess.run(command, cwd=folder, env=os.environ | {"PATH": node_path()}, check=True)
             stamp.touch()
     return node

@@ -214,6 +214,24 @@ class Host:
         mapping = self._map("AG-UI", path, agent, select, authorize)
         self.add_routes(agui.routes(self.gate, mapping, detach=detach))
 
+    def map_ai_sdk(
+        self,
+        path: str,
+        agent: Target | None = None,
+        *,
+        select: Select | None = None,
+        authorize: Authorize | None = None,
+        on_disconnect: OnDisconnect | None = None,
+    ) -> None:
+        """Serve an agent to the AI SDK's `useChat` and to assistant-ui, in the forms of `map_agui`."""
+        from roundel.hosting.endpoints import ai_sdk
+
+        if agent is None and select is None:
+            raise UsageError("map_ai_sdk needs an agent or select=.")
+        detach = _detaches(on_disconnect or self._on_disconnect)
+        mapping = self._map("AI SDK", path, agent, select, authorize)
+        self.add_routes(ai_sdk.routes(self.gate, mapping, detach=detach))
+
     def map_openai(
         self,
         path: str,

@@ -35,7 +35,10 @@ def open_shops() -> dict[str | None, Shop]:
 
 
 def create_desk(client: ChatClient, store: SessionStore | str = "sqlite://") -> Host:
-    """The desk on any model, with AG-UI at /support and the console at /. By default it stores in memory."""
+    """The desk on any model, with AG-UI at /support, the AI SDK at /chat and the console at /.
+
+    By default it stores in memory.
+    """
     host, shops = Host(auth=ApiKeys(CALLERS), store=store), open_shops()
 
     @host.service(lifetime="scoped")
@@ -64,6 +67,7 @@ def create_desk(client: ChatClient, store: SessionStore | str = "sqlite://") -> 
         return as_agent(client, instructions=instructions, tools=[look_up_order, refund_order])
 
     host.map_agui("/support", support)
+    host.map_ai_sdk("/chat", support)
     # For the demo only: whoever can load the page gets these keys.
     keys = {shops[caller.tenant].name: key for key, caller in CALLERS.items()}
     host.map_console("/", demo_keys=keys, suggestions=["Where is order 1001?", "Refund order 1001"])

@@ -10,12 +10,12 @@ from roundel._util import on_thread
 from roundel.content.messages import Media
 from roundel.errors import RequestError
 from roundel.hosting.body import bulk_work
-from roundel.hosting.endpoints.threads import path_ids, references_for
+from roundel.hosting.endpoints.threads import Shapes, path_ids, references_for
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.hosting.media import MEDIA_TYPE
 from roundel.hosting.references import Reference
-from roundel.protocols.agui.messages import kind_of, write_attachment
+from roundel.protocols.agui.messages import kind_of
 from roundel.runtime.limits import invalid
 from roundel.sessions.entries import LARGE, blob_name
 from roundel.sessions.rows import Upload
@@ -34,7 +34,7 @@ _HEADERS = {
 }
 
 
-async def upload_file(visit: Visit) -> Response:
+async def upload_file(visit: Visit, shapes: Shapes) -> Response:
     """Answers with the part to put in a message. It is a PUT, which a foreign page cannot send unasked."""
     access = await visit.choose()
     thread_id, _ = path_ids(visit)
@@ -48,7 +48,7 @@ async def upload_file(visit: Visit) -> Response:
         raise invalid("The body is empty. Send the file's bytes.")
     data = await on_thread(bulk_work, _encoded, body)
     if len(data) < LARGE:  # a thread keeps no blob for it, so a reference would not outlast the upload
-        return json_response(write_attachment(Media(kind_of(media_type), media_type, data.decode(), name=name)), 201)
+        return json_response(shapes.attachment(Media(kind_of(media_type), media_type, data.decode(), name=name)), 201)
     blob = await on_thread(bulk_work, blob_name, data)
     upload = Upload(access.key(thread_id), blob, access.caller.tenant or "", data)
     store = await access.store()
@@ -56,7 +56,7 @@ async def upload_file(visit: Visit) -> Response:
         message = f"Your unused uploads would have over {limits.unused_upload_bytes:,} bytes (unused_upload_bytes)."
         raise RequestError(429, "too_many_uploads", message)
     url = references_for(visit).url(blob, media_type)
-    return json_response(write_attachment(Media(kind_of(media_type), media_type, url=url, name=name)), 201)
+    return json_response(shapes.attachment(Media(kind_of(media_type), media_type, url=url, name=name)), 201)
 
 
 def _media_type(visit: Visit) -> str:

@@ -16,7 +16,7 @@ def thread_routes(shapes: threads.Shapes) -> list[tuple[str, str, Handler]]:
     return [
         ("GET", "/threads", threads.list_threads),
         ("GET", "/files/rf_{roundel_file}", files.read_file),
-        ("PUT", f"{THREAD}/files", files.upload_file),
+        ("PUT", f"{THREAD}/files", partial(files.upload_file, shapes=shapes)),
         ("POST", f"{RUN}/cancel", threads.cancel_run),
         ("GET", f"{THREAD}/branches", partial(unless_in_id, "/branches", branches.list_branches, shapes)),
         ("POST", f"{THREAD}/branches/{{roundel_branch}}", branches.switch_branch),

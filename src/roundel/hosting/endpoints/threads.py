@@ -8,7 +8,7 @@ from urllib.parse import quote
 from msgspec import Struct, json
 from starlette.responses import Response
 
-from roundel.content.messages import Message
+from roundel.content.messages import Media, Message
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
@@ -25,10 +25,11 @@ _PAGE, _MAX_PAGE = 50, 200
 
 
 class Shapes(NamedTuple):
-    """How a protocol writes an earlier page's messages, and the end of a thread with all that it waits for."""
+    """How a protocol writes an earlier page's messages, the end of a thread with all that it waits for, and a file."""
 
     messages: Callable[[Sequence[Message]], list[Json]]
     thread: Callable[[Session, Sequence[Message]], Json]
+    attachment: Callable[[Media], Json]
 
 
 class _Renaming(Struct):

@@ -10,9 +10,9 @@ from roundel.hosting.endpoints.agui.run import run_agent
 from roundel.hosting.endpoints.thread_routes import RUN, THREAD, thread_routes, unless_in_id
 from roundel.hosting.endpoints.threads import Shapes
 from roundel.hosting.gate import Endpoint, Gate, Handler
-from roundel.protocols.agui.messages import write_messages, write_thread
+from roundel.protocols.agui.messages import write_attachment, write_messages, write_thread
 
-_SHAPES = Shapes(write_messages, write_thread)
+_SHAPES = Shapes(write_messages, write_thread, write_attachment)
 
 
 def routes(gate: Gate, mapping: Mapping, *, detach: bool) -> list[Route]:

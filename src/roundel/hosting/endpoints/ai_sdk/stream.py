@@ -1,0 +1,65 @@
+"""Encodes a run's updates as one client's UI message stream."""
+
+from collections.abc import Collection, Sequence
+
+from roundel.chat.announcer import Announcer
+from roundel.chat.updates import CallStarted, MessageDone, Notice, ReasoningDelta, TextDelta, Update
+from roundel.content.messages import Message
+from roundel.protocols.ai_sdk.chunks import ChunkWriter, Shown
+from roundel.runtime.updates import Ended, InputStored, Transcript
+
+VIA = "ai-sdk"
+HEADERS = [(b"x-vercel-ai-ui-message-stream", b"v1")]
+OUTDATED = Notice("outdated", "The conversation differs from what is shown here. Load it again.")
+"""The protocol can only add to one message, where AG-UI would replace them all."""
+
+
+class UIStream:
+    """One message, which may be one that the client has begun."""
+
+    def __init__(self, shown: Shown) -> None:
+        self._writer = ChunkWriter(shown)
+        self._has: Collection[str] = ()
+
+    def open(self, notices: Sequence[Notice], missed: Sequence[Message], has: Collection[str]) -> None:
+        """Begin with what only this client is told. The messages that it then `has` are not sent again."""
+        for notice in notices:
+            self._writer.emit(notice)
+        if missed:
+            Announcer(self._writer.emit).announce(missed)
+        self._has = has
+
+    def encode(self, updates: Sequence[Update]) -> bytes:
+        for update in updates:
+            self._write(update)
+        return self._writer.take()
+
+    def _write(self, update: Update) -> None:
+        if type(update) is Ended:
+            self._writer.end(update.ending, update.response.approvals, update.response.tool_calls)
+        elif type(update) is Transcript:
+            self._writer.emit(OUTDATED)
+        elif not (self._has and _message_id(update) in self._has):
+            self._writer.emit(update)
+
+
+class ResumedStream(UIStream):
+    """A client rebuilds a resumed message from nothing, so one that earlier runs began is sent from its first step."""
+
+    def __init__(self, earlier: Sequence[Message]) -> None:
+        super().__init__(Shown())
+        self._earlier = earlier
+
+    def _write(self, update: Update) -> None:
+        if type(update) is InputStored and any(message.role == "user" for message in update.messages):
+            self._earlier = ()  # the run begins a message, all of which it will send
+        elif self._earlier and (_message_id(update) or type(update) is Ended):
+            self.open((), self._earlier, {message.id for message in self._earlier})
+            self._earlier = ()
+        super()._write(update)
+
+
+def _message_id(update: Update) -> str | None:
+    if type(update) is MessageDone:
+        return update.message.id
+    return update.message_id if isinstance(update, TextDelta | ReasoningDelta | CallStarted) else None
