@@ -1,0 +1,3 @@
+from tests.hosting.console.conftest import browser, page
+
+__all__ = ["browser", "page"]
