@@ -190,14 +190,10 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
 
 
-def test_the_copilotkit_example_locks_the_versions_that_are_tested():
-    example, tested = (
-        json.loads((ROOT / folder / "package-lock.json").read_text())["packages"]
-        for folder in ("examples/copilotkit", "tests/node/agui")
-    )
-    for name in ("@ag-ui/client", "@copilotkit/core", "@copilotkit/runtime"):
-        assert example[f"node_modules/{name}"]["version"] == tested[f"node_modules/{name}"]["version"], name
-    assert [name for name, package in (example | tested).items() if "resolved" in package] == []
+def test_no_lock_file_has_a_download_address():
+    locks = [*ROOT.glob("examples/*/package-lock.json"), *ROOT.glob("tests/node/*/package-lock.json")]
+    assert locks
+    assert [lock for lock in locks if '"resolved"' in lock.read_text()] == []
 
 
 def test_the_reference_is_current():

@@ -1,12 +1,16 @@
 // CopilotKit's browser core, talking to its runtime, which talks to the server.
 import { once } from "node:events";
 import { createServer } from "node:http";
-import { HttpAgent } from "@ag-ui/client";
-import { CopilotKitCore } from "@copilotkit/core";
-import { CopilotRuntime } from "@copilotkit/runtime/v2";
-import { createCopilotNodeListener } from "@copilotkit/runtime/v2/node";
-import { z } from "zod";
+import { createRequire } from "node:module";
 import { approvals, headers, pick, report, say, sharedScenarios, url } from "./common.mjs";
+
+// The example's packages, which are too large to install twice.
+const require = createRequire(new URL("../../../examples/copilotkit/", import.meta.url));
+const { HttpAgent } = require("@ag-ui/client");
+const { CopilotKitCore } = require("@copilotkit/core");
+const { CopilotRuntime } = require("@copilotkit/runtime/v2");
+const { createCopilotNodeListener } = require("@copilotkit/runtime/v2/node");
+const { z } = require("zod");
 
 const runtime = new CopilotRuntime({
   agents: { desk: new HttpAgent({ url }) },

@@ -11,7 +11,7 @@ from roundel.errors import ProviderError
 from roundel.hosting import Limits
 from roundel.testing import ScriptedClient, call
 from tests.hosting.endpoints.agui.desk import Desk, contents
-from tests.support.programs import node_project
+from tests.support.programs import ROOT, node_project
 
 HERE = Path(__file__).parent
 
@@ -67,6 +67,8 @@ def ids(messages):
 
 @pytest.mark.parametrize("script", ["client.mjs", "copilotkit.mjs"])
 async def test_client_goes_through_every_scenario_with_no_warning(script):
+    if script == "copilotkit.mjs":
+        node_project(ROOT / "examples/copilotkit")
     results, paid = await play(script)
     assert {name: result["warnings"] for name, result in results.items() if result["warnings"]} == {}
 
