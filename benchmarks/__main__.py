@@ -34,6 +34,7 @@ ON_REQUEST = {
     "faults": "faults.py",
     "replicas": "replicas.py",
     "turns": "turns.py",
+    "spending": "spending.py",
     "store-size": "scale.py size",
     "store-cpu": "scale.py cpu",
 }

@@ -50,6 +50,10 @@ def test_no_listing_or_report_for_one_tenant_reads_a_whole_table():
     assert printed.count("runs.list, one thread") == 2
 
 
+def test_reports_and_budget_checks_get_the_right_sums_from_a_filled_table():
+    assert "recording a call" in output_of("spending --calls 20000 --seconds 0 --databases SQLite --most inf")
+
+
 def test_the_comparison_is_saved_and_drawn(tmp_path):
     medians, chart = tmp_path / "medians.json", tmp_path / "cpu.svg"
     output_of("compare --against --workloads paced10 --rounds 1 --seconds 0.1", "--save", medians, "--chart", chart)

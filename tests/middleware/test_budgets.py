@@ -9,13 +9,14 @@ from types import SimpleNamespace
 import pytest
 
 from roundel import Agent, ChatOptions, as_agent
-from roundel.errors import ProviderError, StoreError, UnknownPriceError, UsageError
-from roundel.hosting import Caller
-from roundel.middleware import BudgetError, CostBudget, Fallback, MemoryBudgets, TokenBudget
+from roundel.errors import ProviderError, RunError, StoreError, UnknownPriceError, UsageError
+from roundel.hosting import Caller, Durable
+from roundel.middleware import BudgetError, CostBudget, Fallback, Guard, MemoryBudgets, TokenBudget
 from roundel.stores import Filter, MemoryStore, SqliteStore, store_from_url
 from roundel.stores.copy import copy_sessions
 from roundel.testing import call
 from roundel.workflows import Workflow
+from tests.middleware.test_guards import judge_of
 from tests.support.agui import connect, new_host, user
 from tests.support.money import PRICES, Model, calls, costing, say, serving, using
 from tests.support.serving import until
@@ -117,6 +118,20 @@ async def test_a_budget_on_a_workflow_covers_its_agents():
     async with serving(lambda: Workflow(drafts, name="desk").use(CostBudget(2))) as host:
         assert await allowed(host, ADA) == [False]
         assert [row.cost for row in await host.usage.report()] == [2]
+
+
+async def test_a_durable_run_costs_its_judge_too_and_is_refused_once_the_budget_is_spent(tmp_path):
+    prices = PRICES | {"scripted": {"input": 1000, "output": 1000}}
+    agent = as_agent(Model(otherwise=costing(1))).use(Guard(input=as_agent(judge_of("dragon"))), CostBudget(1))
+    durable = Durable(f"sqlite:///{tmp_path}/queue.db", agents=["desk"])
+    async with serving(lambda: agent, store=f"sqlite:///{tmp_path}/desk.db", durable=durable, prices=prices) as host:
+        await say(host, ADA)
+        [run] = [row async for row in host.runs.list()]
+        [total] = await host.usage.report()
+        with pytest.raises(RunError) as refused:
+            await say(host, ADA)
+    assert run.cost == total.cost > 1
+    assert refused.value.code == "budget_exceeded"
 
 
 async def test_a_days_budget_inside_a_months_does_not_count_the_others_hold():
@@ -262,6 +277,13 @@ async def test_racing_checks_and_late_rows_are_counted_exactly(url):
         assert await two.spent(Filter(tenant="acme", user="sue", since=86_400.0)) == (15_000, Decimal("1.4999999985"))
         assert await two.spent(Filter(tenant="globex", since=86_400.0)) == (200, 0)
         assert await one.spent(Filter(tenant="acme", since=0.0)) == (30_700, Decimal("632.999999997"))
+
+
+async def test_a_backlog_too_large_for_one_check_is_counted_all_the_same(url, monkeypatch):
+    monkeypatch.setattr("roundel.stores.spending.MANY", 10)
+    async with aclosing(store_from_url(url)) as store:
+        await store.add_usage(calls(250, "0.01") + calls(5, "1", tenant="globex"))
+        assert [await store.spent(Filter(tenant="acme", since=0.0)) for _ in range(4)] == [(2500, 2.5)] * 4
 
 
 async def test_a_check_does_no_more_work_as_the_period_fills():

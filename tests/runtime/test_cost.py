@@ -106,10 +106,12 @@ async def test_the_embedded_model_is_free():
     assert await cost_of(Model(using(1000, model="small"), provider="local", model="small")) == 0
 
 
-def test_the_list_is_loaded_only_when_needed_and_off_the_event_loop():
+@pytest.mark.parametrize("has_client", [False, True])
+def test_the_list_is_loaded_only_when_needed_off_the_event_loop_and_if_possible_at_start_up(has_client):
     program = """
 import asyncio, sys, threading
 from roundel import as_agent
+from roundel.providers import client_for
 from tests.support.money import *
 from tests.support.agui import CALLERS
 
@@ -118,13 +120,16 @@ sys.addaudithook(lambda event, given: event == "import" and "genai_prices" in gi
 thread = lambda: threading.current_thread().name
 
 async def main():
+    if sys.argv[1] == "True":
+        client_for("openai:gpt-4o", base_url="https://api.openai.com/v1", api_key="never used")
     for address in ("127.0.0.1:8000", "api.openai.com"):
         async with serving(lambda: as_agent(Model(using(1, model="gpt-4o"), model="gpt-4o", address=address))) as host:
             print((await say(host, CALLERS["ada"])).usage.cost, *importers)
 asyncio.run(main())
 """
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert printed.splitlines() == ["None", "0.0000025 roundel-prices_0"]
+    command = [sys.executable, "-c", program, str(has_client)]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines() == ["None roundel-prices_0" if has_client else "None", "0.0000025 roundel-prices_0"]
 
 
 async def test_a_sum_with_an_unpriced_call_is_unknown_and_says_what_is_known(store):

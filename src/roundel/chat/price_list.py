@@ -36,6 +36,7 @@ _SELLER_AT = {
 _AZURE = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 _CLOUDS = {"bedrock": "aws", "vertex_ai": "google", "vertexai": "google"}
 """Providers whose SDK finds the address by itself."""
+_expected: set[str] = set()
 
 
 class Rates(NamedTuple):
@@ -104,6 +105,16 @@ def _sellers() -> "list[Provider]":
     from genai_prices.data import providers
 
     return providers
+
+
+def expect(address: str) -> None:
+    """Note that a client was built for this address. A host that then starts loads the list before it serves."""
+    if seller := seller_of("", address):
+        _expected.add(seller)
+
+
+def is_expected() -> bool:
+    return bool(_expected)
 
 
 def is_loaded() -> bool:

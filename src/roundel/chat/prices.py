@@ -1,6 +1,5 @@
 """What a model call costs: by the application's own prices, or else by its provider's list."""
 
-import asyncio
 from collections.abc import Mapping
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -9,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import structs
 
-from roundel._util import thread_pool
+from roundel._util import on_thread, thread_pool
 from roundel.chat import price_list
 from roundel.chat.price_list import KINDS, Price, Rates, listed_price, seller_of
 from roundel.content.money import as_decimal, to_dollars
@@ -45,10 +44,15 @@ class Prices:
         rates = {name: _checked_rates(name, price) for name, price in (given or {}).items()}
         self._find = lru_cache(maxsize=1024)(partial(_find, rates))
 
+    async def warm_up(self) -> None:
+        """Load the providers' list if it will be needed. Even on a thread, parts of that import hold the GIL."""
+        if price_list.is_expected() and not price_list.is_loaded():
+            await on_thread(_loader, price_list.load)
+
     async def prepare(self, asked: Asked) -> None:
         """Load the providers' list, off the event loop, if this model may be on it."""
         if seller_of(asked.provider, asked.address) and not price_list.is_loaded():
-            await asyncio.get_running_loop().run_in_executor(_loader, price_list.load)
+            await on_thread(_loader, price_list.load)
 
     async def require(self, asked: Asked, prompt_tokens: int = 0) -> Rates:
         """The rates that a call would get now. Raises `UnknownPriceError` if there are none."""

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar, TypedDict, Unpack
 
 from roundel._util import refuse_blank_credentials
+from roundel.chat import price_list
 from roundel.chat.builder import ReplyBuilder
 from roundel.chat.client import ClientInfo
 from roundel.chat.exchange import Request, Response
@@ -61,6 +62,7 @@ class Connection:
             idle_timeout=settings.get("idle_timeout", 300),
             max_retries=settings.get("max_retries", 2),
         )
+        price_list.expect(self.url.netloc)
         self._token = key if callable(key) else None
         self._headers = {"content-type": "application/json", **api_headers}
         if key is not None and not self._token:

@@ -44,6 +44,7 @@ async def running(
         singletons = Scope(runtime.services)
         stack.push_async_callback(singletons.aclose)
         stores = await _build_singletons(runtime, singletons)
+        await runtime.prices.warm_up()
         limits = runtime.limits
         runtime.memory = HostMemory(Capacity(limits.sync_calls, limits.sandboxes, limits.queue_seconds))
         await stack.enter_async_context(following_erasures(runtime))

@@ -143,13 +143,14 @@ class Run:
         given = order.props if isinstance(order.props, dict) else {}
         order = structs.replace(order, props={name: given[name] for name in queue.props if name in given} or None)
         options = self._options.replace(response_format=self._output[0]) if self._output[0] else self._options
+        bill = Bill(self._runtime, self.hosted, self.lease.token)
         if self._agent and self._agent.guards:
-            bill = Bill(self._runtime, self.hosted, self.lease.token)
             order, options = await as_queued(order, options, self._agent.guards, self.hosted, bill)
         # The job goes first: one without a run does nothing, but a run without a job would hold its thread for ever.
         job = await queue.add(self.lease, self.hosted.caller)
         session.write(HANDOVER, Handover.of(job, order, options))
         self._begin_record(is_queued=True)
+        bill.keep_sum()
         if self._agent and not self._agent.has_middleware and order.after is None:
             keep_aside(session, order.messages)  # so that readers see it while it waits
         await self._save_last()
@@ -249,7 +250,7 @@ class Run:
 
     async def _execute(self) -> Ended:
         runtime, hosted = self._runtime, self.hosted
-        bill = hosted.bill = Bill(runtime, hosted, self.lease.token)
+        bill = Bill(runtime, hosted, self.lease.token)
         if self._place.store is runtime.store:
             bill.with_next_save = self.session.contents.usage
         response: Response[Any] = Response()
@@ -318,7 +319,7 @@ class Run:
             if session and order.after == session.history.head:  # middleware stopped an edit, which must change nothing
                 await branch_from(session, left_head)
         for usage in unmetered(response.usages, bill.usages):
-            bill.add(usage)
+            bill.add(bill.prices.priced(usage))
         if session:
             session.changed_state()
         if response.finish_reason == "empty":

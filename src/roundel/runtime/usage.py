@@ -12,7 +12,6 @@ from roundel.chat.prices import Asked
 from roundel.content.usage import Usage
 from roundel.errors import RoundelError
 from roundel.runtime.runtime import Runtime
-from roundel.sessions.contents import Contents
 from roundel.sessions.rows import UsageRow
 
 log = logging.getLogger("roundel.hosting")
@@ -23,6 +22,7 @@ class Bill:
     """A run's meter. A call goes into `with_next_save`, if the thread is in the host's store, or is written now."""
 
     def __init__(self, runtime: Runtime, hosted: HostedRun, token: str) -> None:
+        hosted.bill = self
         self.usages: list[Usage] = []
         self.with_next_save: list[UsageRow] | None = None
         self.prices = runtime.prices
@@ -34,21 +34,32 @@ class Bill:
         self._token = token
         self._rows: list[UsageRow] = []
         self._written = 0  # how many of the rows `write` has stored
-        if self._contents and self._contents.run:
-            self._contents.run.usage = self._contents.run.usage or _NOTHING
+        self._summed = 0  # and how many the run's record has
+        self.keep_sum()
 
     def add(self, usage: Usage) -> None:
-        usage = self.prices.priced(usage)
+        """Record a call that has been priced."""
         caller = self._caller
         row = UsageRow(new_id(), time.time(), caller.tenant or "", caller.user, self._agent, self._token, usage)
         self.usages.append(usage)
         self._rows.append(row)
-        if self._contents:
-            _add_to_record(self._contents, usage)
+        self.keep_sum()
         if self.with_next_save is None:
             self._runtime.open_runs.start_chore(self._write_soon())
         else:
             self.with_next_save.append(row)
+
+    def keep_sum(self) -> None:
+        """Add the calls to the run's record, if it has one yet. That is saved with each step, for a later attempt."""
+        contents = self._contents
+        if contents is None or contents.run is None:
+            return
+        total = contents.run.usage or _NOTHING
+        for usage in self.usages[self._summed :]:
+            total = total + usage if total.total_tokens else usage
+            contents.run_has_changed = True
+        contents.run.usage = total
+        self._summed = len(self.usages)
 
     async def write(self) -> None:
         """Store the calls so far without waiting for a save, so that budgets on every worker count them."""
@@ -70,13 +81,6 @@ class Bill:
                 await self.store.add_usage(rows)
         except RoundelError as error:
             log.error("These model calls could not be recorded: %s. %s", rows, error)
-
-
-def _add_to_record(contents: Contents, usage: Usage) -> None:
-    """The sum is saved with each step, since another attempt may take the run over."""
-    if record := contents.run:
-        record.usage = record.usage + usage if record.usage and record.usage.total_tokens else usage
-        contents.run_has_changed = True
 
 
 async def record_call(runtime: Runtime, usage: Usage, asked: Asked, *, tenant: str, user: str, agent: str) -> None:

@@ -52,7 +52,7 @@ class RunRecord(Struct, omit_defaults=True):
     ending: Ending | None = None
     repeats: list[str] = []
     usage: Usage | None = None
-    """The sum of its model calls so far, over all attempts. None if it never began, or was migrated."""
+    """The sum of its model calls so far, over all attempts. None where that is not known, as after a migration."""
     trace: Raw = _NO_TRACE
     """A list with a `StoredAttempt` for each attempt that ended."""
 

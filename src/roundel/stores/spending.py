@@ -44,6 +44,8 @@ MILLIDOLLAR = 10**9
 
 FEW, MANY = 64, 1000
 """How many untallied calls a check reads as they are, and how many one transaction tallies."""
+TALLIES_IN_A_CHECK = 8
+"""A larger backlog, as when budgets are new, is left to later checks. This one then sums the usage table instead."""
 
 _SUMS = ("tokens", "millidollars", "picodollars")
 _OF_A_CALL = "input_tokens + output_tokens, millidollars, picodollars"

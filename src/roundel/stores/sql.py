@@ -180,10 +180,12 @@ class SqlStore(SessionStore):
 
     async def spent(self, where: Filter) -> Spent:
         most = spending.FEW
-        while (spent := await self._perform("read", spending.spent, where, most)) is None:
+        for _ in range(spending.TALLIES_IN_A_CHECK):
+            if spent := await self._perform("read", spending.spent, where, most):
+                return spent
             await self._tallies.run(partial(self._transact, "write", spending.tally, self.dialect, where.since))
             most = spending.MANY  # or a busy host's new calls might keep this going
-        return spent
+        return await super().spent(where)
 
     @cached_property
     def _tallies(self) -> spending.OneAtATime:
