@@ -31,7 +31,8 @@ def _binary(name):
 class Postgres:
     """A server on a free loopback port. Its superuser is `roundel`, with no password."""
 
-    def __init__(self, folder, settings):
+    def __init__(self, folder, settings, binary=_binary):
+        self._binary = binary
         self.folder, self.port, self._numbers = folder, free_port(), itertools.count()
         self._settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": ""} | settings
         self._process = None
@@ -46,7 +47,7 @@ class Postgres:
     def start(self):
         settings = [f"--{name}={value}" for name, value in self._settings.items()]
         with (self.folder / "log").open("a") as log:
-            command = [_binary("postgres"), "-D", "data", *settings]
+            command = [self._binary("postgres"), "-D", "data", *settings]
             self._process = subprocess.Popen(command, cwd=self.folder, stderr=log, **_OWNER)
         while self._run("pg_isready", *self._address, "-d", "postgres", check=False).returncode:
             assert self._process.poll() is None, (self.folder / "log").read_text()
@@ -113,16 +114,18 @@ class Postgres:
         return "-h", "127.0.0.1", "-p", str(self.port), "-U", "roundel"
 
     def _run(self, name, *arguments, check=True):
-        done = subprocess.run([_binary(name), *arguments], cwd=self.folder, capture_output=True, text=True, **_OWNER)
+        done = subprocess.run(
+            [self._binary(name), *arguments], cwd=self.folder, capture_output=True, text=True, **_OWNER
+        )
         assert not (check and done.returncode), done.stderr
         return done
 
 
 @contextmanager
-def running_postgres(**settings):
+def running_postgres(binary=_binary, **settings):
     """Yields a started `Postgres`. Its folder is not pytest's, which only root may enter."""
     with tempfile.TemporaryDirectory(prefix="roundel-postgres-") as folder:
-        server = Postgres(Path(folder), settings)
+        server = Postgres(Path(folder), settings, binary)
         try:
             server.start()
             yield server

@@ -9,6 +9,8 @@ from roundel.chat.ambient import current_context, within
 from roundel.chat.exchange import Request, Response
 from roundel.content.usage import Usage
 
+NOT_TRACED = {"roundel.traced": False}
+"""The metadata of a message whose text no trace may keep, since a deletion elsewhere must reach every copy of it."""
 SpanKind: TypeAlias = Literal["model", "tool", "step", "agent"]
 _UNTRACED = nullcontext()
 

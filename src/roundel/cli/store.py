@@ -14,6 +14,7 @@ from roundel.cli.output import note
 from roundel.errors import UsageError
 from roundel.stores import MemoryStore, SqliteStore, store_from_url
 from roundel.stores.copy import Outcome, copy_sessions
+from roundel.stores.copy_corpora import copy_corpora
 from roundel.stores.migrations import SCHEMA_VERSION
 from roundel.stores.sql import SqlStore
 
@@ -57,7 +58,7 @@ def copy(
     source: Annotated[str, Argument(metavar="FROM", help="The URL of the store to read.")],
     target: Annotated[str, Argument(metavar="TO", help="The URL of the store to write.")],
 ) -> None:
-    """Copy every conversation. Run it again to fetch what has changed; newer data is never overwritten."""
+    """Copy all that is stored. Run it again to fetch what has changed; newer data is never overwritten."""
     if source == target:
         raise UsageError("FROM and TO are the same store.")
     reading, writing = store_from_url(source), store_from_url(target)
@@ -66,21 +67,27 @@ def copy(
         raise UsageError("A store in memory ends with this command. Name a file, as in sqlite:///desk.db.")
     if isinstance(reading, SqliteStore) and not os.path.exists(reading.path):
         raise UsageError(f"There is no store at {reading.path}.")
-    counts = asyncio.run(_copy(reading, writing))
+    counts, owners = asyncio.run(_copy(reading, writing))
     print(", ".join(f"{counts[outcome]:,} {words}" for outcome, words in _WORDS.items()))
+    if owners:
+        told = [f"{owners[outcome]:,} {words}" for outcome, words in _WORDS.items() if outcome != "deleted"]
+        print(f"Knowledge and memory, by owner: {', '.join(told)}")
+    if owners["busy"]:
+        note("Some documents changed while they were being copied. Copy again.")
     if counts["busy"]:
         note("Threads in use have a live run. Copy again when it has ended.")
+    if counts["busy"] or owners["busy"]:
         raise Exit(1)
 
 
-async def _copy(source: SqlStore, target: SqlStore) -> Counter[Outcome]:
+async def _copy(source: SqlStore, target: SqlStore) -> tuple[Counter[Outcome], Counter[Outcome]]:
     counts, told = Counter[Outcome](), time.monotonic()
     try:
         async for counts in copy_sessions(source, target):
             if time.monotonic() - told > 5:
                 told = time.monotonic()
                 note(f"{counts.total():,} threads so far")
-        return counts
+        return counts, await copy_corpora(source, target)
     finally:
         await source.aclose()
         await target.aclose()

@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from datetime import timedelta
-from typing import Any, Literal, TypeVar, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from starlette import types as asgi
 from starlette.middleware.cors import CORSMiddleware
@@ -35,9 +36,15 @@ from roundel.runtime.services import Key, Lifetime, Registration, Scope, Service
 from roundel.runtime.threads import Thread
 from roundel.runtime.tool_check import check_tools
 from roundel.runtime.trials import Trial
+from roundel.runtime.usage import record_call
 from roundel.runtime.usage_reports import UsageReports
 from roundel.sessions.store import SessionStore
 from roundel.stores import store_from_url
+
+if TYPE_CHECKING:
+    from roundel.knowledge import Embedder, KnowledgeBase, Memory
+    from roundel.knowledge.bases import Per
+    from roundel.knowledge.setup import SearchSettings, Setup
 
 F = TypeVar("F", bound=Callable[..., Any])
 OnDisconnect = Literal["cancel", "continue"]
@@ -105,6 +112,8 @@ class Host:
         self.runs = Runs(self.runtime)
         self.feedback = FeedbackListing(self.runtime)
         self.usage = UsageReports(self.store)
+        self.knowledge_bases: dict[str, KnowledgeBase] = {}
+        self._embedders: list[Embedder] = []
         self._router = Router(lifespan=self.lifespan)
         self._app: asgi.ASGIApp = self._router
         if cors_origins:
@@ -124,7 +133,10 @@ class Host:
         lifetime = running(
             self.runtime, owns_store=self._owns_store, retention=self._retention, drain=self._drain, also=workers
         )
-        async with lifetime as stopping:
+        async with AsyncExitStack() as stack:
+            for embedder in self._embedders:
+                stack.push_async_callback(embedder.aclose)
+            stopping = await stack.enter_async_context(lifetime)
             with on_stop_signal(stopping.set):
                 yield
 
@@ -193,6 +205,32 @@ class Host:
         """
         name = target.name if isinstance(target, HostedAgent) else target
         return self.runtime.services.override((Agent, name) if isinstance(name, str) else (name, None), value)
+
+    def knowledge(self, name: str, *, per: "Per", **settings: "Unpack[SearchSettings]") -> "KnowledgeBase":
+        """Documents in the host's store, apart for each tenant or user, or shared by all. Needs the `knowledge` extra.
+
+        `embedder` is by default the embedded one; with None, only words are searched. `reranker` has the last word.
+        """
+        from roundel.knowledge import KnowledgeBase
+
+        if name in self.knowledge_bases:
+            raise UsageError(f"The host already has knowledge named {name!r}.")
+        self.knowledge_bases[name] = KnowledgeBase(self._setup_knowledge(settings), name, per)
+        return self.knowledge_bases[name]
+
+    def memory(self, *, recall: int = 10, **settings: "Unpack[SearchSettings]") -> "Memory":
+        """Facts about each user, for an agent's `use()`. It is shown up to `recall`. The rest is as in `knowledge`."""
+        from roundel.knowledge import Memory
+
+        return Memory(self._setup_knowledge(settings), recall)
+
+    def _setup_knowledge(self, settings: "SearchSettings") -> "Setup":
+        from roundel.knowledge.setup import Setup
+
+        setup = Setup(self.store, partial(record_call, self.runtime), **settings)
+        if setup.embedder:
+            self._embedders.append(setup.embedder)
+        return setup
 
     def map_agui(
         self,
@@ -302,6 +340,12 @@ class Host:
         )
         self.add_routes(console)
 
+    def map_memory(self, path: str, memory: "Memory", *, authorize: Authorize | None = None) -> None:
+        """Let users list and delete what is remembered of them: `GET path`, `DELETE path` and `DELETE path/{id}`."""
+        from roundel.hosting.endpoints import memory as endpoint
+
+        self.add_routes(endpoint.routes(self.gate, path, memory, authorize))
+
     def map_health(self, path: str = "/health") -> None:
         """Serve `path/live` and `path/ready`, with no auth. Ready means started, not draining, and a working store."""
         self.add_routes(health_routes(self.runtime, path))
@@ -329,13 +373,13 @@ class Host:
     async def erase(self, caller: Caller) -> int:
         """Delete all threads under this caller's isolation key, in every store, and return how many.
 
-        Its cached answers go too, and its usage loses the user's name. If that key is shared, such as a tenant's, so is
-        the erasure.
+        Its memory, own documents and cached answers go too, and its usage loses the user's name. If that key is shared,
+        such as a tenant's, so is the erasure of threads.
         """
         return await erase_caller(self.runtime, caller)
 
     async def export(self, caller: Caller) -> dict[str, Any]:
-        """The threads under this caller's isolation key, in every store, and their usage, as plain JSON data."""
+        """The threads under this caller's isolation key, in every store, their memory and usage, as plain JSON data."""
         return await export_caller(self.runtime, caller)
 
     async def issue_file(self, caller: Caller, file_id: str) -> None:

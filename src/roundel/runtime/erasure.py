@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from weakref import WeakSet
 
 from msgspec import Struct, field, json
@@ -22,6 +23,9 @@ from roundel.runtime.runtime import Runtime
 from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Filter, Lease, Mark, SessionKey
 from roundel.sessions.store import SessionStore
+from roundel.stores import corpora
+from roundel.stores.sql import SqlStore
+from roundel.stores.statements import digest
 
 log = logging.getLogger("roundel.hosting")
 
@@ -144,6 +148,8 @@ async def _erase_thread(runtime: Runtime, shelf: Shelf) -> None:
     records = await shelf.runs()
     runs = [record.lease(key) for record in records[-_RUNS_TO_ERASE:]]
     await shelf.store.delete_session(key)
+    if shelf.store is not runtime.store and isinstance(runtime.store, SqlStore):  # where memories are
+        await runtime.store.transact(partial(corpora.forget_threads, runtime.store.dialect, [digest(key)]), "erase")
     await runtime.open_runs.check(lambda lease: lease.key == key)
     await erase_copies(runtime, key, [*runs, stored.lease] if stored.lease else runs)
 
@@ -179,8 +185,15 @@ async def _erase_caller(runtime: Runtime, caller: Caller) -> int:
     erasure = Erasure(new_id(), owner, is_of_caller=True)
     _stop_stateless_runs(runtime, erasure)
     await _announce(runtime, erasure)
+    await erase_knowledge(runtime.store, caller.tenant or "", caller.user)
     await runtime.store.unname_usage(caller.tenant or "", caller.user)
     return count
+
+
+async def erase_knowledge(store: SessionStore, tenant: str, user: str | None) -> None:
+    """Delete a user's documents and memories, or with None those of a tenant and of all its users."""
+    if isinstance(store, SqlStore):
+        await corpora.erase(store.transact, store.dialect, tenant, user)
 
 
 def _stop_stateless_runs(runtime: Runtime, erasure: Erasure) -> None:

@@ -1,6 +1,7 @@
 """A thread, or all that is stored of one caller, as plain JSON data."""
 
 from dataclasses import asdict
+from functools import partial
 
 from msgspec import json
 
@@ -17,6 +18,8 @@ from roundel.sessions.entries import START
 from roundel.sessions.history import History
 from roundel.sessions.rows import Filter, SessionKey
 from roundel.sessions.runs import RunRecord
+from roundel.stores.facts import export_facts
+from roundel.stores.sql import SqlStore
 
 
 async def export_thread(shelf: Shelf, *, with_values: bool = False) -> Json | None:
@@ -43,7 +46,7 @@ async def export_thread(shelf: Shelf, *, with_values: bool = False) -> Json | No
 
 
 async def export_caller(runtime: Runtime, caller: Caller) -> Json:
-    """The threads that `erase_caller` would delete, and the usage that it would take their name off."""
+    """The threads and memory that `erase_caller` would delete, and the usage that it would take their name off."""
     if not isinstance(caller, Caller):
         raise UsageError(f"export takes a Caller, not {type(caller).__name__}.")
     threads: dict[SessionKey, Json | None] = {}
@@ -59,6 +62,10 @@ async def export_caller(runtime: Runtime, caller: Caller) -> Json:
     )
     totals = [_for_its_user(total) for total in usage]
     about = _plain({"user": caller.user, "tenant": caller.tenant, "usage": totals})
+    store = runtime.store
+    if isinstance(store, SqlStore):
+        facts = await store.perform(partial(export_facts, store.dialect, caller.tenant or "", caller.user), "read")
+        about |= _plain({"memory": facts} if facts else {})
     return about | {"threads": [thread for thread in threads.values() if thread]}
 
 

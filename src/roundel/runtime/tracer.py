@@ -12,7 +12,7 @@ from msgspec import Raw, json, structs
 
 from roundel.agents.turn import for_model
 from roundel.chat.options import ChatOptions, ToolSpec
-from roundel.chat.spans import ModelSpan, Span
+from roundel.chat.spans import NOT_TRACED, ModelSpan, Span
 from roundel.content.messages import Message
 from roundel.content.pairing import paired
 from roundel.sessions.history import History
@@ -150,6 +150,7 @@ class _Writer:
         if place is not None and (self._thread[place] is message or self._thread[place] == message):
             _add_place(prompt.pieces, place)
             return
+        may_keep = may_keep and message.metadata != NOT_TRACED
         # Without its id, which is new for each run's background, and its metadata, which no model is sent.
         name = self._names.get(id(message))
         name = name or self._name(message, structs.replace(message, id="", metadata=None), may_keep=may_keep)

@@ -27,8 +27,8 @@ from roundel.sessions.rows import (
     UsageSum,
 )
 from roundel.sessions.store import SessionStore
-from roundel.stores import feedback, migrations, reports, search, spending, threads, uploads, usage
-from roundel.stores.statements import BATCH, Chain, Dialect, Mode, Steps, in_turn, marks
+from roundel.stores import corpora, feedback, migrations, reports, search, spending, threads, uploads, usage
+from roundel.stores.statements import BATCH, Chain, Dialect, Mode, Steps, digest, in_turn, marks
 from roundel.stores.terms import terms_of_search
 
 T = TypeVar("T")
@@ -215,7 +215,8 @@ class SqlStore(SessionStore):
                 await self._transact("erase", uploads.delete, "digest = ? AND name = ? AND expires < {now}", upload)
 
     async def delete_session(self, key: SessionKey) -> None:
-        await self._transact("erase", uploads.delete_with_thread, key)
+        remove = partial(uploads.delete_with_thread, key)
+        await self._transact("erase", self._with_memories, remove, "digest = ?", (digest(key),))
 
     async def delete_all(self, isolation: str) -> int:
         await self._transact("erase", reports.delete_marks, "owner = ?", isolation)
@@ -226,12 +227,17 @@ class SqlStore(SessionStore):
         await self._scan("write", reports.delete_marks, "expires IS NULL AND written < {now} - ?", seconds)
         return await self._in_batches(threads.expire, f"updated < {{now}} - ? AND NOT {threads.LIVE}", seconds)
 
+    def _with_memories(self, remove: Callable[[], Steps[T]], condition: str, arguments: Sequence[Any]) -> Steps[T]:
+        """Remove the threads that meet a condition, and in the same transaction the memories learnt only there."""
+        found = yield f"UPDATE roundel_threads SET cancel = cancel WHERE {condition} RETURNING digest", arguments
+        yield from corpora.forget_threads(self.dialect, [row[0] for row in found])
+        return (yield from remove())
+
     async def _in_batches(self, remove: Callable[..., Steps[int]], condition: str, argument: object) -> int:
         """Short transactions, so that live runs can save in between."""
         count = last_id = 0
         while ids := await self._scan("read", threads.find_ids, f"id > ? AND {condition}", (last_id, argument)):
-            count += await self._transact(
-                "erase", remove, f"id IN ({marks(len(ids))}) AND {condition}", (*ids, argument)
-            )
+            these = (f"id IN ({marks(len(ids))}) AND {condition}", (*ids, argument))
+            count += await self._transact("erase", self._with_memories, partial(remove, *these), *these)
             last_id = ids[-1]
         return count

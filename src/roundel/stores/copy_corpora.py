@@ -1,0 +1,99 @@
+"""Copies knowledge and memory from one SQL store to another, a whole corpus at a time."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from roundel.stores import corpora
+from roundel.stores.copy import Outcome
+from roundel.stores.sql import SqlStore
+from roundel.stores.statements import BATCH, Statement, Steps, marks
+
+_CORPUS = "base, tenant, user_id, embedder, dimensions, reembedded, written, revision, blocks, changed"
+_TABLES = {  # the columns that order a corpus's rows, and the others
+    "roundel_documents": ("start", "size, name, state, title, url, metadata, digest, written"),
+    "roundel_passages": ("place", "document, digest, terms, embedding, heading, page, body"),
+    "roundel_origins": ("name, thread", "agent, thread_name, run, written"),
+}
+
+
+async def copy_corpora(source: SqlStore, target: SqlStore) -> Counter[Outcome]:
+    """Whichever side changed a corpus last is kept, and an erasure is such a change. pgvector's index is not copied."""
+    counts = Counter[Outcome]()
+    if not await source.perform(partial(corpora.has_tables, source.dialect), "read"):
+        return counts
+    await target.scan(partial(corpora.create_tables, target.dialect), "sync")
+    statement = f"SELECT digest, id, changed FROM roundel_corpora WHERE digest > ? ORDER BY digest LIMIT {BATCH}"
+    after = ""
+    while page := await _read(source, statement, after):
+        for digest, id, changed in page:
+            if changed:
+                counts[await _copy(source, target, digest, id, changed)] += 1
+        after = page[-1][0]
+    statement = (
+        "SELECT DISTINCT thread FROM roundel_origins JOIN roundel_threads ON digest = thread "
+        f"WHERE deleted > 0 LIMIT {BATCH}"
+    )
+    while deleted := [thread for (thread,) in await _read(target, statement)]:
+        await target.transact(partial(corpora.forget_threads, target.dialect, deleted), "erase")
+    return counts
+
+
+async def _copy(source: SqlStore, target: SqlStore, digest: str, id: int, changed: float) -> Outcome:
+    for (theirs,) in await _read(target, "SELECT changed FROM roundel_corpora WHERE digest = ?", digest):
+        if theirs >= changed:
+            return "unchanged" if theirs == changed else "newer"
+    row = f"SELECT {_CORPUS} FROM roundel_corpora WHERE id = ? AND digest IS NOT NULL"
+    before = await _read(source, row, id)
+    if not before:
+        return "busy"
+    copy = corpora.new_corpus_id()
+    loser: int | None = copy
+    try:
+        insert = f"INSERT INTO roundel_corpora (id, {_CORPUS}) VALUES ({marks(1 + len(before[0]))})"
+        await target.transact(partial(_run, (insert, (copy, *before[0]))), "write")
+        for table in _TABLES:
+            await _copy_rows(source, target, table, id, copy)
+        if await _read(source, row, id) != before:
+            return "busy"
+        loser = None  # if the outcome of the next step is unknown, the copy may be in use
+        loser = await target.transact(partial(_swap, digest, copy, before[0][-1]), "sync")
+        return "newer" if loser == copy else "copied"
+    finally:
+        if loser is not None:
+            await corpora.drop(target.transact, loser)
+
+
+async def _copy_rows(source: SqlStore, target: SqlStore, table: str, id: int, copy: int) -> None:
+    key, others = _TABLES[table]
+    after: Sequence[Any] = ()
+    while True:
+        rest = f"AND ({key}) > ({marks(len(after))})" if after else ""
+        statement = f"SELECT {key}, {others} FROM {table} WHERE corpus = ? {rest} ORDER BY {key} LIMIT {BATCH}"
+        rows = await _read(source, statement, id, *after)
+        if not rows:
+            return
+        insert = (
+            f"INSERT INTO {table} (corpus, {key}, {others}) VALUES {marks(len(rows), f'(?, {marks(len(rows[0]))})')}"
+        )
+        await target.transact(partial(_run, (insert, [value for row in rows for value in (copy, *row)])), "write")
+        after = rows[-1][: key.count(",") + 1]
+
+
+def _swap(digest: str, copy: int, changed: float) -> Steps[int | None]:
+    """Put the copy in use unless the target's own is newer, and return the id of the one that must go."""
+    theirs = yield "UPDATE roundel_corpora SET written = written WHERE digest = ? RETURNING id, changed", (digest,)
+    if theirs and theirs[0][1] >= changed:
+        return copy
+    yield "UPDATE roundel_corpora SET digest = NULL WHERE digest = ?", (digest,)
+    yield "UPDATE roundel_corpora SET digest = ? WHERE id = ?", (digest, copy)
+    return theirs[0][0] if theirs else None
+
+
+async def _read(store: SqlStore, statement: str, *arguments: Any) -> Sequence[Any]:
+    return await store.perform(partial(_run, (statement, arguments)), "read")
+
+
+def _run(statement: Statement) -> Steps[Sequence[Any]]:
+    return (yield statement)
