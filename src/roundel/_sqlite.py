@@ -21,9 +21,9 @@ def connect_private(path: str) -> sqlite3.Connection:
 
 
 @contextmanager
-def briefly_patient(connection: sqlite3.Connection) -> Iterator[None]:
+def briefly_patient(connection: sqlite3.Connection, seconds: float = 0.1) -> Iterator[None]:
     """For work that can be tried again, and must not keep other work waiting for long."""
-    connection.execute("PRAGMA busy_timeout = 100")
+    connection.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
     try:
         yield
     finally:

@@ -1,9 +1,12 @@
 import asyncio
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
+from roundel.stores import SqliteStore
 from tests.hosting.endpoints.agui.desk import Desk, contents, finish, idle, read_until, refusal
 from tests.support.agui import connect, new_host, user
 from tests.support.postgres import running_postgres
@@ -99,3 +102,29 @@ async def test_a_run_outlives_a_restart_of_the_database(server):
         go_on.set()
         assert (await finish(events, read)).last["type"] == "RUN_FINISHED"
         assert contents(await idle(client)) == ["Hello", "Half done."]
+
+
+async def test_a_read_only_database_is_not_ready_and_still_serves_reads(server):
+    desk = Desk()
+    async with serving(desk, url := server.new_database()) as client:
+        await client.run(user("1"))
+        name = urlsplit(url).path[1:]
+        server.sql(f'ALTER DATABASE "{name}" SET default_transaction_read_only = on')
+        server.sql(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '{name}'")
+        assert refusal(await client.post(user("2"))) == (503, "store_unavailable")
+        assert await health(client, "ready") == (503, "store_unavailable")
+        assert contents(await client.thread()) == ["Hello", "Done."]
+
+
+async def test_a_sqlite_file_with_room_for_only_a_few_bytes_is_not_ready(tmp_path):
+    def limit_pages(room):
+        pages = (yield "PRAGMA page_count", ())[0][0]
+        yield f"PRAGMA max_page_count = {pages + room}", ()
+
+    store = SqliteStore(tmp_path / "desk.db")
+    async with serving(Desk(), store) as client:
+        await store.transact(partial(limit_pages, 2), "write")
+        assert await health(client, "ready") == (503, "store_unavailable")
+        await store.transact(partial(limit_pages, 1000), "write")
+        assert await health(client, "ready") == (200, "ok")
+    await store.aclose()

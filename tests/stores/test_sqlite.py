@@ -3,15 +3,17 @@ import os
 import sqlite3
 import stat
 import sys
+import threading
 from contextlib import closing
 
 import pytest
 
 from roundel import SessionKey, SessionStore
 from roundel.errors import StoreError, UsageError
-from roundel.stores import Lease, MemoryStore, SqliteStore, store_from_url
+from roundel.stores import Filter, Lease, MemoryStore, SqliteStore, store_from_url
 from roundel.testing import HostStoreContract
 from tests.stores.rows import bodies, values
+from tests.support.serving import until
 
 KEY = SessionKey("acme", "support", "t")
 
@@ -135,3 +137,38 @@ def test_urls_follow_sqlalchemys_spelling(tmp_path, monkeypatch):
     for url in ("desk.db", "sqlite://desk.db", "sqlite:///"):
         with pytest.raises(UsageError, match=r"sqlite:///relative\.db"):
             store_from_url(url)
+
+
+async def test_reads_go_on_while_a_save_waits_for_another_processs_write_lock(tmp_path):
+    store = SqliteStore(tmp_path / "desk.db")
+    await write(store)
+    with closing(sqlite3.connect(store.path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        saving = asyncio.create_task(write(store, b"2"))
+        await asyncio.sleep(0.01)
+        assert bodies(await store.get_session(KEY)) == {"a": b"1"}
+        assert len((await store.find_sessions(Filter())).sessions) == 1
+        assert not saving.done()
+    await saving
+    await store.aclose()
+
+
+async def test_saves_reads_and_deletions_go_on_during_a_long_report(tmp_path):
+    store, began, go_on = SqliteStore(tmp_path / "desk.db"), threading.Event(), threading.Event()
+
+    def long_report():
+        yield "SELECT COUNT(*) FROM roundel_threads", ()
+        began.set()
+        go_on.wait(30)
+
+    await store.open()
+    report = asyncio.create_task(store.scan(long_report, "read"))
+    await until(began.is_set)
+    await write(store, b"a private remark")
+    assert bodies(await store.get_session(KEY)) == {"a": b"a private remark"}
+    await store.delete_session(KEY)
+    assert not report.done()
+    go_on.set()
+    await report
+    await until(lambda: b"private remark" not in (tmp_path / "desk.db-wal").read_bytes())
+    await store.aclose()

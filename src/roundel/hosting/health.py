@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -9,12 +10,11 @@ from starlette.routing import Route
 
 from roundel.errors import UsageError
 from roundel.runtime.runtime import Runtime
-from roundel.sessions.rows import SessionKey
 
 log = logging.getLogger("roundel.hosting")
 
-_NOBODY = SessionKey("", "", "")  # no caller's isolation key is blank
 _PATIENCE = 2.0
+_PAUSE = 0.1  # each look writes, and anybody may ask
 
 
 def health_routes(runtime: Runtime, path: str) -> list[Route]:
@@ -36,6 +36,7 @@ class _Readiness:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._look: asyncio.Task[bool] | None = None
+        self._next_look = 0.0
 
     async def answer(self, request: Request) -> Response:
         if self._runtime.singletons is None:
@@ -49,8 +50,10 @@ class _Readiness:
         return _status("ok" if look.done() and look.result() else "store_unavailable")
 
     async def _store_answers(self) -> bool:
+        await asyncio.sleep(self._next_look - time.monotonic())
+        self._next_look = time.monotonic() + _PAUSE
         try:
-            await self._runtime.store.get_session(_NOBODY)
+            await self._runtime.store.check()
         except Exception as error:
             log.warning("Not ready: %s", error)
             return False

@@ -40,6 +40,10 @@ class SessionStore(ABC):
     async def aclose(self) -> None:
         """Release connections."""
 
+    async def check(self) -> None:
+        """Raise `StoreError` unless a run could be saved now. For readiness. By default it only tries a read."""
+        await self.get_session(SessionKey("", "", ""))  # no caller's isolation key is blank
+
     @abstractmethod
     async def acquire(self, lease: Lease, ttl: float) -> StoredSession:
         """Take the lease for `ttl` seconds, and return the conversation, with the run of the lease's id if it has one.

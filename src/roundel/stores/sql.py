@@ -119,6 +119,9 @@ class SqlStore(SessionStore):
             await self.open()
         return await self.scan(partial(operation, *arguments), mode)
 
+    async def check(self) -> None:
+        await self._transact("write", uploads.try_writing)
+
     async def acquire(self, lease: Lease, ttl: float) -> StoredSession:
         return await self._perform("write", threads.acquire, lease, ttl)
 

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from roundel._sqlite import briefly_patient, connect_private, use_wal
+from roundel._util import on_thread, thread_pool
 from roundel.errors import RoundelError, StoreError
 from roundel.stores.migrations import read_state
 from roundel.stores.sql import SqlStore
@@ -21,7 +22,8 @@ from roundel.stores.statements import Mode, Steps
 T = TypeVar("T")
 
 _STRONGEST_FIRST: tuple[Mode, ...] = ("erase", "sync", "write", "read")
-_RETRY_SECONDS = 2.0
+_RETRY_SECONDS = 0.5
+_closers = thread_pool(4, "roundel-sqlite-close")
 
 
 class _Job(NamedTuple):
@@ -31,51 +33,89 @@ class _Job(NamedTuple):
 
 
 _Outcome = tuple[Any, Exception | None]
+_Jobs: TypeAlias = "SimpleQueue[list[_Job] | None]"
+"""None tells the threads to end."""
 
 
 class SqliteStore(SqlStore):
     """One file, readable only by its owner, that several processes on one machine can share.
 
-    A thread of its own does the work, and commits together whatever is waiting, so many runs share one sync.
+    One thread writes, and commits together whatever is waiting, so many runs share one sync. Reads have threads of
+    their own, and so have reports, so that neither waits for a write lock or holds up a save.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
-        self._jobs: SimpleQueue[list[_Job] | None] | None = None
-        self._thread: threading.Thread | None = None
-        self._gathering: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
+        self._writes = _Lane(self.path, _serve_writes, threads=1)
+        self._reads = _Lane(self.path, _serve_reads, threads=2)
+        self._scans = _Lane(self.path, _serve_reads, threads=4)
 
     async def aclose(self) -> None:
         await asyncio.sleep(0)  # so that what was gathered in this turn of the loop is handed over first
-        jobs, thread, self._jobs = self._jobs, self._thread, None
-        if jobs and thread:
-            jobs.put(None)
-            await asyncio.to_thread(thread.join)
+        # In turn, since only a connection that closes alone removes the log.
+        for lane in (self._scans, self._reads, self._writes):
+            await lane.aclose()
 
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
+        lane = self._reads if mode == "read" else self._writes
+        return await lane.gather(operation, mode)
+
+    async def scan(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
+        if mode != "read":
+            return await self.transact(operation, mode)
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._scans.put([_Job(operation, mode, future)])
+        return await future
+
+
+class _Lane:
+    """A queue of jobs, and threads that take them, each with a connection. They start on first use."""
+
+    def __init__(self, path: str, serve: "Callable[[Database, _Jobs], None]", *, threads: int) -> None:
+        self._path = path
+        self._serve = serve
+        self._size = threads
+        self._jobs: _Jobs | None = None
+        self._threads: list[threading.Thread] = []
+        self._gathering: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
+
+    def gather(self, operation: Callable[[], Steps[T]], mode: Mode) -> "asyncio.Future[T]":
+        """Waking a thread costs more than a statement, so the jobs of one turn of the loop are put together."""
         loop = asyncio.get_running_loop()
         if (jobs := self._gathering.get(loop)) is None:
-            # Waking the thread costs more than a statement, so one turn of the loop wakes it once.
             jobs = self._gathering[loop] = []
             loop.call_soon(self._hand_over, loop)
         future: asyncio.Future[T] = loop.create_future()
         jobs.append(_Job(operation, mode, future))
-        return await future
+        return future
 
-    def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
-        jobs = self._gathering.pop(loop)
+    def put(self, jobs: list[_Job]) -> None:
         try:
-            (self._jobs or self._start()).put(jobs)
+            self._started().put(jobs)
         except RuntimeError as error:  # the process may start no more threads
             _deliver([(job.future, (None, StoreError(f"Cannot use the store: {error}"))) for job in jobs])
 
-    def _start(self) -> "SimpleQueue[list[_Job] | None]":
-        jobs: SimpleQueue[list[_Job] | None] = SimpleQueue()
-        thread = threading.Thread(target=_serve, args=(Database(self.path), jobs), name="roundel-sqlite", daemon=True)
-        thread.start()
-        weakref.finalize(self, jobs.put, None)
-        self._jobs, self._thread = jobs, thread
-        return jobs
+    async def aclose(self) -> None:
+        jobs, threads = self._jobs, self._threads
+        self._jobs, self._threads = None, []
+        if jobs:
+            jobs.put(None)
+        for thread in threads:
+            await on_thread(_closers, thread.join)
+
+    def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.put(self._gathering.pop(loop))
+
+    def _started(self) -> _Jobs:
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            weakref.finalize(self, self._jobs.put, None)
+        while len(self._threads) < self._size:
+            arguments = (Database(self._path), self._jobs)
+            thread = threading.Thread(target=self._serve, args=arguments, name="roundel-sqlite", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        return self._jobs
 
 
 class MemoryStore(SqlStore):
@@ -133,10 +173,14 @@ class Database:
         return outcomes
 
     def empty_log(self) -> None:
-        """The write-ahead log has copies of erased rows. While another process is reading, this must be tried again."""
+        """The write-ahead log has copies of erased rows. While a long read goes on, this must be tried again.
+
+        Saves wait as long as it does, so once it has been blocked it hardly waits at all.
+        """
         assert self._connection
+        patience = 0.005 if self.log_has_erased else 0.1
         self.log_has_erased = True
-        with suppress(sqlite3.OperationalError), briefly_patient(self._connection):
+        with suppress(sqlite3.OperationalError), briefly_patient(self._connection, patience):
             is_blocked = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
             self.log_has_erased = bool(is_blocked)
 
@@ -176,7 +220,16 @@ def _drive(connection: sqlite3.Connection, steps: Steps[Any]) -> _Outcome:
         return None, error
 
 
-def _serve(database: Database, jobs: "SimpleQueue[list[_Job] | None]") -> None:
+def _serve_reads(database: Database, jobs: _Jobs) -> None:
+    while (batch := jobs.get()) is not None:
+        if batch := [job for job in batch if not job.future.cancelled()]:
+            _commit(database, batch)
+        del batch  # it holds conversations, and the store that must be collected to end this thread
+    database.close()
+    jobs.put(None)
+
+
+def _serve_writes(database: Database, jobs: _Jobs) -> None:
     closing = False
     tried_at = 0.0
     while not closing:

@@ -1,8 +1,10 @@
 """The operations on files that wait for a message. A message that uses one gives its thread a blob of the same name."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
+from roundel._util import new_id
 from roundel.errors import SessionDeletedError
 from roundel.sessions.rows import SessionKey, Upload
 from roundel.stores import threads
@@ -36,6 +38,17 @@ def put(upload: Upload, ttl: float, room: int) -> Steps[bool]:
         (found_by, upload.name, key.isolation, upload.tenant, ttl, size, upload.data),
     )
     return True
+
+
+def try_writing() -> Steps[None]:
+    """Write and remove as much as a turn might. A full disk often still has room for a few bytes."""
+    name = new_id()
+    yield (
+        "INSERT INTO roundel_uploads (digest, name, isolation, tenant, expires, size, body) "
+        "VALUES ('', ?, '', '', 0, 0, ?)",
+        (name, os.urandom(64 << 10)),
+    )
+    yield from delete("digest = '' AND name = ?", (name,))
 
 
 def get(key: SessionKey, name: str) -> Steps[bytes | None]:
