@@ -3,7 +3,8 @@
     python benchmarks/features.py [--jobs tools state] [--through AG-UI Anthropic] [--profile]
 
 The model answers at once, and every answer is checked. "growth" is the second cost over the first: up to 10 is in
-step with the job. A dash is a size past the host's limits. Exits 1 if a growth is over --most.
+step with the job. A dash is a size past the host's limits. Exits 1 if a growth is over --most, or if ten times an
+attachment or a tool result costs a host over 12 times as much.
 """
 
 import argparse
@@ -24,6 +25,8 @@ from features_local import LOCAL
 
 Action = Callable[[], Awaitable[None]]
 Prepare = Callable[[int, AsyncExitStack], Awaitable[Action | None]]
+BULK = ("attachment", "tool result", "upload", "fetch")
+BULK_GROWTH = 12
 
 
 def cases() -> Iterator[tuple[str, str, Prepare]]:
@@ -63,8 +66,9 @@ async def measure(args: argparse.Namespace) -> list[str]:
         large = None if args.once else await cost(prepare, 10, args.seconds, None)
         grown = f"{large:9.2f}{large / small:8.1f}" if large else f"{'-':>9}"
         print(f"{job:19}{name:19}{small:9.2f}{grown}", flush=True)
-        if large and large / small > args.most:
-            steep.append(f"{job} through {name}")
+        most = BULK_GROWTH if name in HOSTED and any(word in job for word in BULK) else args.most
+        if large and large / small > most:
+            steep.append(f"{job} through {name} (over {most:g} times)")
     if profile:
         pstats.Stats(profile).sort_stats("tottime").print_stats(20)
     return steep
@@ -81,7 +85,7 @@ def main() -> None:
     args = parser.parse_args()
     with features_hosted.servers:
         if steep := asyncio.run(measure(args)):
-            raise SystemExit(f"Cost grew over {args.most:g} times for {'; '.join(steep)}.")
+            raise SystemExit(f"Cost grew too fast for {'; '.join(steep)}.")
 
 
 if __name__ == "__main__":

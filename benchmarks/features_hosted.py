@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 import features_inputs as inputs
-from features_inputs import Json
+from features_inputs import MB, Json
 from features_jobs import Job
 
 from roundel import Agent, Message, Session, SessionKey
@@ -65,13 +65,19 @@ def template(body: Json) -> list[bytes]:
 
 
 async def call(
-    host: Host, path: str, body: list[bytes] | None, ending: bytes, tenant: int = 0, method: str = ""
-) -> None:
-    """GET, or POST a template, and check that `ending` is near the end of the answer."""
+    host: Host,
+    path: str,
+    body: list[bytes] | None,
+    ending: bytes,
+    tenant: int = 0,
+    method: str = "",
+    media_type: bytes = b"application/json",
+) -> bytes:
+    """GET, or POST a template, and check that `ending` is near the end of the answer, whose last piece is returned."""
     method = method or ("POST" if body else "GET")
     sent = [b"id%d" % next(serial)]
     incoming = [{"type": "http.request", "body": sent[0].join(body or [])}]
-    headers = [(b"authorization", b"Bearer key%d" % tenant), (b"content-type", b"application/json")]
+    headers = [(b"authorization", b"Bearer key%d" % tenant), (b"content-type", media_type)]
     scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": headers}
 
     async def receive() -> Json:
@@ -85,6 +91,7 @@ async def call(
     await host(scope, receive, send)
     if sent[0].rfind(ending) < 0:
         raise SystemExit(f"{path} ended with {sent[0][-300:]!r}")
+    return sent[0]
 
 
 def agui(job: Job, thread: str = NEW_ID) -> tuple[str, Json, bytes]:
@@ -186,6 +193,31 @@ async def many_tenants(store: str, times: int, stack: AsyncExitStack):
     return lambda: call(host, path, parts, ending, next(serial) * 7919 % (1000 * times))
 
 
+async def upload(store: str, times: int, stack: AsyncExitStack):
+    host, picture = await start(Job(), stack, store), inputs.picture(2 * MB * times)
+
+    async def act() -> None:
+        thread = f"/agui/threads/t{next(serial)}"
+        await call(host, f"{thread}/files", [picture], b"/files/rf_", method="PUT", media_type=b"image/png")
+        await call(host, thread, None, b"", method="DELETE")
+
+    return act
+
+
+async def fetch(store: str, times: int, stack: AsyncExitStack):
+    """A thread with a picture is read, and then the picture by its reference."""
+    job = Job(picture=2 * MB * times)
+    host, (path, body, ending) = await start(job, stack, store), agui(job, "photo")
+    await call(host, path, template(body), ending)
+    end_of_picture = inputs.picture(job.picture)[-100:]
+
+    async def act() -> None:
+        thread = json.loads(await call(host, "/agui/threads/photo", None, b'"activeRunId"'))
+        await call(host, thread["messages"][0]["content"][1]["source"]["value"], None, end_of_picture)
+
+    return act
+
+
 HOSTED = {
     **{f"AG-UI, {store}": partial(endpoint, agui, store) for store in STORES},
     "Chat Completions": partial(endpoint, completions, "SQLite"),
@@ -197,5 +229,7 @@ STORED = {
     "read 2,000 turns": read_thread,
     "save, delete 200": save_and_delete,
     "list 100 threads": list_threads,
+    "upload 2 MB": upload,
+    "fetch 2 MB": fetch,
     "1,000 tenants": many_tenants,
 }

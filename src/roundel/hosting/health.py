@@ -43,6 +43,8 @@ class _Readiness:
             return _status("not_started")
         if not self._runtime.open_runs.accepting:
             return _status("shutting_down")
+        if self._runtime.queue and not self._runtime.queue.is_available:
+            return _status("queue_unavailable")
         if not self._look or self._look.done():
             self._look = asyncio.create_task(self._store_answers())
         look = self._look

@@ -6,8 +6,8 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import lru_cache
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from roundel._sqlite import briefly_patient, connect_private, use_wal
 from roundel._util import on_thread, thread_pool
 from roundel.errors import RoundelError, StoreError
+from roundel.sessions.rows import Changes, Lease, Upload
 from roundel.stores.migrations import read_state
 from roundel.stores.sql import SqlStore
 from roundel.stores.statements import Mode, Steps
@@ -23,6 +24,8 @@ T = TypeVar("T")
 
 _STRONGEST_FIRST: tuple[Mode, ...] = ("erase", "sync", "write", "read")
 _RETRY_SECONDS = 0.5
+_LARGE_WRITE = 4 << 20
+_PAUSE_SECONDS = 0.03
 _closers = thread_pool(4, "roundel-sqlite-close")
 
 
@@ -49,12 +52,33 @@ class SqliteStore(SqlStore):
         self._writes = _Lane(self.path, _serve_writes, threads=1)
         self._reads = _Lane(self.path, _serve_reads, threads=2)
         self._scans = _Lane(self.path, _serve_reads, threads=4)
+        self._large_writes: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()  # by loop
 
     async def aclose(self) -> None:
         await asyncio.sleep(0)  # so that what was gathered in this turn of the loop is handed over first
         # In turn, since only a connection that closes alone removes the log.
         for lane in (self._scans, self._reads, self._writes):
             await lane.aclose()
+
+    async def save(self, lease: Lease, changes: Changes, *, sync: bool = True, release: bool = False) -> None:
+        if sum([len(row.body or b"") for row in changes.rows]) < _LARGE_WRITE:
+            return await super().save(lease, changes, sync=sync, release=release)
+        async with self._turn_for_large_write():
+            return await super().save(lease, changes, sync=sync, release=release)
+
+    async def put_upload(self, upload: Upload, ttl: float, room: int) -> bool:
+        async with self._turn_for_large_write() if len(upload.data) >= _LARGE_WRITE else nullcontext():
+            return await super().put_upload(upload, ttl, room)
+
+    @asynccontextmanager
+    async def _turn_for_large_write(self) -> AsyncIterator[None]:
+        """There is one writer, so large writes go one at a time, with a pause in which others' short runs can end."""
+        lock = self._large_writes.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+        had_to_wait = lock.locked()
+        async with lock:
+            if had_to_wait:
+                await asyncio.sleep(_PAUSE_SECONDS)
+            yield
 
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
         lane = self._reads if mode == "read" else self._writes

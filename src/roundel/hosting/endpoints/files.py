@@ -1,6 +1,7 @@
 """The routes that take a file for a later message, and that serve what a reference stands for."""
 
 import binascii
+import io
 import re
 import string
 
@@ -20,7 +21,7 @@ from roundel.runtime.limits import invalid
 from roundel.sessions.entries import LARGE, blob_name
 from roundel.sessions.rows import Upload
 
-_PIECE = 3 << 18  # whole groups of base64, and little enough that the event loop gets its turns
+_PIECE = 3 << 16  # whole groups of base64, and little enough that the event loop gets its turns
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _NOT_DIGITS = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
 # A browser runs nothing in these. SVG, HTML, XML and PDF can all carry scripts.
@@ -83,19 +84,21 @@ async def read_file(visit: Visit) -> Response:
 
 
 def _encoded(body: bytes) -> bytes:
-    pieces = (body[start : start + _PIECE] for start in range(0, len(body), _PIECE))
-    return b"".join(binascii.b2a_base64(piece, newline=False) for piece in pieces)
+    encoded, view = io.BytesIO(), memoryview(body)
+    for start in range(0, len(body), _PIECE):
+        encoded.write(binascii.b2a_base64(view[start : start + _PIECE], newline=False))
+    return encoded.getvalue()
 
 
 def _decoded(data: bytes) -> bytes:
     """Clients' base64 comes in lines, without padding, or in the alphabet for URLs."""
-    pieces = []
+    decoded = io.BytesIO()
     rest = b""
     for start in range(0, len(data), _PIECE):
         digits = rest + data[start : start + _PIECE].translate(_TO_STANDARD, _NOT_DIGITS)
         whole = len(digits) - len(digits) % 4
-        pieces.append(binascii.a2b_base64(digits[:whole]))
+        decoded.write(binascii.a2b_base64(digits[:whole]))
         rest = digits[whole:]
     if len(rest) > 1:
-        pieces.append(binascii.a2b_base64(rest + b"=="))
-    return b"".join(pieces)
+        decoded.write(binascii.a2b_base64(rest + b"=="))
+    return decoded.getvalue()
