@@ -33,7 +33,7 @@ from roundel.sessions.rows import SessionKey
 from roundel.sessions.session import Session
 from roundel.sessions.store import SessionStore
 from roundel.tools.base import Tool, ToolSource
-from roundel.tools.context import ToolContext
+from roundel.tools.context import Later, ToolContext
 from roundel.tools.function import tool
 from roundel.tools.injection import Injected
 
@@ -63,6 +63,7 @@ __all__ = [
     "Event",
     "HostedRun",
     "Injected",
+    "Later",
     "Media",
     "Message",
     "Middleware",

@@ -4,21 +4,23 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from roundel._util import new_id, uninterrupted
-from roundel.agents import ledger
-from roundel.agents.open_calls import OPEN_CALLS, KeyedCall, OpenCall
+from roundel.agents import late_calls, ledger
+from roundel.agents.late_calls import LateResult
+from roundel.agents.open_calls import KeyedCall, OpenCall, OpenCalls, call_digest
+from roundel.chat.ambient import current_run
 from roundel.chat.exchange import Request
 from roundel.chat.guards import arguments_for_tool
 from roundel.chat.options import ToolSpec
 from roundel.chat.updates import Emit, MessageDone
 from roundel.content.approvals import Answer, Approval
-from roundel.content.messages import Message, ToolCall, ToolResult
+from roundel.content.messages import Message, ToolResult
 from roundel.content.pairing import results_by_call
 from roundel.content.usage import Usage
 from roundel.errors import LeaseLostError, LimitError, StoreError, ToolError
-from roundel.sessions.approvals import Status
+from roundel.sessions.approvals import ApprovalRecord, Status
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import WORKSPACES, Paused, ToolContext
@@ -49,7 +51,7 @@ class Calls:
         self._emit = emit
         self._in_order = in_order
         self._answers = {answer.id: answer for answer in reversed(request.resume)}
-        self.open = session.read(OPEN_CALLS) or {}
+        self.open = OpenCalls(session)
         self.produced: list[Message] = []
         self.usages: list[Usage] = []
 
@@ -58,19 +60,16 @@ class Calls:
         """What the model itself waits for, when it is an agent."""
         if not self._approvals.records:
             return []
-        inside = [record.approval.id for record in self._approvals.waiting_in(self._session.view_path)]
+        records = self._approvals.waiting_in(self._session.view_path)
+        inside = [record.approval.id for record in records if record.approval.is_for_owner or not record.parked_in]
         returned = self._session.read(_MODEL_WAITS_FOR) or ()
         return self._approvals.still_waiting(dict.fromkeys([*returned, *inside]))
 
     @property
-    def approvals(self) -> list[Approval]:
-        """What this agent's own calls wait for."""
-        return self._approvals.still_waiting(id for each in self.open.values() for id in each.approvals)
-
-    @property
-    def pending(self) -> list[ToolCall]:
-        """The calls left to the caller."""
-        return [each.call for each in self.open.values() if each.status == "caller"]
+    def model_has_news(self) -> bool:
+        """Whether this run brings an answer for a call that the model, as an agent, has parked."""
+        records = filter(None, map(self._approvals.get, self._answers))
+        return any((record.parked_in or "").startswith(self._session.view_path) for record in records)
 
     @property
     def user_went_on(self) -> bool:
@@ -81,46 +80,58 @@ class Calls:
     def record(self, message: Message, streamed: str | None = None) -> None:
         """Add one of the run's messages to the session. A result closes its call, whichever agent gave it."""
         self.produced += self._session.add_output(message)
-        for result in message.tool_results if self.open else ():
-            self._close(result.call_id)
+        for result in message.tool_results if self.open.blocking else ():
+            self.open.close(result.call_id)
 
     def model_waits_for(self, approvals: Sequence[Approval]) -> None:
         before = self._session.read(_MODEL_WAITS_FOR) or ()
         if approvals or before:
             self._session.write(_MODEL_WAITS_FOR, self._session.wait_for(approvals, instead_of=before) or None)
 
-    def store_open(self) -> None:
-        self._session.write(OPEN_CALLS, self.open or None)
-
     async def settle(self) -> None:
         """Continue what an earlier run left open, with this run's answers."""
-        if not self.open:
+        blocking, parked = self.open.blocking, self.open.parked
+        if not blocking and not parked:
             return
-        for call_id in self.open.keys() & results_by_call(self._session.history.branch).keys():
-            self._close(call_id)
-        await self._together([work for each in list(self.open.values()) if (work := self._continue(each))])
-        queued = list(self.open.values())
+        for call_id in blocking.keys() & results_by_call(self._session.history.branch).keys():
+            self.open.close(call_id)
+        due = [*blocking.values(), *filter(self._has_news, parked.values())]
+        await self._together([work for each in due if (work := self._continue(each))])
+        queued = list(blocking.values())
         if queued and all(each.status == "queued" for each in queued) and not self.user_went_on:
-            self.open = {}
-            self.store_open()
+            blocking.clear()
+            self.open.store()
             await self._start_in_order(queued)
-        if not self.approvals and not self.model_approvals and self.user_went_on:
-            for each in list(self.open.values()):
+        self._park_waiting()
+        if not self.open.approvals and not self.model_approvals and self.user_went_on:
+            for each in list(blocking.values()):
                 self._finish(each, error_result(each.call, "There is no result: the user went on without one."))
+        self.open.store()
+
+    def _has_news(self, parked: OpenCall) -> bool:
+        run = current_run()
+        if parked.status == "paused" and run and run.is_taken_over:  # going on would call a model
+            return False
+        if len(self.open.waited_for([parked])) < len(parked.approvals):  # an earlier run got part of the way
+            return True
+        return any(id in self._answers or self._approvals.records[id].has_expired for id in parked.approvals)
 
     def _continue(self, open: OpenCall) -> Work | None:
         if open.status == "paused":
             checked = self._check(open)
             return partial(self._run, *checked, open) if checked else None
-        if open.status != "asked":
+        if open.status not in ("asked", "deferred"):
             return None
         record = self._approvals.records[open.approvals[0]]
+        answer = record.answer or self._answers.get(record.approval.id)
+        if open.status == "deferred":
+            if record.has_expired or not record.is_waiting:
+                answer = record.approval.refuse(late_calls.NO_RESULT_IN_TIME)
+            return partial(self._run, LateResult(open.call, answer), open.call.arguments, open) if answer else None
         if record.result is not None:
             self._finish(open, unknown_outcome(open.call, "was interrupted"))
             return None
-        answer = record.answer or self._answers.get(record.approval.id)
-        refusal = _refusal(record.approval, answer) if record.is_waiting else "it was cancelled."
-        if refusal:
+        if refusal := _refusal(record, answer):
             self._approvals.edit(record.approval.id).answer = answer
             self._finish(open, error_result(open.call, f"The call was not run: {refusal}"))
         if refusal or answer is None:
@@ -134,39 +145,77 @@ class Calls:
             await self._start_in_order(calls)
         else:
             await self._start_together(calls)
+        self._park_waiting()
+
+    def _park_waiting(self) -> None:
+        """In a thread, a call that waits only for others does not hold up the chat. Deeper down, it pauses its work."""
+        blocking = self.open.blocking
+        if not blocking or not self._session.is_of_thread:
+            return
+        parked_for: list[Approval] = []
+        for each in list(blocking.values()):
+            waits_for = self.open.waited_for([each])
+            if waits_for and not any(approval.is_for_owner for approval in waits_for):
+                self.open.park(each)
+                parked_for += waits_for
+                self._say(Message("tool", [late_calls.interim_result(each.call, waits_for)]))
+        if not parked_for:
+            return
+        self._emit(late_calls.waiting_notice(parked_for))
+        for each in list(blocking.values()):
+            if each.status == "queued":
+                self._finish(each, error_result(each.call, late_calls.BEHIND_WAITING))
+        self.open.store()
+        self._session.save_soon()
 
     async def _start_in_order(self, calls: Sequence[KeyedCall]) -> None:
         waiting = iter(calls)
         try:
             for keyed in waiting:
-                if self.open:
-                    self._keep(keyed, "queued")
+                if self.open.blocking:
+                    self.open.keep(keyed, "queued")
                 else:
                     await self._start_together([keyed])
         finally:
             for keyed in waiting:
                 self._finish(keyed, never_began(keyed.call))
+            self.open.store()
 
     async def _start_together(self, calls: Sequence[KeyedCall]) -> None:
         ready: list[Work] = []
+        gated: list[tuple[Tool, KeyedCall]] = []
         for keyed in calls:
             call = keyed.call
             if type(self._tools.get(call.name)) is ToolSpec and call.unparsed is None:
-                self._keep(keyed, "caller")
+                self.open.keep(keyed, "caller")
             elif checked := self._check(keyed):
                 tool, arguments = checked
                 if tool.approval and await tool.needs_approval(arguments):
-                    self._keep(keyed, "asked", [self._new_approval(tool, call)])
+                    gated.append((tool, keyed))
                 else:
                     ready.append(partial(self._run, tool, arguments, keyed))
+        if gated:
+            self._ask(gated)
+        if self.open.blocking:
+            self.open.store()
         if ready:
             # Saved first: after a crash, a call with no result reads as "outcome unknown" instead of never made.
             await self._session.save(sync=False)
             await self._together(ready)
 
-    def _new_approval(self, tool: Tool, call: ToolCall) -> Approval:
-        expires_at = None if tool.expires_in is None else time.time() + tool.expires_in
-        return Approval(call=call, expires_at=expires_at, already_ran=ledger.ran_on_other_branches(self._session))
+    def _ask(self, gated: Sequence[tuple[Tool, KeyedCall]]) -> None:
+        already_ran = ledger.ran_on_other_branches(self._session)
+        # An impatient user asks twice, and a supervisor who then approves both would pay twice.
+        parked = [record for record in self._approvals.with_others() if record.parked_in and record.is_waiting]
+        waiting = {call_digest(record.approval.call) for record in parked}
+        for tool, keyed in gated:
+            call = keyed.call
+            if tool.approver and call_digest(call) in waiting:
+                self._finish(keyed, error_result(call, late_calls.ALREADY_WAITING))
+                continue
+            expires_at = None if tool.expires_in is None else time.time() + tool.expires_in
+            approval = Approval(call=call, expires_at=expires_at, already_ran=already_ran, approver=tool.approver)
+            self.open.keep(keyed, "asked", [approval])
 
     def _check(self, keyed: KeyedCall) -> tuple[Tool, Arguments] | None:
         """The tool and its arguments, or None after telling the model what is wrong with the call."""
@@ -199,11 +248,23 @@ class Calls:
         self._session.save_soon()
 
     async def _run_approved(self, tool: Tool, arguments: Arguments, open: OpenCall, answer: Answer) -> None:
-        work = self._claim_and_run(tool, arguments, open, answer)
-        # A resumable tool guards its own approved calls, and the rest of its work should stop when asked.
-        await (work if tool.resumable else uninterrupted(asyncio.create_task(work)))
+        ctx = self._context(open)
+        work = self._claim_and_run(tool, arguments, open, answer, ctx)
+        if tool.resumable:  # it guards its own approved calls, and the rest of its work should stop when asked
+            await work
+            return
+        task = asyncio.create_task(work)
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if ctx.is_queued:
+                task.cancel()
+            await uninterrupted(asyncio.gather(task, return_exceptions=True))
+            raise
 
-    async def _claim_and_run(self, tool: Tool, arguments: Arguments, open: OpenCall, answer: Answer) -> None:
+    async def _claim_and_run(
+        self, tool: Tool, arguments: Arguments, open: OpenCall, answer: Answer, ctx: ToolContext
+    ) -> None:
         # Claim before running: after a crash we must be able to say "outcome unknown", never run it twice.
         self._approvals.claim(
             answer, unknown_outcome(open.call, "started").content, self._session.reports_of(open.result_id)
@@ -213,20 +274,24 @@ class Calls:
         except BaseException:
             self._approvals.unclaim(answer.id)
             raise
-        result = await self._run(tool, arguments, open, approved=True)
+        try:
+            result = await self._run(tool, arguments, open, approved=ctx)
+        except asyncio.CancelledError:
+            if ctx.is_queued:
+                self._approvals.edit(answer.id).result = None
+            raise
         record = self._approvals.edit(answer.id)
         record.status = Status.CLOSED
         if result:
             record.result = result.content[: ledger.MAX_RESULT]
+        elif ctx.later:
+            record.result = late_calls.interim_result(open.call, [ctx.later.approval]).content
         await self._session.save()
 
-    async def _run(
-        self, tool: Tool, arguments: Arguments, keyed: KeyedCall, *, approved: bool = False
-    ) -> ToolResult | None:
-        """The call's result, once it is recorded. None if the tool paused."""
-        call, request = keyed.call, self._request
+    def _context(self, keyed: KeyedCall) -> ToolContext:
+        request = self._request
         ctx = ToolContext(
-            call,
+            keyed.call,
             keyed.idempotency_key,
             self._session,
             self._emit,
@@ -234,19 +299,36 @@ class Calls:
             hooks=request.hooks,
             result_id=keyed.result_id,
         )
+        ctx.on_defer = partial(self._defer, keyed)
+        return ctx
+
+    def _defer(self, keyed: KeyedCall, approval: Approval) -> None:
+        """At once, since the result may come before the tool has returned, or after this process has died."""
+        self.open.keep(keyed, "deferred", [approval])
+        self.open.store()
+        self._session.save_soon()
+
+    async def _run(
+        self, tool: Tool, arguments: Arguments, keyed: KeyedCall, *, approved: ToolContext | None = None
+    ) -> ToolResult | None:
+        """The call's result, once it is recorded. None if the tool paused. An approved call brings its context."""
+        call = keyed.call
+        ctx = approved or self._context(keyed)
         result = None
         try:
             try:
                 result = to_result(call, await tool.run(arguments, ctx))
             except Paused as paused:
-                self._keep(keyed, "paused", paused.approvals)
+                if not ctx.later:
+                    self.open.keep(keyed, "paused", paused.approvals)
+                    self.open.store()
             except (asyncio.CancelledError, LeaseLostError, LimitError, StoreError):
-                self._finish(
-                    keyed, never_began(call) if ctx.is_queued else unknown_outcome(call, "was cancelled"), tool
-                )
+                if not ctx.later and type(tool) is not LateResult:  # those go on waiting
+                    outcome = never_began(call) if ctx.is_queued else unknown_outcome(call, "was cancelled")
+                    self._finish(keyed, outcome, tool)
                 raise
             except Exception as error:
-                result = from_exception(call, error, consequential=approved or tool.resumable)
+                result = from_exception(call, error, consequential=bool(approved) or tool.resumable)
             if result:
                 self._finish(keyed, result, tool)
             ctx.publish_state()
@@ -256,36 +338,28 @@ class Calls:
             ctx.close()
 
     def _finish(self, keyed: KeyedCall, result: ToolResult, tool: Tool | None = None) -> None:
-        message_id = keyed.result_id
+        call, message_id = keyed.call, keyed.result_id
         if tool and tool.resumable:
             self._session.clear(WORKSPACES[keyed.result_id])
             if result.is_error:  # this result does not report the approved calls inside, so the ledger must
                 message_id = new_id()
-        message = Message("tool", [result], message_id)
+        if call.id in self.open.parked:
+            self.open.close_parked(call.id)
+            self._say(late_calls.outcome_event(call, result, message_id))
+        else:
+            self._say(Message("tool", [result], message_id))
+
+    def _say(self, message: Message) -> None:
         self.record(message)
         self._emit(MessageDone(message))
 
-    def _keep(
-        self, keyed: KeyedCall, status: Literal["asked", "caller", "paused", "queued"], asks: Sequence[Approval] = ()
-    ) -> None:
-        earlier = self.open.get(keyed.call.id)
-        ids = self._session.wait_for(asks, instead_of=earlier.approvals if earlier else ())
-        self.open[keyed.call.id] = OpenCall(keyed.call, keyed.result_id, keyed.idempotency_key, status, ids)
-        self.store_open()
 
-    def _close(self, call_id: str) -> None:
-        open = self.open.pop(call_id, None)
-        if open is None:
-            return
-        self._session.wait_for((), instead_of=open.approvals)
-        if open.status == "asked":
-            self._approvals.edit(open.approvals[0]).status = Status.CLOSED
-        self.store_open()
-
-
-def _refusal(approval: Approval, answer: Answer | None) -> str | None:
-    if approval.expired:
+def _refusal(record: ApprovalRecord, answer: Answer | None) -> str | None:
+    if not record.is_waiting:
+        return "it was cancelled."
+    if record.has_expired or (record.decision and record.decision.is_expiry):
         return "its approval expired."
     if answer is None or answer.approved is True:
         return None
-    return f"the user refused it. Their reason: {answer.reason}" if answer.reason else "the user refused it."
+    refused = "a member of staff refused it." if record.approval.approver else "the user refused it."
+    return f"{refused} Their reason: {answer.reason}" if answer.reason else refused

@@ -98,7 +98,7 @@ def _distinct(given: list[ToolLike]) -> tuple[Any, ...]:
     seen: dict[str, object] = {}
     for each in tools:
         if not isinstance(each, ToolSource):
-            identity = (each.function, each.approval) if type(each) is FunctionTool else each
+            identity = (each.function, each.approval, each.approver) if type(each) is FunctionTool else each
             if seen.setdefault(each.name, identity) != identity:
                 raise UsageError(f"Two different tools are named '{each.name}'. Rename one with tool(..., name=...).")
     return tools

@@ -59,10 +59,10 @@ async def call_directly(
     calls = Calls(session, {tool.name: tool}, request, lambda each: None if type(each) is MessageDone else emit(each))
     branch = session.history.branch
     try:
-        if calls.open:
-            (open,) = calls.open.values()
+        if calls.open.blocking:
+            (open,) = calls.open.blocking.values()
             await calls.settle()
-            was_answered = open.status == "asked" and not calls.open
+            was_answered = open.status == "asked" and not calls.open.blocking
             if was_answered and session.contents.approvals.records[open.approvals[0]].result is None:
                 session.write(_WAS_REFUSED, True)
         elif not branch:
@@ -77,8 +77,8 @@ async def call_directly(
             await calls.start([KeyedCall(call, id, session.read(_KEY) or id)])
     finally:
         usages += calls.usages
-    if calls.approvals:
-        raise Paused(calls.approvals)
+    if calls.open.approvals:
+        raise Paused(calls.open.approvals)
     if kept := session.read(_VALUE):
         return kept[0]
     results = (calls.produced or branch)[-1].tool_results

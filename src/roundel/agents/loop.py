@@ -76,7 +76,7 @@ class Loop:
             raise
         finally:
             session.in_tool_loop = False
-        approvals, pending = [*calls.approvals, *calls.model_approvals], calls.pending
+        approvals, pending = [*calls.open.approvals, *calls.model_approvals], calls.open.callers_calls
         reason: FinishReason = reply.finish_reason
         if approvals or pending:
             reason = "approval" if approvals else "tool_calls"
@@ -97,7 +97,7 @@ class Loop:
             made += 1
             self._count_model_call(made, max_model_calls)
             reply = await self._ask_model()
-            new = [call for call in reply.tool_calls if call.id not in calls.open]
+            new = [call for call in reply.tool_calls if call.id not in calls.open.blocking]
             if not new:
                 break
             message = next(each for each in reversed(session.history.branch) if each.role == "assistant")
@@ -108,10 +108,15 @@ class Loop:
 
     def _needs_model(self, *, first: bool) -> bool:
         calls = self._calls
-        if calls.model_approvals:  # only the model can take the answers, and it pauses again if there are none
-            return first and not (calls.approvals and calls.user_went_on)  # it would give up on our open calls
-        if calls.approvals or calls.pending:
+        hosted = current_run()
+        if hosted and hosted.is_taken_over and not (first and calls.model_has_news):
             return False
+        if calls.model_approvals:  # only the model can take the answers, and it pauses again if there are none
+            return first and not (calls.open.approvals and calls.user_went_on)  # it would give up on our open calls
+        if calls.open.approvals or calls.open.callers_calls:
+            return False
+        if first and calls.model_has_news:
+            return True
         branch = self._session.history.branch
         if not branch:  # an agent may open a conversation, but an answer to nothing opens none
             return not self._request.resume
@@ -210,7 +215,7 @@ class Loop:
             messages = with_background(messages, background)
         if options.tool_choice not in (None, "auto", "none") and not self._may_force_a_tool(messages):
             options = options.replace(tool_choice=None)
-        resume = request.resume if paused else ()
+        resume = request.resume if paused or self._calls.model_has_news else ()
         return Request(repairs.apply(messages), options, resume=resume, hooks=request.hooks, parent=session)
 
     def _first_id(self) -> str | None:

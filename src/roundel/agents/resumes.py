@@ -29,7 +29,7 @@ def note_start(session: Session, answers: Sequence[Answer]) -> None:
 
 
 def note_end(session: Session, answers: Sequence[Answer]) -> None:
-    still_open = {approval.id for approval in session.approvals}
+    still_open = {approval.id for approval in session.open_approvals}
     for answer in answers:
         stretch = stretch_of(session, answer.id)
         if stretch and stretch.until is None and answer.id not in still_open:

@@ -1,13 +1,16 @@
 """A run's questions to a person, and the answers."""
 
 import time
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, field
 
 from roundel._util import new_id
 from roundel.content.messages import ToolCall
 from roundel.errors import UsageError
+
+ApprovalKind: TypeAlias = Literal["approval", "result", "person"]
+"""What is waited for: a person's answer, the result of a deferred call, or somebody to take the thread over."""
 
 
 class Answer(Struct, frozen=True, omit_defaults=True):
@@ -31,7 +34,8 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Why a run paused: a gated `call`, or a question in `message`.
 
     With a `schema` it asks for a value of that shape, and without one for a yes or no. `expires_at` is Unix time.
-    `already_ran` has the approved calls that ran on branches which the conversation has left.
+    `already_ran` has the approved calls that ran on branches which the conversation has left. With an
+    `approver`, a host takes the answer only from somebody else, who has that scope.
     """
 
     id: str = field(default_factory=new_id)
@@ -40,6 +44,13 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     schema: dict[str, Any] | None = None
     expires_at: float | None = None
     already_ran: tuple[EarlierCall, ...] = ()
+    approver: str | None = None
+    kind: ApprovalKind = "approval"
+
+    @property
+    def is_for_owner(self) -> bool:
+        """Whether it is the conversation's own user who answers."""
+        return self.approver is None and self.kind == "approval"
 
     @property
     def expired(self) -> bool:
@@ -63,3 +74,9 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 "Use approve(), refuse(reason), or answer() with True or False."
             )
         return Answer(self.id, value)
+
+
+def check_approver(approver: str | None) -> None:
+    """Raise unless it is None or one scope. A blank one must not pass for "the user decides"."""
+    if approver is not None and not (isinstance(approver, str) and approver.split() == [approver]):
+        raise UsageError(f'approver is one scope, such as "refunds:approve", not {approver!r}.')

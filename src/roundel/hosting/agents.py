@@ -149,6 +149,14 @@ class Directory:
             f"There is no agent named {name!r} (agents: {', '.join([*self.agents, *self._by_name]) or 'none'})."
         )
 
+    def find_stored(self, identity: str) -> Choice:
+        """The agent whose conversations are kept under this name. One that only a selector makes cannot be built."""
+        for mapping in self.mappings if identity not in self.agents else ():
+            target = mapping.target
+            if isinstance(target, Agent) and (target.name or self._unnamed[id(target)]) == identity:
+                return Choice(identity, target)
+        return Choice(identity)
+
     def _check_selection(self, mapping: Mapping, name: str) -> None:
         """A selector may be a catch-all too, but what it returns is not known at start-up."""
         registration = self.agents.get(name)

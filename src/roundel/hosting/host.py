@@ -23,14 +23,17 @@ from roundel.hosting.gate import Gate
 from roundel.hosting.health import health_routes
 from roundel.hosting.media import MediaPolicy
 from roundel.hosting.signals import on_stop_signal
+from roundel.runtime.audit import AuditLog
+from roundel.runtime.decisions import Approvals, Runs
 from roundel.runtime.durable.durable import Durable
 from roundel.runtime.erasure import erase_caller
 from roundel.runtime.export import export_caller
 from roundel.runtime.feedback import FeedbackListing
 from roundel.runtime.feeds import Feeds
+from roundel.runtime.inbox import HostedApproval, Inbox
 from roundel.runtime.lifespan import running
 from roundel.runtime.limits import Limits
-from roundel.runtime.listings import Runs, Threads
+from roundel.runtime.listings import Threads
 from roundel.runtime.runtime import ISOLATION_KEY, Runtime
 from roundel.runtime.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
 from roundel.runtime.threads import Thread
@@ -47,6 +50,7 @@ if TYPE_CHECKING:
     from roundel.knowledge.setup import SearchSettings, Setup
 
 F = TypeVar("F", bound=Callable[..., Any])
+H = TypeVar("H", bound=Callable[[HostedApproval], object])
 OnDisconnect = Literal["cancel", "continue"]
 
 
@@ -65,6 +69,8 @@ class Host:
         media_hosts: The hosts whose URLs a client may pass to a model.
         on_disconnect: Whether a run is cancelled or goes on when its client leaves.
         retention: Delete threads that nobody has written to for this long.
+        stored_claims: The claims that are kept with what waits for others, for the run that then goes on in its
+            owner's name. The rest are not stored, as they may be credentials.
         heartbeat_seconds: How long a stream may be silent.
         drain_seconds: How long a shutdown lets runs go on before it cancels them.
     """
@@ -83,6 +89,7 @@ class Host:
         media_hosts: Collection[str] = (),
         on_disconnect: OnDisconnect = "cancel",
         retention: timedelta | float | None = None,
+        stored_claims: Collection[str] = (),
         heartbeat_seconds: float = 15,
         drain_seconds: float = 20,
     ) -> None:
@@ -106,10 +113,15 @@ class Host:
 
             feeds.relay = Relay(redis, limits.stream_bytes)
         self.runtime = Runtime(self.store, Services([Caller, Request, RequestContext, Scope]), limits, feeds, durable)
+        claims = [stored_claims] if isinstance(stored_claims, str) else stored_claims
+        self.runtime.stored_claims = frozenset([*claims, *(durable.claims if durable else ())])
         self.runtime.prices = Prices(prices)
         self.gate = Gate(self.runtime, auth, authorize, MediaPolicy(media_hosts, self.store), heartbeat_seconds)
         self.threads = Threads(self.runtime)
-        self.runs = Runs(self.runtime)
+        self.inbox = self.runtime.inbox = Inbox(self.runtime, self.gate.directory.find_stored)
+        self.approvals = Approvals(self.runtime, self.inbox)
+        self.runs = Runs(self.runtime, self.inbox)
+        self.audit = AuditLog(self.store)
         self.feedback = FeedbackListing(self.runtime)
         self.usage = UsageReports(self.store)
         self.knowledge_bases: dict[str, KnowledgeBase] = {}
@@ -137,6 +149,7 @@ class Host:
             for embedder in self._embedders:
                 stack.push_async_callback(embedder.aclose)
             stopping = await stack.enter_async_context(lifetime)
+            await stack.enter_async_context(self.inbox.attending())
             with on_stop_signal(stopping.set):
                 yield
 
@@ -197,6 +210,14 @@ class Host:
         """Register the function that says who shares conversations. It runs for each request, with injection."""
         self._register(ISOLATION_KEY, Registration(provider, "scoped", type_name(provider), "isolation key provider"))
         return provider
+
+    def on_approval(self, hook: H) -> H:
+        """Register a function to call when an approval or a request for a person enters the inbox.
+
+        It is called on one worker, and again later if it raises or takes over 30 s, so it may be called twice.
+        """
+        self.inbox.hooks.append(hook)
+        return hook
 
     def override(self, target: type | str | HostedAgent, value: object) -> AbstractContextManager[None]:
         """For tests: inside the block, `value` stands in for a service, or for the agent of that name.

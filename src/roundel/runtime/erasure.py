@@ -14,7 +14,7 @@ from msgspec import Struct, field, json
 
 from roundel._util import new_id, uninterrupted
 from roundel.chat.ambient import HostedRun
-from roundel.content.caller import Caller
+from roundel.content.caller import Caller, names_of
 from roundel.errors import RoundelError, UsageError
 from roundel.middleware.cache_erasure import HostCaches
 from roundel.middleware.cache_key import key_prefix
@@ -185,8 +185,10 @@ async def _erase_caller(runtime: Runtime, caller: Caller) -> int:
     erasure = Erasure(new_id(), owner, is_of_caller=True)
     _stop_stateless_runs(runtime, erasure)
     await _announce(runtime, erasure)
-    await erase_knowledge(runtime.store, caller.tenant or "", caller.user)
-    await runtime.store.unname_usage(caller.tenant or "", caller.user)
+    await erase_knowledge(runtime.store, *names_of(caller))
+    await runtime.store.unname_usage(*names_of(caller))
+    with suppress(UsageError):
+        await runtime.store.unname_audit(*names_of(caller))
     return count
 
 
@@ -205,7 +207,7 @@ async def unname_if_erased(runtime: Runtime, hosted: HostedRun) -> None:
     """For a run that a deletion stopped: it has recorded its last model calls by name, perhaps after the erasure."""
     try:
         if await runtime.store.find_marks(_ERASING, key_prefix(hosted.key.isolation)):
-            await runtime.store.unname_usage(hosted.caller.tenant or "", hosted.caller.user)
+            await runtime.store.unname_usage(*names_of(hosted.caller))
     except RoundelError as error:
         log.error("Run %r lost its thread. If its caller was erased, erase them again: %s", hosted.run_id, error)
 

@@ -1,13 +1,13 @@
 """A queued run: as its thread keeps it, as a job names it, and what the runtime asks of the queue."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from typing import Any, Protocol, Self
 
-from msgspec import Struct, json, to_builtins
+from msgspec import Struct, json, structs, to_builtins
 
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.output import OutputFormat, output_format
-from roundel.content.caller import Caller
+from roundel.content.caller import Caller, StoredCaller
 from roundel.errors import UsageError
 from roundel.runtime.order import Order
 from roundel.sessions.rows import Lease, SessionKey, StoredSession
@@ -29,40 +29,15 @@ class Job(Struct, frozen=True):
 
     @classmethod
     def of(cls, lease: Lease, caller: Caller, claims: Collection[str]) -> Self:
-        kept = {name: value for name, value in caller.claims.items() if name in claims}
-        withheld = [name for name in caller.claims if name not in claims]
-        return cls(
-            lease.token, lease.key, lease.run_id, caller.user, caller.tenant, sorted(caller.scopes), kept, withheld
-        )
+        return cls(lease.token, lease.key, lease.run_id, **structs.asdict(StoredCaller.of(caller, claims)))
 
     @property
     def caller(self) -> Caller:
-        return Caller(self.user, self.tenant, self.scopes, _Claims(self.claims, self.withheld))
+        return StoredCaller(self.user, self.tenant, self.scopes, self.claims, self.withheld).caller
 
     @property
     def lease(self) -> Lease:
         return Lease(self.key, self.run_id, self.token)
-
-
-class _Claims(Mapping[str, Any]):
-    """A withheld claim must not pass for an absent one: `claims.get("org")` would quietly choose another tenant."""
-
-    def __init__(self, kept: dict[str, Any], withheld: list[str]) -> None:
-        self._kept = kept
-        self._withheld = withheld
-
-    def __getitem__(self, name: str) -> Any:
-        if name in self._withheld:
-            raise UsageError(
-                f"A durable run needs the claim '{name}', which is not stored. Add it to Durable(claims=)."
-            )
-        return self._kept[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._kept)
-
-    def __len__(self) -> int:
-        return len(self._kept)
 
 
 class Handover(Struct):

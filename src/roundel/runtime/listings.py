@@ -62,6 +62,7 @@ class RunSummary:
     cost: Decimal | None
     started_at: datetime
     ended_at: datetime | None
+    actor: str | None
 
 
 class Threads:
@@ -89,8 +90,8 @@ class Threads:
                 yield ThreadSummary(each.thread, each.agent, _owner(each), each.title, moment(each.updated_at))
 
 
-class Runs:
-    """`host.runs`."""
+class RunListing:
+    """The part of `host.runs` that only reads."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -116,6 +117,7 @@ class Runs:
                 usage = record.usage or Usage()
                 yield RunSummary(
                     id=record.id,
+                    actor=record.actor,
                     thread=each.key.thread,
                     agent=each.key.agent,
                     owner=_owner(each),
@@ -177,7 +179,7 @@ async def stores_for(runtime: Runtime, where: Filter) -> AsyncIterator[list[Sess
         yield list({id(store): store for store in stores}.values())
 
 
-async def paged(find: Callable[..., Awaitable[tuple[list[T], str | None]]], where: Filter) -> AsyncIterator[T]:
+async def paged(find: Callable[..., Awaitable[tuple[list[T], str | None]]], where: object) -> AsyncIterator[T]:
     """The first page is small, for a reader who wants only the latest."""
     cursor, limit = None, _FIRST_PAGE
     while True:

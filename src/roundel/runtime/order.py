@@ -10,6 +10,9 @@ from roundel.content.approvals import Answer
 from roundel.content.messages import Message
 from roundel.errors import RequestError
 
+STAFF = "staff"
+"""The `via` of a turn that a member of staff takes in the agent's place."""
+
 
 class Unable(Struct, frozen=True, omit_defaults=True):
     """What a run's caller has no way to give. Each is the advice with which a run that waits for it fails."""
@@ -35,7 +38,8 @@ class Order(Struct, omit_defaults=True):
 
     With `after`, the run branches from that position. `state` replaces the thread's, and with `wants_state` the
     thread's is sent to the reader first. `note` is stored with the run, for the endpoint `via`.
-    `is_listed` says whether the thread shows in its owner's listing, and None leaves that as it is.
+    `is_listed` says whether the thread shows in its owner's listing, and None leaves that as it is. `actor` is the
+    user who caused the run, if that is not its caller.
     """
 
     messages: Sequence[Message] = ()
@@ -50,3 +54,4 @@ class Order(Struct, omit_defaults=True):
     is_listed: bool | None = True
     via: str = "code"
     note: Any = None
+    actor: str | None = None

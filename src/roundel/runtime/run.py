@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from msgspec import json, structs
@@ -17,6 +18,7 @@ from roundel.chat.metering import unmetered
 from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.spans import Span
 from roundel.chat.updates import StateChanged, discard
+from roundel.content.caller import StoredCaller, names_of
 from roundel.content.messages import Message
 from roundel.content.usage import usage_by_model
 from roundel.errors import EmptyReplyError, LeaseLostError, LimitError, RequestError, StoreError
@@ -28,11 +30,12 @@ from roundel.runtime.follow import Follower
 from roundel.runtime.guarding import as_queued, with_guarded_data
 from roundel.runtime.handover import HANDOVER, Handover, Queue
 from roundel.runtime.leases import Place, Stop
-from roundel.runtime.order import Order
+from roundel.runtime.order import STAFF, Order
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import saved_end, saved_output
 from roundel.runtime.services import Scope
 from roundel.runtime.tracer import save_trace
+from roundel.runtime.turns import take_thread_turn
 from roundel.runtime.updates import Ended, InputStored, Started, Transcript
 from roundel.runtime.usage import Bill
 from roundel.sessions.branches import branch_from
@@ -131,7 +134,7 @@ class Run:
             order = await with_guarded_data(order, agent.guards, self.hosted)
         self._agent, self._order, self._options, self._output = agent, order, options, (output, retries)
         self._goes_on = self.record is not None
-        if self._queue and self._place.store:
+        if self._queue and self._place.store and order.via != STAFF:
             await self._enqueue(self._queue)
             return
         self.state = State.READY
@@ -229,7 +232,9 @@ class Run:
     def _attach_writer(self) -> None:
         store, caller = self._place.store, self.hosted.caller
         assert store
-        self.session.writer = Writer(store, self.lease, self.session.contents, caller.tenant or "", caller.user)
+        contents = self.session.contents
+        contents.approvals.asker = partial(StoredCaller.of, caller, self._runtime.stored_claims)
+        self.session.writer = Writer(store, self.lease, contents, *names_of(caller))
 
     def _begin_record(self, *, is_queued: bool = False, token: str | None = None) -> None:
         """An id that was used before goes on with that run's record."""
@@ -240,7 +245,7 @@ class Run:
         history.close_entry()
         record = self.record or RunRecord(FORMAT, self.lease.run_id, "", history.next_entry, time.time())
         record.token, record.is_queued = token or self.lease.token, is_queued
-        record.via, record.note = order.via, order.note
+        record.via, record.note, record.actor = order.via, order.note, order.actor
         record.ending = record.ended_at = record.last_entry = None
         contents.run, contents.turn_start, history.run = record, None, record.id
         contents.run_has_changed = True
@@ -312,7 +317,10 @@ class Run:
                 is_judging=False,
                 span=self._spans,
             ):
-                response = await take_turn(agent, request, emit, *self._output)
+                if self._place.store:
+                    response = await take_thread_turn(hosted, agent, order, request, emit, *self._output)
+                else:
+                    response = await take_turn(agent, request, emit, *self._output)
         finally:
             self._task, self.state = None, State.ENDING
             task.uncancel()
@@ -411,6 +419,8 @@ class Run:
             if not (isinstance(error, LeaseLostError) and ending.code == error.code):
                 ending = self._fail(error)
         await bill.settle(writer.unsaved_usage())
+        if session.contents.approvals.has_asked_others and self._runtime.inbox:
+            self._runtime.inbox.wake(self.hosted.caller, self.lease.key.agent)
         if isinstance(self.error, LeaseLostError):
             await unname_if_erased(self._runtime, self.hosted)
         return ending, response

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import json
 
@@ -19,11 +19,22 @@ from roundel.runtime.leases import OpenRuns
 from roundel.runtime.limits import Limits
 from roundel.runtime.lines import Lines
 from roundel.runtime.services import Key, Scope, Services
+from roundel.sessions.inbox import InboxRow
 from roundel.sessions.store import SessionStore
 
 log = logging.getLogger("roundel.hosting")
 
 ISOLATION_KEY: Key = ("isolation key", None)
+
+
+class InboxKeeper(Protocol):
+    """Looks after the approvals that are not for a thread's owner."""
+
+    def wake(self, caller: Caller, agent: str) -> None:
+        """A run of this caller's has put something in the inbox."""
+
+    def carry_out(self, row: InboxRow) -> object:
+        """Start the run that a decided entry leads to."""
 
 
 class Runtime:
@@ -40,6 +51,8 @@ class Runtime:
         self.open_runs = OpenRuns(limits)
         self.in_flight = InFlight(limits)
         self.lines = Lines()
+        self.inbox: InboxKeeper | None = None
+        self.stored_claims: frozenset[str] = frozenset()
         self.prices = Prices()
         self.singletons: Scope | None = None
         self.memory: HostMemory | None = None

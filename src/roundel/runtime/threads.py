@@ -1,49 +1,45 @@
 """Threads and runs, for the application's own code."""
 
 import asyncio
-import contextvars
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any
 
 from typing_extensions import TypeForm
 
 from roundel._util import new_id, uninterrupted
 from roundel.agents.agent import Agent
-from roundel.agents.turn import as_new_turn
 from roundel.chat.ambient import current_run
-from roundel.chat.exchange import Request, Response
+from roundel.chat.exchange import Response
 from roundel.chat.options import ChatOptions
-from roundel.chat.output import Value, respond_typed
+from roundel.chat.output import Value
 from roundel.chat.responder import make_request
-from roundel.chat.updates import Update
 from roundel.content.approvals import Answer, Approval
-from roundel.content.caller import Caller
-from roundel.content.messages import Message, Messages
-from roundel.errors import RequestError, RunError, SessionBusyError, UsageError
+from roundel.content.caller import Caller, names_of
+from roundel.content.messages import Event, Message, Messages
+from roundel.errors import RequestError, UsageError
 from roundel.runtime.access import Access
 from roundel.runtime.agents import Choice
+from roundel.runtime.audit import AuditLog
 from roundel.runtime.export import export_thread
-from roundel.runtime.failures import report
-from roundel.runtime.feed import Feed
 from roundel.runtime.feedback import rate
-from roundel.runtime.follow import Follower
-from roundel.runtime.leases import POLL_SECONDS
-from roundel.runtime.order import Order
-from roundel.runtime.run import Run, State
 from roundel.runtime.runtime import ISOLATION_KEY, Runtime
+from roundel.runtime.services import Key
+from roundel.runtime.staff import as_person, check_staff, go_on_with_decisions
+from roundel.runtime.started import Errand, StartedRun
+from roundel.runtime.take_over import TAKEN_OVER, Action
 from roundel.runtime.traces import Trace, read_trace
-from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
 from roundel.sessions.feedback import Rating
 from roundel.sessions.store import SessionStore
-
-_FOR_ENDPOINTS = (Started, InputStored, FromStore, Transcript, Ended)
 
 
 @dataclass(frozen=True)
 class ThreadContents:
-    """A thread as its owner sees it. `active_run_id` is that of the run that has it now, if one does."""
+    """A thread as its owner sees it. `active_run_id` is that of the run that has it now, if one does.
+
+    `approvals` are for the owner to answer, and `waiting` is what others are to. `taken_over_by` is a name.
+    """
 
     id: str
     title: str
@@ -51,6 +47,8 @@ class ThreadContents:
     state: Any
     approvals: Sequence[Approval]
     active_run_id: str | None
+    waiting: Sequence[Approval] = ()
+    taken_over_by: str | None = None
 
 
 class Thread:
@@ -60,7 +58,7 @@ class Thread:
     applies, so your code must have checked that it may act for `owner`.
     """
 
-    def __init__(self, runtime: Runtime, choice: Choice, id: str, owner: Caller) -> None:
+    def __init__(self, runtime: Runtime, choice: Choice, id: str, owner: Caller, isolation: str | None = None) -> None:
         if not isinstance(owner, Caller):
             raise UsageError(f"A thread's owner is a Caller, not {type(owner).__name__}.")
         _check_id(runtime, "A thread's id", id)
@@ -68,6 +66,7 @@ class Thread:
         self.owner = owner
         self._runtime = runtime
         self._choice = choice
+        self._isolation = isolation  # of a thread that was found in the store
 
     async def run(
         self,
@@ -116,7 +115,52 @@ class Thread:
             await session.load()
         messages = session.history.visible(session.history.branch)
         active_run_id = saved.active.run_id if saved.active else None
-        return ThreadContents(self.id, saved.title, messages, session.state, session.approvals, active_run_id)
+        taken = session.read(TAKEN_OVER)
+        return ThreadContents(
+            id=self.id,
+            title=saved.title,
+            messages=messages,
+            state=session.state,
+            approvals=session.approvals,
+            active_run_id=active_run_id,
+            waiting=session.waiting,
+            taken_over_by=taken.name if taken else None,
+        )
+
+    async def take_over(self, *, by: Caller, name: str | None = None) -> None:
+        """Let a member of staff answer in the agent's place, once the live run has ended. No model is then called.
+
+        `by` needs the scope "roundel:threads:write" in the owner's tenant. The user is told `name`, or else `by.user`.
+        """
+        name = str(by.user) if name is None else name
+        await self._act("take_over", by, name, [Event("taken_over", {"by": name})])
+
+    async def say(self, text: str, *, by: Caller) -> None:
+        """Write to the user, as whoever has taken the thread over."""
+        await self._act("say", by, text, [])
+
+    async def hand_back(self, *, by: Caller) -> None:
+        """Let the agent answer again. It sees what was said meanwhile, and by whom."""
+        await self._act("hand_back", by, "the assistant", [Event("handed_back", {"to": "the assistant"})])
+        async with self.access() as access:
+            await go_on_with_decisions(access, self.id)
+
+    async def _act(self, action: Action, by: Caller, words: str, events: list[Event]) -> None:
+        if not isinstance(words, str) or not words.strip():
+            raise UsageError(f"{action} needs some text, not {words!r}.")
+        await self._refuse_own_thread()
+        async with self.access() as access:
+            await check_staff(access, self.id, action, by)
+
+        async def stand_in(access: Access) -> Agent:
+            person = await as_person(access, action, by, words)
+            tenant, user = names_of(self.owner)
+            log = AuditLog(self._runtime.store)
+            await log.record(action, by=by, tenant=tenant, user=user, agent=self._choice.identity, thread=self.id)
+            return person
+
+        errand = Errand(make_request(events, None, (), None), actor=str(by.user), stand_in=stand_in)
+        await StartedRun[None](self._runtime, self.access, self.id, new_id(), errand).response()
 
     async def rename(self, title: str) -> None:
         """Give the thread a title in place of its first words."""
@@ -149,13 +193,16 @@ class Thread:
     async def access(self, *, builds_agent: bool = False) -> AsyncIterator[Access]:
         """For Roundel: the owner's way to this thread, in a scope of its own."""
         runtime, identity = self._runtime, self._choice.identity
-        needed = [ISOLATION_KEY, (SessionStore, identity)]
+        needed: list[Key] = [(SessionStore, identity)]
+        if self._isolation is None:
+            needed.append(ISOLATION_KEY)
         if builds_agent and not self._choice.instance:
             needed.append((Agent, identity))
         async with runtime.scope_of(self.owner) as scope:
             for key in needed:
                 scope.check_without_request(key, "a run from code")
-            yield await Access.of(runtime, scope, self.owner, self._choice)
+            isolation = self._isolation or await runtime.isolation_key(scope, self.owner)
+            yield Access(runtime, scope, self.owner, self._choice, isolation, {})
 
     async def _refuse_own_thread(self) -> None:
         hosted = current_run()
@@ -177,176 +224,7 @@ class Thread:
         _check_id(self._runtime, "A run's id", run_id)
         request = make_request(messages, options, resume, None)
         self._runtime.limits.check_counts(messages=len(request.messages))
-        return StartedRun(self._runtime, self, run_id, request, output, output_retries)
-
-
-class StartedRun(Generic[Value]):
-    """What `thread.start` returns. The run goes on whether or not anybody holds this."""
-
-    def __init__(
-        self, runtime: Runtime, thread: Thread, id: str, request: Request, output: Any, output_retries: int
-    ) -> None:
-        self.id = id
-        self._runtime = runtime
-        self._thread = thread
-        self._output = output
-        self._run: Run | None = None
-        self._feed: Feed | None = None
-        self._is_under_way = asyncio.Event()
-        self._has_feed = asyncio.Event()
-        self._is_cancelled = False
-        self._error: BaseException | None = None
-        # In an empty context: the run is its owner's, whichever run started it.
-        self._task = asyncio.create_task(self._drive(request, output_retries), context=contextvars.Context())
-        runtime.tasks.add(self._task)
-        self._task.add_done_callback(runtime.tasks.discard)
-
-    async def response(self) -> Response[Value]:
-        """The response, once the run has ended. Raises what made it fail, or `RunError` if that was not here."""
-        ended = await asyncio.shield(self._task)
-        if self._error:
-            raise self._error
-        assert ended
-        ending = ended.ending
-        if ending.status == "cancelled":
-            raise RunError(503, "cancelled", f"Run {self.id!r} was cancelled.")
-        if ending.status == "failed":
-            raise RunError(ending.http_status, ending.code or "", ending.message or "")
-
-        async def saved(_: Request) -> Response[Any]:
-            return ended.response
-
-        return await respond_typed(saved, Request([]), self._output, 0)
-
-    async def updates(self) -> AsyncIterator[Update]:
-        """The run's updates from its first, until it ends. Then raises like `response`. Leaving does not cancel it."""
-        await self._has_feed.wait()
-        feed, seen = self._feed, 0
-        while feed:
-            if not feed.has(seen):
-                raise UsageError("This reader fell behind by more than Limits.stream_bytes. Use response().")
-            updates = feed.read(seen)
-            seen += len(updates)
-            for update in updates:
-                if not isinstance(update, _FOR_ENDPOINTS):
-                    yield update
-            if not updates and feed.closed:
-                break
-            if not updates:
-                await feed.changed()
-        await self.response()
-
-    async def cancel(self) -> None:
-        """Stop the run, on whichever worker it is, and wait until it has ended."""
-        self._is_cancelled = True
-        if self._run and self._run.state is not State.QUEUED:
-            self._run.cancel()
-        elif self._feed and not self._task.done():
-            async with self._thread.access() as access:
-                await access.cancel(self._thread.id, self.id)
-        await asyncio.wait([self._task])
-
-    async def abandon(self) -> None:
-        """For Roundel: whoever waited has left. That cancels only a run of their own, and no durable one."""
-        self._is_cancelled = True
-        if self._run:
-            self._run.reader_left()
-        elif self._feed:
-            self._feed.close()
-        await asyncio.wait([self._task])
-
-    async def until_under_way(self) -> None:
-        """For Roundel: raises what refused the run."""
-        await self._is_under_way.wait()
-        if self._error and not self._feed:
-            raise self._error
-
-    async def _drive(self, request: Request, output_retries: int) -> Ended | None:
-        try:
-            async with self._thread.access(builds_agent=True) as access:
-                return await self._take_turn(access, request, output_retries)
-        except Exception as error:
-            if self._is_under_way.is_set():  # perhaps nobody waits for it any more
-                report(error)
-            self._error = error
-            return None
-        finally:
-            self._is_under_way.set()
-            self._has_feed.set()
-
-    async def _take_turn(self, access: Access, request: Request, output_retries: int) -> Ended | None:
-        """Run as soon as the thread is free, or follow the run with this id if that is the one that has it."""
-        clock = asyncio.get_running_loop().time
-        give_up = clock() + self._runtime.limits.run_seconds
-        with self._runtime.lines.join(access.key(self._thread.id), self.id) as place_in_line:
-            while not self._is_cancelled:
-                if not place_in_line.is_first:
-                    holder = await self._holder(access)
-                else:
-                    try:
-                        return await self._run_here(access, request, output_retries)
-                    except SessionBusyError as busy:
-                        if self._run:
-                            raise
-                        holder = busy.run_id
-                if holder == self.id and await self._is_saved(access):
-                    break
-                if clock() > give_up:
-                    raise SessionBusyError(run_id=holder)
-                with access.reserved_place():  # so that the limits on open runs bound the line too
-                    self._is_under_way.set()
-                    await place_in_line.wait(POLL_SECONDS)
-            else:
-                raise RunError(503, "cancelled", f"Run {self.id!r} was cancelled before it began.")
-        return await self._follow(access)
-
-    async def _holder(self, access: Access) -> str | None:
-        """The id of the run that has the thread, if that may be this one's."""
-        if self._runtime.lines.first(access.key(self._thread.id)) == self.id:
-            saved = await access.read(self._thread.id)
-            return saved.active.run_id if saved and saved.active else None
-        return None
-
-    async def _is_saved(self, access: Access) -> bool:
-        """Until it is, the run with this id may end without a trace, and then this one must take the turn."""
-        saved = await access.read(self._thread.id, self.id)
-        return saved is not None and saved.session.contents.run is not None
-
-    async def _run_here(self, access: Access, request: Request, output_retries: int) -> Ended:
-        async with access.open_run(self._thread.id, self.id) as run:
-            self._run = run
-            if self._is_cancelled:
-                run.cancel()
-            if run.record and not run.record.may_go_on(resumes=bool(request.resume)):
-                await run.replay(run.record)
-            else:
-                order = Order(await _as_input(run, request), request.resume)
-                await run.accept(
-                    await access.agent(), order, request.options, output=self._output, retries=output_retries
-                )
-            self._feed = run.feed
-            self._has_feed.set()
-            run.when_saved(self._is_under_way.set)
-            ended = await run.finish()
-            self._error = run.error
-            return ended
-
-    async def _follow(self, access: Access) -> Ended | None:
-        feed = self._feed = Feed(self._runtime.limits.stream_bytes)
-        self._is_under_way.set()
-        self._has_feed.set()
-        try:
-            return await Follower(self._runtime, await access.shelf(self._thread.id), self.id, feed).follow()
-        finally:
-            feed.close()
-
-
-async def _as_input(run: Run, request: Request) -> Sequence[Message]:
-    """The messages, of which an answered one that is sent again makes a new turn."""
-    session = run.session
-    if await session.contents.has_earlier([message.id for message in request.messages]):
-        await session.load()
-    return as_new_turn(request.replace(session=session)).messages
+        return StartedRun(self._runtime, self.access, self.id, run_id, Errand(request, output, output_retries))
 
 
 def _check_id(runtime: Runtime, what: str, id: str) -> None:

@@ -9,6 +9,7 @@ from decimal import Decimal
 from roundel._util import new_id
 from roundel.chat.ambient import HostedRun
 from roundel.chat.prices import Asked
+from roundel.content.caller import names_of
 from roundel.content.usage import Usage
 from roundel.errors import RoundelError
 from roundel.runtime.runtime import Runtime
@@ -40,7 +41,7 @@ class Bill:
     def add(self, usage: Usage) -> None:
         """Record a call that has been priced."""
         caller = self._caller
-        row = UsageRow(new_id(), time.time(), caller.tenant or "", caller.user, self._agent, self._token, usage)
+        row = UsageRow(new_id(), time.time(), *names_of(caller), self._agent, self._token, usage)
         self.usages.append(usage)
         self._rows.append(row)
         self.keep_sum()

@@ -1,13 +1,15 @@
 """The one home of a conversation's approvals. Whoever waits for one keeps only its id."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from enum import StrEnum
 
 from msgspec import Struct, json
 
 from roundel.content.approvals import Answer, Approval
+from roundel.content.caller import StoredCaller, names_of
 from roundel.sessions.entries import FORMAT
-from roundel.sessions.rows import ALWAYS, Row
+from roundel.sessions.inbox import Decision
+from roundel.sessions.rows import ALWAYS, InboxEntry, Row
 
 
 class Status(StrEnum):
@@ -34,6 +36,9 @@ class ApprovalRecord(Struct, omit_defaults=True):
     It was first asked in the session `owner`, while the conversation ended at the position `asked_at`, and is
     `shown_in` each session that waits for it. `result` is what its call gave, and `reports` has, for each session, the
     id of the message that tells its model of that.
+
+    One that is not for the owner was asked in a run of `asker`. Its `decision` is given to each of their runs until
+    it `is_delivered`. If the chat goes on meanwhile, its call is `parked_in` the session with that path.
     """
 
     version: int
@@ -48,17 +53,44 @@ class ApprovalRecord(Struct, omit_defaults=True):
     result: str | None = None
     reports: dict[str, str] = {}
     order: int = 0
+    asker: StoredCaller | None = None
+    is_guarded: bool = False  # whether its agent had guards, which its decision must then pass
+    decision: Decision | None = None
+    is_delivered: bool = False
+    parked_in: str | None = None
 
     @property
     def is_waiting(self) -> bool:
         return self.status is Status.OPEN or self.status is Status.ANSWERED
 
+    @property
+    def has_expired(self) -> bool:
+        """A decision that came in time counts, however late it is carried out."""
+        return self.decision is None and self.approval.expired
 
-_decode = json.Decoder(ApprovalRecord).decode
+    @property
+    def is_pending(self) -> bool:
+        """Whether a later run may have something to do for it."""
+        return self.status is not Status.CLOSED or (self.decision is not None and not self.is_delivered)
+
+    def outlasts_branch(self, path: Container[int]) -> bool:
+        """Whether its parked call goes on when the thread moves to this path. What has been set going always does."""
+        is_under_way = self.approval.kind == "result" or self.decision is not None
+        return self.is_pending and (is_under_way or self.asked_at in path)
+
+
+decode_record = json.Decoder(ApprovalRecord).decode
 
 
 class Approvals:
-    """The approvals of a conversation and all its children, oldest first."""
+    """The approvals of a conversation and all its children, oldest first.
+
+    In a hosted run, `asker` gives its caller, and `has_asked_others` says that the inbox has something new.
+    """
+
+    asker: Callable[[], StoredCaller] | None = None
+    is_guarded = False
+    has_asked_others = False
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.records: dict[str, ApprovalRecord] = {}
@@ -68,7 +100,7 @@ class Approvals:
 
     def take_in(self, rows: Iterable[Row]) -> None:
         """Add saved records, apart from those that are known already."""
-        saved = {row.name: _decode(row.body) for row in rows if row.body and row.name not in self.changed}
+        saved = {row.name: decode_record(row.body) for row in rows if row.body and row.name not in self.changed}
         records = sorted((saved | self.records).values(), key=lambda record: (record.asked_at, record.order))
         self.records = {record.approval.id: record for record in records}
 
@@ -102,16 +134,30 @@ class Approvals:
         for approval in now:
             known = self.records.get(approval.id)
             if known is None or not known.is_waiting:
-                self.records.pop(approval.id, None)
-                self.records[approval.id] = ApprovalRecord(
-                    FORMAT, approval, Status.OPEN, paths[0], position, order=len(self.records)
-                )
+                self.ask(approval, paths[0], position)
             elif known.status is Status.OPEN and known.approval == approval and set(paths) <= set(known.shown_in):
                 continue
             record = self.edit(approval.id)
             record.approval, record.status, record.answer = approval, Status.OPEN, None
             record.shown_in = list(dict.fromkeys([*record.shown_in, *paths]))
         return ids
+
+    def ask(self, approval: Approval, owner: str, position: int) -> None:
+        """Open an approval, for which no session waits yet."""
+        self.records.pop(approval.id, None)
+        record = ApprovalRecord(FORMAT, approval, Status.OPEN, owner, position, order=len(self.records))
+        if self.asker and not approval.is_for_owner:
+            record.asker, record.is_guarded = self.asker(), self.is_guarded
+            self.has_asked_others = True
+        self.add(record)
+
+    def with_others(self) -> list[ApprovalRecord]:
+        """What is pending with somebody other than the owner."""
+        return [record for record in self.records.values() if not record.approval.is_for_owner and record.is_pending]
+
+    def parked(self) -> set[str]:
+        """The paths of the sessions in which calls are parked."""
+        return {record.parked_in for record in self.records.values() if record.parked_in and record.is_pending}
 
     def claim(self, answer: Answer, result: str, reports: dict[str, str]) -> None:
         """Note that an approved call is about to run. `result` stands until it has given one."""
@@ -123,10 +169,10 @@ class Approvals:
         record = self.edit(id)
         record.status, record.answer, record.result, record.reports = Status.OPEN, None, None, {}
 
-    def close(self, is_gone: Callable[[str], bool]) -> None:
-        """Close the approvals whose owner has gone. They can no longer be answered."""
+    def close(self, is_gone: Callable[[ApprovalRecord], bool]) -> None:
+        """Close the approvals whose work has gone. They can no longer be answered."""
         for id, record in self.records.items():
-            if record.status is not Status.CLOSED and is_gone(record.owner):
+            if record.status is not Status.CLOSED and is_gone(record):
                 self.edit(id).status = Status.CLOSED
 
     def add(self, record: ApprovalRecord) -> None:
@@ -137,6 +183,19 @@ class Approvals:
         del self.records[id]
         self.changed[id] = None
 
+    def inbox_entries(self) -> list[InboxEntry]:
+        """Those of the approvals that are about to be saved."""
+        entries = []
+        for record in map(self.records.get, self.changed):
+            if record and record.asker:
+                approval = record.approval
+                tenant, user = names_of(record.asker)
+                approver, is_open = approval.approver or "", record.status is Status.OPEN
+                entries.append(
+                    InboxEntry(approval.id, approval.kind, approver, tenant, user, approval.expires_at, is_open)
+                )
+        return entries
+
     def seal(self, entry: int) -> list[Row]:
         """The rows that save the changes. A closed approval is read again only together with this entry."""
         changed, self.changed = self.changed, {}
@@ -146,5 +205,5 @@ class Approvals:
         record = self.records.get(id)
         if record is None:
             return Row("approvals", id, entry, None)
-        number = entry if record.status is Status.CLOSED else ALWAYS
+        number = ALWAYS if record.is_pending else entry
         return Row("approvals", id, number, json.encode(record), record.status.value)

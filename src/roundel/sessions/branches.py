@@ -56,7 +56,9 @@ async def copy_branch(source: Session, position: int, target: Session, tells_of:
         target.contents.write(row)
     for record in source.contents.approvals.records.values():
         if record.result is not None and record.asked_at not in path and record.answered_in in tells_of:
-            target.contents.approvals.add(structs.replace(record, status=Status.CLOSED, asked_at=ALWAYS, led_to={}))
+            target.contents.approvals.add(
+                structs.replace(record, status=Status.CLOSED, asked_at=ALWAYS, led_to={}, asker=None, decision=None)
+            )
     messages = map(source.history.at, path)
     target.add(message for message in messages if message.audience != "nobody")
 

@@ -220,7 +220,9 @@ class Contents:
             self._rows.append(self.run.row())
         changes = Changes(self._rows, list(self.usage), listed=self.listed, erases=self.erases)
         self._rows += self.values.seal(history.head, self.turn_start)
-        self._rows += self.approvals.seal(max(history.next_entry - 1, 0))
+        if self.approvals.changed:
+            changes.inbox = self.approvals.inbox_entries()
+            self._rows += self.approvals.seal(max(history.next_entry - 1, 0))
         if self.horizon != self._saved_horizon:
             self._rows += self._old_ids(range(max(self._saved_horizon, history.first_entry), self.horizon))
             changes.horizon = self._saved_horizon = self.horizon

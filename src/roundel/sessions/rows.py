@@ -63,6 +63,18 @@ class UsageRow(Struct, frozen=True):
     usage: Usage
 
 
+class InboxEntry(Struct, frozen=True):
+    """How to find the approval `id`, which somebody other than its `user` is to answer. Times are Unix time."""
+
+    id: str
+    kind: str
+    approver: str
+    tenant: str
+    user: str
+    expires_at: float | None
+    is_open: bool
+
+
 class Changes(Struct):
     """What one save writes. A field that is None stays as it is.
 
@@ -81,6 +93,7 @@ class Changes(Struct):
     user: str = ""
     erases: bool = False
     is_follow_up: bool = False
+    inbox: Sequence[InboxEntry] = ()
 
 
 class StoredSession(Struct):

@@ -51,6 +51,7 @@ class RunRecord(Struct, omit_defaults=True):
     ended_at: float | None = None
     ending: Ending | None = None
     repeats: list[str] = []
+    actor: str | None = None
     usage: Usage | None = None
     """The sum of its model calls so far, over all attempts. None where that is not known, as after a migration."""
     trace: Raw = _NO_TRACE

@@ -1,7 +1,7 @@
 """One conversation: its messages, its shared state, and whatever its agent must remember."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from msgspec import json
@@ -10,7 +10,7 @@ from roundel.content.approvals import Approval
 from roundel.content.messages import Message, Messages, to_messages
 from roundel.content.pairing import results_by_call, unanswered
 from roundel.errors import UsageError
-from roundel.sessions.approvals import Approvals, Status
+from roundel.sessions.approvals import ApprovalRecord, Approvals, Status
 from roundel.sessions.contents import STATE, Contents
 from roundel.sessions.document import read_document, write_document
 from roundel.sessions.entries import START
@@ -130,9 +130,30 @@ class Session:
 
     @property
     def approvals(self) -> Sequence[Approval]:
-        """What the conversation is waiting for."""
+        """What the next run can answer. In a host's thread, that is only what is for the owner."""
+        if not self.contents.approvals.records:
+            return []
+        if self.is_of_thread:
+            return [approval for approval in self.open_approvals if approval.is_for_owner]
+        return self.open_approvals
+
+    @property
+    def open_approvals(self) -> Sequence[Approval]:
+        """What the conversation is waiting for, whoever is to answer."""
         records = self.contents.approvals.waiting_in(self.path)
         return [record.approval for record in records if record.status is Status.OPEN]
+
+    @property
+    def waiting(self) -> Sequence[Approval]:
+        """What the conversation expects from outside: supervisors' decisions, late results, or a person."""
+        return [record.approval for record in self.contents.approvals.with_others() if record.is_waiting]
+
+    @property
+    def is_of_thread(self) -> bool:
+        """Whether its messages are those of a host's thread: it is that thread, or its model."""
+        if self.parent:
+            return self.is_view and self.parent.is_of_thread
+        return self.contents.shelf is not None
 
     def wait_for(self, approvals: Sequence[Approval], instead_of: Iterable[str] = ()) -> list[str]:
         """Add to what the conversation is waiting for, in place of the ids that an earlier call returned."""
@@ -162,12 +183,23 @@ class Session:
         self._forget(self.path + _USERS + prefix)
 
     def drop_work(self) -> None:
-        """Forget the turn in progress, here and in every child. Its approvals can no longer be answered."""
+        """Forget the turn in progress, here and in every child. Its approvals can no longer be answered.
+
+        Parked calls are no longer part of a turn, so they stay, and so does a request for a person.
+        """
         contents, children = self.contents, self.root._children
-        contents.values.drop(lambda name, value: value.lasts is Lasts.TURN and name.startswith(self.path))
-        contents.approvals.close(lambda owner: owner.startswith(self.path))
+        spared = () if self.parent else tuple(contents.approvals.parked())
+
+        def is_dropped(name: str) -> bool:
+            return name.startswith(self.path) and not name.startswith(spared)
+
+        def is_void(record: ApprovalRecord) -> bool:
+            return is_dropped(record.owner) and record.parked_in not in spared and record.approval.kind != "person"
+
+        contents.values.drop(lambda name, value: value.lasts is Lasts.TURN and is_dropped(name))
+        contents.approvals.close(is_void)
         for path, child in list(children.items()):
-            if child._lasts is Lasts.TURN and child is not self and path.startswith(self.path):
+            if child._lasts is Lasts.TURN and child is not self and is_dropped(path):
                 del children[path], contents.children[path]
 
     def branch_from(self, position: int) -> None:
@@ -176,15 +208,24 @@ class Session:
         if position == history.head:
             return
         path = {START, *history.path_to(position)}
-        waiting = self.contents.approvals.waiting_in(self.path)
-        if self.parent or not any(record.asked_at in path for record in waiting):
-            self.drop_work()
+        self._leave_work(path)
         history.checkout(position)
         if history.is_whole and not self.parent:
             self.contents.horizon = 0
         if calls := unanswered(history.branch):  # their results may have arrived after a later user message
             results = results_by_call(message for _, message in history.written())
             self.add(results[call.id] for call in calls if call.id in results)
+
+    def _leave_work(self, path: Container[int]) -> None:
+        """Drop the open work that was begun off this path."""
+        approvals = self.contents.approvals
+        if not self.parent:
+            goes_on = {record.parked_in for record in approvals.records.values() if record.outlasts_branch(path)}
+            for workspace in approvals.parked() - goes_on:
+                self._forget(workspace)
+        in_turn = [record for record in approvals.waiting_in(self.path) if not record.parked_in]
+        if self.parent or not any(record.asked_at in path for record in in_turn):
+            self.drop_work()
 
     def child(self, name: str, *, reported_in: str | None = None) -> "Session":
         """A conversation inside this one, for another agent. It is saved and deleted with it.
@@ -278,7 +319,7 @@ class Session:
 
     def _forget(self, start: str) -> None:
         self.contents.values.drop(lambda name, _: name.startswith(start))
-        self.contents.approvals.close(lambda owner: owner.startswith(start))
+        self.contents.approvals.close(lambda record: record.owner.startswith(start) or record.parked_in == start)
         for path in [path for path in self.contents.children if path.startswith(start)]:
             del self.contents.children[path]
             self.root._children.pop(path, None)

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 from roundel.errors import UsageError
 from roundel.sessions.feedback import FeedbackPage, FeedbackRow, Rating
+from roundel.sessions.inbox import AuditPage, AuditRow, InboxFilter, InboxPage, InboxRow
 from roundel.sessions.rows import (
     BudgetRow,
     Changes,
@@ -173,6 +174,37 @@ class SessionStore(ABC):
 
     async def delete_expired_uploads(self) -> None:
         """Remove the uploads whose time is up."""
+
+    async def find_inbox(self, where: InboxFilter, *, cursor: str | None = None, limit: int = 50) -> InboxPage:
+        """The entries that saves have put in the inbox: last decided first if only those are meant, else last asked."""
+        raise self._lacks("find_inbox")
+
+    async def decide(self, key: SessionKey, id: str, decision: bytes, *, is_expiry: bool, retry_in: float) -> None:
+        """Give an open entry its decision, on disk, and make it due in `retry_in` seconds. Any other stays as it is.
+
+        Only an expiry is taken by an entry that has expired.
+        """
+        raise self._lacks("decide")
+
+    async def claim_due(self, retry_in: float) -> list[InboxRow]:
+        """Some entries that are due, as a new one is. Each is due again after `retry_in`, doubled for each attempt."""
+        raise self._lacks("claim_due")
+
+    async def let_rest(self, key: SessionKey, id: str, *, is_decided: bool) -> None:
+        """An entry's work is done. If it is still open, it is next due when it expires. If it `is_decided`, never."""
+        raise self._lacks("let_rest")
+
+    async def add_audit(self, row: AuditRow) -> None:
+        """Add to the audit log, on disk."""
+        raise self._lacks("add_audit")
+
+    async def find_audit(self, where: Filter, *, cursor: str | None = None, limit: int = 50) -> AuditPage:
+        """The audit log, newest first."""
+        raise self._lacks("find_audit")
+
+    async def unname_audit(self, tenant: str, user: str | None) -> None:
+        """Take out of the audit log whose threads they were: one user's, or with None those of all the tenant's."""
+        raise self._lacks("unname_audit")
 
     def _lacks(self, method: str) -> UsageError:
         return UsageError(f"This needs the store's method {method}, which {type(self).__name__} does not have.")

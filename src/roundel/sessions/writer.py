@@ -81,6 +81,7 @@ def _joined(earlier: Changes | None, changes: Changes) -> Changes:
     if earlier:
         changes.rows = [*earlier.rows, *changes.rows]
         changes.usage = [*earlier.usage, *changes.usage]
+        changes.inbox = list({entry.id: entry for entry in (*earlier.inbox, *changes.inbox)}.values())
         changes.erases |= earlier.erases
         for field in ("title", "horizon", "listed"):
             if getattr(changes, field) is None:

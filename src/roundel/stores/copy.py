@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from roundel.sessions.rows import Row
-from roundel.stores import feedback, search
+from roundel.stores import audit, feedback, inbox, search
 from roundel.stores.spending import forget_totals
 from roundel.stores.sql import SqlStore
 from roundel.stores.statements import BATCH, Statement, Steps, in_turn, marks
@@ -66,6 +66,8 @@ async def copy_sessions(source: SqlStore, target: SqlStore) -> AsyncIterator[Cou
         after = page[-1][0]
         yield counts
     await _copy_feedback(source, target)
+    await _copy_inbox(source, target)
+    await _copy_table(source, target, "roundel_audit", audit.COLUMNS, audit.KEEP_UNNAMED)
     # A name that either side has erased stays erased.
     keep_erased = "(tenant, at, id) DO UPDATE SET user_id = NULL WHERE excluded.user_id IS NULL"
     await _copy_table(source, target, "roundel_usage", USAGE_COLUMNS, keep_erased)
@@ -89,6 +91,14 @@ async def _copy_feedback(source: SqlStore, target: SqlStore) -> None:
         if not rows:
             return
         await target.transact(partial(feedback.write_copies, rows), "erase")
+
+
+async def _copy_inbox(source: SqlStore, target: SqlStore) -> None:
+    """Likewise, since a decision is none."""
+    after: Sequence[Any] = ()
+    while rows := await source.perform(partial(inbox.read_for_copy, after), "read"):
+        await target.transact(partial(inbox.write_copies, rows), "sync")
+        after = rows[-1][:2]
 
 
 async def _copy_table(source: SqlStore, target: SqlStore, table: str, columns: Sequence[str], conflict: str) -> None:
@@ -155,7 +165,8 @@ def _import(blob: str, thread: Sequence[Any], rows: Sequence[Any]) -> Steps[Outc
     writes: list[Statement] = [(f"DELETE FROM roundel_{t} WHERE thread = (SELECT id FROM held)", ()) for t in LAYOUTS]
     writes += search.FORGET
     if deleted:
-        writes.append(("DELETE FROM roundel_feedback WHERE thread = (SELECT id FROM held)", ()))
+        for table in ("feedback", "inbox"):
+            writes.append((f"DELETE FROM roundel_{table} WHERE thread = (SELECT id FROM held)", ()))
     by_origin: dict[Origin, list[Row]] = {}
     for row in rows:
         by_origin.setdefault(Origin(*row[6:]), []).append(Row(*row[:6]))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from roundel.errors import StoreError
 from roundel.sessions.feedback import FeedbackPage, FeedbackRow, Rating
+from roundel.sessions.inbox import AuditPage, AuditRow, InboxFilter, InboxPage, InboxRow
 from roundel.sessions.rows import (
     BudgetRow,
     Changes,
@@ -27,7 +28,19 @@ from roundel.sessions.rows import (
     UsageSum,
 )
 from roundel.sessions.store import SessionStore
-from roundel.stores import corpora, feedback, migrations, reports, search, spending, threads, uploads, usage
+from roundel.stores import (
+    audit,
+    corpora,
+    feedback,
+    inbox,
+    migrations,
+    reports,
+    search,
+    spending,
+    threads,
+    uploads,
+    usage,
+)
 from roundel.stores.statements import BATCH, Chain, Dialect, Mode, Steps, digest, in_turn, marks
 from roundel.stores.terms import terms_of_search
 
@@ -129,7 +142,9 @@ class SqlStore(SessionStore):
         mode: Mode = "sync" if sync else "write"
         if changes.erases:
             mode = "erase"
-        if len(changes.rows) + len(changes.usage) <= BATCH and not threads.removed_entries(changes):
+        if len(changes.rows) + len(changes.usage) + len(changes.inbox) <= BATCH and not threads.removed_entries(
+            changes
+        ):
             await self._perform(mode, threads.save, self.chain, self.dialect.blob, lease, changes, release)
         else:  # one statement takes only so many arguments
             await self._transact(mode, threads.save, in_turn, self.dialect.blob, lease, changes, release)
@@ -199,6 +214,28 @@ class SqlStore(SessionStore):
 
     async def find_budgets(self, tenant: str, seconds: float) -> list[BudgetRow]:
         return await self._perform("read", spending.find_budgets, tenant, seconds)
+
+    async def find_inbox(self, where: InboxFilter, *, cursor: str | None = None, limit: int = 50) -> InboxPage:
+        return await self._perform("read", inbox.find, where, cursor, limit)
+
+    async def decide(self, key: SessionKey, id: str, decision: bytes, *, is_expiry: bool, retry_in: float) -> None:
+        await self._transact("sync", inbox.decide, key, id, decision, is_expiry, retry_in)
+
+    async def claim_due(self, retry_in: float) -> list[InboxRow]:
+        due = await self._perform("read", inbox.find_due)
+        return await self._perform("write", inbox.claim, due, retry_in) if due else []
+
+    async def let_rest(self, key: SessionKey, id: str, *, is_decided: bool) -> None:
+        await self._perform("write", inbox.rest, key, id, is_decided)
+
+    async def add_audit(self, row: AuditRow) -> None:
+        await self._transact("sync", audit.add, row)
+
+    async def find_audit(self, where: Filter, *, cursor: str | None = None, limit: int = 50) -> AuditPage:
+        return await self._scan("read", audit.find, where, cursor, limit)
+
+    async def unname_audit(self, tenant: str, user: str | None) -> None:
+        await self._scan("erase", audit.unname, tenant, user)
 
     async def put_mark(self, mark: Mark, ttl: float | None = None) -> None:
         await self._perform("write" if ttl else "sync", reports.put_mark, mark, ttl)

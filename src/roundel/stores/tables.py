@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from roundel.sessions.rows import Row, Table
-from roundel.stores import feedback, search, usage
+from roundel.stores import audit, feedback, inbox, search, usage
 from roundel.stores.statements import Statement, batches, marks
 
 SCHEMA = (
@@ -87,6 +87,8 @@ SCHEMA = (
         PRIMARY KEY (digest, name))""",
     "CREATE INDEX roundel_uploads_by_owner ON roundel_uploads (isolation)",
     *usage.SCHEMA,
+    *inbox.SCHEMA,
+    *audit.SCHEMA,
     *feedback.SCHEMA,
     *search.SCHEMA,
     """CREATE TABLE roundel_marks (
@@ -115,9 +117,9 @@ LAYOUTS: dict[Table, Layout] = {
     "runs": Layout({"name": "name", "number": "number", "label": "status", "body": "body"}, ("name",)),
     "blobs": Layout({"name": "name", "body": "body"}, ("name",)),
 }
-OF_A_THREAD = (*LAYOUTS, *feedback.TABLES, *search.TABLES)
+OF_A_THREAD = (*LAYOUTS, *inbox.TABLES, *feedback.TABLES, *search.TABLES)
 """The tables whose rows go with their thread."""
-NAMES = [f"roundel_{table}" for table in ("threads", *OF_A_THREAD, "uploads", *usage.TABLES, "marks")]
+NAMES = [f"roundel_{table}" for table in ("threads", *OF_A_THREAD, "uploads", *usage.TABLES, *audit.TABLES, "marks")]
 
 _UNSTORED = {"name": "CAST(r.number AS TEXT)", "number": "0", "label": "''", "after": "-1"}
 

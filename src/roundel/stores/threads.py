@@ -9,7 +9,7 @@ from typing import Any
 
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError
 from roundel.sessions.rows import Changes, Lease, LeaseStatus, Row, SessionKey, StoredSession, Table
-from roundel.stores import feedback, search
+from roundel.stores import feedback, inbox, search
 from roundel.stores.statements import BATCH, Chain, Steps, batches, digest, in_turn, marks
 from roundel.stores.tables import OF_A_THREAD, Origin, row_columns, row_writes
 from roundel.stores.usage import usage_writes
@@ -114,6 +114,8 @@ def save(chain: Chain, blob: str, lease: Lease, changes: Changes, release: bool)
     writes += usage_writes(changes.usage, in_save=True)
     if removed := removed_entries(changes):
         writes += [*search.FORGET, feedback.void_from(min(removed))]
+    if changes.inbox or changes.erases:
+        writes += inbox.writes(changes)
     held = yield from chain((check, [*arguments, digest(lease.key), lease.token]), writes)
     if not held:
         raise LeaseLostError(f"Run {lease.run_id!r} no longer holds thread {lease.key.thread!r}.")

@@ -13,8 +13,9 @@ from roundel.chat.ambient import current_context
 from roundel.chat.options import Offer, ToolSpec
 from roundel.chat.responder import Handler
 from roundel.chat.spans import hiding_all_but, traced
+from roundel.content.approvals import check_approver
 from roundel.errors import UsageError
-from roundel.tools.context import ToolContext
+from roundel.tools.context import Paused, ToolContext
 from roundel.tools.injection import Need, taking_turns
 from roundel.tools.predicates import ask_predicate, check_predicate
 
@@ -33,11 +34,13 @@ class Tool(Offer, ABC):
     """A tool that the agent runs. `@tool` makes one from a function; subclass this for other kinds.
 
     `approval` is True, or a predicate that takes some of the arguments by name, or all of them as `**arguments`.
-    An approval lapses after `expires_in` seconds. A tool may raise `Paused`, and one that does so for gated calls of
-    its own is `resumable`.
+    `approver` is the scope of those who decide in the user's place, and by itself gates every call. An approval lapses
+    after `expires_in` seconds. A tool may raise `Paused`, and one that does so for gated calls of its own is
+    `resumable`.
     """
 
     resumable = False
+    approver: str | None = None
     needs: Sequence[Need] = ()
     instructions: str | None = None  # joined to the agent's while this tool is on offer
     around_model: Handler | None = None  # middleware for the agent's model calls, while this tool is on offer
@@ -48,10 +51,11 @@ class Tool(Offer, ABC):
         spec: ToolSpec,
         *,
         approval: Gate = False,
+        approver: str | None = None,
         expires_in: float | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
-        self._configure(spec.name, approval, expires_in, timeout)
+        self._configure(spec.name, approval, approver, expires_in, timeout)
         if callable(approval):
             check_predicate(spec.name, approval, spec.schema.get("properties", ()))
         self.spec = spec
@@ -60,17 +64,22 @@ class Tool(Offer, ABC):
         self,
         name: str,
         approval: Gate = False,
+        approver: str | None = None,
         expires_in: float | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         if not VALID_NAME.fullmatch(name):
             raise UsageError(f"{name!r} cannot name a tool. Pass name= with 1 to 64 letters, digits, _ or -.")
-        self.approval = approval
+        check_approver(approver)
+        self.approval = approval or approver is not None
+        self.approver = approver
         self.expires_in = expires_in
         self.timeout = timeout
 
     def _own_settings(self) -> "ToolSettings":
-        return ToolSettings(approval=self.approval, expires_in=self.expires_in, timeout=self.timeout)
+        return ToolSettings(
+            approval=self.approval, approver=self.approver, expires_in=self.expires_in, timeout=self.timeout
+        )
 
     @property
     def name(self) -> str:
@@ -100,13 +109,19 @@ class Tool(Offer, ABC):
 
     async def run(self, arguments: Arguments, ctx: ToolContext) -> Any:
         """`invoke`, inside the run's hooks and this tool's time-out."""
-        call_next = _watched(ctx, functools.partial(self.invoke, arguments, ctx))
+        call_next = _watched(ctx, functools.partial(self._result, arguments, ctx))
         with traced("tool", self.name, ctx.call.id) as span:
             if ctx.hooks:
                 call_next = hiding_all_but(span, call_next)
             for hook in reversed(ctx.hooks):
                 call_next = _watched(ctx, functools.partial(hook, ctx, call_next))
             return await self._in_time(call_next, ctx)
+
+    async def _result(self, arguments: Arguments, ctx: ToolContext) -> Any:
+        value = await self.invoke(arguments, ctx)
+        if ctx.later and value is ctx.later:  # no hook may take it for a result
+            raise Paused([ctx.later.approval])
+        return value
 
     async def _in_time(self, call_next: Callable[[], Awaitable[Any]], ctx: ToolContext) -> Any:
         try:
@@ -133,6 +148,7 @@ class ToolSettings(TypedDict, total=False):
     """The keyword arguments of `Tool`."""
 
     approval: Gate
+    approver: str | None
     expires_in: float | None
     timeout: float | None
 

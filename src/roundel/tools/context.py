@@ -1,8 +1,10 @@
 """What a running tool can see and say."""
 
 import asyncio
+import secrets
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -16,14 +18,15 @@ from roundel.chat.shares import Permit, Shares
 from roundel.chat.spans import traced
 from roundel.chat.updates import Custom, Emit, Progress, StateChanged, StepFinished, StepStarted, Update
 from roundel.content.approvals import Answer, Approval
-from roundel.content.caller import Caller
+from roundel.content.caller import WRITE_THREADS, Caller
 from roundel.content.messages import ToolCall
 from roundel.content.usage import Usage
-from roundel.errors import BusyError, RoundelError, ToolError
+from roundel.errors import BusyError, RoundelError, ToolError, UsageError
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
 
 WORKSPACES = Slot("calls", Session, Lasts.TURN)
+DAY = 24 * 3600.0
 
 
 class Paused(RoundelError):
@@ -32,6 +35,14 @@ class Paused(RoundelError):
     def __init__(self, approvals: Sequence[Approval]) -> None:
         super().__init__("The tool is waiting for approval.")
         self.approvals = approvals
+
+
+class Later:
+    """What `ctx.defer` gives, and the tool returns. `id` is for `host.runs.complete`, and cannot be guessed."""
+
+    def __init__(self, approval: Approval) -> None:
+        self.approval = approval
+        self.id = approval.id
 
 
 class ToolContext:
@@ -61,6 +72,8 @@ class ToolContext:
         self.is_queued = False  # while the call waits for its turn, and so has done nothing
         self.deadline: asyncio.Timeout | None = None
         self.thread: Future[Any] | None = None  # a sync tool's, which may outlast the call
+        self.later: Later | None = None
+        self.on_defer: Callable[[Approval], None] | None = None
         self._emit: Emit | None = emit
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
@@ -95,6 +108,45 @@ class ToolContext:
             self._loop.call_soon_threadsafe(self.emit, update)
         elif self._emit:
             self._emit(update)
+
+    def defer(self, message: str, *, expires_in: float | None = DAY) -> Later:
+        """Give this call's result later, through `host.runs.complete`. Return what this returns.
+
+        The model is told `message` now. If no result has come in `expires_in` seconds, it is told that instead.
+        """
+        self._require_thread("defer")
+        if self.later is None:
+            approval = Approval(
+                id=f"later-{int(time.time())}-{secrets.token_hex(16)}",
+                call=self.call,
+                message=message,
+                schema={},
+                expires_at=None if expires_in is None else time.time() + expires_in,
+                kind="result",
+            )
+            self.later = Later(approval)
+            self._on_loop(self.on_defer, approval)
+        return self.later
+
+    def ask_for_person(self, reason: str) -> None:
+        """Put the thread in its tenant's inbox, unless it is there. The agent goes on until somebody takes over."""
+        self._require_thread("ask_for_person")
+        self._on_loop(self._ask_for_person, Approval(message=reason, approver=WRITE_THREADS, kind="person"))
+
+    def _ask_for_person(self, request: Approval) -> None:
+        root = self.session.root
+        if not any(each.kind == "person" for each in root.waiting):
+            root.contents.approvals.ask(request, root.path, root.history.head)
+
+    def _require_thread(self, method: str) -> None:
+        if self.run and self.run.session is not self.session.root:
+            raise UsageError(f"ctx.{method} needs a stored thread, and this call is not part of one.")
+
+    def _on_loop(self, keep: Callable[[Approval], None] | None, approval: Approval) -> None:
+        if threading.get_ident() != self._loop_thread:
+            self._loop.call_soon_threadsafe(self._on_loop, keep, approval)
+        elif keep and self._emit:
+            keep(approval)
 
     def progress(self, message: str, **data: Any) -> None:
         """Tell the user how the call is going."""

@@ -168,7 +168,7 @@ def tool(
     *, name: str | None = None, description: str | None = None, **settings: Unpack[ToolSettings]
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
-    """Give a function a tool's settings: `name`, `description`, `approval`, `expires_in` and `timeout` (120 s).
+    """Give a function a tool's settings: `name`, `description`, `approval`, `approver`, `expires_in` and `timeout`.
 
     A function needs no decorator to be a tool. Its docstring and annotations describe it to the model.
     """

@@ -69,7 +69,9 @@ async def resolve_tools(given: Iterable[Any]) -> dict[str, Tool | ToolSpec]:
 def _is_same(first: object, second: object) -> bool:
     """A method or a closure becomes a new tool each time that it is listed."""
     if type(first) is FunctionTool and type(second) is FunctionTool:
-        return bool(first.function == second.function and first.approval == second.approval)
+        return bool(
+            (first.function, first.approval, first.approver) == (second.function, second.approval, second.approver)
+        )
     return first is second
 
 

@@ -5,13 +5,14 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Container, Iterable
-from typing import Any, NamedTuple, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 from msgspec import json, structs
 from pydantic import ConfigDict, PydanticSchemaGenerationError, PydanticUserError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from roundel.errors import UsageError
+from roundel.tools.context import Later
 from roundel.workflows.values import deep_copy, difference, steady
 
 T = TypeVar("T")
@@ -80,7 +81,10 @@ def codec_for(kind: Any) -> Codec:
 def result_codec(function: Callable[..., Any]) -> Codec:
     """The codec of a function's return annotation. Without one, the result is plain JSON data."""
     kind = getattr(function, "__annotations__", {}).get("return", Any)
-    return codec_for(_evaluated(kind, function.__module__) if type(kind) is str else kind)
+    if type(kind) is str:
+        kind = _evaluated(kind, function.__module__)
+    may_defer = kind is Later or Later in get_args(kind)
+    return codec_for(Any if may_defer else kind)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -23,7 +23,7 @@ from roundel.chat.outcome import outcome_of, raise_if_blocked
 from roundel.chat.output import describe_problems, respond_typed
 from roundel.chat.spans import traced
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
-from roundel.content.approvals import Answer, Approval
+from roundel.content.approvals import Answer, Approval, check_approver
 from roundel.content.messages import Message, Messages, Part, Text, to_messages
 from roundel.content.usage import Usage
 from roundel.errors import EmptyReplyError, OutputError, ToolError, UsageError
@@ -152,31 +152,40 @@ class Flow:
         reply: Message = await self._step(name, digest(name, _said(given)), codec_for(Message), call)
         return reply
 
-    async def confirm(self, message: str, *, expires_in: float | None = None) -> bool:
-        """Pause for a person's yes or no. A question that expires is a no."""
+    async def confirm(self, message: str, *, approver: str | None = None, expires_in: float | None = None) -> bool:
+        """Pause for a yes or no, from the user or from somebody with the scope `approver`. One that expires is a no."""
+        check_approver(approver)
 
         async def call(key: str) -> bool:
-            return self._answer(key, message, None, expires_in).approved is True
+            return self._answer(key, _question(message, None, approver, expires_in)).approved is True
 
         return bool(await self._step("confirm", digest("confirm", message), codec_for(bool), call))
 
-    async def ask(self, message: str, kind: TypeForm[Reply] = str, *, expires_in: float | None = None) -> Reply:  # type: ignore[assignment]
+    async def ask(
+        self,
+        message: str,
+        kind: TypeForm[Reply] = str,  # type: ignore[assignment]
+        *,
+        approver: str | None = None,
+        expires_in: float | None = None,
+    ) -> Reply:
         """Pause for a value from a person, and ask again while it is not a valid `kind`.
 
         Raises `StepRefusedError` if they decline, or the question expires.
         """
+        check_approver(approver)
 
         async def call(key: str) -> Reply:
             adapter: TypeAdapter[Reply] = TypeAdapter(kind)
             schema = adapter.json_schema()
-            answer = self._answer(key, message, schema, expires_in)
+            answer = self._answer(key, _question(message, schema, approver, expires_in))
             if not answer.approved:
                 raise RefusedError(answer.reason or "The question was declined.")
             try:
                 return adapter.validate_json(json.encode(answer.value, enc_hook=to_jsonable_python))
             except ValidationError as error:
                 again = f"{message}\n\nThat answer is not valid: {describe_problems(error)}"
-                raise self._question(key, again, schema, expires_in) from None
+                raise self._pause_for(key, _question(again, schema, approver, expires_in)) from None
 
         value: Reply = await self._step("ask", digest("ask", message), codec_for(kind), call)  # type: ignore[arg-type]
         return value
@@ -311,27 +320,30 @@ class Flow:
 
         return await self._step(tool.name, digest(tool.name, arguments), codec, call, shield)
 
-    def _answer(self, key: str, message: str, schema: dict[str, Any] | None, expires_in: float | None) -> Answer:
+    def _answer(self, key: str, question: Approval) -> Answer:
         """The answer to this step's question. Raises `Paused` until there is one."""
         session = self._workspace(key)
         id = session.read(_QUESTION)
         if id is None:
-            raise self._question(key, message, schema, expires_in)
+            raise self._pause_for(key, question)
         record = session.contents.approvals.edit(id)
-        if record.is_waiting and record.approval.expired:
+        if record.is_waiting and record.has_expired:
             record.answer = record.approval.refuse("The question expired.")
         if record.answer is None:
             raise Paused([record.approval])
         record.status = Status.CLOSED
         return record.answer
 
-    def _question(self, key: str, message: str, schema: dict[str, Any] | None, expires_in: float | None) -> Paused:
-        expires_at = None if expires_in is None else time.time() + expires_in
-        question = Approval(message=redacted(message), schema=schema, expires_at=expires_at)
+    def _pause_for(self, key: str, question: Approval) -> Paused:
         session = self._workspace(key)
         session.wait_for([question])
         session.write(_QUESTION, question.id)
         return Paused([question])
+
+
+def _question(message: str, schema: dict[str, Any] | None, approver: str | None, expires_in: float | None) -> Approval:
+    expires_at = None if expires_in is None else time.time() + expires_in
+    return Approval(message=redacted(message), schema=schema, expires_at=expires_at, approver=approver)
 
 
 def _step_of(request: Request) -> tuple[Session, str]:

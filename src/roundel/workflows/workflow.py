@@ -210,7 +210,7 @@ def _choose_call(session: Session, request: Request) -> _Call:
     # A caller that holds the history itself may have moved to another branch of it.
     if call and (call.last is None or call.last in session.history.on_branch):
         later = _later_input(session, call)
-        is_paused = call.state == "begun" and bool(session.approvals)
+        is_paused = call.state == "begun" and bool(session.open_approvals)
         if not later or (call.state != "finished" and (is_paused or request.resume or not new)):
             return call
         new = [message for message in new if message in later] or later
@@ -231,7 +231,7 @@ def _begin(session: Session, input: Sequence[Message]) -> _Call:
 def _keep_answers(session: Session, given: Sequence[Answer]) -> list[Answer]:
     """Store the answers, since a crash may come before the steps get to them. Returns all that wait to be used."""
     approvals = session.contents.approvals
-    open_ids = {approval.id for approval in session.approvals}
+    open_ids = {approval.id for approval in session.open_approvals}
     for answer in reversed(given):
         if answer.id in open_ids:
             storable = _storable(answer)

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from msgspec import Struct, json
 from starlette.responses import Response
 
+from roundel.content.approvals import Approval
 from roundel.content.messages import Media, Message
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.failures import json_response
@@ -16,6 +17,7 @@ from roundel.hosting.references import References
 from roundel.protocols.agui.messages import Json, write_time
 from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
+from roundel.runtime.take_over import TAKEN_OVER
 from roundel.sessions.pages import Page, Place, last_page, page_at
 from roundel.sessions.rows import Filter
 from roundel.sessions.session import Session
@@ -113,8 +115,15 @@ async def read_thread(visit: Visit, shapes: Shapes) -> Response:
         page = Page(history.visible(history.branch), None)
     else:
         page = await last_page(history, await access.shelf(thread_id), limit)
-    about = {"id": thread_id, "title": saved.title, "activeRunId": saved.active.run_id if saved.active else None}
+    about: Json = {"id": thread_id, "title": saved.title, "activeRunId": saved.active.run_id if saved.active else None}
+    taken = session.read(TAKEN_OVER)
+    about |= {"takenOverBy": taken.name if taken else None, "waiting": list(map(_write_waiting, session.waiting))}
     return json_response(about | shapes.thread(session, shown(page.messages)) | {"earlier": _cursor(page)})
+
+
+def _write_waiting(approval: Approval) -> Json:
+    """Its id is left out, since a late result's would let the owner give that result to the application's webhook."""
+    return {"kind": approval.kind, "toolCallId": approval.call.id if approval.call else None}
 
 
 async def _earlier_page(access: Access, thread_id: str, cursor: str, limit: int) -> Page:

@@ -149,6 +149,8 @@ class EventWriter:
 
     def _on_message(self, update: u.MessageDone, speaker: _Speaker) -> None:
         message = update.message
+        if message.event and speaker is self._agent and not self._legacy:
+            self.show_input([message])
         if speaker.reasoning == reasoning_id(message.id):
             self._close_reasoning(speaker)
         if message.id in speaker.texts:

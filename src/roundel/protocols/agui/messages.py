@@ -174,6 +174,8 @@ def write_event(event: Event) -> Json:
 def write_marks(message: Message) -> Json:
     """The metadata of an assistant's message."""
     marks: Json = {"cutShort": message.cut_short} if message.cut_short else {}
+    if message.metadata and message.metadata.get("byStaff"):
+        marks["byStaff"] = message.author
     if message.citations:
         marks["citations"] = write_citations(message.citations)
     return marks

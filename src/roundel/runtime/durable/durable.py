@@ -51,7 +51,7 @@ class Durable:
             raise UsageError('Durable needs a database URL that begins with "postgresql://" or "sqlite:///".')
         if type(concurrency) is not int or concurrency < 0:
             raise UsageError(f"concurrency is a whole number, 0 or more, not {concurrency!r}.")
-        self.agents, self._claims, self.props = _names(agents), _names(claims), _names(props)
+        self.agents, self.claims, self.props = _names(agents), _names(claims), _names(props)
         self._jobs = Jobs(url, concurrency)
         self._runtime: Runtime | None = None
 
@@ -76,7 +76,7 @@ class Durable:
         """For the runtime: queue a job for a run that has its lease."""
         runtime = self._runtime
         assert runtime
-        job = Job.of(lease, caller, self._claims)
+        job = Job.of(lease, caller, self.claims)
         if job.withheld:  # a worker that cannot find the thread could not even record its failure
             async with runtime.scope_of(job.caller) as scope:
                 await runtime.store_of(scope, job.key.agent)

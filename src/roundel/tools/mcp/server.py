@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, Unpack
 from urllib.parse import urlsplit
 
+from roundel.content.approvals import check_approver
 from roundel.content.caller import Caller
 from roundel.content.messages import Media, Message, Text
 from roundel.errors import ToolError, UsageError, needs_extra
@@ -40,6 +41,7 @@ class McpSettings(TypedDict, total=False):
     exclude: Collection[str]
     prefix: str
     approval: McpGate
+    approver: str | None
     expires_in: float | None
     timeout: float | None
     required: bool
@@ -64,8 +66,9 @@ class McpServer(ToolSource):
     when this object or the event loop goes. One that is lost, or that stops answering, is made again.
 
     `include`, `exclude` and `approval` take the server's own names, or patterns such as "delete_*". `approval` can
-    also be True, or `(name, arguments) -> bool`. Unless the server is `required`, a run goes on when it is down. The
-    model is given the server's `instructions`, and with `resources` two more tools, to list and read those.
+    also be True, or `(name, arguments) -> bool`, and an `approver` decides in the user's place. Unless the server is
+    `required`, a run goes on when it is down. The model is given the server's `instructions`, and with `resources` two
+    more tools, to list and read those.
     """
 
     def __init__(
@@ -78,6 +81,7 @@ class McpServer(ToolSource):
         exclude: Collection[str] = (),
         prefix: str = "",
         approval: McpGate = False,
+        approver: str | None = None,
         expires_in: float | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
         required: bool = True,
@@ -93,7 +97,9 @@ class McpServer(ToolSource):
         self._include = None if include is None else _patterns(include)
         self._exclude = _patterns(exclude)
         self._prefix = prefix
-        self._approval = approval
+        check_approver(approver)
+        self._approval = True if approver and approval is False else approval
+        self._approver = approver
         self._gated = _patterns(approval) if isinstance(approval, Collection) else ()
         self._expires_in = expires_in
         self._timeout = timeout
@@ -269,7 +275,9 @@ class McpServer(ToolSource):
                 log.warning("%s", problem)  # it may only be hidden from this caller
 
     def _settings(self, name: str) -> ToolSettings:
-        return ToolSettings(approval=self._gate(name), expires_in=self._expires_in, timeout=self._timeout)
+        gate = self._gate(name)
+        approver = self._approver if gate else None
+        return ToolSettings(approval=gate, approver=approver, expires_in=self._expires_in, timeout=self._timeout)
 
     def _gate(self, name: str) -> Gate:
         approval = self._approval

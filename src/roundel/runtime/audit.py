@@ -1,0 +1,67 @@
+"""What staff and the application have done with other people's threads. It holds no conversation text."""
+
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from roundel._util import new_id
+from roundel.content.caller import Caller, names_of
+from roundel.runtime.listings import ALL, All, filter_of, moment, paged
+from roundel.sessions.inbox import AuditRow
+from roundel.sessions.store import SessionStore
+
+
+@dataclass(frozen=True)
+class AuditEntry:
+    """One `action`, such as "approve", "refuse", "take_over", "say", "hand_back", "read", "export" or "erase".
+
+    `by` is None if it was the application's own. `user` and `thread` are None once that user has been erased.
+    `subject` is the id of the approval or the run.
+    """
+
+    at: datetime
+    action: str
+    by: Caller | None
+    tenant: str | None
+    user: str | None
+    agent: str | None
+    thread: str | None
+    subject: str | None
+
+
+class AuditLog:
+    """`host.audit`."""
+
+    def __init__(self, store: SessionStore) -> None:
+        self._store = store
+
+    async def list(
+        self, *, tenant: str | All | None = ALL, user: str | All = ALL, thread: str | All = ALL
+    ) -> AsyncIterator[AuditEntry]:
+        """What was done in a tenant, or with one user's or one thread's data, newest first."""
+        async for row in paged(self._store.find_audit, filter_of(tenant, user=user, thread=thread)):
+            yield audit_entry(row)
+
+    async def record(
+        self,
+        action: str,
+        *,
+        by: Caller | None,
+        tenant: str | None,
+        user: str | None = None,
+        agent: str | None = None,
+        thread: str | None = None,
+        subject: str | None = None,
+        at: float | None = None,
+    ) -> None:
+        """Add an entry. With `at` and a `subject`, giving it again adds nothing."""
+        id = f"{action}/{subject}" if at and subject else new_id()
+        actor_tenant, actor = names_of(by) if by else (None, None)
+        row = AuditRow(tenant or "", at or time.time(), id, action, actor, actor_tenant, user, agent, thread, subject)
+        await self._store.add_audit(row)
+
+
+def audit_entry(row: AuditRow) -> AuditEntry:
+    by = None if row.actor is None else Caller(row.actor, row.actor_tenant or None)
+    return AuditEntry(moment(row.at), row.action, by, row.tenant or None, row.user, row.agent, row.thread, row.subject)
