@@ -154,7 +154,7 @@ async def _storable(inbox: Inbox, row: InboxRow, answer: Answer) -> Answer:
     if decode_record(row.body).is_guarded:
         async with inbox.thread_of(row).access(builds_agent=True) as access:
             for guard in (await access.agent()).guards:
-                said = guard.admit_data(said, None)
+                said = await guard.admit_data(said, None)
     return structs.replace(answer, reason=said[0], value=said[1])
 
 

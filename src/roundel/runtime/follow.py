@@ -4,9 +4,11 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
+from msgspec import Raw
+
 from roundel.chat.announcer import spell_out
 from roundel.chat.exchange import Response
-from roundel.chat.updates import MessageDone, StateChanged, TextDelta, Update
+from roundel.chat.updates import MessageDone, TextDelta, Update
 from roundel.content.messages import Message
 from roundel.errors import RequestError
 from roundel.runtime.failures import failed
@@ -15,9 +17,10 @@ from roundel.runtime.handover import HANDOVER
 from roundel.runtime.leases import POLL_SECONDS
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import SavedThread, read_thread, saved_end, saved_input, saved_output
-from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
+from roundel.runtime.updates import Ended, FromStore, InputStored, Started, StoredState, Transcript
 from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Lease
+from roundel.sessions.state import EMPTY
 
 if TYPE_CHECKING:
     from roundel.runtime.relay import Relay
@@ -152,8 +155,8 @@ class Follower:
         session, record = saved.session, saved.session.contents.run
         if record is None:
             raise RequestError(500, "run_interrupted", "The run ended before it had saved anything.")
-        if session.state != {}:
-            self._feed.emit(StateChanged(session.state))
+        if session.state_json != EMPTY:
+            self._feed.emit(StoredState(Raw(session.state_json)))
         self._pass_on(await saved_end(session, record))
 
     def _announce(self, message: Message) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from msgspec import structs
+from msgspec import Raw, json, structs
 
 from roundel.chat.ambient import HostedRun, within
 from roundel.chat.exchange import Request
@@ -15,11 +15,11 @@ from roundel.runtime.usage import Bill
 
 async def with_guarded_data(order: Order, guards: Sequence[BaseGuard], hosted: HostedRun) -> Order:
     """The order, with its guards' changes to what the agent's middleware never sees."""
-    data = [order.state, order.context, order.note]
+    data = [json.decode(order.state), order.context, order.note]
     with within(run=hosted):
         for guard in guards:
             data = await guard.admit_data(data, hosted.session)
-    return structs.replace(order, state=data[0], context=data[1], note=data[2])
+    return structs.replace(order, state=Raw(json.encode(data[0])), context=data[1], note=data[2])
 
 
 async def as_queued(

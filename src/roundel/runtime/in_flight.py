@@ -119,6 +119,10 @@ class CountedShelf(Shelf):
         if self.hold and self.hold.may_refuse:
             self.hold.take(sum([len(row.body or b"") for row in rows]))
 
+    async def read_large(self, row: Row) -> Row:
+        async with self._large_read():
+            return await super().read_large(row)
+
     async def read_blobs(self, names: Collection[str]) -> dict[str, bytes]:
         async with self._large_read():
             return await super().read_blobs(names)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from roundel.chat.exchange import Response
 from roundel.content.approvals import Answer
 from roundel.content.messages import Message
 from roundel.errors import RequestError
 
+NO_STATE = Raw(b"null")
 STAFF = "staff"
 """The `via` of a turn that a member of staff takes in the agent's place."""
 
@@ -48,10 +49,14 @@ class Order(Struct, omit_defaults=True):
     context: list[dict[str, str]] = []
     props: Any = None
     after: int | None = None
-    state: Any = None
+    state: Raw = NO_STATE
     wants_state: bool = False
     unable: Unable = Unable()
     is_listed: bool | None = True
     via: str = "code"
     note: Any = None
     actor: str | None = None
+
+    @property
+    def state_json(self) -> bytes | None:
+        return None if self.state == NO_STATE else bytes(self.state)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from msgspec import json, structs
+from msgspec import Raw, structs
 
 from roundel.agents.agent import Agent
 from roundel.agents.turn import take_turn
@@ -17,7 +17,7 @@ from roundel.chat.exchange import Request, Response
 from roundel.chat.metering import unmetered
 from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.spans import Span
-from roundel.chat.updates import StateChanged, discard
+from roundel.chat.updates import discard
 from roundel.content.caller import StoredCaller, names_of
 from roundel.content.messages import Message
 from roundel.content.usage import usage_by_model
@@ -30,18 +30,19 @@ from roundel.runtime.follow import Follower
 from roundel.runtime.guarding import as_queued, with_guarded_data
 from roundel.runtime.handover import HANDOVER, Handover, Queue
 from roundel.runtime.leases import Place, Stop
-from roundel.runtime.order import STAFF, Order
+from roundel.runtime.order import NO_STATE, STAFF, Order
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import saved_end, saved_output
 from roundel.runtime.services import Scope
 from roundel.runtime.tracer import save_trace
 from roundel.runtime.turns import take_thread_turn
-from roundel.runtime.updates import Ended, InputStored, Started, Transcript
+from roundel.runtime.updates import Ended, InputStored, Started, StoredState, Transcript
 from roundel.runtime.usage import Bill
 from roundel.sessions.branches import branch_from
 from roundel.sessions.entries import FORMAT
 from roundel.sessions.runs import Ending, RunRecord
 from roundel.sessions.session import Session
+from roundel.sessions.state import EMPTY, is_same
 from roundel.sessions.store import SessionStore
 from roundel.sessions.stored import keep_aside
 from roundel.sessions.writer import Writer
@@ -165,7 +166,7 @@ class Run:
         assert self.record
         self._order, self._options = handover.order, handover.options
         if self.record.output_from is not None:  # an earlier attempt stored the input, and applied the rest
-            self._order = structs.replace(handover.order, messages=(), after=None, state=None)
+            self._order = structs.replace(handover.order, messages=(), after=None, state=NO_STATE)
         handover.attempts += 1
         self._handover = handover
         self.session.write(HANDOVER, handover)
@@ -182,8 +183,8 @@ class Run:
         await self._place.release_lease()  # before a reader can see the ending
         self.feed.emit(Started(record.id, record.via, record.note))
         Announcer(self.feed.emit).announce(ended.response.messages)
-        if session.state != {}:
-            self.feed.emit(StateChanged(session.state))
+        if session.state_json != EMPTY:
+            self.feed.emit(StoredState(Raw(session.state_json)))
         self.feed.emit(ended)
         self.state, self._ended = State.ENDED, ended
 
@@ -337,16 +338,18 @@ class Run:
 
     async def _prepare(self, session: Session) -> None:
         """Move to the order's branch, and settle whose state counts."""
-        order, state = self._order, self._order.state
+        order = self._order
+        given = order.state_json
+        is_echo = given is not None and is_same(given, session.state_json)
         if order.after is not None:
-            if state is not None and state == session.state:  # the client only echoes the branch that it leaves
-                state = None
             await branch_from(session, order.after)
-        if state is not None:
-            session.state = state
-            session.changed_state()
-        elif (order.wants_state and session.state != {}) or (order.state is not None and session.state != order.state):
-            self.feed.emit(StateChanged(json.decode(session.state_json)))
+        if given is not None and not is_echo:
+            session.contents.replace_state(given)
+        elif given is not None and order.after is not None:  # the client has the state of the branch that it leaves
+            if not is_same(given, session.state_json):
+                self.feed.emit(StoredState(Raw(session.state_json)))
+        elif order.wants_state and session.state_json != EMPTY:
+            self.feed.emit(StoredState(Raw(session.state_json)))
         session.on_input = self._on_input
         if session.writer:
             first_save = session.writer.start(sync=False)

@@ -7,11 +7,13 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
+from msgspec import json
+
 from roundel.agents.agent import Agent
 from roundel.agents.turn import as_new_turn
 from roundel.chat.exchange import Request, Response
 from roundel.chat.output import Value, respond_typed
-from roundel.chat.updates import Update
+from roundel.chat.updates import StateChanged, Update
 from roundel.content.messages import Message
 from roundel.errors import RunError, SessionBusyError, UsageError
 from roundel.runtime.access import Access
@@ -22,7 +24,7 @@ from roundel.runtime.leases import POLL_SECONDS
 from roundel.runtime.order import STAFF, Order
 from roundel.runtime.run import Run, State
 from roundel.runtime.runtime import Runtime
-from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
+from roundel.runtime.updates import Ended, FromStore, InputStored, Started, StoredState, Transcript
 
 _FOR_ENDPOINTS = (Started, InputStored, FromStore, Transcript, Ended)
 
@@ -92,7 +94,9 @@ class StartedRun(Generic[Value]):
             updates = feed.read(seen)
             seen += len(updates)
             for update in updates:
-                if not isinstance(update, _FOR_ENDPOINTS):
+                if type(update) is StoredState:
+                    yield StateChanged(json.decode(update.data))
+                elif not isinstance(update, _FOR_ENDPOINTS):
                     yield update
             if not updates and feed.closed:
                 break

@@ -36,6 +36,12 @@ class FromStore(Update):
     is_midway: bool
 
 
+class StoredState(Update):
+    """The thread's state, as its JSON."""
+
+    data: Raw
+
+
 class Transcript(Update):
     """The thread's messages as people see them. They replace whatever the reader has."""
 
@@ -60,7 +66,7 @@ class _Packed(Struct, array_like=True):
 
 _KINDS: dict[str, type[Update]] = {
     kind.__name__: kind
-    for kind in (*vars(updates).values(), Started, InputStored, FromStore, Transcript, Ended)
+    for kind in (*vars(updates).values(), Started, InputStored, FromStore, StoredState, Transcript, Ended)
     if isinstance(kind, type) and issubclass(kind, Update)
 }
 _decode_packed = json.Decoder(list[_Packed]).decode

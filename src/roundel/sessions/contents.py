@@ -11,6 +11,7 @@ from roundel.sessions.entries import START, encode_entry, join_blobs, result_tex
 from roundel.sessions.history import History
 from roundel.sessions.rows import Changes, Row, SessionKey, StoredSession, Table, UsageRow
 from roundel.sessions.runs import RunRecord
+from roundel.sessions.state import EMPTY
 from roundel.sessions.store import SessionStore
 from roundel.sessions.values import PAST, Lasts, Values
 
@@ -36,6 +37,15 @@ class Shelf:
 
     def count(self, rows: Iterable[Row]) -> None:
         """Called with the rows that were read, before they are decoded. It may raise to refuse them."""
+
+    async def read_large(self, row: Row) -> Row:
+        """A row whose body the store has left out."""
+        names = None if row.table == "messages" else [row.name]
+        rows = await self.store.read(self.key, row.table, numbers=_only(row.number), names=names)
+        if not rows:
+            raise self.gone()
+        self.count(rows)
+        return rows[0]
 
     async def read_blobs(self, names: Collection[str]) -> dict[str, bytes]:
         """Those of the blobs that exist."""
@@ -116,7 +126,7 @@ class Contents:
         if not stored.rows:
             return cls(History([]), Values(), Approvals(), shelf)
         shelf.count(stored.rows)
-        tables = by_table(stored.rows)
+        tables = by_table([await shelf.read_large(row) if row.body is None else row for row in stored.rows])
         history = await shelf.decode_history(tables["messages"], stored.horizon)
         contents = cls(history, Values(tables["values"]), Approvals(tables["approvals"]), shelf)
         contents.title = stored.title
@@ -155,7 +165,7 @@ class Contents:
     @property
     def state(self) -> Any:
         if self._state is _UNREAD:
-            self._state = json.decode(self.values.get(STATE) or b"{}")
+            self._state = json.decode(self.values.get(STATE) or EMPTY)
         return self._state
 
     @state.setter
@@ -171,10 +181,15 @@ class Contents:
         except (TypeError, ValueError, RecursionError) as error:
             self.forget_state()
             raise UsageError(f"The shared state must be JSON, so the last change was undone: {error}") from error
-        if encoded == (self.values.get(STATE) or b"{}"):
+        if encoded == (self.values.get(STATE) or EMPTY):
             return None
         self.values.put(STATE, encoded, Lasts.BRANCH)
         return encoded
+
+    def replace_state(self, data: bytes) -> None:
+        """Make this JSON the state, without parsing it."""
+        self.forget_state()
+        self.values.put(STATE, data, Lasts.BRANCH)
 
     def forget_state(self) -> None:
         """Read `state` from its value again."""

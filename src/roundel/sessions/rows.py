@@ -18,6 +18,8 @@ UsageField: TypeAlias = Literal["tenant", "user", "agent", "provider", "model", 
 ALWAYS = 2**31 - 1
 """The number of a row that every run needs, wherever its thread's horizon is."""
 
+LARGE_ROW = 256 << 10
+
 
 class SessionKey(NamedTuple):
     """Names one conversation. A store keeps the three fields apart: joined, two keys could collide."""
@@ -100,7 +102,8 @@ class StoredSession(Struct):
     """A conversation as a run needs it, and the lease that is held on it now.
 
     `rows` are its messages, values and approvals whose number is `horizon` or more, and the run that was asked for.
-    `title` is the one that was last saved, and `given_title` the one from `rename`.
+    `title` is the one that was last saved, and `given_title` the one from `rename`. A store may leave out the body
+    of a row of messages, or of the value "state", that has over `LARGE_ROW` bytes. The host reads it if it has room.
     """
 
     rows: list[Row]

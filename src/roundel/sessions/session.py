@@ -17,6 +17,7 @@ from roundel.sessions.entries import START
 from roundel.sessions.history import History
 from roundel.sessions.recent import RecentMessages
 from roundel.sessions.rows import StoredSession
+from roundel.sessions.state import EMPTY
 from roundel.sessions.turn import Stage, Turn
 from roundel.sessions.values import Lasts, Slot, Values
 from roundel.sessions.writer import Writer
@@ -122,7 +123,7 @@ class Session:
     @property
     def state_json(self) -> bytes:
         """The state as JSON, for a reader who would only encode it again."""
-        return self.changed_state() or self.contents.values.get(STATE) or b"{}"
+        return self.changed_state() or self.contents.values.get(STATE) or EMPTY
 
     def changed_state(self) -> bytes | None:
         """Take in changes to `state`, and return its JSON if there were any."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError
-from roundel.sessions.rows import Changes, Lease, LeaseStatus, Row, SessionKey, StoredSession, Table
+from roundel.sessions.rows import LARGE_ROW, Changes, Lease, LeaseStatus, Row, SessionKey, StoredSession, Table
 from roundel.stores import feedback, inbox, search
 from roundel.stores.statements import BATCH, Chain, Steps, batches, digest, in_turn, marks
 from roundel.stores.tables import OF_A_THREAD, Origin, row_columns, row_writes
@@ -23,17 +23,17 @@ NAMELESS = (
 )
 
 
-def _from_horizon(table: Table) -> str:
-    return (
-        f"SELECT {row_columns(table)} FROM t CROSS JOIN roundel_{table} r WHERE r.thread = t.id AND r.number >= horizon"
-    )
+def _from_horizon(table: Table, may_be_left_out: str = "false") -> str:
+    body = f"CASE WHEN {may_be_left_out} AND length(r.body) > {LARGE_ROW} THEN NULL ELSE r.body END"
+    columns = row_columns(table).replace("r.body", body)
+    return f"SELECT {columns} FROM t CROSS JOIN roundel_{table} r WHERE r.thread = t.id AND r.number >= horizon"
 
 
 # One statement, so that the lease and the rows are of the same moment.
 _SESSION = " UNION ALL ".join(
     [
-        f"WITH t AS (SELECT * FROM roundel_threads WHERE digest = ? AND {EXISTS}) {_from_horizon('messages')}",
-        _from_horizon("values"),
+        f"WITH t AS (SELECT * FROM roundel_threads WHERE digest = ? AND {EXISTS}) {_from_horizon('messages', 'true')}",
+        _from_horizon("values", "r.name = 'state'"),
         _from_horizon("approvals"),
         f"SELECT {row_columns('runs')} FROM t CROSS JOIN roundel_runs r WHERE r.thread = t.id AND r.name = ?",
         "SELECT 'thread', title, horizon, NULL, given_title, 0 FROM t",

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from msgspec import json
+from msgspec import Raw, json
 
 from roundel.chat import updates as u
 from roundel.chat.announcer import Announcer
@@ -79,6 +79,11 @@ class EventWriter:
                 self._event({"type": "TEXT_MESSAGE_END", "messageId": message.id})
             else:
                 Announcer(self.emit).announce([message])
+
+    def show_state(self, data: Raw) -> None:
+        """Replace the client's state with this JSON, which is parsed only if a change must be made a patch of it."""
+        self._state = data
+        self._event({"type": "STATE_SNAPSHOT", "snapshot": data})
 
     def close_all(self) -> None:
         """Close whatever is open."""
@@ -168,6 +173,8 @@ class EventWriter:
 
     def _on_state(self, update: u.StateChanged, speaker: _Speaker) -> None:
         before, self._state = self._state, update.state
+        if type(before) is Raw:
+            before = json.decode(before)
         patch = None if before is _UNSENT else state_patch(before, update.state)
         if patch is None:
             self._event({"type": "STATE_SNAPSHOT", "snapshot": update.state})

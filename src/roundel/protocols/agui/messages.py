@@ -83,7 +83,7 @@ class RunInput(Struct, rename="camel", omit_defaults=True):
     messages: list[InputMessage]
     protocol_version: str | None = None
     parent_run_id: str | None = None
-    state: Any = None
+    state: Raw = Raw(b"null")
     tools: list[InputTool] | None = None
     context: list[ContextEntry] | None = None
     forwarded_props: Any = None

@@ -50,6 +50,8 @@ async def test_thread_is_read_after_a_restart_without_a_model(tmp_path):
         "state": {"n": 1},
         "interrupts": paused.interrupts,
         "activeRunId": None,
+        "takenOverBy": None,
+        "waiting": [],
         "earlier": None,
     }
     assert after.model.requests == []

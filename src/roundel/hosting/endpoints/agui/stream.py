@@ -6,7 +6,7 @@ from typing import Any
 from roundel.chat.updates import CallDelta, CallStarted, MessageDone, ReasoningDelta, TextDelta, Update
 from roundel.protocols.agui.events import EventWriter
 from roundel.protocols.agui.messages import Json
-from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
+from roundel.runtime.updates import Ended, FromStore, InputStored, Started, StoredState, Transcript
 
 VIA = "ag-ui"
 _OF_MESSAGES = (TextDelta, ReasoningDelta, CallStarted, CallDelta, MessageDone)
@@ -65,6 +65,8 @@ class EventStream:
         elif type(update) is Ended:
             writer.end(update.ending, update.response.approvals)
             self._writer, self._by_transcripts = None, False
+        elif type(update) is StoredState:
+            writer.show_state(update.data)
         elif type(update) is Transcript:
             writer.snapshot(update.messages, self._notes)
         elif type(update) is InputStored:
