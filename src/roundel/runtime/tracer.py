@@ -52,7 +52,7 @@ def save_trace(root: Span, session: Session, record: RunRecord, given: Sequence[
 
 
 def as_for_model(history: History) -> list[Message]:
-    """What a trace's slices are of: the branch in the order of a prompt, so that most prompts are one slice."""
+    """What a trace's slices are of: the branch in the order of a prompt, so that a prompt is only a few."""
     return paired(for_model(history.branch))
 
 
@@ -70,7 +70,6 @@ class _Writer:
         self._session = session
         self._given = given
         self._kept = set(session.read(_KEPT) or ())
-        self._thread = as_for_model(session.history)
         self._names: dict[int, str] = {}  # by the `id()` of what the spans hold: messages, options and lists of tools
         self._has_asked = False
 
@@ -131,8 +130,8 @@ class _Writer:
             prompt.is_exact = prompt.settings is not None
         if tools := options.tools:
             prompt.tools = self._names.get(id(tools)) or self._name(tools, _specs(tools), may_keep=True)
-        if messages == self._thread[: len(messages)]:
-            prompt.pieces = [(0, len(messages))]
+        if messages == self._session.history.branch[: len(messages)]:
+            prompt.leading = len(messages)
             return prompt
         for message in messages:
             self._add_message(prompt, message, may_keep=may_keep)
@@ -140,6 +139,10 @@ class _Writer:
         while len(prompt.pieces) > _PIECES_IN_TEXT:
             prompt.pieces[:_PIECES_IN_TEXT] = [self._keep(_encode(prompt.pieces[:_PIECES_IN_TEXT]), may_keep=True)]
         return prompt
+
+    @cached_property
+    def _thread(self) -> list[Message]:
+        return as_for_model(self._session.history)
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -168,7 +171,7 @@ class _Writer:
 
     def _keep(self, text: bytes, *, may_keep: bool) -> str | None:
         """The text's name, unless it is new and may not be kept."""
-        name = hashlib.sha256(text).hexdigest()[:24]
+        name = hashlib.blake2s(text, digest_size=12).hexdigest()
         if name not in self._kept and name not in self.used:
             if not may_keep:
                 return None

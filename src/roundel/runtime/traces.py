@@ -177,7 +177,7 @@ class _Reader:
         settings = json.decode(self._texts.get(stored.settings or "", b"{}"))
         options = {name: value for name, value in settings.items() if value is not None and value != []}
         tools = json.decode(self._texts.get(stored.tools or "", b"[]"), type=list[ToolSpec])
-        messages = self._messages(stored.pieces)
+        messages = self._history.branch[: stored.leading] + self._messages(stored.pieces)
         is_exact = stored.is_exact and bool(settings) and _WITHHELD not in messages
         return Prompt(options.pop("instructions", None), messages, tools, options, is_exact)
 

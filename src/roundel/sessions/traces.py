@@ -22,11 +22,12 @@ or a message that was withheld."""
 
 
 class StoredPrompt(Struct, omit_defaults=True, gc=False):
-    """`settings` and `tools` name texts."""
+    """Its messages are the branch's `leading` ones, or its `pieces`. `settings` and `tools` name texts."""
 
     pieces: list[Piece]
     settings: str | None
     tools: str | None = None
+    leading: int = 0
     is_exact: bool = True
 
 
