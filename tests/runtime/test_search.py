@@ -151,3 +151,11 @@ async def test_a_copy_is_searched_as_it_is_now(tmp_path):
             await found(host, word)
             [_ async for _ in copy_sessions(source, target)]
             assert len((await target.find_sessions(Filter(tenant="acme", search=word))).sessions) == 1
+
+
+async def test_very_long_messages_are_indexed_in_several_rows_and_up_to_the_limit():
+    async with running(Desk().agent) as host:
+        for turn in "abc":
+            await host.thread("desk", "t", owner=ADA).run(" ".join(f"{turn}{number}" for number in range(10_000)))
+        assert await found(host, "a1 b8000 c8000") == ["t"]
+        assert await found(host, "c9999") == []

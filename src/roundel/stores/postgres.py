@@ -42,7 +42,7 @@ _DIALECT = Dialect(
     clustered="",
     # Not to_regclass, whose cache would miss a table that another worker created while we waited for the lock.
     has_table="SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY(current_schemas(false))",
-    items="json_array_elements_text(CAST(CAST(? AS TEXT) AS JSON))",
+    contains="position(CAST(? AS BYTEA) IN {}) > 0",
     lock=f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})",
     share=_SHARE,
 )

@@ -13,7 +13,7 @@ from roundel.sessions.rows import (
 )
 from roundel.stores import search
 from roundel.stores.cursors import Number, Text, read_cursor, write_cursor
-from roundel.stores.statements import Conditions, Steps
+from roundel.stores.statements import Conditions, Dialect, Steps
 
 _TITLE = "COALESCE(t.given_title, t.title)"
 _RUN_STATUS = (
@@ -30,17 +30,18 @@ class _Conditions(Conditions):
         self.add("t.name = ?", where.thread)
 
 
-def find_sessions(where: Filter, terms: Sequence[int] | None, cursor: str | None, limit: int) -> Steps[SessionPage]:
+def find_sessions(
+    dialect: Dialect, where: Filter, terms: Sequence[bytes] | None, cursor: str | None, limit: int
+) -> Steps[SessionPage]:
     """`terms` are those of the filter's search, if it has one."""
     after = read_cursor(cursor, tuple[float, Text])
     chosen = _Conditions("t.listed_at IS NOT NULL")
     chosen.add_thread(where)
-    begins_with_terms = terms and search.is_across_owners(where)
-    chosen.add("t.tenant || '' = ?" if begins_with_terms else "t.tenant = ?", where.tenant)
+    chosen.add("t.tenant = ?", where.tenant)
     chosen.add("t.user_id = ?", where.user)
     chosen.add("t.listed = ?", None if where.listed is None else int(where.listed))
     if terms is not None:
-        search.require_terms(chosen, where, terms)
+        search.require_terms(chosen, dialect, terms)
     chosen.add("t.listed_at <= ? AND (t.listed_at, t.digest) < (?, ?)", *after[:1], *after)
     rows = yield (
         f"SELECT t.digest, t.name, {_TITLE}, t.listed_at, t.agent, t.isolation, NULLIF(t.tenant, ''), t.user_id "

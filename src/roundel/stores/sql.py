@@ -172,8 +172,8 @@ class SqlStore(SessionStore):
         behind = await run("read", search.find_behind, where) if terms and cursor is None else []
         done = 0
         while done < len(behind):
-            done += await self._transact("write", search.catch_up, self.dialect, behind[done : done + BATCH])
-        return await run("read", reports.find_sessions, where, terms, cursor, limit)
+            done += await self._transact("write", search.catch_up, behind[done : done + BATCH])
+        return await run("read", reports.find_sessions, self.dialect, where, terms, cursor, limit)
 
     async def put_feedback(self, row: FeedbackRow) -> bool:
         return await self._transact("sync" if row.rating else "erase", feedback.put, row)

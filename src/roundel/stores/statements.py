@@ -27,8 +27,8 @@ class Dialect(NamedTuple):
     """How one database differs. The defaults are SQLite's.
 
     `has_table` selects a row if the table with a given name exists. `lock` makes migrations take turns. `share` gives
-    whoever may use the table `{old}` the use of the tables `{new}`. `items` is a table with a `value` for each item of
-    a given JSON array.
+    whoever may use the table `{old}` the use of the tables `{new}`. `contains` says whether a column of bytes has
+    the given ones in it.
     """
 
     serial: str = "INTEGER"
@@ -36,7 +36,7 @@ class Dialect(NamedTuple):
     name: str = "TEXT"
     clustered: str = "WITHOUT ROWID"
     has_table: str = "SELECT 1 FROM sqlite_master WHERE name = ?"
-    items: str = "json_each(?)"
+    contains: str = "instr({}, ?) > 0"
     lock: str | None = None
     share: str | None = None
 

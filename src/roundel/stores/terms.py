@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from roundel.errors import UsageError
 
+TERM_BYTES = 6
 _MOST_WORDS = 16
 _LONGEST_SEARCH = 200
 _BEGINNINGS = range(3, 11)
@@ -25,15 +26,15 @@ class SearchTooLongError(UsageError):
     """A search is past its limits. The message is safe to show."""
 
 
-def terms_of_text(text: str) -> set[int]:
+def terms_of_text(text: str) -> set[bytes]:
     """A word is found by itself and by its beginnings. Text with no spaces is found by any part of it."""
     terms: set[str] = set()
     for unspaced, word in set(_WORD.findall(_plain(text))):
         terms.update(_pieces(unspaced) if unspaced else _with_beginnings(word))
-    return set(map(_number, terms))
+    return set(map(_digest, terms))
 
 
-def terms_of_search(search: str) -> list[int]:
+def terms_of_search(search: str) -> list[bytes]:
     """Those that a text must all have, the longest first. Nothing in a search is an operator."""
     words = _WORD.findall(_plain(search[:_LONGEST_SEARCH]))
     terms = {term for unspaced, word in words for term in (_covering(unspaced) if unspaced else [word])}
@@ -41,7 +42,7 @@ def terms_of_search(search: str) -> list[int]:
         raise SearchTooLongError(
             f"A search has at most {_MOST_WORDS} words and {_LONGEST_SEARCH} characters. Shorten it."
         )
-    return [_number(term) for term in sorted(terms, key=lambda term: (-len(term.encode()), term))]
+    return [_digest(term) for term in sorted(terms, key=lambda term: (-len(term.encode()), term))]
 
 
 def _with_beginnings(word: str) -> Iterable[str]:
@@ -79,6 +80,6 @@ def _plain_character(character: str) -> str:
     return unicodedata.normalize("NFC", bare).replace("\N{LATIN SMALL LETTER DOTLESS I}", "i")
 
 
-def _number(term: str) -> int:
-    """Only digests are stored: as SQLite moves an index's entries between pages, it leaves copies of a few behind."""
-    return int.from_bytes(hashlib.blake2s(term.encode(), digest_size=8).digest(), signed=True)
+def _digest(term: str) -> bytes:
+    """Only digests are stored: as SQLite moves rows between pages, it leaves copies of a few behind."""
+    return hashlib.blake2s(term.encode(), digest_size=TERM_BYTES).digest()
