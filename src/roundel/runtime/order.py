@@ -9,6 +9,8 @@ from roundel.chat.exchange import Response
 from roundel.content.approvals import Answer
 from roundel.content.messages import Message
 from roundel.errors import RequestError
+from roundel.runtime.limits import invalid
+from roundel.sessions.state import from_client
 
 NO_STATE = Raw(b"null")
 STAFF = "staff"
@@ -60,3 +62,13 @@ class Order(Struct, omit_defaults=True):
     @property
     def state_json(self) -> bytes | None:
         return None if self.state == NO_STATE else bytes(self.state)
+
+    def take_state(self, given: Raw) -> None:
+        """Use a client's state. An empty one means that it has none, so it is then sent the thread's."""
+        try:
+            state = from_client(bytes(given))
+        except ValueError as error:
+            raise invalid(f"state is not valid: {str(error)[:200]}") from None
+        self.wants_state = state is None
+        if state:
+            self.state = Raw(state)

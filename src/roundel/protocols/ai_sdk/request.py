@@ -102,7 +102,7 @@ class ChatRequest(Struct, rename="camel"):
     message_id: str | None = None
     system: str | None = None
     tools: dict[str, UITool] | None = None
-    state: Any = None
+    state: Raw = Raw(b"null")
     forwarded_props: Any = None
     branch_from_transcript: bool = False
 

@@ -9,7 +9,7 @@ import pytest
 from roundel import Media, Reasoning, ToolCall, as_agent, tool
 from roundel.errors import ProviderError
 from roundel.testing import ScriptedClient
-from tests.hosting.endpoints.agui.desk import check_paired, idle, line, notices, read_until
+from tests.hosting.endpoints.agui.desk import Desk, check_paired, idle, line, notices, read_until, refusal
 from tests.support.agui import hosted, user
 
 CAPTURES = sorted(Path(__file__).with_name("requests").glob("*.json"))
@@ -126,3 +126,15 @@ async def test_failed_frontend_handler_is_an_error_result():
 
 async def test_clients_state_is_stored_with_its_nulls():
     assert (await replay(15))[2]["state"] == {"n": 2, "x": None}
+
+
+async def test_a_large_state_comes_back_on_one_line_and_one_that_is_not_text_is_refused():
+    state = {f"key {number}": number for number in range(20_000)}
+    async with Desk().serve() as client:
+        headers = client.headers | {"content-type": "application/json"}
+        body = json.dumps(client.body(user("u1"), state=state), indent=1).encode()
+        broken = await client.http.post(client.url, content=body.replace(b"key 7", b"key \xff"), headers=headers)
+        assert refusal(broken) == (400, "invalid_request")
+        await client.http.post(client.url, content=body, headers=headers)
+        [snapshot] = (await client.run(user("u2"))).of("STATE_SNAPSHOT")
+    assert snapshot["snapshot"] == state

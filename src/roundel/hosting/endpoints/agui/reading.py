@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from msgspec import Raw
-
 from roundel.agents.resumes import load_records, stretch_of
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
 from roundel.chat.updates import Notice
@@ -16,9 +14,8 @@ from roundel.hosting.references import resolve
 from roundel.protocols.agui.messages import InputMessage, ResumeEntry, RunInput, read_answer
 from roundel.runtime.access import Access
 from roundel.runtime.limits import Limits, invalid
-from roundel.runtime.order import Order
+from roundel.runtime.order import NO_STATE, Order
 from roundel.sessions.session import Session
-from roundel.sessions.state import from_client
 from roundel.tools.tool import VALID_NAME
 
 
@@ -82,12 +79,8 @@ async def read_request(visit: Visit, access: Access, session: Session, given: Ru
     is_repeated = False
     if given.resume:
         order.resume, is_repeated = await _answers(session, given.resume, notices)
-    # A repeated request's state is from before the approved call, whose changes it must not undo. An empty one means
-    # that the client has none.
-    state = None if is_repeated else _state_of(given)
-    order.wants_state = state is None
-    if state:
-        order.state = Raw(state)
+    # A repeated request's state is from before the approved call, whose changes it must not undo.
+    order.take_state(NO_STATE if is_repeated else given.state)
     order.context = [{"description": each.description, "value": each.value} for each in given.context or ()]
     order.background = _background(given, order.context)
     tools = [ToolSpec(tool.name, tool.description or "", tool.parameters) for tool in given.tools or ()]
@@ -103,13 +96,6 @@ def _has_bulky_attachments(visit: Visit, given: RunInput) -> bool:
         return False
     parts = (part for message in given.messages if type(message.content) is list for part in message.content)
     return sum(len(part.source.value) for part in parts if part.source and part.source.type == "data") > bulky
-
-
-def _state_of(given: RunInput) -> bytes | None:
-    try:
-        return from_client(bytes(given.state))
-    except ValueError as error:
-        raise invalid(f"state is not valid: {str(error)[:200]}") from None
 
 
 async def _answers(session: Session, given: list[ResumeEntry], notices: list[Notice]) -> tuple[list[Answer], bool]:

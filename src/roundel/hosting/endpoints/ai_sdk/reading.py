@@ -16,7 +16,7 @@ from roundel.protocols.ai_sdk.chunks import Shown
 from roundel.protocols.ai_sdk.request import ChatRequest, UIMessage
 from roundel.runtime.access import Access
 from roundel.runtime.limits import Limits, invalid
-from roundel.runtime.order import Order
+from roundel.runtime.order import NO_STATE, Order
 from roundel.sessions.entries import START
 from roundel.sessions.history import History
 from roundel.sessions.session import Session
@@ -96,8 +96,7 @@ async def read_request(visit: Visit, access: Access, session: Session, given: Ch
     said = already_led_to(session, continued, answers) if continued and not messages else []
     missed = lacking(continued, said) if continued else []
     # A repeated request's state is from before the approved call, whose changes it must not undo.
-    order.wants_state = bool(said) or given.state in (None, {})
-    order.state = None if order.wants_state else given.state
+    order.take_state(NO_STATE if said else given.state)
     order.background = _background(given)
     tools = [ToolSpec(name, tool.description or "", tool.parameters) for name, tool in (given.tools or {}).items()]
     return Asked(

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from roundel.chat.announcer import Announcer
-from roundel.chat.updates import CallStarted, MessageDone, Notice, ReasoningDelta, TextDelta, Update
+from roundel.chat.updates import CallStarted, MessageDone, Notice, ReasoningDelta, StateChanged, TextDelta, Update
 from roundel.content.messages import Message
 from roundel.protocols.ai_sdk.chunks import ChunkWriter, Shown
-from roundel.runtime.updates import Ended, InputStored, Transcript
+from roundel.runtime.updates import Ended, InputStored, StoredState, Transcript
 
 VIA = "ai-sdk"
 HEADERS = [(b"x-vercel-ai-ui-message-stream", b"v1")]
@@ -37,6 +37,8 @@ class UIStream:
     def _write(self, update: Update) -> None:
         if type(update) is Ended:
             self._writer.end(update.ending, update.response.approvals, update.response.tool_calls)
+        elif type(update) is StoredState:
+            self._writer.emit(StateChanged(update.data))
         elif type(update) is Transcript:
             self._writer.emit(OUTDATED)
         elif not (self._has and _message_id(update) in self._has):
