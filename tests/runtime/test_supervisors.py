@@ -427,6 +427,57 @@ async def test_erasing_the_owner_empties_the_inbox_and_takes_their_name_off_the_
         assert {(each.user, each.thread) async for each in host.audit.list(tenant="acme")} == {(None, None)}
 
 
+async def test_a_chain_of_responses_goes_on_after_the_outcome():
+    desk = supervised(REFUND, "I have asked.", "It is refunded.", "Yes.")
+    host = host_of(desk.agent)
+    host.map_openai("/v1", "desk")
+    async with connect(host, "/v1/responses") as client:
+
+        async def respond(**body):
+            response = await client.http.post(client.url, json={"model": "desk"} | body, headers=client.headers)
+            return response.raise_for_status().json()
+
+        asked = await respond(input="Refund it")
+        assert [item["type"] for item in asked["output"] if "approval" in item["type"]] == []
+        await decided(host)
+        await respond(input="Did it work?", previous_response_id=asked["id"])
+    assert desk.prompt[-2:] == ["It is refunded.", "Did it work?"]
+
+
+@pytest.mark.parametrize("way", ["responses", "a2a", "ai-sdk"])
+async def test_a_run_that_finishes_a_decision_is_answered_in_every_protocol(way):
+    desk = supervised(REFUND, "Asked.", "It is refunded.")
+    host = host_of(desk.agent)
+    {"responses": host.map_openai, "a2a": host.map_a2a, "ai-sdk": host.map_ai_sdk}[way]("/way", "desk")
+    async with connect(host, "/way") as client:
+
+        async def say(text, earlier=None):
+            message = {"messageId": text, "role": "ROLE_USER", "contextId": "t", "parts": [{"text": text}]}
+            path, body = {
+                "responses": ("/responses", {"model": "desk", "input": text, "previous_response_id": earlier}),
+                "a2a": ("", {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}}),
+                "ai-sdk": (
+                    "",
+                    {"id": "t", "messages": [{"id": text, "role": "user", "parts": [{"type": "text", "text": text}]}]},
+                ),
+            }[way]
+            headers = client.headers | {"a2a-version": "1.0"}
+            return (await client.http.post(client.url + path, json=body, headers=headers)).raise_for_status()
+
+        asked = await say("Refund")
+        assert "Asked." in asked.text
+        [approval] = await listed(host)
+        assert approval.id not in asked.text
+        host.runtime.open_runs.accepting = False
+        with pytest.raises(RequestError):
+            await (await host.approvals.decide(approval.approve(), by=SUE)).response()
+        host.runtime.open_runs.accepting = True
+        finished = await say("News?", asked.json()["id"] if way == "responses" else None)
+    assert desk.paid == [500]
+    assert "refunded." in finished.text
+    assert "This is data" not in finished.text
+
+
 async def test_outside_a_host_the_program_answers():
     desk, session = supervised(REFUND), Session()
     [approval] = (await desk.agent.run("Refund it", session=session)).approvals

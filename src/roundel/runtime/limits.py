@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from roundel.chat.shares import QUEUE_SECONDS, SANDBOXES, SYNC_CALLS
 from roundel.errors import RequestError
 
-_CONTROL = re.compile(r"[\x00-\x1f]")
+_CONTROL = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 
 @dataclass(frozen=True, kw_only=True)

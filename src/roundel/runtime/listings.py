@@ -1,6 +1,7 @@
 """Threads and runs across a host's callers, for the application's own code."""
 
 import heapq
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from roundel.sessions.runs import INTERRUPTED, RunRecord
 from roundel.sessions.store import SessionStore
 
 T = TypeVar("T")
+_NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 _FIRST_PAGE, _LARGEST_PAGE = 50, 5000
 
 
@@ -133,8 +135,8 @@ class RunListing:
 def filter_of(tenant: str | All | None, **others: Any) -> Filter:
     given = {name: value for name, value in {"tenant": tenant or "", **others}.items() if value is not ALL}
     for name, value in given.items():
-        if name not in ("since", "until") and (not isinstance(value, str) or "\0" in value):
-            raise UsageError(f"{name} is a string with no NUL in it, not {value!r}. To get all, leave it out.")
+        if name not in ("since", "until") and (not isinstance(value, str) or _NOT_TEXT.search(value)):
+            raise UsageError(f"{name} is text with no NUL in it, not {value!r}. To get all, leave it out.")
     return Filter(**given)
 
 

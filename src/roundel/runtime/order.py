@@ -13,6 +13,7 @@ from roundel.runtime.limits import invalid
 from roundel.sessions.state import from_client
 
 NO_STATE = Raw(b"null")
+CODE = "code"
 STAFF = "staff"
 """The `via` of a turn that a member of staff takes in the agent's place."""
 
@@ -55,7 +56,7 @@ class Order(Struct, omit_defaults=True):
     wants_state: bool = False
     unable: Unable = Unable()
     is_listed: bool | None = True
-    via: str = "code"
+    via: str = CODE
     note: Any = None
     actor: str | None = None
 

@@ -164,6 +164,8 @@ class Thread:
 
     async def rename(self, title: str) -> None:
         """Give the thread a title in place of its first words."""
+        if not isinstance(title, str):
+            raise UsageError(f"A title is a string, not {type(title).__name__}.")
         async with self.access() as access:
             if not await access.rename(self.id, title):
                 raise UsageError(f"There is no thread {self.id!r} to rename.")

@@ -10,6 +10,7 @@ from roundel.errors import SessionBusyError, SessionDeletedError
 from roundel.hosting.endpoints.openai.records import VIA, Address, end_position, ended_response, note_of
 from roundel.protocols.openai.server import Json, ParameterError
 from roundel.runtime.access import Access
+from roundel.runtime.order import CODE, STAFF
 from roundel.runtime.run import Run
 from roundel.sessions.branches import copy_branch
 from roundel.sessions.runs import RunRecord
@@ -73,11 +74,22 @@ async def _open_in_place(access: Access, stack: AsyncExitStack, address: Address
         if not records:
             raise _not_found()
         previous = await _previous(run.session, records[0])
-        has_moved_on = await end_position(run.session, records[0]) != run.session.history.head
-        if has_moved_on and not previous.approvals:
+        if not previous.approvals and await _has_moved_on(run.session, records[0]):
             return None
         stack.push_async_exit(attempt.pop_all())
         return Start(run, previous, False)
+
+
+async def _has_moved_on(session: Session, record: RunRecord) -> bool:
+    """What the application and its staff have added since, such as a supervisor's decision, goes with the response."""
+    end, history, shelf = await end_position(session, record), session.history, session.contents.shelf
+    if end == history.head:
+        return False
+    assert shelf
+    await session.contents.load(record.first_entry)
+    later = {history.entry(number).run or "" for number in range(record.first_entry, history.next_entry)}
+    is_added = all(each.via in (CODE, STAFF) for each in await shelf.runs(list(later - {record.id})))
+    return not (is_added and end in history.path_to(history.head))
 
 
 async def _previous(session: Session, record: RunRecord) -> Previous:
