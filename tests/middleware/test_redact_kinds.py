@@ -9,6 +9,7 @@ import pytest
 from roundel import Media, Message, Text
 from roundel.errors import UsageError
 from roundel.middleware import Redact
+from roundel.middleware.scanning import Scanner
 from roundel.testing import ScriptedClient
 from tests.middleware.guarding import Chunked, cut
 
@@ -177,11 +178,19 @@ async def test_only_what_could_begin_a_value_is_held_back():
 
 
 @pytest.mark.parametrize("unit", ["4111 ", "1", "a.", "a@", "+1 ", "DE89 ", "sk-", "eyJ", "call 0", "-----BEGIN "])
-async def test_hostile_text_is_answered(unit):
-    """At this size, quadratic time would take minutes. benchmarks/guards.py has the times."""
+async def test_a_hostile_stream_is_read_only_a_few_times_over(unit, monkeypatch):
+    """benchmarks/guards.py has the times."""
+    read, search = [], Scanner.undecided_from
+
+    def counted(self, text, start):
+        read.append(len(text) - start)
+        return search(self, text, start)
+
+    monkeypatch.setattr(Scanner, "undecided_from", counted)
     text = unit * (20_000 // len(unit))
     updates, whole = await streamed(re.findall(r"(?s).{1,16}", text), Redact())
     assert "".join(updates) == whole
+    assert 0 < sum(read) < 10 * len(text)
 
 
 @pytest.mark.parametrize(

@@ -147,6 +147,7 @@ async def _recorded(agent: TurnTaker, session: Session, emit: Emit, request: Req
         return _with_open_approvals(session, request, response, by_middleware=by_middleware)
     finally:
         session.turn = outer
+        turn.redacted_emit = None  # it refers back to the turn
         session.contents.erases |= turn.replaced_saved_output
         session.contents.has_replaced_output |= turn.replaced_saved_output or turn.showed_replaced_output
         session.contents.showed_replaced_output |= turn.showed_replaced_output
@@ -154,6 +155,7 @@ async def _recorded(agent: TurnTaker, session: Session, emit: Emit, request: Req
 
 async def _after_redaction(agent: TurnTaker, turn: Turn, request: Request, emit: Emit) -> Response[Any]:
     turn.arrive(request.messages, agent.stage)
+    turn.redacted_emit = emit
     return checked(await agent.respond(request, emit), agent)
 
 
@@ -198,7 +200,9 @@ async def pass_on(agent: TurnTaker, outer: Session | None, request: Request, emi
             streamed[update.message_id].append(update.text)
         emit(update)
 
-    response = checked(await agent.respond(request, emit if emit is discard else listen), agent)
+    # An agent that ends its own messages, with no middleware on its stream, cannot have that stream changed.
+    is_unchanged = emit is discard or (emit == turn.redacted_emit and agent.stage is Stage.ON_ITS_WAY)
+    response = checked(await agent.respond(request, emit if is_unchanged else listen), agent)
     turn.note_answer(response.messages)
     return response
 

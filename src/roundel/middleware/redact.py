@@ -79,6 +79,8 @@ class Redact(BaseGuard):
                 return await watch.model_call(request, emit, call_next)
             except Blocked as blocked:
                 return answer_for(blocked, request)
+            finally:
+                watch.let_go()
 
     async def admit(self, request: Request) -> Request:
         return await self._watch(request.session).request(request)
@@ -104,6 +106,11 @@ class _Redacting(Watch):
         self._latest_request: Request | None = None
         self._rewriter = Rewriter(self._text)
         self._streams = Redaction(self._rewriter, self._new_stream)
+
+    def let_go(self) -> None:
+        """This object refers to itself, so what it holds would wait for the garbage collector."""
+        self._latest_request = self._session = self._streams.latest = None
+        self._results.clear()
 
     def redact_message(self, message: Message) -> Message:
         return self._rewriter.message(message)

@@ -31,7 +31,7 @@ class Kind(NamedTuple):
 _CARD_GAP = rf"(?:[{_SPACE}]{{0,2}}(?:[{_DASH}./_]|\r?\n|\\n)[{_SPACE}]{{0,2}}|[{_SPACE}]{{1,3}})"
 _CARD = (
     # Not the decimals of a number, nor part of an id. A word may touch a number that is typed in groups.
-    rf"(?=\d)(?<!\d\.?){_NO_UUID}(?:{_WORD_START}|(?=\d{{4}}[ -]\d{{4}}))"
+    rf"(?=\d)(?<!\d\.?){_NO_UUID}(?:{_WORD_START}|(?<![0-9][A-Fa-f])(?=\d{{4}}[ -]\d{{4}}))"
     rf"(?:\d{{12,19}}+|\d{{8}}|\d{{6}}|\d{{4}})(?:{_CARD_GAP}\d{{1,15}}+){{0,4}}{_WORD_END}"
 )
 # By the first digits: the lengths that each network issues.

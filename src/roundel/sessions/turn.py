@@ -40,6 +40,7 @@ class Turn:
         self.showed_replaced_output = False
         self.replaced_saved_output = False
         self.streamed: dict[str, list[str]] = defaultdict(list)  # by id: what the agent told its middleware
+        self.redacted_emit: object = None  # what the outermost middleware was given, if a `Redact` is around it
         self._history = history
         self._given = self._received = given
         self._keep_aside = keep_aside
