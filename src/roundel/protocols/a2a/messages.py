@@ -1,6 +1,6 @@
 """A2A 1.0's parts and requests as JSON, and how an approval travels in them."""
 
-import base64
+import string
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeAlias, cast
@@ -13,6 +13,7 @@ from roundel.protocols.agui.incoming import Interrupt
 from roundel.protocols.agui.input import read_interrupt
 from roundel.protocols.agui.messages import Json, write_interrupt
 
+_BASE64_DIGITS = f"{string.ascii_letters}{string.digits}+/".encode()
 State: TypeAlias = Literal[
     "TASK_STATE_UNSPECIFIED",
     "TASK_STATE_SUBMITTED",
@@ -93,11 +94,11 @@ def read_part(part: Part) -> Text | Media | None:
     kind = cast(MediaKind, major if major in ("image", "audio", "video") else "document")
     if part.raw is None:
         return Media(kind, part.media_type, url=part.url, name=part.filename) if part.url else None
-    try:  # protobuf's JSON allows both alphabets, with or without padding
-        raw = base64.b64decode(part.raw + "=" * (-len(part.raw) % 4), b"-_", validate=True)
-    except ValueError:
+    # Protobuf's JSON allows both alphabets, with or without padding. Decoding a large file would stall the event loop.
+    digits = part.raw.rstrip("=").replace("-", "+").replace("_", "/")
+    if len(digits) % 4 == 1 or not digits.isascii() or digits.encode().translate(None, _BASE64_DIGITS):
         return None
-    return Media(kind, part.media_type, base64.b64encode(raw).decode(), name=part.filename)
+    return Media(kind, part.media_type, digits + "=" * (-len(digits) % 4), name=part.filename)
 
 
 def write_parts(parts: Iterable[object]) -> list[Json]:
