@@ -88,7 +88,8 @@ async def test_rated_turns_are_cases_that_an_evaluation_runs(tmp_path):
         ids = [await answer_id(thread, text) for text in ("Hello", "Where is it?", "When?")]
         for _ in range(30):
             await thread.run("So that the rated turns lie before the horizon")
-        await thread.rate(ids[1], "up")
+        first_step = next(message for message in (await thread.read()).messages if message.tool_calls)
+        await thread.rate(first_step.id, "up")
         await thread.rate(ids[2], "down", "Give a date")
         cases = [case async for case in host.feedback.cases(tenant="acme")]
     (tmp_path / "cases.jsonl").write_text("\n".join(map(json.dumps, cases)))

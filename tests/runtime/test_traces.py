@@ -18,8 +18,8 @@ from roundel import (
     as_chat_client,
 )
 from roundel.errors import ProviderError
-from roundel.hosting import Durable
-from roundel.middleware import Context, ContextProviders, Fallback, Summarize, ToolHooks, Window
+from roundel.hosting import Caller, Durable
+from roundel.middleware import Context, ContextProviders, Fallback, Guard, Summarize, ToolHooks, Window
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import Flow, workflow
@@ -252,3 +252,31 @@ async def test_a_trace_leaves_the_file_with_its_thread(tmp_path):
         assert any(b"mastodon" in file.read_bytes() for file in tmp_path.iterdir())
         await host.thread("desk", "t", owner=ADA).delete()
         assert not any(b"mastodon" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+async def test_a_guards_judge_is_counted_and_what_it_blocked_is_not_kept():
+    judge = ScriptedClient(otherwise="Unsafe")
+
+    async def check(text):
+        await judge.complete(text)
+        return "mastodon" not in text
+
+    store = MemoryStore()
+    agent = as_agent(ScriptedClient("Hi", "A mastodon")).use(Guard(input=check, output=check))
+    async with running(agent, store=store) as host:
+        traces = [await traced(host, text, text[:2]) for text in ("Hello", "My mastodon", "Again")]
+    assert [len(trace.spans) for trace in traces] == [3, 1, 3]
+    assert b"mastodon" not in await stored(store)
+
+
+async def test_what_staff_said_is_found_and_is_in_later_prompts_as_it_was_sent():
+    desk, sue = Desk(), Caller("sue", "acme", scopes={"roundel:threads:write"})
+    async with running(desk.agent) as host:
+        first = await traced(host)
+        thread = host.thread("desk", "t", owner=ADA)
+        await thread.take_over(by=sue)
+        assert [row.id async for row in host.threads.list(search="walrus")] == []
+        await thread.say("A walrus ate it.", by=sue)
+        assert [row.id async for row in host.threads.list(search="walrus")] == ["t"]
+        await thread.hand_back(by=sue)
+        check_exact([first, await traced(host, "Really?", "later")], desk.model)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from roundel import __version__
-from roundel.cli import chat, check, check_model, evaluate, knowledge, output, serve, store, threads, usage
+from roundel.cli import chat, check, check_model, evaluate, knowledge, output, runs, serve, store, threads, usage
 from roundel.cli.demo import command as demo
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -15,6 +15,7 @@ app.command()(chat.chat)
 app.command()(check.check)
 app.command("check-model")(check_model.check_model)
 app.command("eval")(evaluate.evaluate)
+app.command()(runs.runs)
 app.command()(usage.usage)
 app.add_typer(threads.app, name="threads")
 app.add_typer(knowledge.app, name="knowledge")

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec import json
 
-from roundel.content.caller import Caller
+from roundel.content.caller import Caller, names_of
 from roundel.errors import UsageError
 from roundel.protocols.agui.messages import Json, write_messages, write_thread, write_time, write_usage
 from roundel.runtime.feedback import ratings_in, write_feedback
@@ -57,14 +57,13 @@ async def export_caller(runtime: Runtime, caller: Caller) -> Json:
             async for summary in paged(store.find_sessions, where):
                 key = SessionKey(summary.isolation, summary.agent, summary.thread)
                 threads[key] = await export_thread(Shelf(store, key), with_values=True)
-    usage = await UsageReports(runtime.store).report(
-        tenant=caller.tenant, user=caller.user, by=["day", "agent", "model"]
-    )
+    tenant, user = names_of(caller)
+    usage = await UsageReports(runtime.store).report(tenant=tenant, user=user, by=["day", "agent", "model"])
     totals = [_for_its_user(total) for total in usage]
     about = _plain({"user": caller.user, "tenant": caller.tenant, "usage": totals})
     store = runtime.store
     if isinstance(store, SqlStore):
-        facts = await store.perform(partial(export_facts, store.dialect, caller.tenant or "", caller.user), "read")
+        facts = await store.perform(partial(export_facts, store.dialect, tenant, user), "read")
         about |= _plain({"memory": facts} if facts else {})
     return about | {"threads": [thread for thread in threads.values() if thread]}
 

@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 from msgspec import json
 
-from roundel.content.caller import Caller
+from roundel.chat.exchange import Response
+from roundel.content.caller import Caller, names_of
 from roundel.content.messages import Message
 from roundel.errors import RequestError, UsageError
 from roundel.protocols.agui.messages import Json, write_time
@@ -133,7 +134,7 @@ async def rate(shelf: Shelf, by: Caller, message_id: str, rating: Rating | None,
     entry = history.entry_of(position)
     text = comment.replace("\0", " ").encode(errors="replace").decode().strip() if rating else ""
     run_id = history.entry(entry).run
-    row = FeedbackRow(shelf.key, message_id, entry, run_id, by.tenant or "", by.user, rating, text, time.time())
+    row = FeedbackRow(shelf.key, message_id, entry, run_id, *names_of(by), rating, text, time.time())
     if not await shelf.store.put_feedback(row):
         raise _no_thread()
 
@@ -152,16 +153,18 @@ def _answer_at(history: History, message_id: str) -> int | None:
 async def case_of(store: SessionStore, row: FeedbackRow) -> Json | None:
     """The rated turn, after the text of the latest turns that led up to it."""
     first_entry = max(row.entry + 1 - _ENTRIES_IN_CASE, 0)
-    history = await Shelf(store, row.key).history(range(first_entry, row.entry + 1))
+    history = await Shelf(store, row.key).history(range(first_entry, row.entry + _ENTRIES_IN_CASE))
     position = _answer_at(history, row.message)
     if position is None:
         return None
+    if history.at(position).tool_calls:  # some clients show a whole reply under the id of its first step
+        position = history.end_of_turn(position)
     messages = history.visible(map(history.at, history.path_to(position)))
     asked = [index for index, message in enumerate(messages) if message.role == "user"]
     if not asked or not messages[asked[-1]].text:
         return None
     turn = messages[asked[-1] + 1 :]
-    answer = turn[-1].text
+    answer = Response(turn).text
     case: dict[str, Any] = {
         "id": f"{row.key.thread}/{row.message}/{row.user}",
         "input": _as_input(messages[asked[0] : asked[-1] + 1]),

@@ -3,6 +3,7 @@
 from msgspec import Struct, json
 from starlette.responses import Response
 
+from roundel.content.caller import names_of
 from roundel.hosting.endpoints.threads import path_ids
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
@@ -30,5 +31,6 @@ async def give_feedback(visit: Visit) -> Response:
 async def list_feedback(visit: Visit) -> Response:
     """The caller's own, also in a thread that others share."""
     access = await visit.choose()
-    rows = await ratings_in(await access.shelf(path_ids(visit)[0]), access.caller.user)
+    _, user = names_of(access.caller)
+    rows = await ratings_in(await access.shelf(path_ids(visit)[0]), user)
     return json_response({"feedback": [write_feedback(row) for row in rows]})
