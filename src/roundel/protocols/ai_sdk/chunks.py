@@ -282,7 +282,7 @@ class ChunkWriter:
         """While its last step holds results or answers of its own, a client sends them again, for ever."""
         for part in self._shown.given:
             if part.state == "output-available":
-                outcome = {"type": "tool-output-available", "output": json.decode(part.output)}
+                outcome = {"type": "tool-output-available", "output": part.output}
             else:
                 outcome = {"type": "tool-output-error", "errorText": part.output_text()}
             self._conclude(part.tool_call_id or "", outcome | {"providerExecuted": True})

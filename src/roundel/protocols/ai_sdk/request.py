@@ -29,7 +29,7 @@ class UIPart(Struct, rename="camel", gc=False):
     state: str | None = None
     provider_executed: bool | None = None
     approval: PartApproval | None = None
-    output: Raw = Raw(b"null")
+    output: Any = None
     error_text: str | None = None
 
     @property
@@ -53,8 +53,7 @@ class UIPart(Struct, rename="camel", gc=False):
         """What a model is told of a tool that the client ran."""
         if self.state != "output-available":
             return self.error_text or "The call failed."
-        value = json.decode(self.output)
-        return value if isinstance(value, str) else bytes(self.output).decode()
+        return self.output if isinstance(self.output, str) else json.encode(self.output).decode()
 
 
 class UIMessage(Struct, gc=False):

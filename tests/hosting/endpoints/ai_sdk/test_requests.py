@@ -214,6 +214,16 @@ async def test_a_run_is_resumed_on_another_worker(tmp_path):
         assert resumed == await running
 
 
+async def test_a_client_that_resends_bulky_files_is_told_to_load_their_references():
+    photo = {"type": "file", "mediaType": "image/png", "url": f"data:image/png;base64,{'aGkh' * 10_000}"}
+    async with served(Desk().agent, limits=Limits(body_bytes=100_000)) as client:
+        first = {"id": "u1", "role": "user", "parts": [photo]}
+        await run(client, first)
+        [_, reply] = (await client.thread())["messages"]
+        assert notices(await run(client, first, reply, text("u2", "And?"))) == ["outdated"]
+        assert notices(await run(client, *(await client.thread())["messages"], text("u3", "Well?"))) == []
+
+
 async def test_a_client_is_told_when_middleware_has_replaced_what_it_streamed():
     async def retract(request, emit, call_next):
         await call_next(request, emit)

@@ -1,7 +1,5 @@
 """Reads the message that a client continues: its answers to approvals, and what it shows."""
 
-from msgspec import json
-
 from roundel.agents.resumes import led_to, load_records
 from roundel.content.approvals import Answer
 from roundel.content.messages import Message
@@ -66,7 +64,7 @@ def _read_answer(part: UIPart, approval_id: str) -> Answer | None:
     if part.type != f"tool-{INPUT}" or part.provider_executed:
         return None
     if part.state == "output-available":
-        return Answer(approval_id, True, value=json.decode(part.output))
+        return Answer(approval_id, True, value=part.output)
     return Answer(approval_id, False, part.error_text) if part.state == "output-error" else None
 
 
