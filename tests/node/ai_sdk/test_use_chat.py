@@ -8,7 +8,8 @@ import pytest_asyncio
 
 from roundel import Citation, Event, Media, Message, Reasoning, Response, ToolContext, ToolError, ToolSpec, as_agent
 from roundel.errors import ProviderError
-from roundel.hosting import Durable
+from roundel.hosting import Caller, Durable
+from roundel.middleware import Blocked, Guard, Redact
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import workflow
 from tests.hosting.endpoints.agui.desk import DETACH, Desk, idle
@@ -49,6 +50,7 @@ def chat_host(agent, **options):
 async def served(agent, **options):
     host = chat_host(agent, **options)
     async with connect(host, "/chat") as client:
+        client.host = host
         client.thread_handle = host.thread("desk", "t", owner=CALLERS["ada"])
         yield client
 
@@ -351,3 +353,41 @@ async def test_a_run_from_code_is_resumed_as_a_message_of_its_own(browser):
         await tab.do("resumeStream", until="It has")
         go_on.set()
         assert (await tab.look()).lines == [["Hello"], ["Hi."], ["It has shipped."]]
+
+
+async def test_the_user_talks_on_while_a_supervisor_decides_and_staff_take_over(browser):
+    sue, go_on = Caller("sue", "acme", scopes={"refunds", "roundel:threads:write"}), asyncio.Event()
+    desk = Desk(call("refund", amount=5), "I have asked.", "Not yet.", ["It is", go_on, " paid."], approver="refunds")
+    async with served(desk.agent) as client:
+        tab = await (await browser.open(client)).say("Refund me")
+        assert (tab.notices, tab.parts(state="approval-requested")) == (["waiting"], [])
+        await tab.say("Any news?")
+        [approval] = [each async for each in client.host.approvals.list(by=sue)]
+        await client.host.approvals.decide(approval.approve(), by=sue)
+        await until(lambda: len(desk.model.requests) == 4)
+        await tab.do("resumeStream", until="It is")
+        go_on.set()
+        assert (await tab.look()).lines[2:] == [["Any news?"], ["Not yet."], ["It is paid."]]
+
+        await client.thread_handle.take_over(by=sue, name="Sue")
+        await client.thread_handle.say("Sue here.", by=sue)
+        tab = await browser.open(client, load=True)
+        assert tab.parts(type="text")[0]["providerMetadata"]["roundel"]["byStaff"] == "Sue"
+        await tab.say("Thank you")
+        assert (tab.lines[-2:], tab.notices, tab.status) == ([["Sue here."], ["Thank you"]], ["taken_over"], "ready")
+    assert desk.paid == [5]
+
+
+async def test_guards_keep_a_card_out_and_the_chat_goes_on_after_a_block(browser):
+    def polite(text):
+        if "idiot" in text:
+            raise Blocked("Please be polite.")
+
+    desk = Desk("Your card is 4111 1111 1111 1111.", "Hi.")
+    async with served(desk.agent.use(Redact("card"), Guard(input=polite))) as client:
+        tab = await (await browser.open(client)).say("Which card?")
+        await tab.say("You idiot")
+        await tab.say("Hello")
+    assert "4111" not in repr(tab.messages)
+    assert tab.lines[3:] == [["Please be polite."], ["Hello"], ["Hi."]]
+    assert "idiot" not in repr(desk.prompt)

@@ -38,7 +38,8 @@ def write_sources(message: Message) -> list[Json]:
 
 def marks_of(message: Message) -> Json:
     """The fields that say who wrote a text, and why it is not whole."""
-    return _ours(author=message.author, cutShort=message.cut_short)
+    by_staff = message.author if message.metadata and message.metadata.get("byStaff") else None
+    return _ours(author=message.author, byStaff=by_staff, cutShort=message.cut_short)
 
 
 def _ours(**fields: str | None) -> Json:

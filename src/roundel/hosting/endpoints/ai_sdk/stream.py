@@ -39,7 +39,7 @@ class UIStream:
             self._writer.end(update.ending, update.response.approvals, update.response.tool_calls)
         elif type(update) is StoredState:
             self._writer.emit(StateChanged(update.data))
-        elif type(update) is Transcript:
+        elif type(update) is Transcript or _is_event(update):
             self._writer.emit(OUTDATED)
         elif not (self._has and _message_id(update) in self._has):
             self._writer.emit(update)
@@ -53,12 +53,18 @@ class ResumedStream(UIStream):
         self._earlier = earlier
 
     def _write(self, update: Update) -> None:
-        if type(update) is InputStored and any(message.role == "user" for message in update.messages):
+        is_input = type(update) is InputStored and any(message.role == "user" for message in update.messages)
+        if is_input or _is_event(update):
             self._earlier = ()  # the run begins a message, all of which it will send
         elif self._earlier and (_message_id(update) or type(update) is Ended):
             self.open((), self._earlier, {message.id for message in self._earlier})
             self._earlier = ()
         super()._write(update)
+
+
+def _is_event(update: Update) -> bool:
+    """The outcome of a call that waited, which is a message of its own."""
+    return type(update) is MessageDone and update.message.event is not None
 
 
 def _message_id(update: Update) -> str | None:
