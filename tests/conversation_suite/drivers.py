@@ -1,4 +1,4 @@
-"""One driver for each way into a host. A new endpoint needs a subclass of `Driver`, and a place in `DRIVERS`."""
+"""One driver for each way into a host. A new endpoint needs a subclass of `Driver`, and a place in `site.DRIVERS`."""
 
 import json
 import uuid
@@ -280,6 +280,3 @@ class A2a(HttpDriver):
 
 def _rpc(method, **params):
     return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
-
-
-DRIVERS = [Code, AgUi, Responses, A2a]

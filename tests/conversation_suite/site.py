@@ -12,8 +12,11 @@ from roundel.cli.threads import app as threads_command
 from roundel.hosting import Caller, Durable, Host
 from roundel.stores import MemoryStore
 from tests.conversation_suite.agents import chat_agent, setups
-from tests.conversation_suite.drivers import DRIVERS
+from tests.conversation_suite.ai_sdk_driver import AiSdk
+from tests.conversation_suite.drivers import A2a, AgUi, Code, Responses
 from tests.support.serving import serve
+
+DRIVERS = [Code, AgUi, Responses, A2a, AiSdk]
 
 
 @dataclass

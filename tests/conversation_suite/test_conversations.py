@@ -22,9 +22,9 @@ from roundel.errors import UsageError
 from roundel.hosting import Caller
 from tests.conversation_suite.agents import KINDS, setups
 from tests.conversation_suite.conversation import Conversation
-from tests.conversation_suite.drivers import DRIVERS, Code
+from tests.conversation_suite.drivers import Code
 from tests.conversation_suite.scenarios import FROM_CODE, SCENARIOS
-from tests.conversation_suite.site import open_site
+from tests.conversation_suite.site import DRIVERS, open_site
 
 PATIENCE = 150
 """Seconds for one conversation, which shares its event loop with all the others, perhaps on a busy machine."""

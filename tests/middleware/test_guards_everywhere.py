@@ -17,8 +17,7 @@ from roundel.hosting import Caller, Durable, Host
 from roundel.middleware import Cache, Guard, Logging, Redact, Telemetry
 from roundel.testing import call
 from roundel.workflows import sequential, workflow
-from tests.conversation_suite.drivers import DRIVERS
-from tests.conversation_suite.site import Site
+from tests.conversation_suite.site import DRIVERS, Site
 from tests.middleware.guarding import Chunked, cut
 from tests.support.serving import serve
 
