@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 import tempfile
+from collections import deque
 from contextlib import AsyncExitStack, ExitStack
 from functools import cache, partial
 from itertools import count
@@ -75,8 +76,9 @@ async def call(
 ) -> bytes:
     """GET, or POST a template, and check that `ending` is near the end of the answer, whose last piece is returned."""
     method = method or ("POST" if body else "GET")
-    sent = [b"id%d" % next(serial)]
-    incoming = [{"type": "http.request", "body": sent[0].join(body or [])}]
+    id = b"id%d" % next(serial)
+    sent = deque([b""] * 2, maxlen=2)  # a large answer comes in pieces, which may cut its ending in two
+    incoming = [{"type": "http.request", "body": id.join(body or [])}]
     headers = [(b"authorization", b"Bearer key%d" % tenant), (b"content-type", media_type)]
     scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": headers}
 
@@ -86,12 +88,13 @@ async def call(
     async def send(message: Json) -> None:
         assert message.get("status", 200) < 300, f"{path} answered {message['status']}"
         if data := message.get("body"):
-            sent[0] = data
+            sent.append(data)
 
     await host(scope, receive, send)
-    if sent[0].rfind(ending) < 0:
-        raise SystemExit(f"{path} ended with {sent[0][-300:]!r}")
-    return sent[0]
+    before, last = sent
+    if last.rfind(ending) < 0 and ending not in before[-1000:] + last:
+        raise SystemExit(f"{path} ended with {last[-300:]!r}")
+    return last
 
 
 def agui(job: Job, thread: str = NEW_ID) -> tuple[str, Json, bytes]:
@@ -168,7 +171,7 @@ async def next_turn(store: str, times: int, stack: AsyncExitStack):
 async def read_thread(store: str, times: int, stack: AsyncExitStack):
     host = await start(Job(), stack, store)
     await put(host, "long", long_thread(2000 * times))
-    return partial(call, host, "/agui/threads/long", None, b'"activeRunId"')
+    return partial(call, host, "/agui/threads/long", None, b'"earlier":null')
 
 
 async def save_and_delete(store: str, times: int, stack: AsyncExitStack):
