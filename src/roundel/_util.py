@@ -22,6 +22,12 @@ _CREDENTIAL_HEADER = re.compile(r"authorization|.*(api-?key|-token)", re.IGNOREC
 _random = random.Random()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_random.seed)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str) -> str:
+    """Text from a user or a model, without the characters that would steer a terminal."""
+    return _CONTROL.sub("", text)
 
 
 def new_id() -> str:

@@ -8,7 +8,6 @@ import sys
 
 from roundel.hosting import Caller, Host, SingleUser
 from roundel.knowledge import Document, Knowledge, Memory  # noqa: F401 - imported once, before any fork
-from roundel.runtime.erasure import erase_knowledge
 from tests.knowledge.support import Letters, sections
 
 
@@ -38,7 +37,7 @@ async def obey(host, bases, verb, per, user, tenant, name=None, size=0, word=Non
     elif verb == "remove":
         await knowledge.remove(name)
     elif verb == "erase":
-        await (host.erase(Caller(user, tenant)) if per == "user" else erase_knowledge(host.store, tenant, None))
+        await (host.erase(Caller(user, tenant)) if per == "user" else host.erase(tenant=tenant))
     elif verb == "search":
         return [(hit.document_id, hit.text.split()[0]) for hit in await knowledge.search(word, limit=100)]
     return {each.id: each.passages async for each in knowledge.list()}

@@ -2,13 +2,12 @@
 
 import io
 import logging
-import re
 import sys
 from collections.abc import Iterable, Sequence
 
 import typer
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from roundel._util import plain as plain
 
 
 class _PlainFormatter(logging.Formatter):
@@ -24,11 +23,6 @@ def prepare() -> None:
     for stream, errors in ((sys.stdin, "replace"), (sys.stdout, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=errors)
-
-
-def plain(text: str) -> str:
-    """Text from a user or a model, without the characters that would steer the terminal."""
-    return _CONTROL.sub("", text)
 
 
 def one_line(text: object) -> str:

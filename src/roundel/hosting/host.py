@@ -26,14 +26,14 @@ from roundel.hosting.signals import on_stop_signal
 from roundel.runtime.audit import AuditLog
 from roundel.runtime.decisions import Approvals, Runs
 from roundel.runtime.durable.durable import Durable
-from roundel.runtime.erasure import erase_caller
 from roundel.runtime.export import export_caller
 from roundel.runtime.feedback import FeedbackListing
 from roundel.runtime.feeds import Feeds
 from roundel.runtime.inbox import HostedApproval, Inbox
 from roundel.runtime.lifespan import running
 from roundel.runtime.limits import Limits
-from roundel.runtime.listings import Threads
+from roundel.runtime.listings import ALL, All, Threads
+from roundel.runtime.owner_erasure import erase
 from roundel.runtime.runtime import ISOLATION_KEY, Runtime
 from roundel.runtime.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
 from roundel.runtime.threads import Thread
@@ -367,6 +367,12 @@ class Host:
 
         self.add_routes(endpoint.routes(self.gate, path, memory, authorize))
 
+    def map_admin(self, path: str = "/admin", *, authorize: Authorize | None = None) -> None:
+        """Serve a JSON API for staff, which `path/openapi.json` describes. They reach what their scopes allow."""
+        from roundel.hosting.endpoints import admin
+
+        self.add_routes(admin.routes(self.gate, self._map("Admin", path, None, None, authorize, serves_agents=False)))
+
     def map_health(self, path: str = "/health") -> None:
         """Serve `path/live` and `path/ready`, with no auth. Ready means started, not draining, and a working store."""
         self.add_routes(health_routes(self.runtime, path))
@@ -391,30 +397,46 @@ class Host:
             await trial.check()
             yield trial
 
-    async def erase(self, caller: Caller) -> int:
-        """Delete all threads under this caller's isolation key, in every store, and return how many.
+    async def erase(
+        self,
+        caller: Caller | None = None,
+        *,
+        tenant: str | All | None = ALL,
+        user: str | All = ALL,
+        by: Caller | None = None,
+    ) -> int:
+        """Erase a caller, a `tenant`, or one `user` of a tenant, in every store, and return how many threads went.
 
-        Its memory, own documents and cached answers go too, and its usage loses the user's name. If that key is shared,
-        such as a tenant's, so is the erasure of threads.
+        Memories, documents and cached answers go too. Usage and the audit log lose the names, and totals stay.
+        A `caller` takes all threads under their isolation key, also if it is shared. `tenant` takes only its own.
+        `by` is for the audit log. Unless they erase themselves, they need "roundel:threads:write" in that tenant.
         """
-        return await erase_caller(self.runtime, caller)
+        return await erase(self.runtime, caller, tenant, user, by)
 
-    async def export(self, caller: Caller) -> dict[str, Any]:
+    async def export(self, caller: Caller, *, by: Caller | None = None) -> dict[str, Any]:
         """The threads under this caller's isolation key, in every store, their memory and usage, as plain JSON data."""
-        return await export_caller(self.runtime, caller)
+        return await export_caller(self.runtime, caller, by)
 
     async def issue_file(self, caller: Caller, file_id: str) -> None:
         """Let this caller attach a file that you uploaded to the model's provider for them."""
         async with self.runtime.scope_of(caller) as scope:
-            await self.gate.media.issue(await self.runtime.isolation_key(scope, caller), file_id)
+            await self.gate.media.issue(caller, await self.runtime.isolation_key(scope, caller), file_id)
 
     def _map(
-        self, protocol: str, path: str, agent: Target | None, select: Select | None, authorize: Authorize | None
+        self,
+        protocol: str,
+        path: str,
+        agent: Target | None,
+        select: Select | None,
+        authorize: Authorize | None,
+        *,
+        serves_agents: bool = True,
     ) -> Mapping:
         if not path.startswith("/"):
             raise UsageError(f'A path begins with "/", and {path!r} does not.')
         mapping = Mapping(protocol, path.rstrip("/"), agent, select, authorize)
-        self.gate.directory.add(mapping)
+        if serves_agents:
+            self.gate.directory.add(mapping)
         return mapping
 
     def _register(self, key: Key, registration: Registration) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from roundel.chat.updates import Notice
+from roundel.content.caller import Caller, names_of
 from roundel.content.messages import Media, Text
 from roundel.hosting.references import Reference
 from roundel.sessions.rows import Mark
@@ -26,9 +27,9 @@ class MediaPolicy:
     def __init__(self, hosts: Collection[str], store: SessionStore) -> None:
         self._hosts, self._store = {host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts)}, store
 
-    async def issue(self, isolation: str, file_id: str) -> None:
+    async def issue(self, caller: Caller, isolation: str, file_id: str) -> None:
         """Record a handle in the store, where it is erased and expired like a conversation."""
-        await self._store.put_mark(Mark(_ISSUED, isolation, file_id))
+        await self._store.put_mark(Mark(_ISSUED, isolation, file_id, *names_of(caller)))
 
     async def admit(
         self, parts: Iterable[Text | Media | None], isolation: str, notices: list[Notice]

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from msgspec import Struct, json
 
 from roundel.chat.ambient import current_run
+from roundel.content.caller import names_of
 from roundel.errors import UsageError
 from roundel.middleware.cache_key import key_prefix
 from roundel.middleware.cache_stores import CacheStore, MemoryCache, SqliteCache
@@ -24,6 +25,7 @@ log = logging.getLogger("roundel.middleware")
 
 _IN_USE = "cache"
 _ERASED = "cache-erased"  # once under the owner's prefix, and once under "" for a list of them all
+_USED_BY = "cache-used-by"
 _RENEW_SECONDS = 3600.0
 _LONGEST_TTL = 1e9
 _RETRY_SECONDS = 15.0
@@ -61,6 +63,8 @@ class HostCaches:
     def __init__(self, marks: SessionStore) -> None:
         self._marks = marks
         self._renew_at: dict[_InUse, float] = {}
+        self._noted: set[tuple[str, str, str, float]] = set()
+        self._noted_until = 0.0
         self._met: set[object] = set()
         self._held: dict[object, CacheStore] = {}  # a scoped agent's store would be forgotten with its request
         self._waiting: list[_Removal] = []
@@ -83,6 +87,29 @@ class HostCaches:
             self._met.add(place)
         if in_use.file is None:  # a file is found by its mark, and need not stay open
             self._held[place] = store
+
+    async def note_owner(self, tenant: str, user: str, prefix: str, ttl: float) -> None:
+        """Let a tenant's erasure find a prefix: a caller may have no thread, and a key that only a request gives."""
+        now = time.monotonic()
+        if self._noted_until <= now:
+            self._noted.clear()
+            self._noted_until = now + _RENEW_SECONDS
+        if (tenant, user, prefix, ttl) not in self._noted:
+            name = key_prefix(user)
+            mark = Mark(_USED_BY, key_prefix(tenant) + name[:2], f"{name} {prefix} {ttl}")
+            with suppress(UsageError):
+                await self._marks.put_mark(mark, min(ttl, _LONGEST_TTL) + 2 * _RENEW_SECONDS)
+            self._noted.add((tenant, user, prefix, ttl))
+
+    async def owners_of(self, tenant: str, user: str | None) -> set[str]:
+        """The prefixes under which a user, or with None any of a tenant's, may have answers."""
+        if not await self._in_use():
+            return set()
+        name = None if user is None else key_prefix(user)
+        # A tenant's marks are in 256 groups, since writing one looks through its group for those that have expired.
+        groups = [name[:2]] if name else [f"{number:02x}" for number in range(256)]
+        marks = [mark.split() for group in groups for mark in await self._find(_USED_BY, key_prefix(tenant) + group)]
+        return {prefix for whose, prefix, _ in marks if name in (None, whose)}
 
     async def erasures(self, prefix: str) -> list[str]:
         """The ids of an owner's erasures, for as long as an answer from before one could last."""
@@ -148,6 +175,7 @@ async def current_owner(store: CacheStore, ttl: float) -> Owner | None:
         return None
     await caches.use(store, ttl)
     prefix = key_prefix(run.key.isolation)
+    await caches.note_owner(*names_of(run.caller), prefix, ttl)
     return Owner(caches, prefix, await caches.erasures(prefix))
 
 

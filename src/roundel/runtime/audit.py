@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
 from roundel._util import new_id
-from roundel.content.caller import Caller, names_of
+from roundel.content.caller import READ_THREADS, Caller, names_of, reaches
+from roundel.errors import RequestError, UsageError
 from roundel.runtime.listings import ALL, All, filter_of, moment, paged
 from roundel.sessions.inbox import AuditRow
 from roundel.sessions.store import SessionStore
@@ -65,3 +67,23 @@ class AuditLog:
 def audit_entry(row: AuditRow) -> AuditEntry:
     by = None if row.actor is None else Caller(row.actor, row.actor_tenant or None)
     return AuditEntry(moment(row.at), row.action, by, row.tenant or None, row.user, row.agent, row.thread, row.subject)
+
+
+def check_by(by: Caller | None, tenant: str, user: str | None, scope: str) -> None:
+    """Anybody may ask about their own data. For another's, they need the scope in its tenant."""
+    if by is None:
+        return
+    if not isinstance(by, Caller):
+        raise UsageError(f"by is a Caller, not {type(by).__name__}.")
+    if names_of(by) != (tenant, user) and not reaches(by, tenant, scope):
+        raise RequestError(403, "forbidden", f"This needs the scope {scope}, in that tenant.")
+
+
+async def audit_export(
+    store: SessionStore, owner: Caller, by: Caller | None, agent: str | None = None, thread: str | None = None
+) -> None:
+    """Before an export of the owner's thread, or of all that is theirs."""
+    tenant, user = names_of(owner)
+    check_by(by, tenant, user, READ_THREADS)
+    with suppress(UsageError):  # a store with no audit log
+        await AuditLog(store).record("export", by=by, tenant=tenant, user=user, agent=agent, thread=thread)

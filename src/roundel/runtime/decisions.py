@@ -47,7 +47,7 @@ class Approvals:
         where = structs.replace(within_reach(by, kind), state=status)
         async with stores_for(self._runtime, Filter(tenant=where.tenant)) as stores:
             pages = [paged(store.find_inbox, where) for store in stores]
-            async for row in newest_first(pages, partial(_time_of, status)):
+            async for row in newest_first(pages, partial(listed_at, status)):
                 yield hosted_approval(row)
 
     async def decide(self, answer: Answer, *, by: Caller) -> StartedRun[None]:
@@ -58,18 +58,10 @@ class Approvals:
         """
         if not isinstance(answer, Answer) or not isinstance(answer.approved, bool):
             raise UsageError("decide takes an answer: approval.approve(), refuse(reason) or answer(value).")
-        row = await _find(self._runtime, answer.id, within_reach(by, "approval"))
-        if row is None and not answer.approved:
-            row = await _find(self._runtime, answer.id, within_reach(by, "person"))
-        if row is None:
-            raise RequestError(404, "approval_not_found", "There is no such approval.")
+        row = await find_decidable(self._runtime, answer, by)
         answer = await _storable(self._inbox, row, answer)
         row = await _store(self._inbox, row, Decision(answer, time.time(), names_of(by)[1], names_of(by)[0] or None))
-        first = decision_of(row)
-        if first is None or first.is_expiry:
-            raise RequestError(410, "approval_closed", "This approval has expired, or its conversation has moved on.")
-        if (first.answer.approved, first.answer.value) != (answer.approved, answer.value):
-            raise RequestError(409, "already_decided", f"{first.user} has already decided this otherwise.")
+        check_is_first(answer, row)
         await self._inbox.audit(row)
         return await _started(self._inbox, row)
 
@@ -113,6 +105,25 @@ class Runs(RunListing):
             await asyncio.sleep(POLL_SECONDS / 5)
 
 
+async def find_decidable(runtime: Runtime, answer: Answer, by: Caller) -> InboxRow:
+    """The entry that `by` may give this answer to, or 404."""
+    row = await _find(runtime, answer.id, within_reach(by, "approval"))
+    if row is None and not answer.approved:
+        row = await _find(runtime, answer.id, within_reach(by, "person"))
+    if row is None:
+        raise RequestError(404, "approval_not_found", "There is no such approval.")
+    return row
+
+
+def check_is_first(answer: Answer, row: InboxRow) -> None:
+    """Raise unless the decision that the entry has is this one."""
+    first = decision_of(row)
+    if first is None or first.is_expiry:
+        raise RequestError(410, "approval_closed", "This approval has expired, or its conversation has moved on.")
+    if (first.answer.approved, first.answer.value) != (answer.approved, answer.value):
+        raise RequestError(409, "already_decided", f"{first.user} has already decided this otherwise.")
+
+
 def within_reach(by: Caller, kind: Literal["approval", "person"]) -> InboxFilter:
     """What `by` may decide: never their own, and in other tenants at most a request for a person."""
     if not isinstance(by, Caller):
@@ -124,7 +135,7 @@ def within_reach(by: Caller, kind: Literal["approval", "person"]) -> InboxFilter
     return InboxFilter(kind=kind, tenant=None if ALL_TENANTS in by.scopes else tenant, approvers=approvers)
 
 
-def _time_of(status: str, row: InboxRow) -> float:
+def listed_at(status: str, row: InboxRow) -> float:
     decision = decision_of(row) if status == "decided" else None
     return decision.at if decision else row.asked_at
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Self
 from weakref import WeakSet
 
 from msgspec import Struct, field, json
@@ -19,9 +20,10 @@ from roundel.errors import RoundelError, UsageError
 from roundel.middleware.cache_erasure import HostCaches
 from roundel.middleware.cache_key import key_prefix
 from roundel.runtime.leases import Place
+from roundel.runtime.listings import paged
 from roundel.runtime.runtime import Runtime
 from roundel.sessions.contents import Shelf
-from roundel.sessions.rows import Filter, Lease, Mark, SessionKey
+from roundel.sessions.rows import Filter, Lease, Mark, SessionKey, SessionSummary
 from roundel.sessions.store import SessionStore
 from roundel.stores import corpora
 from roundel.stores.sql import SqlStore
@@ -34,7 +36,9 @@ POLL_SECONDS = 1.0
 _NEWS = "erasure"
 _NEWS_SECONDS = 120.0
 _ENDED_RUNS = 10_000  # more than a worker ends between two polls, and a bound for while the store is down
+_INNER = "hosted/"
 _ERASING = "erasing"
+_ERASING_IN_TENANT = "erasing-in-tenant"
 _ERASING_SECONDS = 900.0  # an approved call in flight keeps its run going
 _RUNS_TO_ERASE = 1000  # a thread's runs take turns, so the updates of earlier ones have expired or soon will
 
@@ -42,21 +46,52 @@ inner_runtimes: "WeakSet[Runtime]" = WeakSet()
 """Those behind `as_openai`, which store responses in this process for the callers of real hosts."""
 
 
+class Whose(Struct, frozen=True):
+    """A tenant, or one of its users, as digests."""
+
+    tenant: str
+    user: str | None
+
+    @classmethod
+    def of(cls, tenant: str, user: str | None) -> Self:
+        return cls(key_prefix(tenant), None if user is None else key_prefix(user))
+
+    def includes(self, caller: Caller) -> bool:
+        other = Whose.of(*names_of(caller))
+        return self.tenant == other.tenant and self.user in (None, other.user)
+
+
 class Erasure(Struct, frozen=True):
-    """A deletion, as other workers learn of it. `owner` and `thread` are digests; with no thread, any may have gone."""
+    """A deletion, as other workers learn of it. `owner` and `thread` are digests; with no thread, any may have gone.
+
+    `whose` is the tenant or the user who was erased, under whichever isolation keys. A tenant has no one `owner`.
+    """
 
     id: str
     owner: str
     thread: str | None = None
     is_of_caller: bool = False
     at: float = field(default_factory=time.time)
+    whose: Whose | None = None
 
     def covers(self, key: SessionKey) -> bool:
         return key_prefix(key.isolation) == self.owner and self.thread in (None, _digest(key))
 
     def catches(self, place: Place) -> bool:
         """Whether this is a stateless run of the erased caller's, from before the erasure."""
-        return self.is_of_caller and place.is_stateless and place.began_at <= self.at and self.covers(place.lease.key)
+        if not place.is_stateless or place.began_at > self.at:
+            return False
+        if self.whose:
+            tenant, user = place.caller
+            return self.whose.includes(Caller(user, tenant))
+        return self.is_of_caller and self.covers(place.lease.key)
+
+    def takes_response(self, stored: SessionSummary) -> bool:
+        """Whether this reaches what an inner runtime has stored for an `inner_caller`."""
+        if self.whose is None:
+            return self.is_of_caller and stored.user == self.owner
+        tenant = key_prefix((stored.tenant or "").removeprefix(_INNER))
+        return tenant == self.whose.tenant and self.owner in ("", stored.user)
 
 
 class Erasures:
@@ -71,7 +106,8 @@ class Erasures:
 
     async def announce(self, erasure: Erasure) -> None:
         name = json.encode(erasure).decode()
-        await self.caches.void(erasure.owner, erasure.id)
+        if erasure.owner:
+            await self.caches.void(erasure.owner, erasure.id)
         with suppress(UsageError):  # a store without marks
             await self._store.put_mark(Mark(_NEWS, "", name), _NEWS_SECONDS)
             self._done.add(name)
@@ -104,19 +140,20 @@ class Erasures:
         for name in names - self._done:
             erasure = json.decode(name, type=Erasure)
             runtime.feeds.drop_kept(erasure.covers)
-            _stop_stateless_runs(runtime, erasure)
+            stop_stateless_runs(runtime, erasure)
             for tenant, user in {place.caller for place in self.just_ended if erasure.catches(place)}:
-                await self._store.unname_usage(tenant or "", user)
+                await self._store.unname_usage(*names_of(Caller(user, tenant)))
             await self._remove_copies(erasure)
             self._done.add(name)
         for _ in range(ended_before):
             self.just_ended.popleft()
 
     async def _remove_copies(self, erasure: Erasure) -> None:
-        await self.caches.remove(erasure.owner, erasure.id)
-        if erasure.is_of_caller:  # a stored response belongs to no thread of the outer host's
+        if erasure.owner:
+            await self.caches.remove(erasure.owner, erasure.id)
+        if erasure.is_of_caller or erasure.whose:  # a stored response belongs to no thread of the outer host's
             for inner in list(inner_runtimes):
-                await _erase_responses(inner.store, erasure.owner)
+                await _erase_responses(inner.store, erasure)
 
 
 @asynccontextmanager
@@ -141,17 +178,25 @@ async def erase_thread(runtime: Runtime, shelf: Shelf) -> None:
 
 async def _erase_thread(runtime: Runtime, shelf: Shelf) -> None:
     key = shelf.key
-    stored = await shelf.store.get_session(key)
-    if stored is None:
+    runs = await runs_with_feeds(shelf)
+    if runs is None:
         await shelf.store.delete_session(key)  # it may have uploads
         return
-    records = await shelf.runs()
-    runs = [record.lease(key) for record in records[-_RUNS_TO_ERASE:]]
     await shelf.store.delete_session(key)
     if shelf.store is not runtime.store and isinstance(runtime.store, SqlStore):  # where memories are
         await runtime.store.transact(partial(corpora.forget_threads, runtime.store.dialect, [digest(key)]), "erase")
     await runtime.open_runs.check(lambda lease: lease.key == key)
-    await erase_copies(runtime, key, [*runs, stored.lease] if stored.lease else runs)
+    await erase_copies(runtime, key, runs)
+
+
+async def runs_with_feeds(shelf: Shelf) -> list[Lease] | None:
+    """The runs of a thread whose updates may be kept outside the store. None if there is no such thread."""
+    stored = await shelf.store.get_session(shelf.key)
+    if stored is None:
+        return None
+    records = await shelf.runs()
+    runs = [record.lease(shelf.key) for record in records[-_RUNS_TO_ERASE:]]
+    return [*runs, stored.lease] if stored.lease else runs
 
 
 async def erase_copies(runtime: Runtime, key: SessionKey, runs: list[Lease]) -> None:
@@ -183,22 +228,27 @@ async def _erase_caller(runtime: Runtime, caller: Caller) -> int:
     await runtime.open_runs.check(lambda lease: lease.key.isolation == isolation)
     await runtime.feeds.erase_all(isolation)
     erasure = Erasure(new_id(), owner, is_of_caller=True)
-    _stop_stateless_runs(runtime, erasure)
+    stop_stateless_runs(runtime, erasure)
     await _announce(runtime, erasure)
-    await erase_knowledge(runtime.store, *names_of(caller))
-    await runtime.store.unname_usage(*names_of(caller))
-    with suppress(UsageError):
-        await runtime.store.unname_audit(*names_of(caller))
+    await erase_records(runtime.store, *names_of(caller))
     return count
 
 
-async def erase_knowledge(store: SessionStore, tenant: str, user: str | None) -> None:
-    """Delete a user's documents and memories, or with None those of a tenant and of all its users."""
+async def note_erasing(store: SessionStore, whose: Whose) -> None:
+    """For the runs that the erasure stops, on any worker."""
+    await store.put_mark(Mark(_ERASING_IN_TENANT, whose.tenant, whose.user or ""), _ERASING_SECONDS)
+
+
+async def erase_records(store: SessionStore, tenant: str, user: str | None) -> None:
+    """What outlives threads, of a user or with None of a tenant: documents and memories go, and records lose names."""
     if isinstance(store, SqlStore):
         await corpora.erase(store.transact, store.dialect, tenant, user)
+    await store.unname_usage(tenant, user)
+    with suppress(UsageError):
+        await store.unname_audit(tenant, user)
 
 
-def _stop_stateless_runs(runtime: Runtime, erasure: Erasure) -> None:
+def stop_stateless_runs(runtime: Runtime, erasure: Erasure) -> None:
     """Other runs learn of it from their leases."""
     runtime.open_runs.stop(filter(erasure.catches, runtime.open_runs.places.values()), "lost")
 
@@ -206,7 +256,10 @@ def _stop_stateless_runs(runtime: Runtime, erasure: Erasure) -> None:
 async def unname_if_erased(runtime: Runtime, hosted: HostedRun) -> None:
     """For a run that a deletion stopped: it has recorded its last model calls by name, perhaps after the erasure."""
     try:
-        if await runtime.store.find_marks(_ERASING, key_prefix(hosted.key.isolation)):
+        whose = Whose.of(*names_of(hosted.caller))
+        in_tenant = await runtime.store.find_marks(_ERASING_IN_TENANT, whose.tenant)
+        under_key = await runtime.store.find_marks(_ERASING, key_prefix(hosted.key.isolation))
+        if under_key or "" in in_tenant or whose.user in in_tenant:
             await runtime.store.unname_usage(*names_of(hosted.caller))
     except RoundelError as error:
         log.error("Run %r lost its thread. If its caller was erased, erase them again: %s", hosted.run_id, error)
@@ -219,12 +272,13 @@ async def _announce(runtime: Runtime, erasure: Erasure) -> None:
 
 def inner_caller(outer: HostedRun) -> Caller:
     """Who a hosted run is to an inner runtime."""
-    return Caller(key_prefix(outer.key.isolation), f"hosted/{outer.caller.tenant or ''}")
+    return Caller(key_prefix(outer.key.isolation), _INNER + names_of(outer.caller)[0])
 
 
-async def _erase_responses(store: SessionStore, owner: str) -> None:
-    while found := (await store.find_sessions(Filter(user=owner), limit=1)).sessions:
-        await store.delete_all(found[0].isolation)
+async def _erase_responses(store: SessionStore, erasure: Erasure) -> None:
+    stored = paged(store.find_sessions, Filter(user=erasure.owner or None))
+    for isolation in {each.isolation async for each in stored if erasure.takes_response(each)}:
+        await store.delete_all(isolation)
 
 
 def _digest(key: SessionKey) -> str:

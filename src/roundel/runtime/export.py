@@ -8,6 +8,7 @@ from msgspec import json
 from roundel.content.caller import Caller, names_of
 from roundel.errors import UsageError
 from roundel.protocols.agui.messages import Json, write_messages, write_thread, write_time, write_usage
+from roundel.runtime.audit import audit_export
 from roundel.runtime.feedback import ratings_in, write_feedback
 from roundel.runtime.listings import paged
 from roundel.runtime.runtime import Runtime
@@ -45,12 +46,13 @@ async def export_thread(shelf: Shelf, *, with_values: bool = False) -> Json | No
     return _plain(exported)
 
 
-async def export_caller(runtime: Runtime, caller: Caller) -> Json:
+async def export_caller(runtime: Runtime, caller: Caller, by: Caller | None) -> Json:
     """The threads and memory that `erase_caller` would delete, and the usage that it would take their name off."""
     if not isinstance(caller, Caller):
         raise UsageError(f"export takes a Caller, not {type(caller).__name__}.")
     threads: dict[SessionKey, Json | None] = {}
     async with runtime.scope_of(caller) as scope:
+        await audit_export(runtime.store, caller, by)
         where = Filter(isolation=await runtime.isolation_key(scope, caller))
         stores = [runtime.store, *[await runtime.store_of(scope, agent) for agent in runtime.agents_with_stores()]]
         for store in {id(store): store for store in stores}.values():

@@ -127,21 +127,7 @@ class Inbox:
         return run
 
     async def audit(self, row: InboxRow) -> None:
-        """Put a person's decision in the audit log, once."""
-        approval, decision = hosted_approval(row), decision_of(row)
-        if not decision or not approval.decided or not approval.decided.by:
-            return
-        tenant, user = names_of(approval.owner)
-        await AuditLog(self._runtime.store).record(
-            "approve" if decision.answer.approved else "refuse",
-            by=approval.decided.by,
-            tenant=tenant,
-            user=user,
-            agent=approval.agent,
-            thread=approval.thread,
-            subject=approval.id,
-            at=decision.at,
-        )
+        await audit_decision(self._runtime.store, row)
 
     async def _poll(self, store: SessionStore) -> None:
         is_failing = is_busy = False
@@ -205,6 +191,24 @@ class Inbox:
         task = asyncio.create_task(logged(), context=contextvars.Context())
         self._runtime.tasks.add(task)
         task.add_done_callback(self._runtime.tasks.discard)
+
+
+async def audit_decision(store: SessionStore, row: InboxRow) -> None:
+    """Put a person's decision in the audit log, once."""
+    approval, decision = hosted_approval(row), decision_of(row)
+    if not decision or not approval.decided or not approval.decided.by:
+        return
+    tenant, user = names_of(approval.owner)
+    await AuditLog(store).record(
+        "approve" if decision.answer.approved else "refuse",
+        by=approval.decided.by,
+        tenant=tenant,
+        user=user,
+        agent=approval.agent,
+        thread=approval.thread,
+        subject=approval.id,
+        at=decision.at,
+    )
 
 
 async def reread(store: SessionStore, row: InboxRow) -> InboxRow:

@@ -16,6 +16,7 @@ from roundel.content.caller import Caller
 from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.runtime.runtime import Runtime
+from roundel.sessions import rows
 from roundel.sessions.rows import Filter, RunStatus
 from roundel.sessions.runs import INTERRUPTED, RunRecord
 from roundel.sessions.store import SessionStore
@@ -114,22 +115,26 @@ class RunListing:
         async with stores_for(self._runtime, where) as stores:
             pages = [paged(store.find_runs, where) for store in stores]
             async for each in newest_first(pages, lambda summary: summary.started_at):
-                record = json.decode(each.body, type=RunRecord)
-                ending = record.ending or INTERRUPTED
-                usage = record.usage or Usage()
-                yield RunSummary(
-                    id=record.id,
-                    actor=record.actor,
-                    thread=each.key.thread,
-                    agent=each.key.agent,
-                    owner=_owner(each),
-                    status=each.status,
-                    code=ending.code if each.status == "failed" else None,
-                    usage=usage,
-                    cost=usage.cost if record.ending else None,
-                    started_at=moment(record.started_at),
-                    ended_at=None if record.ended_at is None else moment(record.ended_at),
-                )
+                yield run_summary(each)
+
+
+def run_summary(each: rows.RunSummary) -> RunSummary:
+    record = json.decode(each.body, type=RunRecord)
+    ending = record.ending or INTERRUPTED
+    usage = record.usage or Usage()
+    return RunSummary(
+        id=record.id,
+        actor=record.actor,
+        thread=each.key.thread,
+        agent=each.key.agent,
+        owner=_owner(each),
+        status=each.status,
+        code=ending.code if each.status == "failed" else None,
+        usage=usage,
+        cost=usage.cost if record.ending else None,
+        started_at=moment(record.started_at),
+        ended_at=None if record.ended_at is None else moment(record.ended_at),
+    )
 
 
 def filter_of(tenant: str | All | None, **others: Any) -> Filter:
@@ -185,8 +190,8 @@ async def paged(find: Callable[..., Awaitable[tuple[list[T], str | None]]], wher
     """The first page is small, for a reader who wants only the latest."""
     cursor, limit = None, _FIRST_PAGE
     while True:
-        rows, cursor = await find(where, cursor=cursor, limit=limit)
-        for row in rows:
+        page, cursor = await find(where, cursor=cursor, limit=limit)
+        for row in page:
             yield row
         if cursor is None:
             return

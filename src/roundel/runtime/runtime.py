@@ -27,6 +27,11 @@ log = logging.getLogger("roundel.hosting")
 ISOLATION_KEY: Key = ("isolation key", None)
 
 
+def default_isolation_key(tenant: str | None, user: str) -> str:
+    """As JSON, so that no two pairs give the same key."""
+    return json.encode((tenant, user)).decode()
+
+
 class InboxKeeper(Protocol):
     """Looks after the approvals that are not for a thread's owner."""
 
@@ -79,8 +84,8 @@ class Runtime:
     async def isolation_key(self, scope: Scope, caller: Caller) -> str:
         if ISOLATION_KEY in self.services.registrations:
             key = await scope.resolve(ISOLATION_KEY)
-        else:  # as JSON, so that no two pairs give the same key
-            key = json.encode((caller.tenant, caller.user)).decode() if str(caller.user or "").strip() else None
+        else:
+            key = default_isolation_key(caller.tenant, caller.user) if str(caller.user or "").strip() else None
         if not isinstance(key, str) or not key.strip():
             log.warning("The isolation key of %r is %r. It must be a string that is not blank.", caller, key)
             raise RequestError(403, "no_isolation_key", "Your conversations cannot be told from other callers'.")

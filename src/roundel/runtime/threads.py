@@ -21,7 +21,7 @@ from roundel.content.messages import Event, Message, Messages
 from roundel.errors import RequestError, UsageError
 from roundel.runtime.access import Access
 from roundel.runtime.agents import Choice
-from roundel.runtime.audit import AuditLog
+from roundel.runtime.audit import AuditLog, audit_export
 from roundel.runtime.export import export_thread
 from roundel.runtime.feedback import rate
 from roundel.runtime.runtime import ISOLATION_KEY, Runtime
@@ -186,9 +186,10 @@ class Thread:
         async with self.access() as access:
             return await read_trace(await access.shelf(self.id), run_id)
 
-    async def export(self) -> dict[str, Any] | None:
+    async def export(self, *, by: Caller | None = None) -> dict[str, Any] | None:
         """The thread as plain JSON data, with its other branches, runs and feedback. None if there is none."""
         async with self.access() as access:
+            await audit_export(self._runtime.store, self.owner, by, self._choice.identity, self.id)
             return await export_thread(await access.shelf(self.id))
 
     @asynccontextmanager

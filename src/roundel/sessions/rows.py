@@ -201,11 +201,16 @@ class BudgetRow(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A fact of the host's own, such as that a file was issued to the isolation key `owner`."""
+    """A fact of the host's own, such as that a file was issued to the isolation key `owner`.
+
+    One that is about a caller has their `tenant` and `user`, so that their erasure finds it.
+    """
 
     kind: str
     owner: str
     name: str
+    tenant: str | None = None
+    user: str | None = None
 
 
 class Upload(NamedTuple):
@@ -214,4 +219,5 @@ class Upload(NamedTuple):
     key: SessionKey
     name: str
     tenant: str
+    user: str
     data: bytes

@@ -99,6 +99,18 @@ class SessionStore(ABC):
         They leave no marker, so their keys can be used again. Marks of that age go too.
         """
 
+    async def delete_owned(self, tenant: str, user: str | None) -> int:
+        """Delete the conversations, marks and uploads of one user, or with None of a tenant, under any isolation key.
+
+        Returns how many conversations. A store that keeps marks or uploads must override this.
+        """
+        count = 0
+        while found := (await self.find_sessions(Filter(tenant=tenant, user=user))).sessions:
+            for each in found:
+                await self.delete_session(SessionKey(each.isolation, each.agent, each.thread))
+            count += len(found)
+        return count
+
     async def list_sessions(
         self, isolation: str, agent: str, *, cursor: str | None = None, limit: int = 50
     ) -> SessionPage:
@@ -203,7 +215,10 @@ class SessionStore(ABC):
         raise self._lacks("find_audit")
 
     async def unname_audit(self, tenant: str, user: str | None) -> None:
-        """Take out of the audit log whose threads they were: one user's, or with None those of all the tenant's."""
+        """Take out of the audit log whose threads they were: one user's, or with None those of all the tenant's.
+
+        Where that user acted on their own, or a member of that tenant did anything but erase, the actor goes too.
+        """
         raise self._lacks("unname_audit")
 
     def _lacks(self, method: str) -> UsageError:

@@ -21,7 +21,10 @@ SCHEMA = (
         PRIMARY KEY (tenant, at, id)) {clustered}""",
 )
 COLUMNS = ("tenant", "at", "id", "action", "actor", "actor_tenant", "user_id", "agent", "thread", "subject")
-KEEP_UNNAMED = "(tenant, at, id) DO UPDATE SET user_id = NULL, thread = NULL WHERE excluded.user_id IS NULL"
+KEEP_UNNAMED = (
+    "(tenant, at, id) DO UPDATE SET user_id = NULL, thread = NULL, actor = excluded.actor "
+    "WHERE excluded.user_id IS NULL"
+)
 """What a copy does with an entry that is there."""
 
 
@@ -48,6 +51,11 @@ def find(where: Filter, cursor: str | None, limit: int) -> Steps[AuditPage]:
 
 
 def unname(tenant: str, user: str | None) -> Steps[None]:
+    """What a user did with others' data keeps their name, or staff could hide it by erasing themselves."""
+    actors = Conditions("action <> 'erase' AND actor_tenant = tenant")
+    actors.add("tenant = ?", tenant)
+    actors.add("actor = ? AND user_id = actor", user)
+    yield f"UPDATE roundel_audit SET actor = NULL WHERE {actors.text}", actors.arguments
     chosen = Conditions("user_id IS NOT NULL")
     chosen.add("tenant = ?", tenant)
     chosen.add("user_id = ?", user)

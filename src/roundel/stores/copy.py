@@ -72,7 +72,8 @@ async def copy_sessions(source: SqlStore, target: SqlStore) -> AsyncIterator[Cou
     keep_erased = "(tenant, at, id) DO UPDATE SET user_id = NULL WHERE excluded.user_id IS NULL"
     await _copy_table(source, target, "roundel_usage", USAGE_COLUMNS, keep_erased)
     await target.scan(partial(forget_totals, target.dialect), "erase")  # they may have such a name
-    await _copy_table(source, target, "roundel_marks", ("owner", "kind", "name", "written", "expires"), "DO NOTHING")
+    mark_columns = ("owner", "kind", "name", "tenant", "user_id", "written", "expires")
+    await _copy_table(source, target, "roundel_marks", mark_columns, "DO NOTHING")
 
 
 async def _copy_thread(source: SqlStore, target: SqlStore, id: int) -> Outcome:

@@ -136,8 +136,11 @@ def _move_thread(
 ) -> Steps[None]:
     if key.agent == "/roundel/files":  # format 1 kept each issued file as a thread
         if updated:
-            statement = "INSERT INTO roundel_marks (kind, owner, name, written) VALUES ('file', ?, ?, ?)"
-            yield statement, (key.isolation, key.thread, updated)
+            statement = "INSERT INTO roundel_marks (kind, owner, name, tenant, user_id, written)"
+            yield (
+                f"{statement} VALUES ('file', {marks(5)})",
+                (key.isolation, key.thread, *_owner(key.isolation), updated),
+            )
     elif deleted:
         yield "INSERT INTO roundel_threads_2 (digest, deleted) VALUES (?, ?)", (digest(key), deleted)
     elif updated:  # otherwise it was only a lease

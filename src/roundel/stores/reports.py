@@ -13,7 +13,7 @@ from roundel.sessions.rows import (
 )
 from roundel.stores import search
 from roundel.stores.cursors import Number, Text, read_cursor, write_cursor
-from roundel.stores.statements import Conditions, Dialect, Steps
+from roundel.stores.statements import Conditions, Dialect, Steps, digest
 
 _TITLE = "COALESCE(t.given_title, t.title)"
 _RUN_STATUS = (
@@ -25,6 +25,9 @@ _RUN_STATUS = (
 
 class _Conditions(Conditions):
     def add_thread(self, where: Filter) -> None:
+        if where.isolation is not None and where.agent is not None and where.thread is not None:
+            self.add("t.digest = ?", digest(SessionKey(where.isolation, where.agent, where.thread)))
+            return
         self.add("t.isolation = ?", where.isolation)
         self.add("t.agent = ?", where.agent)
         self.add("t.name = ?", where.thread)
@@ -82,7 +85,8 @@ def find_runs(where: Filter, cursor: str | None, limit: int) -> Steps[RunPage]:
 def put_mark(mark: Mark, ttl: float | None) -> Steps[None]:
     yield "DELETE FROM roundel_marks WHERE owner = ? AND kind = ? AND expires < {now}", (mark.owner, mark.kind)
     yield (
-        "INSERT INTO roundel_marks (kind, owner, name, written, expires) VALUES (?, ?, ?, {now}, {now} + ?) "
+        "INSERT INTO roundel_marks (kind, owner, name, tenant, user_id, written, expires) "
+        "VALUES (?, ?, ?, ?, ?, {now}, {now} + ?) "
         "ON CONFLICT (owner, kind, name) DO UPDATE SET written = excluded.written, expires = excluded.expires",
         (*mark, ttl),
     )
@@ -95,5 +99,5 @@ def find_marks(kind: str, owner: str, name: str | None) -> Steps[list[str]]:
     return [row[0] for row in (yield f"SELECT name FROM roundel_marks WHERE {chosen.text}", chosen.arguments)]
 
 
-def delete_marks(condition: str, argument: object) -> Steps[None]:
-    yield f"DELETE FROM roundel_marks WHERE {condition}", (argument,)
+def delete_marks(condition: str, *arguments: object) -> Steps[None]:
+    yield f"DELETE FROM roundel_marks WHERE {condition}", arguments

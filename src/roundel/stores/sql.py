@@ -41,7 +41,7 @@ from roundel.stores import (
     uploads,
     usage,
 )
-from roundel.stores.statements import BATCH, Chain, Dialect, Mode, Steps, digest, in_turn, marks
+from roundel.stores.statements import BATCH, Chain, Conditions, Dialect, Mode, Steps, digest, in_turn, marks
 from roundel.stores.terms import terms_of_search
 
 T = TypeVar("T")
@@ -262,6 +262,20 @@ class SqlStore(SessionStore):
         await self._transact("erase", reports.delete_marks, "owner = ?", isolation)
         await self._scan("erase", uploads.delete, "isolation = ?", (isolation,))
         return await self._in_batches(threads.delete, f"isolation = ? AND {threads.EXISTS}", isolation)
+
+    async def delete_owned(self, tenant: str, user: str | None) -> int:
+        theirs = Conditions("true")
+        theirs.add("tenant = ?", tenant)
+        theirs.add("user_id = ?", user)
+        await self._scan("erase", reports.delete_marks, theirs.text, *theirs.arguments)
+        await self._scan("erase", uploads.delete, theirs.text, theirs.arguments)
+        count = 0
+        while ids := await self._scan("read", threads.find_listed, theirs):
+            these = (f"id IN ({marks(len(ids))}) AND deleted = 0 AND {theirs.text}", (*ids, *theirs.arguments))
+            count += await self._transact(
+                "erase", self._with_memories, partial(uploads.delete_with_threads, *these), *these
+            )
+        return count
 
     async def delete_idle(self, seconds: float) -> int:
         await self._scan("write", reports.delete_marks, "expires IS NULL AND written < {now} - ?", seconds)

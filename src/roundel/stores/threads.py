@@ -10,7 +10,7 @@ from typing import Any
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError
 from roundel.sessions.rows import LARGE_ROW, Changes, Lease, LeaseStatus, Row, SessionKey, StoredSession, Table
 from roundel.stores import feedback, inbox, search
-from roundel.stores.statements import BATCH, Chain, Steps, batches, digest, in_turn, marks
+from roundel.stores.statements import BATCH, Chain, Conditions, Steps, batches, digest, in_turn, marks
 from roundel.stores.tables import OF_A_THREAD, Origin, row_columns, row_writes
 from roundel.stores.usage import usage_writes
 
@@ -163,6 +163,12 @@ def rename(key: SessionKey, title: str) -> Steps[bool]:
 def find_ids(condition: str, arguments: Sequence[Any]) -> Steps[list[int]]:
     rows = yield f"SELECT id FROM roundel_threads WHERE {condition} ORDER BY id LIMIT {BATCH}", arguments
     return [row[0] for row in rows]
+
+
+def find_listed(chosen: Conditions) -> Steps[list[int]]:
+    """Some of the threads that the index of tenants has. A deletion takes them out, so the next call gives others."""
+    statement = f"SELECT id FROM roundel_threads WHERE listed_at IS NOT NULL AND {chosen.text}"
+    return [row[0] for row in (yield f"{statement} ORDER BY listed_at LIMIT {BATCH}", chosen.arguments)]
 
 
 def delete(condition: str, arguments: Sequence[Any]) -> Steps[int]:

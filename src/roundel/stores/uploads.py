@@ -33,9 +33,9 @@ def put(upload: Upload, ttl: float, room: int) -> Steps[bool]:
     if others[0][0] + size > room:
         return False
     yield (
-        "INSERT INTO roundel_uploads (digest, name, isolation, tenant, expires, size, body) "
-        "VALUES (?, ?, ?, ?, {now} + ?, ?, ?) ON CONFLICT (digest, name) DO UPDATE SET expires = excluded.expires",
-        (found_by, upload.name, key.isolation, upload.tenant, ttl, size, upload.data),
+        "INSERT INTO roundel_uploads (digest, name, isolation, tenant, user_id, expires, size, body) "
+        "VALUES (?, ?, ?, ?, ?, {now} + ?, ?, ?) ON CONFLICT (digest, name) DO UPDATE SET expires = excluded.expires",
+        (found_by, upload.name, key.isolation, upload.tenant, upload.user, ttl, size, upload.data),
     )
     return True
 
@@ -44,8 +44,8 @@ def try_writing() -> Steps[None]:
     """Write and remove as much as a turn might. A full disk often still has room for a few bytes."""
     name = new_id()
     yield (
-        "INSERT INTO roundel_uploads (digest, name, isolation, tenant, expires, size, body) "
-        "VALUES ('', ?, '', '', 0, 0, ?)",
+        "INSERT INTO roundel_uploads (digest, name, isolation, tenant, user_id, expires, size, body) "
+        "VALUES ('', ?, '', '', '', 0, 0, ?)",
         (name, os.urandom(64 << 10)),
     )
     yield from delete("digest = '' AND name = ?", (name,))
@@ -71,3 +71,9 @@ def delete_with_thread(key: SessionKey) -> Steps[None]:
     found_by = digest(key)
     yield from threads.delete(f"digest = ? AND {threads.EXISTS}", (found_by,))
     yield from delete("digest = ?", (found_by,))
+
+
+def delete_with_threads(condition: str, arguments: Sequence[Any]) -> Steps[int]:
+    """Likewise, all that meet a condition."""
+    yield from delete(f"digest IN (SELECT digest FROM roundel_threads WHERE {condition})", arguments)
+    return (yield from threads.delete(condition, arguments))

@@ -22,9 +22,12 @@ async def list_branches(visit: Visit) -> Response:
     if saved is None:
         raise thread_not_found()
     await saved.session.load()
-    history = saved.session.history
+    return json_response({"branches": branches_of(saved.session.history)})
+
+
+def branches_of(history: History) -> list[Json]:
     current = {START, *history.path_to(history.head)}
-    return json_response({"branches": [_write_branch(history, end, current) for end in _ends(history)]})
+    return [_write_branch(history, end, current) for end in _ends(history)]
 
 
 def _ends(history: History) -> list[int]:

@@ -8,6 +8,7 @@ import string
 from starlette.responses import Response
 
 from roundel._util import on_thread
+from roundel.content.caller import names_of
 from roundel.content.messages import Media
 from roundel.errors import RequestError
 from roundel.hosting.body import bulk_work
@@ -17,6 +18,7 @@ from roundel.hosting.gate import Visit
 from roundel.hosting.media import MEDIA_TYPE
 from roundel.hosting.references import Reference
 from roundel.protocols.agui.messages import kind_of
+from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
 from roundel.sessions.entries import LARGE, blob_name
 from roundel.sessions.rows import Upload
@@ -51,7 +53,7 @@ async def upload_file(visit: Visit, shapes: Shapes) -> Response:
     if len(data) < LARGE:  # a thread keeps no blob for it, so a reference would not outlast the upload
         return json_response(shapes.attachment(Media(kind_of(media_type), media_type, data.decode(), name=name)), 201)
     blob = await on_thread(bulk_work, blob_name, data)
-    upload = Upload(access.key(thread_id), blob, access.caller.tenant or "", data)
+    upload = Upload(access.key(thread_id), blob, *names_of(access.caller), data)
     store = await access.store()
     if not await store.put_upload(upload, limits.unused_upload_seconds, limits.unused_upload_bytes):
         message = f"Your unused uploads would have over {limits.unused_upload_bytes:,} bytes (unused_upload_bytes)."
@@ -70,9 +72,11 @@ def _media_type(visit: Visit) -> str:
 
 
 async def read_file(visit: Visit) -> Response:
+    return await file_response(await visit.choose(), Reference.parse(visit.request.path_params["roundel_file"]))
+
+
+async def file_response(access: Access, reference: Reference | None) -> Response:
     """Whatever a file says that it is, a browser gets it as data."""
-    access = await visit.choose()
-    reference = Reference.parse(visit.request.path_params["roundel_file"])
     data = await reference.read(access) if reference else None
     if reference is None or data is None:
         raise RequestError(404, "file_not_found", "There is no such file.")

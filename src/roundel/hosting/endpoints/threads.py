@@ -101,7 +101,7 @@ async def read_thread(visit: Visit, shapes: Shapes) -> Response:
     shown = references_for(visit).in_stored
     query = visit.request.query_params
     if "before" in query:
-        page = await _earlier_page(access, thread_id, query["before"], _limit(visit))
+        page = await earlier_page(access, thread_id, query["before"], _limit(visit))
         return json_response(
             {"id": thread_id, "messages": shapes.messages(shown(page.messages)), "earlier": _cursor(page)}
         )
@@ -126,7 +126,7 @@ def _write_waiting(approval: Approval) -> Json:
     return {"kind": approval.kind, "toolCallId": approval.call.id if approval.call else None}
 
 
-async def _earlier_page(access: Access, thread_id: str, cursor: str, limit: int) -> Page:
+async def earlier_page(access: Access, thread_id: str, cursor: str, limit: int) -> Page:
     place = Place.parse(cursor)
     if place is None:
         raise invalid("before is not a value that `earlier` had.")
