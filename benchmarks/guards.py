@@ -2,8 +2,8 @@
 
     python benchmarks/guards.py [--workloads paced] [--rounds 5] [--most 1.1]
 
-Two uvicorn workers serve the same scoped agent over AG-UI, one of them with every kind of value redacted. Both are
-loaded at the same time, so that a busy machine slows them alike, and the medians are printed.
+Two uvicorn workers serve a scoped agent over AG-UI, one of them with every kind of value redacted. Both are loaded at
+the same time, so that a busy machine slows them alike, and they swap roles in each round. The medians are printed.
 """
 
 import argparse
@@ -42,12 +42,16 @@ def app() -> Host:
     client = OpenAIChat("gpt-4o-mini", base_url=os.environ["MODEL_URL"], api_key="unused")
     host = Host(auth=ApiKeys({"bench": Caller(user="ada", tenant="acme")}), store=os.environ["STORE_URL"])
 
-    @host.agent("support", lifetime="scoped")
-    def support(caller: Caller) -> Agent:
-        agent = as_agent(client, name="support", instructions=f"You help {caller.tenant}'s customers.", tools=[lookup])
-        return agent.use(Redact()) if os.environ["REDACT"] else agent
+    @host.agent("plain", lifetime="scoped")
+    def plain(caller: Caller) -> Agent:
+        return as_agent(client, name="plain", instructions=f"You help {caller.tenant}.", tools=[lookup])
 
-    host.map_agui("/agui", "support")
+    @host.agent("guard", lifetime="scoped")
+    def guard(caller: Caller) -> Agent:
+        return as_agent(client, name="guard", instructions=f"You help {caller.tenant}.", tools=[lookup]).use(Redact())
+
+    host.map_agui("/plain", "plain")
+    host.map_agui("/guard", "guard")
     return host
 
 
@@ -57,24 +61,26 @@ def hosted_costs(workloads: list[str], rounds: int, seconds: float) -> dict[str,
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         _, model_port = start_server(stack, [sys.executable, "model_server.py"], {})
         servers = []
-        for redact in ("", "yes"):
-            env = {
-                "MODEL_URL": f"http://127.0.0.1:{model_port}/v1",
-                "STORE_URL": f"sqlite:///{scratch}/threads{redact}.db",
-                "REDACT": redact,
-            }
+        for number in range(2):
+            env = {"MODEL_URL": f"http://127.0.0.1:{model_port}/v1", "STORE_URL": f"sqlite:///{scratch}/{number}.db"}
             servers.append(start_server(stack, [sys.executable, *UVICORN, "guards:app"], env))
 
-        async def both(workload: str) -> list[float]:
-            load = WORKLOADS[workload]
-            runs = [measure(f"http://127.0.0.1:{port}/agui", pid, load, seconds, 20_000) for pid, port in servers]
-            results = await asyncio.gather(*runs)
-            if errors := [result["error"] for result in results if "error" in result]:
-                raise SystemExit(f"{workload} failed: {errors[0]}")
-            return [result["cpu_ms"] for result in results]
+        async def cost(server: tuple[int, int], path: str, workload: str) -> float:
+            pid, port = server
+            result = await measure(f"http://127.0.0.1:{port}{path}", pid, WORKLOADS[workload], seconds, 20_000)
+            if "error" in result:
+                raise SystemExit(f"{workload} failed: {result['error']}")
+            return result["cpu_ms"]
 
-        asyncio.run(both("tools"))  # warm up
-        return {workload: [asyncio.run(both(workload)) for _ in range(rounds)] for workload in workloads}
+        async def one_round(workload: str) -> list[float]:
+            halves = [
+                await asyncio.gather(cost(one, "/plain", workload), cost(other, "/guard", workload))
+                for one, other in (servers, servers[::-1])
+            ]
+            return [statistics.mean(costs) for costs in zip(*halves, strict=True)]
+
+        asyncio.run(one_round("tools"))  # warm up
+        return {workload: [asyncio.run(one_round(workload)) for _ in range(rounds)] for workload in workloads}
 
 
 class Echo(ChatClient):

@@ -59,6 +59,8 @@ class Rewriter:
         return value if new == value else new
 
     def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if not messages:
+            return messages
         new = [self.message(message) for message in messages]
         return messages if all(a is b for a, b in zip(new, messages, strict=True)) else new
 

@@ -16,6 +16,8 @@ from roundel.runtime.usage import Bill
 async def with_guarded_data(order: Order, guards: Sequence[BaseGuard], hosted: HostedRun) -> Order:
     """The order, with its guards' changes to what the agent's middleware never sees."""
     data = [json.decode(order.state), order.context, order.note]
+    if not any(data):
+        return order
     with within(run=hosted):
         for guard in guards:
             data = await guard.admit_data(data, hosted.session)
