@@ -139,7 +139,8 @@ async def test_what_a_run_adds_does_not_grow_with_its_thread(middleware):
         traces = [await traced(host, f"Question {number}", str(number)) for number in range(40)]
     check_exact(traces, model)
     everything = await stored(store)
-    assert [everything.count(text) for text in (b"Telling inst", b"telling desc", b"telling back")] == [1, 1, 1]
+    # Once with the first run, and once for all the others.
+    assert [everything.count(text) for text in (b"Telling inst", b"telling desc", b"telling back")] == [2, 2, 2]
     assert max(len(row.body) for row in await store.read(KEY, "runs")) < 3500
 
 

@@ -28,6 +28,7 @@ log = logging.getLogger("roundel.hosting")
 _KEPT = Slot("traced-texts", list[str], Lasts.THREAD)
 """The names of the texts that a recent run used. Any other is written again, over its own row if it has one."""
 _PIECES_IN_TEXT = 32
+_BYTES_IN_RECORD = 4096
 _encode = json.Encoder(enc_hook=lambda value: getattr(value, "__name__", type(value).__name__)).encode
 
 
@@ -39,6 +40,9 @@ def save_trace(root: Span, session: Session, record: RunRecord, given: Sequence[
     writer = _Writer(root, session, given)
     try:
         attempt = StoredAttempt(history.first_entry, history.next_entry, history.head, writer.spans_in(root))
+        if record.first_entry == 0 and sum(map(len, writer.new_texts.values())) <= _BYTES_IN_RECORD:
+            attempt.texts = {name: Raw(text) for name, text in writer.new_texts.items()}
+            writer.new_texts.clear()
         earlier = json.decode(record.trace, type=list[Raw]) if record.trace else []
         record.trace = Raw(_encode([*earlier, attempt]))
     except Exception as error:

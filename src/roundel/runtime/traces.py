@@ -124,21 +124,23 @@ async def _texts(shelf: Shelf, attempt: StoredAttempt) -> dict[str, Any]:
     """Settings and tools as they are stored, and the other texts as messages or as lists of pieces."""
     prompts = list(_prompts(attempt.spans))
     names = {name for prompt in prompts for name in (prompt.settings, prompt.tools) if name}
-    texts: dict[str, Any] = await _read(shelf, names)
+    texts: dict[str, Any] = await _read(shelf, attempt, names)
     pieces = [piece for prompt in prompts for piece in prompt.pieces]
     while names := {piece for piece in pieces if isinstance(piece, str) and piece not in texts}:
         found = {
-            name: json.decode(text, type=Message | list[Piece]) for name, text in (await _read(shelf, names)).items()
+            name: json.decode(text, type=Message | list[Piece])
+            for name, text in (await _read(shelf, attempt, names)).items()
         }
         texts |= found
         pieces = [piece for text in found.values() if isinstance(text, list) for piece in text]
     return texts
 
 
-async def _read(shelf: Shelf, names: set[str]) -> dict[str, bytes]:
-    wanted = {row_name(name): name for name in names}
+async def _read(shelf: Shelf, attempt: StoredAttempt, names: set[str]) -> dict[str, bytes]:
+    own = {name: bytes(attempt.texts[name]) for name in names & attempt.texts.keys()}
+    wanted = {row_name(name): name for name in names - own.keys()}
     rows = await shelf.store.read(shelf.key, "values", numbers=range(TEXTS, TEXTS + 1), names=list(wanted))
-    return {wanted[row.name]: row.body for row in rows if row.body}
+    return own | {wanted[row.name]: row.body for row in rows if row.body}
 
 
 class _Reader:

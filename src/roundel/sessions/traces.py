@@ -6,7 +6,7 @@ the thread keeps once, under its digest, in a row of values that no run reads.
 
 from typing import Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from roundel.content.usage import Usage
 from roundel.sessions.rows import Row
@@ -47,13 +47,17 @@ class StoredSpan(Struct, omit_defaults=True, gc=False):
     children: list["StoredSpan"] = []
 
 
-class StoredAttempt(Struct, gc=False):
-    """What one attempt at a run did. Its slices are of the branch that ends at `head`, within these entries."""
+class StoredAttempt(Struct, omit_defaults=True, gc=False):
+    """What one attempt at a run did. Its slices are of the branch that ends at `head`, within these entries.
+
+    A thread's first run keeps short `texts` to itself: rows would cost it a statement, and many threads have no second.
+    """
 
     first_entry: int
     next_entry: int
     head: int
     spans: list[StoredSpan]
+    texts: dict[str, Raw] = {}
 
 
 def text_row(name: str, text: bytes, entry: int) -> Row:
