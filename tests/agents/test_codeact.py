@@ -308,3 +308,15 @@ async def test_a_call_with_invalid_arguments_is_not_reported_as_made():
     model = ScriptedClient(call("run_code", code="await pay(1)\nawait pay('all of it')"), "Sorry.")
     reply = await as_agent(model, tools=[CodeAct([pay])]).run("Pay.")
     assert reply.messages[1].tool_results[0].content.endswith("are not undone: pay")
+
+
+async def test_a_sandbox_has_a_lower_priority_than_its_host():
+    async def priorities() -> list[int]:
+        children = [pid for each in Path("/proc/self/task").glob("*/children") for pid in each.read_text().split()]
+        sandboxes = [pid for pid in children if "monty" in Path(f"/proc/{pid}/comm").read_text()]
+        threads = [int(thread) for pid in sandboxes for thread in os.listdir(f"/proc/{pid}/task")]
+        return [os.getpriority(os.PRIO_PROCESS, thread) for thread in threads]
+
+    model = ScriptedClient(call("run_code", code="min(await priorities())"), "Done.")
+    await as_agent(model, tools=[CodeAct([priorities])]).run("Go")
+    assert int(model.requests[-1].messages[-1].tool_results[0].content) == min(os.nice(0) + 5, 19)

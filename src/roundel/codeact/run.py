@@ -7,6 +7,7 @@ answer, on any worker, so neither the code nor the calls before that point run a
 import asyncio
 import atexit
 import hashlib
+import os
 import sys
 import threading
 import time
@@ -34,6 +35,8 @@ with needs_extra("codeact"):
 _MAX_SUSPENSIONS = 100_000  # each use of a file or a variable counts
 _MAX_ARGUMENTS = 4_000_000
 _ITEM_SIZE = 16
+_NICENESS = 5
+_SURPLUS_NICENESS = 39  # the lowest priority, whatever the host's is
 _SLEEPS = ("time.sleep", "asyncio.sleep")
 
 _dumps = thread_pool(4, "roundel-codeact")
@@ -270,7 +273,21 @@ async def _interpreter(sandbox: Sandbox, permit: Permit) -> AsyncIterator[monty.
             monty.AsyncMonty(min_processes=0, max_processes=1) as pool,
             pool.checkout(limits=limits, os_policy={"sleep": "call_host"}) as interpreter,
         ):
+            if interpreter.worker_pid:
+                _lower_priority(interpreter.worker_pid, _SURPLUS_NICENESS if permit.is_surplus else _NICENESS)
             yield interpreter
+
+
+def _lower_priority(pid: int, by: int) -> None:
+    """Code that only computes must not take the processor from the host, or from other callers' code."""
+    if sys.platform == "win32":
+        return
+    niceness = os.getpriority(os.PRIO_PROCESS, 0) + by
+    with suppress(OSError):  # it has crashed, which its first call reports
+        os.setpriority(os.PRIO_PROCESS, pid, niceness)
+        if sys.platform == "linux":  # where each thread has a priority of its own
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                os.setpriority(os.PRIO_PROCESS, int(thread), niceness)
 
 
 @atexit.register
