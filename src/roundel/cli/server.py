@@ -1,6 +1,7 @@
 """Runs a host under uvicorn, so that a failure to start is one of our errors and not a logged traceback."""
 
 import asyncio
+import gc
 import errno
 import socket
 from collections.abc import Callable, Iterator
@@ -55,7 +56,12 @@ class _Server(uvicorn.Server):
 
 def run(host: Host, listener: socket.socket, banner: str) -> None:
     """Serve until a signal says to stop. The banner is printed once requests are answered."""
-    _Server(host, lambda: print(banner, flush=True)).run([listener])
+
+    def on_ready() -> None:
+        gc.freeze()  # or each full collection would pause every stream while it walks all that was imported
+        print(banner, flush=True)
+
+    _Server(host, on_ready).run([listener])
 
 
 @contextmanager
