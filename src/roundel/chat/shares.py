@@ -22,7 +22,12 @@ SYNC_CALLS = 128
 SANDBOXES = 64
 QUEUE_SECONDS = 120.0
 
-_TenantKey: TypeAlias = tuple[str | None, str | None]
+TenantKey: TypeAlias = tuple[str | None, str | None]
+
+
+def tenant_key(caller: Caller) -> TenantKey:
+    """Whose turn a caller's work takes. One with no tenant counts as a tenant of their own."""
+    return (caller.tenant, None) if caller.tenant else (None, caller.user)
 
 
 class _State(Enum):
@@ -34,7 +39,7 @@ class _State(Enum):
 
 @dataclass(eq=False, slots=True)
 class _Tenant:
-    key: _TenantKey
+    key: TenantKey
     reserve_held: int = 0
     users: "dict[str | None, _User]" = field(default_factory=dict)
     waiting: "OrderedDict[_User, None]" = field(default_factory=OrderedDict)
@@ -69,7 +74,7 @@ class Shares:
     """Gives out `size` permits to whoever asks. When they run short, tenants take turns, and so do a tenant's users.
 
     Work that has begun cannot be taken back, so a reserve of the same size is kept for callers who hold less than a
-    sixteenth of `size`. A tenant gets a quarter of it at most. A caller with no tenant counts as a tenant of their own.
+    sixteenth of `size`. A tenant gets a quarter of it at most.
     A caller who is given nothing for `patience` seconds gets `BusyError` with the text `refusal`.
     """
 
@@ -81,7 +86,7 @@ class Shares:
         self._refusal = refusal
         self._lock = threading.Lock()
         self._held = 0
-        self._tenants: dict[_TenantKey, _Tenant] = {}
+        self._tenants: dict[TenantKey, _Tenant] = {}
         self._waiting: OrderedDict[_Tenant, None] = OrderedDict()
 
     @cached_property
@@ -120,7 +125,7 @@ class Shares:
 
     def _user_of(self, caller: Caller | None) -> _User:
         name = caller.user if caller else None
-        key = (caller.tenant, None) if caller and caller.tenant else (None, name)
+        key = tenant_key(caller) if caller else (None, None)
         if key not in self._tenants:
             self._tenants[key] = _Tenant(key)
         tenant = self._tenants[key]

@@ -1,8 +1,8 @@
 """Runs a host under uvicorn, so that a failure to start is one of our errors and not a logged traceback."""
 
 import asyncio
-import gc
 import errno
+import gc
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager

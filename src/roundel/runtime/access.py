@@ -95,6 +95,7 @@ class Access:
         # A worker can build only a registered agent.
         run = Run(runtime, hosted, self.scope, place, self.choice, None if self.choice.instance else self._queue)
         try:
+            await runtime.starts.wait_for_turn(self.caller)
             if thread is not None:
                 shelf = await self.shelf(thread)
                 hosted.session = await self._open(await place.take_lease(shelf.store), shelf, job)

@@ -19,6 +19,7 @@ from roundel.runtime.leases import OpenRuns
 from roundel.runtime.limits import Limits
 from roundel.runtime.lines import Lines
 from roundel.runtime.services import Key, Scope, Services
+from roundel.runtime.starts import Starts
 from roundel.sessions.inbox import InboxRow
 from roundel.sessions.store import SessionStore
 
@@ -58,6 +59,7 @@ class Runtime:
         self.lines = Lines()
         self.inbox: InboxKeeper | None = None
         self.stored_claims: frozenset[str] = frozenset()
+        self.starts = Starts()
         self.prices = Prices()
         self.singletons: Scope | None = None
         self.memory: HostMemory | None = None
