@@ -30,6 +30,7 @@ ON_REQUEST = {
     "hold": "soak.py hold",
     "soak": "soak.py mixed",
     "stalls": "soak.py stalls",
+    "neighbours": "neighbours.py",
     "refusals": "refusals.py",
     "faults": "faults.py",
     "replicas": "replicas.py",

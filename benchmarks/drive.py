@@ -57,7 +57,7 @@ def start_server(stack: ExitStack, command: list[str], env: dict[str, str]) -> t
     process = subprocess.Popen(
         [*command, "--port", str(port)],
         cwd=Path(__file__).parent,
-        start_new_session=True,
+        process_group=0,  # in a session of its own, Linux would schedule it apart, whatever `nice` says
         env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"} | env,
     )
     stack.callback(process.wait)

@@ -68,3 +68,7 @@ def test_redaction_is_measured_against_a_plain_host():
 def test_an_unknown_part_is_refused_with_the_list_of_parts():
     done = benchmarks("featurs")
     assert (done.returncode, "featurs" in done.stderr, "features" in done.stdout) == (1, True, True)
+
+
+def test_a_quiet_tenants_runs_are_right_beside_a_noisy_one():
+    assert '"200"' in output_of("neighbours --noises stuck-tools --clients 40 --seconds 1 --untimed")
