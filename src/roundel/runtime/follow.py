@@ -25,6 +25,8 @@ from roundel.sessions.state import EMPTY
 if TYPE_CHECKING:
     from roundel.runtime.relay import Relay
 
+_QUEUE_READS_A_SECOND = 200
+
 
 class Follower:
     """Copies one run's updates, from its first, into `feed`. It gives up once that has been closed by its reader.
@@ -83,8 +85,13 @@ class Follower:
             handover = saved.session.read(HANDOVER)
             if not handover or handover.attempts or not self._goes_on:
                 break
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, POLL_SECONDS)
+            self._runtime.queued_followers += 1
+            try:
+                await asyncio.sleep(pause)
+            finally:
+                self._runtime.queued_followers -= 1
+            # Readers of a long queue look less often, or they would keep the store busy for everybody.
+            pause = min(pause * 2, max(POLL_SECONDS, self._runtime.queued_followers / _QUEUE_READS_A_SECOND))
             saved = await self._read()
         return saved
 

@@ -60,6 +60,7 @@ class Runtime:
         self.inbox: InboxKeeper | None = None
         self.stored_claims: frozenset[str] = frozenset()
         self.starts = Starts()
+        self.queued_followers = 0
         self.prices = Prices()
         self.singletons: Scope | None = None
         self.memory: HostMemory | None = None
