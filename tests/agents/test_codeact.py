@@ -319,4 +319,4 @@ async def test_a_sandbox_has_a_lower_priority_than_its_host():
 
     model = ScriptedClient(call("run_code", code="min(await priorities())"), "Done.")
     await as_agent(model, tools=[CodeAct([priorities])]).run("Go")
-    assert int(model.requests[-1].messages[-1].tool_results[0].content) == min(os.nice(0) + 5, 19)
+    assert int(model.requests[-1].messages[-1].tool_results[0].content) == min(os.nice(0) + 10, 19)

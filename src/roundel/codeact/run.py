@@ -35,7 +35,7 @@ with needs_extra("codeact"):
 _MAX_SUSPENSIONS = 100_000  # each use of a file or a variable counts
 _MAX_ARGUMENTS = 4_000_000
 _ITEM_SIZE = 16
-_NICENESS = 5
+_NICENESS = 10
 _SURPLUS_NICENESS = 39  # the lowest priority, whatever the host's is
 _SLEEPS = ("time.sleep", "asyncio.sleep")
 
