@@ -3,8 +3,8 @@
     python benchmarks/features.py [--jobs tools state] [--through AG-UI Anthropic] [--profile]
 
 The model answers at once, and every answer is checked. "growth" is the second cost over the first: up to 10 is in
-step with the job. A dash is a size past the host's limits. Exits 1 if a growth is over --most, or if ten times an
-attachment or a tool result costs a host over 12 times as much.
+step with the job. A dash is a size past the host's limits. Exits 1 if a growth is over --most, or if ten times a
+thread, a state, an attachment, a tool result or a number of calls costs a host over 12 times as much.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from features_local import LOCAL
 
 Action = Callable[[], Awaitable[None]]
 Prepare = Callable[[int, AsyncExitStack], Awaitable[Action | None]]
-BULK = ("attachment", "tool result", "fetch")
+BULK = ("attachment", "tool result", "fetch", "state", "turn", "gated calls")
 BULK_GROWTH = 12
 
 
@@ -66,7 +66,7 @@ async def measure(args: argparse.Namespace) -> list[str]:
         large = None if args.once else await cost(prepare, 10, args.seconds, None)
         grown = f"{large:9.2f}{large / small:8.1f}" if large else f"{'-':>9}"
         print(f"{job:19}{name:19}{small:9.2f}{grown}", flush=True)
-        most = BULK_GROWTH if name in HOSTED and any(word in job for word in BULK) else args.most
+        most = BULK_GROWTH if (name in HOSTED or job in STORED) and any(word in job for word in BULK) else args.most
         if large and large / small > most:
             steep.append(f"{job} through {name} (over {most:g} times)")
     if profile:

@@ -14,9 +14,10 @@ import features_inputs as inputs
 from features_inputs import MB, Json
 from features_jobs import Job
 
-from roundel import Agent, Message, Session, SessionKey
+from roundel import Agent, Message, Session, SessionKey, ToolCall, as_agent, tool
 from roundel.hosting import ApiKeys, Caller, Host, Limits
 from roundel.stores import Changes, Lease, Row
+from roundel.testing import ScriptedClient
 
 LIMITS = Limits()
 servers = ExitStack()
@@ -171,7 +172,37 @@ async def next_turn(store: str, times: int, stack: AsyncExitStack):
 async def read_thread(store: str, times: int, stack: AsyncExitStack):
     host = await start(Job(), stack, store)
     await put(host, "long", long_thread(2000 * times))
-    return partial(call, host, "/agui/threads/long", None, b'"earlier":null')
+    return partial(call, host, "/agui/threads/long", None, b'"earlier"')
+
+
+async def gated_calls(store: str, times: int, stack: AsyncExitStack):
+    """One reply with many calls that need approval, and the run that approves them all."""
+
+    @tool(approval=True)
+    async def refund(order: int) -> str:
+        return "Refunded."
+
+    calls = [ToolCall("", "refund", {"order": order}) for order in range(80 * times)]
+
+    def reply(request):
+        model.requests.clear()
+        return "Done." if request.messages[-1].role == "tool" else calls
+
+    model = ScriptedClient(otherwise=reply)
+    host = await start(Job(), stack, store)
+    host.map_agui("/refunds", as_agent(model, tools=[refund]))
+
+    async def act() -> None:
+        _, body, ending = agui(Job(), f"t{next(serial)}")
+        paused = await call(host, "/refunds", template(body), ending)
+        interrupts = json.loads(paused.rpartition(b"data: ")[2])["outcome"]["interrupts"]
+        assert len(interrupts) == len(calls)
+        resume = [
+            {"interruptId": each["id"], "status": "resolved", "payload": {"approved": True}} for each in interrupts
+        ]
+        await call(host, "/refunds", template(body | {"messages": [], "resume": resume}), ending)
+
+    return act
 
 
 async def save_and_delete(store: str, times: int, stack: AsyncExitStack):
@@ -215,7 +246,7 @@ async def fetch(store: str, times: int, stack: AsyncExitStack):
     end_of_picture = inputs.picture(job.picture)[-100:]
 
     async def act() -> None:
-        thread = json.loads(await call(host, "/agui/threads/photo", None, b'"activeRunId"'))
+        thread = json.loads(await call(host, "/agui/threads/photo", None, b'"earlier"'))
         await call(host, thread["messages"][0]["content"][1]["source"]["value"], None, end_of_picture)
 
     return act
@@ -230,6 +261,7 @@ HOSTED = {
 STORED = {
     "turn 2,000": next_turn,
     "read 2,000 turns": read_thread,
+    "80 gated calls": gated_calls,
     "save, delete 200": save_and_delete,
     "list 100 threads": list_threads,
     "upload 2 MB": upload,

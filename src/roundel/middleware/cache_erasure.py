@@ -68,6 +68,7 @@ class HostCaches:
         self._met: set[object] = set()
         self._held: dict[object, CacheStore] = {}  # a scoped agent's store would be forgotten with its request
         self._waiting: list[_Removal] = []
+        self._removed: set[tuple[object, str]] = set()  # erasures' ids, done in places that no run has met yet
 
     async def use(self, store: CacheStore, ttl: float) -> None:
         """Note that a run is about to use a store."""
@@ -83,7 +84,7 @@ class HostCaches:
         place = store.address or type(store)
         if place not in self._met:  # it may have missed erasures while no worker knew of it
             missed = [name.split() for name in await self._find(_ERASED, "")]
-            self._waiting += [_Removal(store, prefix, id) for prefix, id in missed]
+            self._waiting += [_Removal(store, prefix, id) for prefix, id in missed if (place, id) not in self._removed]
             self._met.add(place)
         if in_use.file is None:  # a file is found by its mark, and need not stay open
             self._held[place] = store
@@ -139,6 +140,8 @@ class HostCaches:
     async def _try(self, removal: _Removal) -> None:
         try:
             await removal.store.erase_once(removal.prefix, removal.id)
+            if (place := removal.store.address) and place not in self._met:
+                self._removed.add((place, removal.id))
         except Exception as error:
             if removal.attempt == 1:
                 log.error("Cached answers could not be erased: %s", error)
