@@ -36,6 +36,8 @@ ON_REQUEST = {
     "replicas": "replicas.py",
     "turns": "turns.py",
     "spending": "spending.py",
+    "knowledge": "knowledge.py tenants",
+    "pgvector": "knowledge.py large",
     "store-size": "scale.py size",
     "store-cpu": "scale.py cpu",
 }

@@ -1,5 +1,4 @@
 import asyncio
-from pathlib import Path
 
 import pytest
 
@@ -7,17 +6,16 @@ from roundel.errors import UsageError
 from roundel.knowledge import Document, Knowledge
 from tests.knowledge.support import ADA, ALAN, Letters, found, sections
 from tests.support.agui import new_host
-from tests.support.postgres import running_postgres
+from tests.support.postgres import PGVECTOR, running_postgres
 
 pytestmark = pytest.mark.xdist_group("postgres")
-PROGRAMS = Path("/opt/roundel/pgvector/bin")
 
 
 @pytest.fixture(scope="module")
 def server():
-    if not (PROGRAMS / "postgres").exists():
-        pytest.skip(f"PostgreSQL with pgvector is not in {PROGRAMS}")
-    with running_postgres(PROGRAMS.joinpath, fsync="off") as server:
+    if not (PGVECTOR / "postgres").exists():
+        pytest.skip(f"PostgreSQL with pgvector is not in {PGVECTOR}")
+    with running_postgres(PGVECTOR.joinpath, fsync="off") as server:
         yield server
 
 

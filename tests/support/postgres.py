@@ -18,6 +18,8 @@ import pytest
 
 from tests.support.programs import free_port, listening, program
 
+PGVECTOR = Path("/opt/roundel/pgvector/bin")
+"""Where .ci/run installs a second PostgreSQL, which has pgvector."""
 # Both programs refuse to run as root.
 _OWNER = {"user": "postgres", "group": "postgres", "extra_groups": []} if os.geteuid() == 0 else {}
 

@@ -99,7 +99,7 @@ class Adding:
     async def add_group(self, documents: Sequence[Prepared]) -> None:
         """Each of them is replaced whole, or not at all."""
         setup, corpus_id = self._setup, self._corpus.id
-        live = await setup.read(writes.find_live, corpus_id, [each.id for each in documents])
+        live = await setup.read(writes.find_live, self._corpus, [each.id for each in documents])
         # A memory that is learnt again is written again, with its new origin.
         same = set() if self._learnt else {(name, digest) for name, digest, _, _ in live}
         unchanged = [each for each in documents if (each.id, each.digest) in same]

@@ -164,9 +164,11 @@ def check_name(name: str) -> None:
 
 
 def _page(owner: Owner, after: str) -> Steps[Sequence[Any]]:
+    corpus = yield from corpora.find(owner)
+    if corpus is None:
+        return []
     statement = (
         "SELECT name, title, url, metadata, size, written FROM roundel_documents "
-        "WHERE corpus = (SELECT id FROM roundel_corpora WHERE digest = ?) AND name > ? AND state = 'live' "
-        f"ORDER BY name LIMIT {BATCH}"
+        f"WHERE corpus = ? AND label > ? AND label < ? AND state = 'live' ORDER BY label LIMIT {BATCH}"
     )
-    return (yield statement, (owner.digest, after))
+    return (yield statement, (corpus.id, *corpus.labels([after]), f"{corpus.first}0"))  # 0 is next after the slash

@@ -21,15 +21,12 @@ from roundel.knowledge.setup import Setup
 from roundel.knowledge.words import parse_query, passes, tags_of
 from roundel.knowledge.writes import check_embedder
 from roundel.stores import corpora
-from roundel.stores.corpora import BLOCK, Corpus, Owner
+from roundel.stores.corpora import BLOCK, LIVE_PASSAGES, Corpus, Owner, of_document
 from roundel.stores.statements import Steps, marks
 
 MAX_HITS = 100
 _ATTEMPTS = 5
-_LIVE = (
-    "FROM roundel_passages p CROSS JOIN roundel_documents d "
-    "WHERE p.corpus = ? AND d.corpus = p.corpus AND d.start = p.document AND d.state = 'live'"
-)
+_HIT_COLUMNS = ", ".join(["place, body, heading, page", *map(of_document, ("name", "title", "url", "metadata"))])
 
 
 def check_search(limit: int, where: Mapping[str, Any] | None) -> None:
@@ -154,16 +151,16 @@ def _gather(blocks: Sequence[Block], places: Array, dimensions: int) -> Array:
 def _read_vectors(corpus: Corpus, condition: str, arguments: Sequence[int]) -> Steps[Sequence[Any]]:
     """Nothing, if a change of embedder has begun since the corpus's row was read."""
     is_same = "EXISTS (SELECT 1 FROM roundel_corpora WHERE id = ? AND embedder = ? AND reembedded IS NULL)"
-    statement = f"SELECT p.place, p.terms, p.embedding {_LIVE} AND {condition} AND {is_same}"
+    statement = f"SELECT p.place, p.terms, p.embedding FROM {LIVE_PASSAGES} AND {condition} AND {is_same}"
     return (yield statement, (corpus.id, *arguments, corpus.id, corpus.embedder))
 
 
 def _read_text(corpus_id: int, places: Sequence[int]) -> Steps[dict[int, Any]]:
-    columns = "p.place, d.name, d.title, p.body, d.url, p.heading, p.page, d.metadata"
-    rows = yield f"SELECT {columns} {_LIVE} AND p.place IN ({marks(len(places))})", (corpus_id, *places)
+    statement = f"SELECT {_HIT_COLUMNS} FROM {LIVE_PASSAGES} AND p.place IN ({marks(len(places))})"
+    rows = yield statement, (corpus_id, *places)
     return {row[0]: row for row in rows}
 
 
 def _hit(ranked: Ranked, row: Sequence[Any]) -> Hit:
-    _, name, title, text, url, heading, page, metadata = row
+    _, text, heading, page, name, title, url, metadata = row
     return Hit(name, title, text, ranked.score, ranked.similarity, url, heading, page, json.decode(metadata))

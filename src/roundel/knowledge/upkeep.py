@@ -41,17 +41,19 @@ def _begin(owner: Owner, embedder: str) -> Steps[Corpus | None]:
         return corpus
     yield from vector_index.drop(corpus)
     yield "UPDATE roundel_documents SET state = 'dead' WHERE corpus = ? AND state = 'staged'", (corpus.id,)
-    yield "UPDATE roundel_corpora SET embedder = ?, dimensions = 0, reembedded = 0 WHERE id = ?", (embedder, corpus.id)
+    yield (
+        "UPDATE roundel_corpora SET embedder = ?, dimensions = 0, reembedded = first WHERE id = ?",
+        (embedder, corpus.id),
+    )
     return (yield from corpora.lock(corpus.id))
 
 
 def _next_passages(corpus: Corpus) -> Steps[Sequence[Any]]:
     statement = (
-        "SELECT p.place, p.body, p.heading, d.title FROM roundel_passages p CROSS JOIN roundel_documents d "
-        "WHERE p.corpus = ? AND p.place >= ? AND d.corpus = p.corpus AND d.start = p.document AND d.state = 'live' "
-        f"ORDER BY p.place LIMIT {BATCH}"
+        f"SELECT place, body, heading, {corpora.of_document('title')} FROM {corpora.LIVE_PASSAGES} "
+        f"AND place >= ? AND place < ? ORDER BY place LIMIT {BATCH}"
     )
-    return (yield statement, (corpus.id, corpus.reembedded))
+    return (yield statement, (corpus.id, corpus.reembedded, corpus.written))
 
 
 def _advance(corpus_id: int, embedder: str, places: Sequence[int], vectors: Sequence[bytes]) -> Steps[Corpus | None]:
@@ -88,7 +90,7 @@ async def build_index(setup: Setup, owner: Owner, on_progress: OnProgress) -> No
     await store.scan(partial(vector_index.begin, store.dialect, corpus.id), "sync")
     # Read again: all that is written from here on goes into the table by itself.
     corpus = await setup.read(corpora.find, owner) or corpus
-    for start in () if corpus.lists else range(0, corpus.written, BLOCK):
+    for start in () if corpus.lists else range(corpus.first, corpus.written, BLOCK):
         await setup.transact("write", vector_index.fill, corpus.id, range(start, start + BLOCK))
-        on_progress(min(start + BLOCK, corpus.written), corpus.written)
+        on_progress(min(start + BLOCK, corpus.written) - corpus.first, corpus.written - corpus.first)
     await store.scan(partial(vector_index.finish, corpus), "sync")

@@ -70,25 +70,24 @@ def open_corpus(owner: Owner, embedder: str, learnt: Learnt | None) -> Steps[Cor
     """The owner's corpus, which is made if need be. An empty one takes any embedder."""
     yield from _hold_thread(learnt)
     rows = yield (
-        "INSERT INTO roundel_corpora (id, digest, base, tenant, user_id) VALUES (?, ?, ?, ?, ?) ON CONFLICT (digest) "
-        "DO UPDATE SET base = excluded.base, tenant = excluded.tenant, user_id = excluded.user_id "
+        f"INSERT INTO roundel_corpora (id, first, written, digest, base, tenant, user_id) VALUES ({marks(7)}) "
+        "ON CONFLICT (digest) DO UPDATE SET base = excluded.base, tenant = excluded.tenant, user_id = excluded.user_id "
         f"RETURNING {corpora.COLUMNS}",
-        (corpora.new_corpus_id(), owner.digest, *owner),
+        (*[corpora.new_corpus_id()] * 3, owner.digest, *owner),
     )
     corpus = Corpus.of(rows[0])
-    if corpus.embedder != embedder and not (
-        yield "SELECT 1 FROM roundel_documents WHERE corpus = ? LIMIT 1", (corpus.id,)
-    ):
+    any_document = "SELECT 1 FROM roundel_documents WHERE corpus = ? AND start >= ? AND start < ? LIMIT 1"
+    if corpus.embedder != embedder and not (yield any_document, (corpus.id, corpus.first, corpus.written)):
         yield from vector_index.drop(corpus)
         statement = "UPDATE roundel_corpora SET embedder = ?, dimensions = 0, reembedded = NULL WHERE id = ?"
         rows = yield f"{statement} RETURNING {corpora.COLUMNS}", (embedder, corpus.id)
     return Corpus.of(rows[0])
 
 
-def find_live(corpus_id: int, names: Sequence[str]) -> Steps[Sequence[Any]]:
+def find_live(corpus: Corpus, names: Sequence[str]) -> Steps[Sequence[Any]]:
     """The name, digest, start and size of each."""
     statement = "SELECT name, digest, start, size FROM roundel_documents WHERE corpus = ? AND state = 'live'"
-    return (yield f"{statement} AND name IN ({marks(len(names))})", (corpus_id, *names))
+    return (yield f"{statement} AND label IN ({marks(len(names))})", (corpus.id, *corpus.labels(names)))
 
 
 def read_digests(corpus_id: int, stretches: Sequence[range]) -> Steps[dict[str, int]]:
@@ -114,10 +113,11 @@ def stage(corpus_id: int, embedder: str, documents: Sequence[Prepared]) -> Steps
     for each in documents:
         starts.append(corpus.written)
         size = len(each.passages)
-        values += [corpus_id, corpus.written, size, each.id, each.title, each.url, each.metadata, each.digest]
+        values += [corpus_id, corpus.written, size, *corpus.labels([each.id]), each.id]
+        values += [each.title, each.url, each.metadata, each.digest]
         corpus.written += size
-    rows = marks(len(documents), f"({marks(8)}, 'staged', {{now}})")
-    columns = "corpus, start, size, name, title, url, metadata, digest, state, written"
+    rows = marks(len(documents), f"({marks(9)}, 'staged', {{now}})")
+    columns = "corpus, start, size, label, name, title, url, metadata, digest, state, written"
     yield f"INSERT INTO roundel_documents ({columns}) VALUES {rows}", values
     yield "UPDATE roundel_corpora SET written = ? WHERE id = ?", (corpus.written, corpus_id)
     return starts

@@ -8,14 +8,14 @@ from typing import Any
 from roundel.stores import corpora
 from roundel.stores.copy import Outcome
 from roundel.stores.sql import SqlStore
-from roundel.stores.statements import BATCH, Statement, Steps, marks
+from roundel.stores.statements import BATCH, Statement, Steps, batches, marks
 
-_CORPUS = "base, tenant, user_id, embedder, dimensions, reembedded, written, revision, blocks, changed"
-_TABLES = {  # the columns that order a corpus's rows, and the others
-    "roundel_documents": ("start", "size, name, state, title, url, metadata, digest, written"),
+_CORPUS = "first, written, base, tenant, user_id, embedder, dimensions, reembedded, revision, blocks, changed"
+_TABLES = {  # the column that orders a corpus's rows, and the others
+    "roundel_documents": ("start", "size, label, name, state, title, url, metadata, digest, written"),
     "roundel_passages": ("place", "document, digest, terms, embedding, heading, page, body"),
-    "roundel_origins": ("name, thread", "agent, thread_name, run, written"),
 }
+_ORIGIN = "name, thread, agent, thread_name, run, written"
 
 
 async def copy_corpora(source: SqlStore, target: SqlStore) -> Counter[Outcome]:
@@ -53,8 +53,7 @@ async def _copy(source: SqlStore, target: SqlStore, digest: str, id: int, change
     try:
         insert = f"INSERT INTO roundel_corpora (id, {_CORPUS}) VALUES ({marks(1 + len(before[0]))})"
         await target.transact(partial(_run, (insert, (copy, *before[0]))), "write")
-        for table in _TABLES:
-            await _copy_rows(source, target, table, id, copy)
+        await _copy_rows(source, target, id, copy, range(before[0][0], before[0][1]))
         if await _read(source, row, id) != before:
             return "busy"
         loser = None  # if the outcome of the next step is unknown, the copy may be in use
@@ -65,20 +64,22 @@ async def _copy(source: SqlStore, target: SqlStore, digest: str, id: int, change
             await corpora.drop(target.transact, loser)
 
 
-async def _copy_rows(source: SqlStore, target: SqlStore, table: str, id: int, copy: int) -> None:
-    key, others = _TABLES[table]
-    after: Sequence[Any] = ()
-    while True:
-        rest = f"AND ({key}) > ({marks(len(after))})" if after else ""
-        statement = f"SELECT {key}, {others} FROM {table} WHERE corpus = ? {rest} ORDER BY {key} LIMIT {BATCH}"
-        rows = await _read(source, statement, id, *after)
-        if not rows:
-            return
-        insert = (
-            f"INSERT INTO {table} (corpus, {key}, {others}) VALUES {marks(len(rows), f'(?, {marks(len(rows[0]))})')}"
-        )
-        await target.transact(partial(_run, (insert, [value for row in rows for value in (copy, *row)])), "write")
-        after = rows[-1][: key.count(",") + 1]
+async def _copy_rows(source: SqlStore, target: SqlStore, id: int, copy: int, places: range) -> None:
+    for table, (key, others) in _TABLES.items():
+        own = f"FROM {table} WHERE corpus = ? AND {key} >= ? AND {key} < ?"
+        start = places.start
+        while rows := await _read(
+            source, f"SELECT {key}, {others} {own} ORDER BY {key} LIMIT {BATCH}", id, start, places.stop
+        ):
+            await _insert(target, table, f"{key}, {others}", copy, rows)
+            start = rows[-1][0] + 1
+    for rows in batches(await _read(source, f"SELECT {_ORIGIN} FROM roundel_origins WHERE corpus = ?", id)):
+        await _insert(target, "roundel_origins", _ORIGIN, copy, rows)
+
+
+async def _insert(target: SqlStore, table: str, columns: str, copy: int, rows: Sequence[Any]) -> None:
+    statement = f"INSERT INTO {table} (corpus, {columns}) VALUES {marks(len(rows), f'(?, {marks(len(rows[0]))})')}"
+    await target.transact(partial(_run, (statement, [value for row in rows for value in (copy, *row)])), "write")
 
 
 def _swap(digest: str, copy: int, changed: float) -> Steps[int | None]:

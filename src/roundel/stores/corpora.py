@@ -2,6 +2,10 @@
 
 This needs no extra, so that any worker and any command can erase. Every writer first updates the corpus's row, which
 makes writers take turns.
+
+No index of live rows begins with the corpus. PostgreSQL takes a corpus that has no statistics yet for a tiny one, and
+would read all of it for each look-up. Instead a corpus numbers its passages from a random start, which keeps its rows
+together, and puts that number before its documents' names.
 """
 
 import hashlib
@@ -32,7 +36,8 @@ _SCHEMA = (
         embedder TEXT NOT NULL DEFAULT '',
         dimensions INTEGER NOT NULL DEFAULT 0,
         reembedded BIGINT,
-        written BIGINT NOT NULL DEFAULT 0,
+        first BIGINT NOT NULL,
+        written BIGINT NOT NULL,
         revision BIGINT NOT NULL DEFAULT 0,
         blocks TEXT NOT NULL DEFAULT '{{}}',
         lists INTEGER,
@@ -43,15 +48,16 @@ _SCHEMA = (
         corpus BIGINT NOT NULL,
         start BIGINT NOT NULL,
         size INTEGER NOT NULL,
-        name {name} NOT NULL,
+        label {name} NOT NULL,
+        name TEXT NOT NULL,
         state TEXT NOT NULL,
         title TEXT,
         url TEXT,
         metadata TEXT NOT NULL,
         digest TEXT NOT NULL,
         written DOUBLE PRECISION NOT NULL,
-        PRIMARY KEY (corpus, start)) {clustered}""",
-    "CREATE INDEX roundel_documents_by_name ON roundel_documents (corpus, name, state, size)",
+        PRIMARY KEY (start, corpus)) {clustered}""",
+    "CREATE INDEX roundel_documents_by_label ON roundel_documents (label, state, size)",
     "CREATE INDEX roundel_documents_to_purge ON roundel_documents (corpus, state, written) WHERE state <> 'live'",
     """CREATE TABLE roundel_passages (
         corpus BIGINT NOT NULL,
@@ -63,7 +69,7 @@ _SCHEMA = (
         heading TEXT,
         page INTEGER,
         body TEXT NOT NULL,
-        PRIMARY KEY (corpus, place))""",
+        PRIMARY KEY (place, corpus))""",
     # Where a memory was learnt. `thread` is the thread's digest, or '' if there was none.
     """CREATE TABLE roundel_origins (
         corpus BIGINT NOT NULL,
@@ -78,7 +84,7 @@ _SCHEMA = (
     "CREATE TABLE roundel_knowledge_schema (version INTEGER NOT NULL)",
 )
 _NAMES = "roundel_corpora, roundel_documents, roundel_passages, roundel_origins, roundel_knowledge_schema"
-COLUMNS = "id, embedder, dimensions, reembedded, written, revision, blocks, lists"
+COLUMNS = "id, embedder, dimensions, reembedded, first, written, revision, blocks, lists"
 
 Transact = Callable[[Callable[[], Steps[Any]], Mode], Awaitable[Any]]
 
@@ -98,15 +104,16 @@ class Owner(NamedTuple):
 class Corpus(Struct):
     """A corpus's row.
 
-    `blocks` has the revision at which each block last changed, and how many live passages it has. `reembedded` is how
-    far a change of embedder has come, while one is under way. `lists` is None unless the corpus has a table for
-    pgvector, and 0 until that has its index.
+    Its places go from `first` up to `written`. `blocks` has the revision at which each block last changed, and how many
+    live passages it has. `reembedded` is how far a change of embedder has come, while one is under way. `lists` is None
+    unless the corpus has a table for pgvector, and 0 until that has its index.
     """
 
     id: int
     embedder: str
     dimensions: int
     reembedded: int | None
+    first: int
     written: int
     revision: int
     blocks: dict[int, tuple[int, int]]
@@ -114,8 +121,12 @@ class Corpus(Struct):
 
     @classmethod
     def of(cls, row: Sequence[Any]) -> "Corpus":
-        id, embedder, dimensions, reembedded, written, revision, blocks, lists = row
-        return cls(id, embedder, dimensions, reembedded, written, revision, _BLOCKS.decode(blocks), lists)
+        id, embedder, dimensions, reembedded, first, written, revision, blocks, lists = row
+        return cls(id, embedder, dimensions, reembedded, first, written, revision, _BLOCKS.decode(blocks), lists)
+
+    def labels(self, names: Iterable[str]) -> list[str]:
+        """What the documents with these names are found by."""
+        return [f"{self.first}/{name}" for name in names]
 
     @property
     def size(self) -> int:
@@ -129,9 +140,17 @@ class Corpus(Struct):
 _BLOCKS = json.Decoder(dict[int, tuple[int, int]])
 
 
+def of_document(column: str) -> str:
+    """A column of the document of the passage `p`. Given a join, PostgreSQL may read every document for each."""
+    return f"(SELECT {column} FROM roundel_documents WHERE start = p.document AND corpus = p.corpus)"
+
+
+LIVE_PASSAGES = f"roundel_passages p WHERE p.corpus = ? AND {of_document('state')} = 'live'"
+
+
 def new_corpus_id() -> int:
-    """Never used twice, as SQLite's own would be, since workers cache by it."""
-    return secrets.randbits(62)
+    """Never used twice, as SQLite's own would be, since workers cache by it. It also serves as a first place."""
+    return secrets.randbits(52) * BLOCK
 
 
 def has_tables(dialect: Dialect) -> Steps[bool]:
@@ -188,8 +207,8 @@ def retire(corpus: Corpus, names: Sequence[str]) -> Steps[list[tuple[int, int]]]
     """Take the live documents of these names out of search, and return the start and the size of each."""
     rows = yield (
         "UPDATE roundel_documents SET state = 'dead' "
-        f"WHERE corpus = ? AND name IN ({marks(len(names))}) AND state = 'live' RETURNING start, size",
-        (corpus.id, *names),
+        f"WHERE corpus = ? AND label IN ({marks(len(names))}) AND state = 'live' RETURNING start, size",
+        (corpus.id, *corpus.labels(names)),
     )
     return [(start, size) for start, size in rows]
 
@@ -200,9 +219,12 @@ def remove(corpus_id: int, names: Sequence[str]) -> Steps[int]:
     if corpus is None:
         return 0
     removed = yield from retire(corpus, names)
-    named = f"corpus = ? AND name IN ({marks(len(names))})"
-    yield f"UPDATE roundel_documents SET state = 'dead' WHERE {named} AND state = 'staged'", (corpus.id, *names)
-    yield f"DELETE FROM roundel_origins WHERE {named}", (corpus.id, *names)
+    each = marks(len(names))
+    statement = (
+        f"UPDATE roundel_documents SET state = 'dead' WHERE corpus = ? AND label IN ({each}) AND state = 'staged'"
+    )
+    yield statement, (corpus.id, *corpus.labels(names))
+    yield f"DELETE FROM roundel_origins WHERE corpus = ? AND name IN ({each})", (corpus.id, *names)
     if removed:
         yield from save_blocks(corpus, removed=removed)
     return len(removed)
@@ -273,21 +295,27 @@ def _disown(dialect: Dialect, tenant: str, user: str | None) -> Steps[list[int]]
     for id, digest in rows:
         if (yield "UPDATE roundel_corpora SET digest = NULL WHERE id = ? AND digest IS NOT NULL RETURNING id", (id,)):
             # A copy of the store carries this over, as it does a deleted thread's marker.
-            yield "INSERT INTO roundel_corpora (id, digest, changed) VALUES (?, ?, {now})", (new_corpus_id(), digest)
+            statement = "INSERT INTO roundel_corpora (id, first, written, digest, changed) VALUES (?, ?, ?, ?, {now})"
+            yield statement, (*[new_corpus_id()] * 3, digest)
     return [id for id, _ in rows]
 
 
 def _drop_some(corpus_id: int) -> Steps[bool]:
     """Delete a batch of the rows of a corpus that has no digest, and return whether there may be more."""
-    for table, key in (("passages", "place"), ("documents", "start"), ("origins", "name")):
-        some = f"SELECT {key} FROM roundel_{table} WHERE corpus = ? LIMIT {BATCH}"
-        statement = f"DELETE FROM roundel_{table} WHERE corpus = ? AND {key} IN ({some}) RETURNING 1"
-        if len((yield statement, (corpus_id, corpus_id))) >= BATCH:
+    rows = yield f"SELECT {COLUMNS} FROM roundel_corpora WHERE id = ?", (corpus_id,)
+    if not rows:
+        return False
+    corpus = Corpus.of(rows[0])
+    for table, key in (("passages", "place"), ("documents", "start")):
+        own = f"FROM roundel_{table} WHERE corpus = ? AND {key} >= ? AND {key} < ?"
+        found = yield f"SELECT {key} {own} ORDER BY {key} LIMIT {BATCH}", (corpus_id, corpus.first, corpus.written)
+        if found:
+            yield f"DELETE {own}", (corpus_id, found[0][0], found[-1][0] + 1)
+        if len(found) == BATCH:
             return True
-    for row in (yield f"DELETE FROM roundel_corpora WHERE id = ? RETURNING {COLUMNS}", (corpus_id,)):
-        corpus = Corpus.of(row)
-        if corpus.lists is not None:
-            yield f"DROP TABLE {corpus.vector_table}", ()
+    yield "DELETE FROM roundel_origins WHERE corpus = ?", (corpus_id,)
+    if (yield "DELETE FROM roundel_corpora WHERE id = ? RETURNING id", (corpus_id,)) and corpus.lists is not None:
+        yield f"DROP TABLE {corpus.vector_table}", ()
     return False
 
 

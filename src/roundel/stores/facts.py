@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 from msgspec import Struct
 
-from roundel.stores.corpora import Owner, has_tables
+from roundel.stores.corpora import Owner, find, has_tables
 from roundel.stores.statements import Dialect, Steps, marks
 
 MEMORY = "/memory"
@@ -32,19 +31,21 @@ class Fact(Struct, frozen=True):
 
 def read_facts(owner: Owner, ids: Sequence[str] | None) -> Steps[list[Fact]]:
     """All of them, or those with these ids, newest first."""
-    named = "" if ids is None else f"AND d.name IN ({marks(len(ids))})"
-    rows: Sequence[Any] = yield (
-        "SELECT d.name, p.body, o.written, o.agent, o.thread_name, o.run "
-        "FROM roundel_corpora c CROSS JOIN roundel_documents d CROSS JOIN roundel_passages p "
-        "CROSS JOIN roundel_origins o WHERE c.digest = ? AND d.corpus = c.id AND d.state = 'live' "
-        f"AND p.corpus = c.id AND p.place = d.start AND o.corpus = c.id AND o.name = d.name {named} "
-        "ORDER BY d.start DESC, o.written",
-        (owner.digest, *(ids or ())),
+    corpus = yield from find(owner)
+    if corpus is None:
+        return []
+    wanted = "start >= ? AND start < ?" if ids is None else f"label IN ({marks(len(ids))})"
+    rows = yield (
+        "SELECT name, (SELECT body FROM roundel_passages WHERE place = d.start AND corpus = d.corpus) "
+        f"FROM roundel_documents d WHERE corpus = ? AND {wanted} AND state = 'live' ORDER BY start DESC",
+        (corpus.id, *((corpus.first, corpus.written) if ids is None else corpus.labels(ids))),
     )
-    facts: dict[str, Fact] = {}
-    for id, text, written, agent, thread, run in rows:
-        origin = Origin(datetime.fromtimestamp(written, UTC), agent, thread or None, run)
-        facts.setdefault(id, Fact(id, text, [])).origins.append(origin)
+    facts = {id: Fact(id, text, []) for id, text in rows}
+    if facts:
+        statement = "SELECT name, written, agent, thread_name, run FROM roundel_origins WHERE corpus = ?"
+        origins = yield f"{statement} AND name IN ({marks(len(facts))}) ORDER BY written", (corpus.id, *facts)
+        for id, written, agent, thread, run in origins:
+            facts[id].origins.append(Origin(datetime.fromtimestamp(written, UTC), agent, thread or None, run))
     return list(facts.values())
 
 
