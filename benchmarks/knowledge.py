@@ -125,7 +125,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.part == "large":
         with running_postgres(PGVECTOR.joinpath, fsync="off", shared_buffers="2GB", max_wal_size="4GB") as server:
-            return asyncio.run(large(server.new_database(), args.passages))
+            return asyncio.run(large(f"{server.new_database()}?timeout=60", args.passages))
     with tempfile.TemporaryDirectory() as folder, running_postgres(fsync="off") as server:
         urls = {"SQLite": f"sqlite:///{folder}/store.db", "PostgreSQL": server.new_database()}
         costs = [asyncio.run(tenants(name, url, args.tenants)) for name, url in urls.items()]

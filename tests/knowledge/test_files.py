@@ -155,7 +155,7 @@ async def test_a_bad_new_version_leaves_the_old_one(knowledge):
 
 @pytest.mark.parametrize("sentence", ["Sentence {} says a little more. ", "これは{}番目の文です。"])
 async def test_a_long_section_is_split_between_sentences_and_loses_nothing(knowledge, sentence):
-    sentences = [sentence.format(number) for number in range(200)]
+    sentences = [sentence.format(number) for number in range(900)]
     await knowledge.add(Document("long", f"# Long\n\n{''.join(sentences)}\n\n```\n# no heading\n```"))
     found = await passages(knowledge)
     assert {heading for _, heading, _, _ in found} == {"Long"}

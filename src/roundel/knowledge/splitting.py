@@ -14,6 +14,7 @@ from roundel.knowledge.front_matter import split_front_matter
 
 PASSAGE_BYTES = 1200
 """In UTF-8, which follows a text's tokens more closely than its characters do. It is about 250 tokens of English."""
+_PASSAGES_AT_ONCE = 12
 _MAX_HEADING = 300
 _LINE_END = re.compile(r"\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff\ud800-\udfff]")
@@ -93,5 +94,13 @@ def _pieces(text: str, part: Part) -> list[str]:
     most = PASSAGE_BYTES * len(text) // size
     # Even halves, not a full passage and a scrap that says too little to be judged by.
     least = len(text) // 2 if size <= 2 * PASSAGE_BYTES else most
-    splitter = MarkdownSplitter if part.is_markdown else TextSplitter
-    return splitter((least, most)).chunks(text)
+    splitter = (MarkdownSplitter if part.is_markdown else TextSplitter)((least, most))
+    # A stretch at a time: the splitter's work grows with the square of a paragraph's length.
+    pieces: list[str] = []
+    start, stretch = 0, most * _PASSAGES_AT_ONCE
+    while len(text) - start > stretch:
+        found = splitter.chunk_indices(text[start : start + stretch])
+        cut_short = found.pop()[0] if len(found) > 1 else stretch
+        pieces += [piece for _, piece in found]
+        start += cut_short
+    return pieces + splitter.chunks(text[start:])

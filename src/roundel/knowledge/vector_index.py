@@ -19,7 +19,7 @@ from roundel.stores.statements import Dialect, Steps
 
 _MAX_DIMENSIONS = 4000  # of an index on halfvec
 _PASSAGES_IN_A_LIST = 1000
-_FEWEST_PROBES = 10
+_FEWEST_PROBES = 20
 _RARE = 1000
 """Of a term that no more passages have, every one is looked at."""
 _SAMPLE = 500
@@ -101,7 +101,7 @@ def candidates(
     assert corpus.lists
     table = corpus.vector_table
     allowed = "".join(" AND terms && ?::integer[]" for _ in tags)
-    probes = max(_FEWEST_PROBES, round(math.sqrt(corpus.lists)))
+    probes = max(_FEWEST_PROBES, round(2 * math.sqrt(corpus.lists)))
     # With a filter, the scan goes on to further lists until it has enough.
     yield (
         "SELECT set_config('ivfflat.probes', ?, true), set_config('ivfflat.iterative_scan', 'relaxed_order', true), "
