@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import json
 from starlette import types as asgi
@@ -32,6 +32,9 @@ from roundel.runtime.run import Run
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.services import Scope
 
+if TYPE_CHECKING:
+    from roundel.knowledge import KnowledgeBase
+
 T = TypeVar("T")
 
 Handler = Callable[["Visit"], Awaitable[asgi.ASGIApp | None]]
@@ -48,6 +51,7 @@ class Gate:
     media: MediaPolicy
     heartbeat: float
     directory: Directory = field(default_factory=Directory)
+    knowledge_bases: "dict[str, KnowledgeBase]" = field(default_factory=dict)
 
 
 class Endpoint:

@@ -124,7 +124,6 @@ class Host:
         self.audit = AuditLog(self.store)
         self.feedback = FeedbackListing(self.runtime)
         self.usage = UsageReports(self.store)
-        self.knowledge_bases: dict[str, KnowledgeBase] = {}
         self._embedders: list[Embedder] = []
         self._router = Router(lifespan=self.lifespan)
         self._app: asgi.ASGIApp = self._router
@@ -234,10 +233,11 @@ class Host:
         """
         from roundel.knowledge import KnowledgeBase
 
-        if name in self.knowledge_bases:
+        bases = self.gate.knowledge_bases
+        if name in bases:
             raise UsageError(f"The host already has knowledge named {name!r}.")
-        self.knowledge_bases[name] = KnowledgeBase(self._setup_knowledge(settings), name, per)
-        return self.knowledge_bases[name]
+        bases[name] = KnowledgeBase(self._setup_knowledge(settings), name, per)
+        return bases[name]
 
     def memory(self, *, recall: int = 10, **settings: "Unpack[SearchSettings]") -> "Memory":
         """Facts about each user, for an agent's `use()`. It is shown up to `recall`. The rest is as in `knowledge`."""

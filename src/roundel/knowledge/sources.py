@@ -64,7 +64,7 @@ def _is_storable(text: str) -> bool:
 
 def _sources(given: object) -> Iterator[Document | File]:
     if isinstance(given, Document):
-        _check(given)
+        check_document(given)
         yield given
     elif isinstance(given, os.PathLike):
         path = Path(given).expanduser()
@@ -76,7 +76,7 @@ def _sources(given: object) -> Iterator[Document | File]:
         )
 
 
-def _check(document: Document) -> None:
+def check_document(document: Document) -> None:
     if not is_id(document.id):
         raise UsageError(f"A document's id is one line of 1 to {MAX_ID} characters, not {document.id!r:.60}.")
     if not isinstance(document.content, str | bytes):

@@ -77,6 +77,7 @@ class Office:
         self.host = Host(**{"auth": by_header, "store": MemoryStore(), "prices": prices, "drain_seconds": 0} | options)
         self.host.agent("desk", authorize=agents_authorize)(lambda: self.agent.use(CostBudget(50, per="tenant")))
         self.host.map_agui("/agui", "desk")
+        self.articles = self.host.knowledge("articles", per="tenant", embedder=None)
         self.host.map_admin("/admin")
 
     @asynccontextmanager

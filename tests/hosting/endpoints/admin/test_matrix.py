@@ -40,6 +40,10 @@ def listing(scope):
     return Rule({scope}, query=lambda shop: {"tenant": shop.tenant}, listing=True)
 
 
+def of_knowledge(body=None, **query):
+    return Rule({KNOWLEDGE}, query=lambda shop: {"tenant": shop.tenant, **query}, body=lambda shop: body)
+
+
 async def take_over(office, shop, by):
     await office.host.thread("desk", "order/1", owner=shop.ada).take_over(by=by)
 
@@ -65,6 +69,11 @@ RULES = {
     "POST /threads/{key}/say": Rule({WRITE}, body=lambda shop: {"text": "Hi"}, audited_as="say", prepare=take_over),
     "POST /threads/{key}/hand-back": Rule({WRITE}, body=lambda shop: {}, audited_as="hand_back", prepare=take_over),
     "DELETE /threads/{key}": Rule({WRITE}, audited_as="delete"),
+    "GET /knowledge": of_knowledge(),
+    "GET /knowledge/{name}/documents": of_knowledge(),
+    "GET /knowledge/{name}/search": of_knowledge(query="returns"),
+    "POST /knowledge/{name}/documents": of_knowledge({"id": "returns", "text": "Send it back."}),
+    "DELETE /knowledge/{name}/documents/{document:path}": of_knowledge(),
     "POST /erasures/user": Rule({WRITE}, body=lambda shop: {"tenant": shop.tenant, "user": "ada"}, audited_as="erase"),
     "POST /erasures/tenant": Rule({WRITE, KNOWLEDGE}, body=lambda shop: {"tenant": shop.tenant}, audited_as="erase"),
 }
@@ -86,7 +95,7 @@ def callers(shop, needs):
 
 def path_in(shop, path):
     path = path.replace(":path", "")
-    return path.format(key=shop.key, file=shop.file, run="run/1", id=shop.approval)
+    return path.format(key=shop.key, file=shop.file, run="run/1", id=shop.approval, name="articles", document="a")
 
 
 async def everything_of(office, shop):

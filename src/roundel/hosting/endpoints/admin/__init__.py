@@ -7,7 +7,7 @@ from urllib.parse import quote
 from starlette.routing import Route
 
 from roundel.hosting.agents import Mapping
-from roundel.hosting.endpoints.admin import approvals, openapi, records, runs, threads, usage
+from roundel.hosting.endpoints.admin import approvals, knowledge, openapi, records, runs, threads, usage
 from roundel.hosting.endpoints.admin.operations import Operations, Shape
 from roundel.hosting.endpoints.admin.shapes import Person
 from roundel.hosting.endpoints.admin.staff import Staff
@@ -41,6 +41,7 @@ OPERATIONS = [
     *runs.operations,
     *usage.operations,
     *records.operations,
+    *knowledge.operations,
 ]
 
 
