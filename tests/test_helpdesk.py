@@ -117,9 +117,19 @@ async def test_each_shop_has_the_settings_in_its_row_and_each_customer_their_own
     assert "anvil" not in (await desk.say("gus", "look_up_orders {}")).text
     sql("UPDATE shops SET instructions = 'Rhyme.' WHERE id = 'acme'")
     await desk.say("ada", "Hello")
-    instructions = [request.options.instructions for request in desk.model.requests[::2]]
+    instructions = [request.options.instructions.partition("\n")[0] for request in desk.model.requests[::2]]
     assert instructions == ["You answer for Acme. Be brief.", "You answer for Globex. Be formal.", "Rhyme."]
     assert (await desk.chat("nobody").post(user("m"))).status_code == 401
+
+
+async def test_each_shop_has_its_own_articles_and_each_customer_their_own_memory(desk):
+    search = 'search_articles {"query": "Can I send it back?"}'
+    assert "30 days" in (await desk.say("ada", search)).text
+    assert "30 days" not in (await desk.say("gus", search)).text
+    assert len((await desk.admin("sue", "/knowledge/articles/documents"))["items"]) == 2
+    await desk.say("ada", 'remember {"fact": "Lives in Tucson"}')
+    assert "Tucson" in (await desk.send("ada", "GET", "/ai/memory")).text
+    assert "Tucson" not in (await desk.send("gus", "GET", "/ai/memory")).text
 
 
 async def test_a_refund_under_the_shops_limit_is_paid_once_and_only_at_its_true_price(desk):
@@ -208,10 +218,11 @@ async def test_a_webhook_is_taken_when_the_customer_cannot_be_told(desk):
 async def test_closing_an_account_erases_it_from_both_databases_and_keeps_the_shops_bill(desk):
     await desk.say("ada", "I live in Tumbleweed Lane")
     await desk.say("ada", 'refund {"order": 1001, "dollars": 120}')
+    await desk.say("ada", 'remember {"fact": "Lives in Tumbleweed Lane"}')
     assert b"Tumbleweed" in stored_bytes()
     assert (await desk.send("ada", "DELETE", "/account")).status_code == 204
     assert b"Tumbleweed" not in stored_bytes()
     assert sql("SELECT DISTINCT user FROM orders") == [("gus",)]
     assert (await desk.admin("sue", "/approvals"))["items"] == []
     [row] = (await desk.admin("sue", "/usage?by=user"))["items"]
-    assert (row["user"], row["calls"]) == (None, 3)
+    assert (row["user"], row["calls"]) == (None, 5)

@@ -16,6 +16,7 @@ from roundel.providers import client_for
 from .tables import Export, Order, Shop, User, digest, sessions
 
 SUPERVISOR = ["refunds:approve", "roundel:threads:read", "roundel:threads:write", "roundel:usage:read"]
+SUPERVISOR += ["roundel:knowledge:write"]
 log = logging.getLogger("helpdesk")
 
 
@@ -29,6 +30,8 @@ async def sign_in(request: Request) -> Caller | None:
 
 
 host = Host(auth=sign_in, store=os.environ.get("HELPDESK_STORE", "sqlite:///conversations.db"))
+articles = host.knowledge("articles", per="tenant")
+memory = host.memory()
 
 
 @host.service
@@ -85,9 +88,9 @@ async def ask_for_person(reason: str, ctx: ToolContext) -> str:
 @host.agent("support", lifetime="scoped")
 def support(model: ChatClient, shop: Shop) -> Agent:
     gated_refund = tool(refund, approval=lambda dollars: dollars > shop.refund_limit, approver="refunds:approve")
-    tools = [look_up_orders, gated_refund, export_orders, ask_for_person]
+    tools = [look_up_orders, gated_refund, export_orders, ask_for_person, articles.as_tool()]
     agent = as_agent(model, instructions=shop.instructions, tools=tools)
-    return agent.use(Redact("card", "iban"), CostBudget(shop.monthly_budget, per="tenant", period="month"))
+    return agent.use(Redact("card", "iban"), CostBudget(shop.monthly_budget, per="tenant", period="month"), memory)
 
 
 @host.on_approval
@@ -97,5 +100,6 @@ async def tell_supervisors(approval) -> None:
 
 
 host.map_agui("/support", support)
+host.map_memory("/memory", memory)
 host.map_admin("/admin")
 host.map_console("/console")

@@ -1,7 +1,11 @@
 """Makes the tables, and two shops to try. Each user's key is their name and "-key"."""
 
 import asyncio
+from pathlib import Path
 
+from roundel.hosting import Caller
+
+from .desk import articles, host
 from .tables import Base, Order, Shop, User, digest, engine, sessions
 
 
@@ -26,6 +30,9 @@ async def seed() -> None:
         async with sessions.begin() as db:
             db.add_all(rows)
     await engine.dispose()
+    for shop in ("acme", "globex"):
+        await articles.of(Caller("", shop)).add(Path(__file__).parent / "articles" / shop)
+    await host.store.aclose()
 
 
 if __name__ == "__main__":

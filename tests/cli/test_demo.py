@@ -54,8 +54,10 @@ async def test_a_refund_waits_for_approval_happens_once_and_stays_with_its_tenan
 @pytest.mark.xdist_group("llama")
 @pytest.mark.timeout(600)  # the first run downloads the model
 def test_the_default_model_chats_looks_up_the_tenants_order_and_asks_before_a_refund(cli):
-    done = cli.run("demo", "--chat", "--tenant", "globex", input="Hi\nWhere is order 1001?\nRefund order 1001\ny\n")
-    greeting, found, refunded = done.stdout.splitlines()
+    said = ["Hi", "Where is order 1001?", "What is your return policy?", "Refund order 1001", "y", ""]
+    done = cli.run("demo", "--chat", "--tenant", "globex", input="\n".join(said))
+    greeting, found, policy, refunded = done.stdout.splitlines()
+    assert "14 days" in policy and "[source: Return policy]" in done.stderr
     assert "1001" not in greeting and "Oslo" in found and "$45" in refunded
     assert done.stderr.count("[look_up_order(") == 1
     assert "Allow refund_order(number=1001)? [y/N] y" in done.stderr

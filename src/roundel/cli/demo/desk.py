@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from roundel import Agent, ChatClient, SessionStore, ToolError, as_agent, tool
+from roundel import Agent, ChatClient, SessionStore, Tool, ToolError, as_agent, tool
+from roundel.cli.demo.articles import ARTICLES
 from roundel.hosting import ApiKeys, Caller, Host
 
 CALLERS = {"acme-key": Caller(user="ada", tenant="acme"), "globex-key": Caller(user="grace", tenant="globex")}
@@ -27,6 +28,13 @@ class Shop:
         return self.orders[number]
 
 
+@dataclass
+class HelpCenter:
+    """Filled at start-up. Its one tool serves every shop, and searches only the caller's articles."""
+
+    search: Tool
+
+
 def open_shops() -> dict[str | None, Shop]:
     """Stands in for your database. Both shops have an order 1001."""
     acme = {1001: Order("rocket skates", 120, "on a truck to Phoenix"), 1002: Order("anvil", 80, "delivered")}
@@ -40,13 +48,20 @@ def create_desk(client: ChatClient, store: SessionStore | str = "sqlite://") -> 
     By default it stores in memory.
     """
     host, shops = Host(auth=ApiKeys(CALLERS), store=store), open_shops()
+    articles = host.knowledge("articles", per="tenant")
+
+    @host.service
+    async def help_center() -> HelpCenter:
+        for caller in CALLERS.values():
+            await articles.of(caller).add(*ARTICLES[caller.tenant])
+        return HelpCenter(articles.as_tool(name="search_help", description="Look up the shop's policies.", limit=1))
 
     @host.service(lifetime="scoped")
     def shop(caller: Caller) -> Shop:
         return shops[caller.tenant]
 
     @host.agent("support", lifetime="scoped", description="Looks up and refunds orders.")
-    def support(shop: Shop) -> Agent:
+    def support(shop: Shop, help_center: HelpCenter) -> Agent:
         # The tools close over this caller's shop, so nothing that the model says can reach another's orders.
         async def look_up_order(number: int) -> str:
             """Get an order's status, item and price."""
@@ -64,11 +79,13 @@ def create_desk(client: ChatClient, store: SessionStore | str = "sqlite://") -> 
             return f"Refunded ${order.dollars} for order {number} ({order.item})."
 
         instructions = f"You are the support assistant of the shop {shop.name}. Be brief. Never guess about an order."
-        return as_agent(client, instructions=instructions, tools=[look_up_order, refund_order])
+        return as_agent(client, instructions=instructions, tools=[look_up_order, refund_order, help_center.search])
 
     host.map_agui("/support", support)
     host.map_ai_sdk("/chat", support)
     # For the demo only: whoever can load the page gets these keys.
     keys = {shops[caller.tenant].name: key for key, caller in CALLERS.items()}
-    host.map_console("/", demo_keys=keys, suggestions=["Where is order 1001?", "Refund order 1001"])
+    host.map_console(
+        "/", demo_keys=keys, suggestions=["Where is order 1001?", "Refund order 1001", "What is your return policy?"]
+    )
     return host

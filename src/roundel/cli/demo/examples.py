@@ -1,6 +1,7 @@
 """A made-up conversation that shows the embedded model when to use the desk's tools. Larger models need none."""
 
 from roundel import ChatClient, Message, ToolCall, ToolResult
+from roundel.knowledge.citing import Source, shown
 from roundel.providers import client_for
 
 
@@ -14,6 +15,13 @@ def _use(question: str, tool: str, number: int, result: str, answer: str | None 
     return [asked, Message("assistant", [call]), Message("tool", [ToolResult(call.id, result)]), answered]
 
 
+def _read(question: str, title: str, text: str) -> list[Message]:
+    call = ToolCall(f"example_search_{title}", "search_help", {"query": question})
+    found = shown("articles", [Source(number=1, document=title.lower(), title=title, text=text)]).text
+    asked, answered = _talk(question, text)
+    return [asked, Message("assistant", [call]), Message("tool", [ToolResult(call.id, found)]), answered]
+
+
 _LOOK, _REFUND = "look_up_order", "refund_order"
 _REFUSED = "The call was not run: the user refused it."
 _ASK = "Sure. What is the order number?"
@@ -23,6 +31,7 @@ EXAMPLES = [
     *_talk("Can I get a refund?", _ASK),
     *_use("57", _REFUND, 57, "Refunded $30 for order 57 (lamp)."),
     *_use("Where is order 57?", _LOOK, 57, "Order 57 (lamp, $30) is refunded."),
+    *_read("Do you sell gift cards?", "Gifts", "Gift cards come in $10 and $50."),
     *_talk("Thank you!", "You're welcome!"),
     *_use(
         "status 315", _LOOK, 315, "Error: There is no order 315.", "I can't find that order. What is the order number?"
@@ -31,6 +40,7 @@ EXAMPLES = [
     *_talk("Where is my other order?", _ASK),
     *_use("82 is broken, can I have a refund?", _REFUND, 82, _REFUSED, "Okay, I did not refund order 82."),
     *_talk("I want my money back", _ASK),
+    *_read("What is your privacy policy?", "Privacy", "We never share your address with anyone."),
     *_talk("Hey there", "Hello! How can I help you today?"),
     *_talk("How's it going?", "Very well, thanks for asking!"),
     *_use("Where is order 6402?", _LOOK, 6402, "Order 6402 (kite, $12) is on a ship."),
