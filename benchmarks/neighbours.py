@@ -159,7 +159,7 @@ async def measure(name: str, pid: int, url: str, folder: str, options: argparse.
 
     failures = [failure for each in phases for failure in each.failures]
     goals = {
-        "the noise could not be made": noisy.returncode == 0,
+        "the noise could not be made": noisy.returncode == 0 and b"began" in printed,
         f"{len(failures)} runs failed, first {failures[:1]}": not failures,
         f"over {MEMORY_MIB} MiB": peak <= MEMORY_MIB,
     }
