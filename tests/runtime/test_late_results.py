@@ -9,7 +9,7 @@ from roundel.errors import RunError, UsageError
 from roundel.middleware import Redact
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import Flow, workflow
-from tests.hosting.endpoints.agui.desk import Desk, check_paired, notices, results
+from tests.hosting.endpoints.agui.desk import Desk, check_paired, idle, notices, results
 from tests.runtime.test_supervisors import SCOPE, decided, quick_inbox, refused_with, stores  # noqa: F401
 from tests.runtime.test_threads import ADA, host_of, running
 from tests.support.agui import approve, connect, user
@@ -96,6 +96,36 @@ async def test_a_result_reaches_the_branch_that_the_thread_has_moved_to():
         await client.run(user("u1"))
         assert await completed(host, exports.jobs[0], "Three rows") == "It is ready."
     assert exports.outcome["tool"] == "export"
+
+
+async def test_a_result_that_came_after_a_later_message_outlasts_its_regeneration():
+    exports = Exports(EXPORT, "It has begun.", "Hello.", "It is ready.")
+    async with connect(host := host_of(exports.agent)) as client:
+        await client.run(user("u1"))
+        await client.run(user("u2"))
+        await completed(host, exports.jobs[0], "Three rows")
+        for _ in range(2):
+            await client.run(user("u2"))
+            assert sum("Three rows" in message.text for message in exports.desk.model.requests[-1].messages) == 1
+        await client.run(user("u1"))
+        assert not any("Three rows" in message.text for message in exports.desk.model.requests[-1].messages)
+
+
+async def test_a_job_of_a_turn_that_was_cut_short_and_sent_again_still_reports():
+    jobs = []
+
+    async def export(ctx: ToolContext):
+        jobs.append(ctx.defer("Started.").id)
+        await asyncio.Event().wait()
+
+    model = ScriptedClient(call("export"), "Something else.", "It is ready.")
+    async with connect(host := host_of(as_agent(model, name="desk", tools=[export]))) as client:
+        async with client.open(user("u1")):
+            await until(lambda: jobs)
+        await idle(client)
+        await client.run(user("u1"))
+        assert await completed(host, jobs[0], "Three rows") == "It is ready."
+    assert Event.of(model.requests[-1].messages[-1]).data["result"] == "Three rows"
 
 
 async def test_an_error_is_told_as_one_and_a_result_is_redacted_before_it_is_stored(tmp_path):

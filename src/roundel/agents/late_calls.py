@@ -10,6 +10,7 @@ from roundel.chat.updates import Notice
 from roundel.content.approvals import Answer, Approval
 from roundel.content.messages import Event, Message, Text, ToolCall, ToolResult
 from roundel.errors import ToolError
+from roundel.sessions.session import Session
 from roundel.tools.context import ToolContext
 from roundel.tools.tool import Arguments, Tool
 
@@ -43,6 +44,19 @@ def outcome_event(call: ToolCall, result: ToolResult, id: str) -> Message:
     message = Event(FINISHED, data).message()
     content = [Text(message.text), *result.media] if result.media else message.content
     return structs.replace(message, id=id, content=content)
+
+
+def outcomes_left_behind(session: Session, left_head: int) -> list[Message]:
+    """The outcomes that came on the branch that was just left, unless their calls were left with them."""
+    history = session.history
+    left = [message for message in map(history.at, history.path_to(left_head)) if message.id not in history.on_branch]
+    left_calls = {call.id for message in left for call in message.tool_calls}
+    return [message for message in left if message.event == FINISHED and _call_id(message) not in left_calls]
+
+
+def _call_id(outcome: Message) -> str | None:
+    event = Event.of(outcome)
+    return event.data.get("callId") if event and isinstance(event.data, dict) else None
 
 
 class LateResult(Tool):

@@ -101,6 +101,13 @@ class OpenCalls:
         for id in call.approvals:
             self._approvals.edit(id).parked_in = workspace.path
 
+    def park_deferred(self) -> None:
+        """Before a move to another branch. A run that was cut short may have left jobs whose results are still due."""
+        if deferred := [each for each in self.blocking.values() if each.status == "deferred"]:
+            for each in deferred:
+                self.park(each)
+            self.store()
+
     def close(self, call_id: str) -> None:
         """A blocking call has its result. That need not be stored at once, since the history shows it."""
         call = self.blocking.pop(call_id, None)

@@ -10,6 +10,8 @@ from typing import Any
 from msgspec import Raw, structs
 
 from roundel.agents.agent import Agent
+from roundel.agents.late_calls import outcomes_left_behind
+from roundel.agents.open_calls import OpenCalls
 from roundel.agents.turn import take_turn
 from roundel.chat.ambient import HostedRun, within
 from roundel.chat.announcer import Announcer
@@ -297,6 +299,8 @@ class Run:
         if session:
             left_head = session.history.head
             await self._prepare(session)
+            if order.after is not None:
+                request = request.replace(messages=[*outcomes_left_behind(session, left_head), *order.messages])
         agent = self._agent or await self._build_agent()
         if self.stop:  # before it began: nothing runs, and its input is kept unless middleware had yet to see it
             if session and not agent.has_middleware:
@@ -342,6 +346,7 @@ class Run:
         given = order.state_json
         is_echo = given is not None and is_same(given, session.state_json)
         if order.after is not None:
+            OpenCalls(session).park_deferred()
             await branch_from(session, order.after)
         if given is not None and not is_echo:
             session.contents.replace_state(given)
