@@ -8,6 +8,7 @@ from roundel.knowledge import Document, Knowledge
 from roundel.middleware import Redact
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
+from roundel.workflows import sequential
 from tests.knowledge.support import ADA, BOB, Letters
 from tests.support.agui import Client, approve, connect, new_host, user
 
@@ -74,6 +75,18 @@ async def test_numbers_are_not_shared_between_searches_and_an_earlier_turns_are_
     session = Session()
     assert {each.document_id for each in (await agent.run("Hi", session=session)).citations} == {"returns", "shipping"}
     assert (await agent.run("Again", session=session)).citations == [cited(9, 12)]
+
+
+async def test_a_subagents_number_does_not_cite_what_its_caller_found(knowledge):
+    helper = as_agent(ScriptedClient(SEARCH, "In 30 days [1]."), name="helper", tools=[knowledge.as_tool()])
+    model = ScriptedClient(call("helper", task="Returns?"), call("search_knowledge", query="parcels"), "A month [1].")
+    agent = as_agent(model, tools=[helper.as_tool(), knowledge.as_tool()])
+    assert (await agent.run("Hi")).citations == []
+
+
+async def test_a_workflows_answer_cites_what_was_found_for_its_turn(knowledge):
+    members = [as_agent(ScriptedClient(said), name=name) for name, said in (("a", "Draft."), ("b", "In 30 days [1]."))]
+    assert (await sequential(members).use(knowledge.as_context()).run("Send it back?")).citations == [cited(0, 10)]
 
 
 async def test_another_tools_result_cannot_pose_as_a_passage(knowledge):

@@ -41,10 +41,10 @@ class Source(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 def numbered(hits: Sequence[Hit], session: Session | None) -> list[Source]:
-    """A thread uses no number twice, so that one from an earlier turn cannot point at another passage."""
-    before = (session.read(_NUMBERED) or 0) if session else 0
+    """A thread uses no number twice, so one from an earlier turn or a subagent cannot point at another passage."""
+    before = (session.root.read(_NUMBERED) or 0) if session else 0
     if session and hits:
-        session.write(_NUMBERED, before + len(hits))
+        session.root.write(_NUMBERED, before + len(hits))
     sources = [
         Source(
             number=number,
