@@ -9,6 +9,7 @@ from roundel._util import resolved
 from roundel.agents.agent import Agent
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.context import Authorize, RequestContext
+from roundel.runtime.access import Access
 from roundel.runtime.agents import Choice
 from roundel.runtime.services import Lifetime
 
@@ -165,6 +166,11 @@ class Directory:
         if problem := _way_round(mapping, name, self._by_name.get(name, [])):
             log.warning("The request was refused. %s", problem)
             raise forbidden()
+
+    async def describe(self, access: Access) -> str | None:
+        """The registration's description, which spares building the agent, or else the agent's own."""
+        registration = self.agents.get(access.choice.identity)
+        return (registration and registration.description) or (await access.agent()).description
 
     async def allows(self, identity: str, ctx: RequestContext) -> bool:
         """An instance that bears a registered name shares its conversations, and so its `authorize` too."""

@@ -92,7 +92,7 @@ class Jwt:
             tenant_claim = "tid"
         self._key = SigningKey(key)
         self._published = PublishedKeys(jwks_url) if jwks_url else None
-        self._issuer = issuer
+        self.issuer = issuer
         self._clients = _accepted("client", client)
         self._reader = CallerReader(issuer, user_claim, tenant_claim, require_tenant, scope_claims)
         self._checks: dict[str, Any] = {
@@ -123,12 +123,12 @@ class Jwt:
             return None
 
     def _check_issuer(self, claims: Claims, key: SigningKey) -> None:
-        expected = {self._issuer}
-        if _DIRECTORY in self._issuer:
+        expected = {self.issuer}
+        if _DIRECTORY in self.issuer:
             directory = claims.get("tid")
             if not isinstance(directory, str) or not _GUID.fullmatch(directory):
                 raise RefusedTokenError("Its 'tid' claim is not a GUID.")
-            expected = {each.replace(_DIRECTORY, directory) for each in (self._issuer, key.issuer) if each}
+            expected = {each.replace(_DIRECTORY, directory) for each in (self.issuer, key.issuer) if each}
         if any(claims["iss"] != each for each in expected):
             raise RefusedTokenError("It comes from another issuer.")
 

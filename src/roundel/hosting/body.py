@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from msgspec import DecodeError, Raw, json
 from starlette.requests import Request
+from starlette.types import Message, Receive
 
 from roundel._util import on_thread, thread_pool
 from roundel.errors import RequestError
@@ -38,6 +39,16 @@ async def read_json(request: Request, decoder: "json.Decoder[T]", limits: Limits
         raise invalid(
             f"The body is not valid: {text if len(text) < 300 else f'{text[:150]} ... {text[-150:]}'}"
         ) from None
+
+
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """For a second reader of a request, whose body the first has taken."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive_again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receive_again
 
 
 def _check_large(body: bytes, limits: Limits) -> int:

@@ -40,6 +40,9 @@ T = TypeVar("T")
 Handler = Callable[["Visit"], Awaitable[asgi.ASGIApp | None]]
 """Handles one request. It returns the response, or gives it early through the `Visit` and keeps running."""
 
+GIVEN_CALLER = "roundel.caller"
+"""The key, in a request's ASGI scope, of a caller whom the application has found in place of `auth`."""
+
 
 @dataclass
 class Gate:
@@ -70,7 +73,7 @@ class Endpoint:
         refuse: Callable[[Failure], asgi.ASGIApp] = failure_response,
     ) -> None:
         self._gate = gate
-        self._mapping = mapping
+        self.mapping = mapping
         self._handler = handler
         self._refuse = refuse
 
@@ -104,7 +107,7 @@ class Endpoint:
         try:
             scope = runtime.new_scope()
             ctx = await self._admit(request, scope, intake.hold)
-            response = await self._handler(Visit(self._gate, self._mapping, ctx, answer, intake.hold))
+            response = await self._handler(Visit(self._gate, self.mapping, ctx, answer, intake.hold))
         except ClientDisconnect:
             response = self._refuse(report(invalid("The request ended before its body did.")))
         except HTTPException as error:  # how FastAPI's users refuse a request in `auth` or a selector
@@ -124,16 +127,16 @@ class Endpoint:
 
     async def _admit(self, request: Request, scope: Scope, hold: Hold) -> RequestContext:
         gate = self._gate
-        caller = await gate.auth(request)
+        caller = request.scope[GIVEN_CALLER] if GIVEN_CALLER in request.scope else await gate.auth(request)
         if caller is None:
             raise RequestError(401, "unauthenticated", "The request has no valid credentials.")
         if not isinstance(caller, Caller):
-            raise UsageError(f"auth must return a Caller or None, not {type(caller).__name__}.")
+            raise UsageError(f"auth, or a router's caller, must give a Caller or None, not {type(caller).__name__}.")
         hold.caller = caller
         hold.take(0)  # what `auth` has read is now this caller's
         ctx = RequestContext(request, caller, scope)
         scope.give({Caller: caller, Request: request, RequestContext: ctx, Scope: scope})
-        for authorize in (gate.authorize, self._mapping.authorize):
+        for authorize in (gate.authorize, self.mapping.authorize):
             if authorize and not await resolved(authorize(ctx)):
                 raise forbidden()
         return ctx

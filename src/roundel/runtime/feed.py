@@ -106,6 +106,10 @@ class Feed:
             self._flush()
         return self._updates[after - self._dropped :]
 
+    def read_latest(self, after: int) -> list[Update]:
+        """Like `read`, for a reader that can do without the updates that are gone."""
+        return self.read(max(after, self._dropped))
+
     def changed(self) -> "asyncio.Future[None]":
         """Done when there may be more to read."""
         waiter = asyncio.get_running_loop().create_future()

@@ -26,6 +26,7 @@ class TakeOver(Struct, frozen=True):
 
 
 TAKEN_OVER = Slot("taken-over", TakeOver, Lasts.THREAD)
+TAKEN_OVER_NOTICE = Notice("taken_over", "A member of staff has this conversation, and will answer.")
 
 
 def check_action(action: Action, taken: TakeOver | None, by: Caller) -> None:
@@ -74,7 +75,7 @@ class Listener(Agent):
         return False
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
-        emit(Notice("taken_over", "A member of staff has this conversation, and will answer."))
+        emit(TAKEN_OVER_NOTICE)
         return Response(approvals=request.session.open_approvals if request.session else ())
 
 

@@ -33,7 +33,7 @@ def sequential(agents: Iterable[Agent], *, name: str = "sequential", description
             messages += _heard(await flow.reply(agent, messages, options=_contributing(flow)))
         return _final(await flow.speak(last, messages, options=flow.options))
 
-    return Pattern(run, name=name, description=description)
+    return Pattern(run, [*earlier, last], name=name, description=description)
 
 
 def concurrent(
@@ -61,7 +61,8 @@ def concurrent(
             return await flow.step(aggregator, dict(zip(members, map(_whole_text, replies), strict=True)))
         return "\n\n".join(f"{reply.author}:\n{_marked_text(reply)}" for reply in replies)
 
-    return Pattern(run, name=name, description=description)
+    aggregators = [aggregator] if isinstance(aggregator, Agent) else []
+    return Pattern(run, [*members.values(), *aggregators], name=name, description=description)
 
 
 def handoff(
@@ -102,7 +103,7 @@ def handoff(
             active = offered[call.name]
         raise LimitError(f"The agents handed the turn on more than {max_handoffs} times. Raise max_handoffs.")
 
-    return Pattern(run, name=name, description=description)
+    return Pattern(run, members.values(), name=name, description=description)
 
 
 def group_chat(
@@ -149,7 +150,7 @@ def group_chat(
             replies.append(await flow.speak(members[speaker], messages, options=flow.options))
         return _final(replies[-1])
 
-    return Pattern(run, name=name, description=description)
+    return Pattern(run, members.values(), name=name, description=description)
 
 
 def _members(agents: Iterable[Agent]) -> dict[str, Agent]:

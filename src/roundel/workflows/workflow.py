@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from itertools import takewhile
 from typing import Any, Literal, TypeAlias, overload
 
@@ -164,8 +164,9 @@ class Workflow(Agent):
 class Pattern(Workflow):
     """A workflow that stands in for its members: they get the run's options, and what is said during a pause."""
 
-    def __init__(self, function: Body, *, name: str, description: str | None) -> None:
+    def __init__(self, function: Body, members: Iterable[Agent], *, name: str, description: str | None) -> None:
         super().__init__(function, name=name, description=description, takes_options=True)
+        self.members = list(members)
 
     def _usable_options(self, request: Request, emit: Emit) -> ChatOptions:
         if request.options.conversation_id:

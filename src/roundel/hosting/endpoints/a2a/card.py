@@ -9,7 +9,6 @@ from roundel.errors import UsageError, needs_extra
 from roundel.hosting.auth import ApiKeys, Jwt
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Gate, Visit
-from roundel.runtime.access import Access
 
 with needs_extra("a2a"):
     from a2a.types import AgentCard
@@ -39,7 +38,8 @@ class Card:
     async def serve(self, visit: Visit) -> Response:
         access = await visit.choose()
         name = access.choice.identity.strip("/") or "agent"
-        description = self._fields.get("description") or await _description(visit, access) or f"The {name} agent."
+        description = self._fields.get("description") or await visit.gate.directory.describe(access)
+        description = description or f"The {name} agent."
         url = self._public_url or str(visit.request.url.replace(query="")).removesuffix(CARD_PATH)
         card = {
             "name": name,
@@ -52,9 +52,3 @@ class Card:
             "skills": [{"id": "chat", "name": name, "description": description, "tags": ["chat"]}],
         }
         return json_response(card | self._fields)
-
-
-async def _description(visit: Visit, access: Access) -> str | None:
-    """The registration's, which spares building the agent, or else the agent's own."""
-    registration = visit.gate.directory.agents.get(access.choice.identity)
-    return (registration and registration.description) or (await access.agent()).description
