@@ -120,24 +120,30 @@ def current_run() -> HostedRun | None:
     return current_context().run
 
 
-class within:
-    """A block in which some fields of the context have other values."""
+class entering:
+    """A block that has this context, whatever encloses it."""
 
-    __slots__ = ("_changes", "_token")
+    __slots__ = ("_context", "_token")
 
-    def __init__(self, **changes: Any) -> None:
-        self._changes = changes
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
 
     def __enter__(self) -> None:
-        self._token = _context.set(structs.replace(current_context(), **self._changes))
+        self._token = _context.set(self._context)
 
     def __exit__(self, *exc_info: object) -> None:
         _context.reset(self._token)
 
 
-def holding(thing: object) -> within:
+def within(**changes: Any) -> entering:
+    """A block in which some fields of the context have other values. Enter it at once."""
+    return entering(structs.replace(current_context(), **changes))
+
+
+def holding(thing: object) -> entering:
     """A block whose calls, at any depth, find that `thing` is held."""
-    return within(held=(*current_context().held, thing))
+    context = current_context()
+    return entering(structs.replace(context, held=(*context.held, thing)))
 
 
 def is_held(thing: object) -> bool:

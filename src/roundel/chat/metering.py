@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from roundel.chat.ambient import RunContext, current_context, within
+from roundel.chat.ambient import RunContext, current_context, entering, within
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ToolSpec
 from roundel.chat.prices import LIST_PRICES, Asked, Prices
@@ -16,7 +16,7 @@ PRICE_REQUIRED = object()
 """While a call holds this, no model whose price is unknown is called."""
 
 
-def metering(meter: Callable[[Usage], None]) -> within:
+def metering(meter: Callable[[Usage], None]) -> entering:
     """Inside this block, `meter` is told of every model call, also of those in subagents and in tools."""
     return within(meters=(*current_context().meters, meter))
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Self, TypeAlias
 
-from roundel.chat.ambient import current_context, within
+from roundel.chat.ambient import current_context, entering, within
 from roundel.chat.exchange import Request, Response
 from roundel.content.usage import Usage
 
@@ -44,7 +44,7 @@ class Span:
         self._block.__enter__()
         return self
 
-    def _within(self) -> within:
+    def _within(self) -> entering:
         return within(span=self)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> None:
@@ -76,7 +76,7 @@ class ModelSpan(Span):
         self.response: Response[Any] | None = None
         self.usages: list[Usage] = []
 
-    def _within(self) -> within:
+    def _within(self) -> entering:
         return within(span=self, meters=(*current_context().meters, self.usages.append))
 
     @property

@@ -4,23 +4,21 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
-from msgspec import Raw
-
 from roundel.chat.announcer import spell_out
 from roundel.chat.exchange import Response
 from roundel.chat.updates import MessageDone, TextDelta, Update
 from roundel.content.messages import Message
 from roundel.errors import RequestError
+from roundel.runtime.branch_and_state import show_state
 from roundel.runtime.failures import failed
 from roundel.runtime.feed import Feed
 from roundel.runtime.handover import HANDOVER
 from roundel.runtime.leases import POLL_SECONDS
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import SavedThread, read_thread, saved_end, saved_input, saved_output
-from roundel.runtime.updates import Ended, FromStore, InputStored, Started, StoredState, Transcript
+from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
 from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Lease
-from roundel.sessions.state import EMPTY
 
 if TYPE_CHECKING:
     from roundel.runtime.relay import Relay
@@ -162,8 +160,7 @@ class Follower:
         session, record = saved.session, saved.session.contents.run
         if record is None:
             raise RequestError(500, "run_interrupted", "The run ended before it had saved anything.")
-        if session.state_json != EMPTY:
-            self._feed.emit(StoredState(Raw(session.state_json)))
+        show_state(session, self._feed.emit)
         self._pass_on(await saved_end(session, record))
 
     def _announce(self, message: Message) -> None:

@@ -50,6 +50,10 @@ class Limits:
         if not 0 < len(value) <= self.id_length or _CONTROL.search(value):
             raise invalid(f"{field} must have 1 to {self.id_length} characters, and no control characters.")
 
+    def allows_ids(self, ids: list[str]) -> bool:
+        """Whether `check_id` would pass them all."""
+        return all(ids) and max(map(len, ids), default=0) <= self.id_length and not _CONTROL.search("".join(ids))
+
     def check_counts(self, *, messages: int = 0, tools: int = 0) -> None:
         """Refuse a request with too many messages or tools."""
         for field, count, limit in (("messages", messages, self.messages), ("tools", tools, self.tools)):

@@ -4,27 +4,25 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import partial
 from typing import Any
 
-from msgspec import Raw, structs
+from msgspec import structs
 
 from roundel.agents.agent import Agent
 from roundel.agents.late_calls import outcomes_left_behind
-from roundel.agents.open_calls import OpenCalls
 from roundel.agents.turn import take_turn
-from roundel.chat.ambient import HostedRun, within
+from roundel.chat.ambient import HostedRun, RunContext, entering
 from roundel.chat.announcer import Announcer
 from roundel.chat.exchange import Request, Response
 from roundel.chat.metering import unmetered
 from roundel.chat.options import NO_OPTIONS, ChatOptions
 from roundel.chat.spans import Span
 from roundel.chat.updates import discard
-from roundel.content.caller import StoredCaller, names_of
 from roundel.content.messages import Message
 from roundel.content.usage import usage_by_model
 from roundel.errors import EmptyReplyError, LeaseLostError, LimitError, RequestError, StoreError
 from roundel.runtime.agents import Choice
+from roundel.runtime.branch_and_state import show_state, take_branch_and_state
 from roundel.runtime.erasure import unname_if_erased
 from roundel.runtime.failures import failed
 from roundel.runtime.feed import Feed
@@ -33,21 +31,20 @@ from roundel.runtime.guarding import as_queued, with_guarded_data
 from roundel.runtime.handover import HANDOVER, Handover, Queue
 from roundel.runtime.leases import Place, Stop
 from roundel.runtime.order import NO_STATE, STAFF, Order
+from roundel.runtime.recording import attach_writer, begin_record, end_record, record_input, record_repeats, save_last
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import saved_end, saved_output
 from roundel.runtime.services import Scope
 from roundel.runtime.tracer import save_trace
 from roundel.runtime.turns import take_thread_turn
-from roundel.runtime.updates import Ended, InputStored, Started, StoredState, Transcript
+from roundel.runtime.updates import Ended, InputStored, Started, Transcript
 from roundel.runtime.usage import Bill
 from roundel.sessions.branches import branch_from
-from roundel.sessions.entries import FORMAT
+from roundel.sessions.rows import Lease
 from roundel.sessions.runs import Ending, RunRecord
 from roundel.sessions.session import Session
-from roundel.sessions.state import EMPTY, is_same
 from roundel.sessions.store import SessionStore
 from roundel.sessions.stored import keep_aside
-from roundel.sessions.writer import Writer
 
 ATTEMPTS = 10
 """How often a durable run is begun. One that kills every worker that touches it must come to an end."""
@@ -141,7 +138,7 @@ class Run:
             await self._enqueue(self._queue)
             return
         self.state = State.READY
-        self._begin_record()
+        self._begin_record(self.lease.token)
         self._go_live(self.lease.token)
 
     async def _enqueue(self, queue: Queue) -> None:
@@ -155,15 +152,15 @@ class Run:
         # The job goes first: one without a run does nothing, but a run without a job would hold its thread for ever.
         job = await queue.add(self.lease, self.hosted.caller)
         session.write(HANDOVER, Handover.of(job, order, options))
-        self._begin_record(is_queued=True)
+        self._begin_record(self.lease.token, is_queued=True)
         bill.keep_sum()
         if self._agent and not self._agent.has_middleware and order.after is None:
             keep_aside(session, order.messages)  # so that readers see it while it waits
-        await self._save_last()
+        await save_last(self.session, self._place)
         self._runtime.open_runs.leave(self._place)
         self.state = State.QUEUED
 
-    def take_over(self, handover: Handover) -> None:
+    def attempt(self, handover: Handover) -> None:
         """For a worker: make another attempt at a queued run."""
         assert self.record
         self._order, self._options = handover.order, handover.options
@@ -174,7 +171,7 @@ class Run:
         self.session.write(HANDOVER, handover)
         keep_aside(self.session, ())
         self.state = State.READY
-        self._begin_record(is_queued=True, token=handover.job.token)
+        self._begin_record(handover.job.token, is_queued=True)
         if handover.attempts == 1:  # a later one would number its updates anew, so its readers follow the store
             self._go_live(handover.job.token)
 
@@ -185,24 +182,23 @@ class Run:
         await self._place.release_lease()  # before a reader can see the ending
         self.feed.emit(Started(record.id, record.via, record.note))
         Announcer(self.feed.emit).announce(ended.response.messages)
-        if session.state_json != EMPTY:
-            self.feed.emit(StoredState(Raw(session.state_json)))
+        show_state(session, self.feed.emit)
         self.feed.emit(ended)
         self.state, self._ended = State.ENDED, ended
 
     async def record_only(self, order: Order, ending: Ending) -> None:
         """Store the order's messages as a run that has ended, without calling the agent."""
         self._order = order
-        self._begin_record()
+        self._begin_record(self.lease.token)
         self.session.add(order.messages)
-        self._end_record(ending)
-        await self._save_last()
+        end_record(self.session, ending)
+        await save_last(self.session, self._place)
         self.state = State.ENDED
 
     async def save_changes(self) -> None:
         """Save what was done to the session, as no run, and release the thread."""
-        self._attach_writer()
-        await self._save_last()
+        attach_writer(self.session, self._place, self.hosted.caller, self._runtime.stored_claims)
+        await save_last(self.session, self._place)
         self.state = State.ENDED
 
     def when_saved(self, callback: Callable[[], None]) -> None:
@@ -230,31 +226,13 @@ class Run:
     def _go_live(self, token: str) -> None:
         self.feed.emit(Started(self.lease.run_id, self._order.via, self._order.note))
         if self._place.store:
-            self._runtime.feeds.share(self.lease._replace(token=token), self.feed)
+            self._runtime.feeds.share(Lease(self.lease.key, self.lease.run_id, token), self.feed)
 
-    def _attach_writer(self) -> None:
-        store, caller = self._place.store, self.hosted.caller
-        assert store
-        contents = self.session.contents
-        contents.approvals.asker = partial(StoredCaller.of, caller, self._runtime.stored_claims)
-        self.session.writer = Writer(store, self.lease, contents, *names_of(caller))
-
-    def _begin_record(self, *, is_queued: bool = False, token: str | None = None) -> None:
-        """An id that was used before goes on with that run's record."""
-        if not self._place.store:
-            return
-        session, order = self.session, self._order
-        history, contents = session.history, session.contents
-        history.close_entry()
-        record = self.record or RunRecord(FORMAT, self.lease.run_id, "", history.next_entry, time.time())
-        record.token, record.is_queued = token or self.lease.token, is_queued
-        record.via, record.note, record.actor = order.via, order.note, order.actor
-        record.ending = record.ended_at = record.last_entry = None
-        contents.run, contents.turn_start, history.run = record, None, record.id
-        contents.run_has_changed = True
-        contents.listed = order.is_listed
-        history.open_entry()
-        self._attach_writer()
+    def _begin_record(self, token: str, *, is_queued: bool = False) -> None:
+        if self._place.store:
+            session = self.session
+            begin_record(session, self.lease.run_id, token, self._order, is_queued=is_queued)
+            attach_writer(session, self._place, self.hosted.caller, self._runtime.stored_claims)
 
     async def _execute(self) -> Ended:
         runtime, hosted = self._runtime, self.hosted
@@ -313,15 +291,7 @@ class Run:
         self._spans = Span() if self._place.store else None
         emit = discard if self.feed.closed else self.feed.emit
         try:
-            with within(
-                run=hosted,
-                meters=(bill.add,),
-                model_middleware=(),
-                held=(),
-                watches=(),
-                is_judging=False,
-                span=self._spans,
-            ):
+            with entering(RunContext(run=hosted, meters=(bill.add,), span=self._spans)):
                 if self._place.store:
                     response = await take_thread_turn(hosted, agent, order, request, emit, *self._output)
                 else:
@@ -341,20 +311,7 @@ class Run:
         return response
 
     async def _prepare(self, session: Session) -> None:
-        """Move to the order's branch, and settle whose state counts."""
-        order = self._order
-        given = order.state_json
-        is_echo = given is not None and is_same(given, session.state_json)
-        if order.after is not None:
-            OpenCalls(session).park_deferred()
-            await branch_from(session, order.after)
-        if given is not None and not is_echo:
-            session.contents.replace_state(given)
-        elif given is not None and order.after is not None:  # the client has the state of the branch that it leaves
-            if not is_same(given, session.state_json):
-                self.feed.emit(StoredState(Raw(session.state_json)))
-        elif order.wants_state and session.state_json != EMPTY:
-            self.feed.emit(StoredState(Raw(session.state_json)))
+        await take_branch_and_state(session, self._order, self.feed.emit)
         session.on_input = self._on_input
         if session.writer:
             first_save = session.writer.start(sync=False)
@@ -369,19 +326,15 @@ class Run:
         return await self._choice.build(self._scope)
 
     def _on_input(self, messages: Sequence[Message]) -> None:
-        session, record = self.session, self.record
+        session = self.session
         session.on_input = None
-        history, contents = session.history, session.contents
-        contents.turn_start = history.on_branch[messages[0].id] if messages else history.size
-        if record and record.output_from is None:
-            record.output_from = history.on_branch[messages[-1].id] + 1 if messages else history.size
-            contents.run_has_changed = True
+        record_input(session, messages)
         if self._handover and list(messages) != list(self._order.messages):
-            contents.erases = True  # the input that middleware did not let through was stored with the order
+            session.contents.erases = True  # the input that middleware did not let through was stored with the order
             self._handover.order = structs.replace(self._handover.order, messages=())
             session.write(HANDOVER, self._handover)
         if messages:
-            self.feed.emit(InputStored(history.visible(messages)))
+            self.feed.emit(InputStored(session.history.visible(messages)))
 
     def _stopped(self) -> Ending:
         if self.stop == "timed_out":
@@ -412,7 +365,7 @@ class Run:
             self._spans = None
         if not self.is_left_to_another_attempt:
             session.write(HANDOVER, None)
-            self._end_record(ending)
+            end_record(session, ending)
         try:
             if session.contents.showed_replaced_output:
                 await session.load()
@@ -421,8 +374,10 @@ class Run:
             if ending.status != "finished":
                 response = Response(await saved_output(session, record))
             elif self._order.resume:
-                response = await self._settle_resumed(record, response)
-            await self._save_last()
+                await record_repeats(session, record, response)
+                if self._goes_on:
+                    response = response.replace(messages=await saved_output(session, record))
+            await save_last(session, self._place)
         except Exception as error:
             if not (isinstance(error, LeaseLostError) and ending.code == error.code):
                 ending = self._fail(error)
@@ -433,44 +388,13 @@ class Run:
             await unname_if_erased(self._runtime, self.hosted)
         return ending, response
 
-    async def _settle_resumed(self, record: RunRecord, response: Response[Any]) -> Response[Any]:
-        """A resume may answer with what another run wrote, or finish its own earlier attempt. A repeat gets as much."""
-        session = self.session
-        own = {message.id for message in await saved_output(session, record)}
-        record.repeats = [message.id for message in response.messages if message.id not in own]
-        if not self._goes_on:
-            return response
-        return response.replace(messages=await saved_output(session, record))
-
-    def _end_record(self, ending: Ending) -> None:
-        history, contents, record = self.session.history, self.session.contents, self.record
-        assert record
-        if ending.status != "finished":
-            ending = structs.replace(ending, approvals=[approval.id for approval in self.session.approvals])
-        record.ending, record.ended_at = ending, time.time()
-        record.head, record.last_entry = history.head, history.next_entry - 1
-        contents.run_has_changed = True
-
-    async def _save_last(self) -> None:
-        """Sync everything, and release the lease."""
-        session = self.session
-        writer, session.writer, session.on_input = session.writer, None, None
-        assert writer
-        if session.contents.turn_start is None:
-            session.contents.turn_start = session.history.size
-        try:
-            await writer.finish()
-        except LeaseLostError:
-            self._place.store = None
-            raise
-        self._place.store = None
-
     def close(self) -> None:
         """Tell readers that no update will follow."""
         self.feed.close()
-        if self.record and self._runtime.feeds.get(self.record.token) is self.feed:
+        record = self.record
+        if record and self._runtime.feeds.get(record.token) is self.feed:
             may_be_deleted = isinstance(self.error, LeaseLostError)
-            self._runtime.feeds.end(self.record.token, keep=self.is_detached and not may_be_deleted)
+            self._runtime.feeds.end(record.token, keep=self.is_detached and not may_be_deleted)
 
 
 def _finished(response: Response[Any]) -> Ending:

@@ -226,7 +226,8 @@ class Contents:
     def seal(self) -> Changes:
         """All that has changed since the last time."""
         history = self.history
-        self.seal_children()
+        if self.children:
+            self.seal_children()
         for number in sorted(history.changed):
             self._rows += self._entry_rows(number)
         history.changed.clear()
@@ -234,7 +235,8 @@ class Contents:
         if self.run and self.run_has_changed:
             self._rows.append(self.run.row())
         changes = Changes(self._rows, list(self.usage), listed=self.listed, erases=self.erases)
-        self._rows += self.values.seal(history.head, self.turn_start)
+        if self.values.has_changes:
+            self._rows += self.values.seal(history.head, self.turn_start)
         if self.approvals.changed:
             changes.inbox = self.approvals.inbox_entries()
             self._rows += self.approvals.seal(max(history.next_entry - 1, 0))

@@ -5,12 +5,14 @@ Messages are addressed by position in the log, since an edit puts one id on two 
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import count
 from operator import attrgetter
 
 from roundel.content.messages import Message, is_for_all
 from roundel.sessions.entries import FORMAT, START, Entry, decode_entries
 
 _MESSAGES_IN_ENTRY = 256
+_id_of = attrgetter("id")
 _first_of = attrgetter("first")
 
 
@@ -146,12 +148,13 @@ class History:
 
     def add(self, messages: Iterable[Message]) -> list[Message]:
         """Extend the current branch with those messages that are not on it, and return them."""
-        new: list[Message] = []
-        first, on_branch = self.size, self.on_branch
-        for message in messages:
-            if message.id not in on_branch:
-                on_branch[message.id] = first + len(new)
-                new.append(message)
+        new = list(messages)
+        places = dict(zip(map(_id_of, new), count(self.size)))
+        if len(places) < len(new) or not self.on_branch.keys().isdisjoint(places):
+            first_of_each = {message.id: message for message in reversed(new) if message.id not in self.on_branch}
+            new = [first_of_each.pop(message.id) for message in new if message.id in first_of_each]
+            places = dict(zip(map(_id_of, new), count(self.size)))
+        self.on_branch.update(places)
         for start in range(0, len(new), _MESSAGES_IN_ENTRY):
             stretch = new[start : start + _MESSAGES_IN_ENTRY]
             self.open_entry().messages.extend(stretch)

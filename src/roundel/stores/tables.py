@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from roundel.sessions.rows import Row, Table
 from roundel.stores import audit, feedback, inbox, search, usage
-from roundel.stores.statements import Statement, batches, marks
+from roundel.stores.statements import BATCH, Statement, marks
 
 SCHEMA = (
     # A deleted thread keeps only its digest. `horizon` is the number of the first rows that a run needs.
@@ -120,6 +121,7 @@ LAYOUTS: dict[Table, Layout] = {
     "runs": Layout({"name": "name", "number": "number", "label": "status", "body": "body"}, ("name",)),
     "blobs": Layout({"name": "name", "body": "body"}, ("name",)),
 }
+_READ_FIELDS = {table: attrgetter(*layout.columns) for table, layout in LAYOUTS.items()}
 OF_A_THREAD = (*LAYOUTS, *inbox.TABLES, *feedback.TABLES, *search.TABLES)
 """The tables whose rows go with their thread."""
 NAMES = [f"roundel_{table}" for table in ("threads", *OF_A_THREAD, "uploads", *usage.TABLES, *audit.TABLES, "marks")]
@@ -144,21 +146,20 @@ def row_columns(table: Table) -> str:
 
 def row_writes(blob: str, rows: Sequence[Row], origin: Origin) -> list[Statement]:
     """The statements that change the rows of the thread in `held`. `blob` is the database's type for bytes."""
-    groups: dict[tuple[Table, bool], list[Row]] = {}
-    for row in rows:
-        groups.setdefault((row.table, row.body is None), []).append(row)
     writes: list[Statement] = []
-    for (table, is_removal), group in groups.items():
-        layout = LAYOUTS[table]
-        for batch in batches(group):
-            fields = layout.key if is_removal else layout.columns
-            arguments: list[Any] = [getattr(row, field) for row in batch for field in fields]
-            if is_removal:
-                writes.append((_removal(table, len(batch)), arguments))
+    for start in range(0, len(rows), BATCH):
+        written: dict[Table, list[Any]] = {}
+        removed: dict[Table, list[Any]] = {}
+        for row in rows[start : start + BATCH]:
+            if row.body is None:
+                removed.setdefault(row.table, []).extend(getattr(row, field) for field in LAYOUTS[row.table].key)
             else:
-                writes.append(
-                    (_upsert(table, len(batch), blob), [*origin, *arguments] if table == "runs" else arguments)
-                )
+                written.setdefault(row.table, []).extend(_READ_FIELDS[row.table](row))
+        for table, values in written.items():
+            statement = _upsert(table, len(values) // len(LAYOUTS[table].columns), blob)
+            writes.append((statement, [*origin, *values] if table == "runs" else values))
+        for table, keys in removed.items():
+            writes.append((_removal(table, len(keys) // len(LAYOUTS[table].key)), keys))
     return writes
 
 

@@ -111,7 +111,8 @@ def save(chain: Chain, blob: str, lease: Lease, changes: Changes, release: bool)
         assignments.append(RELEASED)
     check = f"UPDATE roundel_threads SET {', '.join(assignments)} WHERE digest = ? AND token = ? RETURNING id, updated"
     writes = row_writes(blob, changes.rows, Origin(changes.tenant, changes.user))
-    writes += usage_writes(changes.usage, in_save=True)
+    if changes.usage:
+        writes += usage_writes(changes.usage, in_save=True)
     if removed := removed_entries(changes):
         writes += [*search.FORGET, feedback.void_from(min(removed))]
     if changes.inbox or changes.erases:

@@ -65,7 +65,7 @@ class Worker:
             if await self._queue.is_cancelled(job):
                 run.cancel()
             run.is_detached = True
-            run.take_over(handover)
+            run.attempt(handover)
             await run.finish()
             if isinstance(run.error, StoreError):
                 raise run.error

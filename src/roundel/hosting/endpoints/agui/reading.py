@@ -1,5 +1,7 @@
 """Checks an AG-UI request, and turns it into an order for the runtime."""
 
+from itertools import starmap
+from operator import attrgetter
 from typing import NamedTuple
 
 from roundel.agents.resumes import load_records, stretch_of
@@ -18,6 +20,10 @@ from roundel.runtime.order import NO_STATE, Order
 from roundel.sessions.session import Session
 from roundel.tools.tool import VALID_NAME
 
+_id_of = attrgetter("id")
+_role_of = attrgetter("role")
+_content_of = attrgetter("content")
+
 
 def validate(given: RunInput, limits: Limits) -> None:
     """Refuse what the decoder cannot, naming the field."""
@@ -26,10 +32,9 @@ def validate(given: RunInput, limits: Limits) -> None:
     if given.parent_run_id:
         limits.check_id("parentRunId", given.parent_run_id)
     limits.check_counts(messages=len(given.messages), tools=len(given.tools or ()))
-    longest = limits.id_length
-    for index, m in enumerate(given.messages):
-        if not (type(m.content) is str and m.role != "tool" and 0 < len(m.id) <= longest and m.id.isprintable()):
-            _validate_message(m, f"messages[{index}]", limits)
+    if not _is_plain_chat(given.messages) or not limits.allows_ids(list(map(_id_of, given.messages))):
+        for index, message in enumerate(given.messages):
+            _validate_message(message, f"messages[{index}]", limits)
     if given.messages and given.messages[-1].role == "user" and not given.messages[-1].content:
         raise invalid(f"messages[{len(given.messages) - 1}].content is empty, so there is nothing to answer.")
     for index, tool in enumerate(given.tools or ()):
@@ -37,6 +42,11 @@ def validate(given: RunInput, limits: Limits) -> None:
             raise invalid(f"tools[{index}].name must have 1 to 64 letters, digits, _ or -.")
     for index, entry in enumerate(given.resume or ()):
         limits.check_id(f"resume[{index}].interruptId", entry.interrupt_id)
+
+
+def _is_plain_chat(messages: list[InputMessage]) -> bool:
+    """Whether it is all users' and assistants' text. This runs no Python for each message of a long transcript."""
+    return set(map(_role_of, messages)) <= {"user", "assistant"} and set(map(type, map(_content_of, messages))) <= {str}
 
 
 def _validate_message(message: InputMessage, field: str, limits: Limits) -> None:
@@ -69,12 +79,10 @@ async def read_request(visit: Visit, access: Access, session: Session, given: Ru
     notices: list[Notice] = []
     spoken = [m for m in given.messages if m.role in ("user", "assistant", "tool") and not m.subagent_run_id]
     news = await reconcile(session, spoken, resumes=bool(given.resume), parent_run_id=given.parent_run_id)
-    messages = [
-        Message(m.role, m.content, m.id)  # type: ignore[arg-type]
-        if type(m.content) is str and m.role != "tool"
-        else await _message_with_parts(visit, access, m, notices)
-        for m in news.messages
-    ]
+    if _is_plain_chat(news.messages):
+        messages = list(starmap(Message, map(attrgetter("role", "content", "id"), news.messages)))
+    else:
+        messages = [await _read_message(visit, access, message, notices) for message in news.messages]
     order = Order(messages, props=given.forwarded_props, after=news.after, via=VIA, note=note_of(given))
     is_repeated = False
     if given.resume:
@@ -119,7 +127,9 @@ def _background(given: RunInput, context: list[dict[str, str]]) -> list[Message]
     return background
 
 
-async def _message_with_parts(visit: Visit, access: Access, given: InputMessage, notices: list[Notice]) -> Message:
+async def _read_message(visit: Visit, access: Access, given: InputMessage, notices: list[Notice]) -> Message:
+    if type(given.content) is str and given.role != "tool":
+        return Message(given.role, given.content, given.id)  # type: ignore[arg-type]
     parts = await visit.gate.media.admit(await resolve(access, given.read_parts()), access.isolation, notices)
     text = "\n".join(part.text for part in parts if type(part) is Text)
     if given.role == "tool":
