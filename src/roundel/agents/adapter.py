@@ -56,8 +56,10 @@ class AgentClient(ChatClient):
     """What `as_chat_client` returns."""
 
     def __init__(self, agent: Agent, session: Session | None, conversation_id: str | None, takes_options: bool) -> None:
-        self.agent, self.session = agent, session
-        self._id, self._takes_options = conversation_id, takes_options
+        self.agent = agent
+        self.session = session
+        self._id = conversation_id
+        self._takes_options = takes_options
 
     @property
     def info(self) -> ClientInfo:

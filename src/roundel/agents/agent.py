@@ -29,7 +29,8 @@ class Agent(TurnTaker):
     """Subclasses write `respond`. One agent serves many runs at once, so a run must keep nothing on `self`."""
 
     def __init__(self, name: str | None = None, description: str | None = None) -> None:
-        self.name, self.description = name, description
+        self.name = name
+        self.description = description
 
     async def run(
         self,

@@ -90,7 +90,8 @@ class Calls:
 
     async def settle(self) -> None:
         """Continue what an earlier run left open, with this run's answers."""
-        blocking, parked = self.open.blocking, self.open.parked
+        blocking = self.open.blocking
+        parked = self.open.parked
         if not blocking and not parked:
             return
         for call_id in blocking.keys() & results_by_call(self._session.history.branch).keys():
@@ -338,7 +339,8 @@ class Calls:
             ctx.close()
 
     def _finish(self, keyed: KeyedCall, result: ToolResult, tool: Tool | None = None) -> None:
-        call, message_id = keyed.call, keyed.result_id
+        call = keyed.call
+        message_id = keyed.result_id
         if tool and tool.resumable:
             self._session.clear(WORKSPACES[keyed.result_id])
             if result.is_error:  # this result does not report the approved calls inside, so the ledger must

@@ -43,7 +43,8 @@ class ChatAgent(Agent):
             hint = " Wrap it in as_chat_client() first." if isinstance(client, Agent) else ""
             raise UsageError(f"An agent needs a ChatClient, not {type(client).__name__}.{hint}")
         super().__init__(name, description)
-        self.client, self.max_model_calls = client, max_model_calls
+        self.client = client
+        self.max_model_calls = max_model_calls
         own = ChatOptions(instructions=instructions, tools=_distinct([*tools, *(options.tools if options else ())]))
         self.options = own.merge(options.replace(tools=())) if options else own
 

@@ -57,7 +57,8 @@ async def check_cut(session: Session, client: ChatClient, model: str) -> None:
 
 def since_cut(session: Session) -> list[Message]:
     """The part of the current branch that a model may still be sent."""
-    branch, cut = session.history.branch, session.read(_CUT)
+    branch = session.history.branch
+    cut = session.read(_CUT)
     if cut is None:
         return branch
     start = next((place for place in reversed(range(len(branch))) if branch[place].id == cut.first), None)
@@ -116,7 +117,8 @@ class Blocks:
 
     def cut_for(self, room: int) -> int:
         """How many blocks to pass over so that the rest fits, and begins with a user message."""
-        heads, excess = self.heads, self._sums[-1] - room
+        heads = self.heads
+        excess = self._sums[-1] - room
         if excess <= 0:
             return 0
         # In steps, so that the request begins the same way for several turns and providers' prompt caches hit.

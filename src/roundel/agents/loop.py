@@ -59,7 +59,8 @@ class Loop:
         self._announcer = Announcer(emit, self._calls.record)
 
     async def run(self, max_model_calls: int | None) -> Response[Any]:
-        session, calls = self._session, self._calls
+        session = self._session
+        calls = self._calls
         # First, so that a failure to list the tools does not lose the input.
         self._has_input = bool(session.add_input(self._request.messages))
         self._tools.update(await resolve_tools(self._given.tools))
@@ -76,7 +77,8 @@ class Loop:
             raise
         finally:
             session.in_tool_loop = False
-        approvals, pending = [*calls.open.approvals, *calls.model_approvals], calls.open.callers_calls
+        approvals = [*calls.open.approvals, *calls.model_approvals]
+        pending = calls.open.callers_calls
         reason: FinishReason = reply.finish_reason
         if approvals or pending:
             reason = "approval" if approvals else "tool_calls"
@@ -91,8 +93,10 @@ class Loop:
         self._client_with_tools = self._client.use(*around) if around else self._client
 
     async def _until_answered(self, max_model_calls: int | None) -> Response[Any]:
-        session, calls = self._session, self._calls
-        reply, made = _NO_REPLY, 0
+        session = self._session
+        calls = self._calls
+        reply = _NO_REPLY
+        made = 0
         while self._needs_model(first=not made):
             made += 1
             self._count_model_call(made, max_model_calls)
@@ -137,7 +141,9 @@ class Loop:
             raise LimitError(f"The agent still called tools after {limit} model calls. Raise max_model_calls.")
 
     async def _ask_model(self) -> Response[Any]:
-        session, announcer, calls = self._session, self._announcer, self._calls
+        session = self._session
+        announcer = self._announcer
+        calls = self._calls
         first_new = len(calls.produced)
         try:
             reply = await self._send_until_taken()
@@ -158,7 +164,8 @@ class Loop:
 
     def _keep_only(self, answer: Sequence[Message], first_new: int) -> None:
         """An agent's messages are stored as they stream, which is before its middleware has seen its answer."""
-        session, produced = self._session, self._calls.produced
+        session = self._session
+        produced = self._calls.produced
         returned = {message.id: message for message in answer}
         kept = []
         for message in produced[first_new:]:
@@ -171,7 +178,8 @@ class Loop:
         session.view().write(UNDELIVERED, None)
 
     async def _send_until_taken(self) -> Response[Any]:
-        session, announcer = self._session, self._announcer
+        session = self._session
+        announcer = self._announcer
         repairs = Repairs(session, self._model)
         while True:
             said_before = announcer.count
@@ -198,7 +206,9 @@ class Loop:
         return [self._info.provider, self._info.address, self._info.api]
 
     def _model_request(self, repairs: Repairs) -> Request:
-        session, options, request = self._session, self._options, self._request
+        session = self._session
+        options = self._options
+        request = self._request
         paused = bool(self._calls.model_approvals)
         messages = for_model(since_cut(session))
         if not paused:  # a paused model still owns its open calls, so they must not be given a result here
@@ -236,7 +246,8 @@ class Loop:
             message = structs.replace(message, id=new_id())
         if not message.tool_calls:
             return message
-        parts, taken = list(message.parts), {""}
+        parts = list(message.parts)
+        taken = {""}
         for index, part in enumerate(parts):
             if type(part) is ToolCall:
                 if part.id in taken or not self._session.accepts_call_id(part.id):

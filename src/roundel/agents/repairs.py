@@ -85,7 +85,8 @@ class Repairs:
         self._session.write(_LEARNT[self._model], _Learnt(self._room, [*self._learnt.left_out, *self._suspected]))
 
     def _halve_room(self) -> bool:
-        refused, given = self._sent, list(self._given)
+        refused = self._sent
+        given = list(self._given)
         self._room = sum(map(message_tokens, refused))
         while self._room >= 2 * _LEAST_ROOM:
             self._room //= 2

@@ -48,7 +48,8 @@ def saved_reply(session: Session, answers: Sequence[Answer]) -> Response[Any] | 
     stretches = [stretch_of(session, answer.id) for answer in answers]
     if not all(stretch and stretch.until is not None for stretch in stretches):
         return None
-    approvals, pending = session.approvals, callers_calls(session)
+    approvals = session.approvals
+    pending = callers_calls(session)
     reason: FinishReason = "stop"
     if approvals or pending:
         reason = "approval" if approvals else "tool_calls"

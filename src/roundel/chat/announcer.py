@@ -30,7 +30,8 @@ class Announcer:
     __slots__ = ("_done", "_emit", "_on_done", "_open", "calls")
 
     def __init__(self, emit: Emit, on_done: Callable[[Message, str | None], None] | None = None) -> None:
-        self._emit, self._on_done = emit, on_done
+        self._emit = emit
+        self._on_done = on_done
         self._open: dict[str, list[str]] = {}
         self._done: dict[str, None] = {}  # an empty set is several times the size
         self.calls: list[str] = []  # the ids of the calls that began

@@ -30,7 +30,9 @@ class Draft:
     __slots__ = ("id", "kind", "name", "opaque", "pieces")
 
     def __init__(self, kind: type[Part], id: str = "", name: str = "") -> None:
-        self.kind, self.id, self.name = kind, id, name
+        self.kind = kind
+        self.id = id
+        self.name = name
         self.pieces: list[str] = []
         self.opaque: Any = None
 
@@ -57,7 +59,9 @@ class ReplyBuilder:
     )
 
     def __init__(self, request: Request, emit: Emit, provider: str | None = None, *, think_tags: bool = False) -> None:
-        self._request, self._emit, self._provider = request, emit, provider
+        self._request = request
+        self._emit = emit
+        self._provider = provider
         self._drafts: list[Draft] = []
         self._text: list[str] | None = None
         self._think_tags = ThinkTags() if think_tags else None  # None again once the answer has begun

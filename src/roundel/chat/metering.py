@@ -71,7 +71,8 @@ async def metered_call(
     refused, and used nothing.
     """
     context = current_context()
-    meters, prices = context.meters, prices_in_use(context)
+    meters = context.meters
+    prices = prices_in_use(context)
     if prices:
         await (prices.require(asked) if PRICE_REQUIRED in context.held else prices.prepare(asked))
     inner: list[Usage] = []

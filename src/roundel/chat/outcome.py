@@ -36,9 +36,11 @@ def outcome_of(response: Response[Any]) -> Outcome:
     """How a run ended. Words that came before a tool's result, and the model's thinking, are never its text."""
     last = response.messages[-1] if response.messages else None
     if last is None or last.role != "assistant":
-        text, cut_short = "", None
+        text = ""
+        cut_short = None
     else:
-        text, cut_short = _without_thinking(last.text), last.cut_short
+        text = _without_thinking(last.text)
+        cut_short = last.cut_short
     if response.approvals:
         return Outcome(text, "approval")
     if response.tool_calls:

@@ -53,7 +53,8 @@ class Rates(NamedTuple):
     def for_a_million(cls, dollars: Mapping[str, Decimal], call: int = 0) -> "Rates":
         """A kind of token with no rate of its own costs as much as other input or output."""
         each = {kind: to_picodollars(rate.scaleb(-6, EXACT)) for kind, rate in dollars.items()}
-        sent, made = each["input"], each.get("output", 0)
+        sent = each["input"]
+        made = each.get("output", 0)
         return cls(
             input=sent,
             output=made,

@@ -18,7 +18,8 @@ from roundel.errors import UnknownPriceError, UsageError
 GivenPrices: TypeAlias = Mapping[str, Mapping[str, float | Decimal]]
 
 _MOST_TOKENS = _MOST_DOLLARS = 10**9
-_LOWEST_RATE, _HIGHEST_RATE = Decimal("0.0001"), Decimal(100_000)
+_LOWEST_RATE = Decimal("0.0001")
+_HIGHEST_RATE = Decimal(100_000)
 _LONGEST_NAME = 512
 _EMBEDDED_PROVIDER = "local"
 _FREE = Rates(0, 0, 0, 0, 0)

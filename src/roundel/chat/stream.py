@@ -65,6 +65,7 @@ class Stream(Generic[T]):
             self._wake()
 
     def _wake(self, _: object = None) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter = self._waiter
+        self._waiter = None
         if waiter and not waiter.done():
             waiter.set_result(None)

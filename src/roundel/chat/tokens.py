@@ -52,5 +52,6 @@ def clipped(text: str, tokens: int) -> str:
     if text_tokens(text) <= tokens:
         return text
     gap = "\n[... left out to fit the context ...]\n"
-    data, half = text.encode(errors="replace"), max(1, (tokens * BYTES_PER_TOKEN - len(gap)) // 2)
+    data = text.encode(errors="replace")
+    half = max(1, (tokens * BYTES_PER_TOKEN - len(gap)) // 2)
     return data[:half].decode(errors="ignore") + gap + data[-half:].decode(errors="ignore")

@@ -87,9 +87,11 @@ class Access:
 
         Leaving the block before the run has been accepted releases the thread with nothing written.
         """
-        runtime, key = self.runtime, self.key(thread or "")
+        runtime = self.runtime
+        key = self.key(thread or "")
         hosted = HostedRun(key, run_id, self.caller, self.scope, None, runtime.limits.model_calls)
-        hosted.headers, hosted.host_memory = self.headers, runtime.memory
+        hosted.headers = self.headers
+        hosted.host_memory = runtime.memory
         place = Place(Lease(key, run_id, new_id()), self.caller)
         runtime.open_runs.admit(place)
         # A worker can build only a registered agent.

@@ -28,7 +28,8 @@ async def export_thread(shelf: Shelf, *, with_values: bool = False) -> Json | No
     saved = await read_thread(shelf)
     if saved is None:
         return None
-    session, history = saved.session, saved.session.history
+    session = saved.session
+    history = saved.session.history
     await session.load()
     exported = {
         "id": shelf.key.thread,
@@ -81,7 +82,8 @@ def _other_branches(history: History) -> list[Json]:
     written = {START, *history.path_to(history.head)}
     branches = []
     for end in history.ends():
-        own, fork = [], end
+        own = []
+        fork = end
         while fork not in written:
             written.add(fork)
             own.append(history.at(fork))

@@ -66,12 +66,14 @@ class Feed:
         elif type(update) is TextDelta:
             if update.message_id != self._message_id:
                 self._flush()
-                self._message_id, self._call_id = update.message_id, None
+                self._message_id = update.message_id
+                self._call_id = None
             self._gathered.append(update.text)
         elif type(update) is CallDelta:
             if update.call_id != self._call_id:
                 self._flush()
-                self._message_id, self._call_id = None, update.call_id
+                self._message_id = None
+                self._call_id = update.call_id
             self._gathered.append(update.delta)
         else:
             self._flush()

@@ -95,7 +95,8 @@ class Follower:
 
     async def _from_live(self, saved: SavedThread) -> bool:
         """Pass on live updates for as long as that works. Returns whether the thread must be read again."""
-        feeds, token = self._runtime.feeds, self._token(saved)
+        feeds = self._runtime.feeds
+        token = self._token(saved)
         if source := feeds.get(token):
             await self._from_feed(source)
         elif feeds.relay:
@@ -137,7 +138,8 @@ class Follower:
         shown: list[Message] | None = None
         while not self._feed.closed:
             began = time.monotonic()
-            session, record = saved.session, saved.session.contents.run
+            session = saved.session
+            record = saved.session.contents.run
             if not self._has_started:
                 self._pass_on(Started(self._run_id, record.via if record else "", record.note if record else None))
             if record and not self._has_input and (asked := await saved_input(session, record)):
@@ -157,7 +159,8 @@ class Follower:
         return None
 
     async def _end(self, saved: SavedThread) -> None:
-        session, record = saved.session, saved.session.contents.run
+        session = saved.session
+        record = saved.session.contents.run
         if record is None:
             raise RequestError(500, "run_interrupted", "The run ended before it had saved anything.")
         show_state(session, self._feed.emit)

@@ -62,7 +62,8 @@ class Hold:
             if self.may_refuse:
                 self._check(shares, total)
             self._in_flight.held.update(dict.fromkeys(shares, total))
-            self._shares, self._counted = shares, total
+            self._shares = shares
+            self._counted = total
         self.size = total
 
     def cover(self, size: int) -> None:

@@ -195,7 +195,8 @@ class Inbox:
 
 async def audit_decision(store: SessionStore, row: InboxRow) -> None:
     """Put a person's decision in the audit log, once."""
-    approval, decision = hosted_approval(row), decision_of(row)
+    approval = hosted_approval(row)
+    decision = decision_of(row)
     if not decision or not approval.decided or not approval.decided.by:
         return
     tenant, user = names_of(approval.owner)

@@ -61,7 +61,8 @@ class Place:
 
     async def release_lease(self) -> None:
         """For a run that has nothing to write. If the store is down, the lease expires instead."""
-        store, self.store = self.store, None
+        store = self.store
+        self.store = None
         if store:
             with suppress(LeaseLostError, StoreError):
                 await store.save(self.lease, Changes(), sync=False, release=True)

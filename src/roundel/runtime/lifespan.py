@@ -54,7 +54,8 @@ async def running(
         chores.append(asyncio.create_task(_expire_uploads([runtime.store, *stores], runtime.limits)))
         if retention is not None:
             chores.append(asyncio.create_task(_expire([runtime.store, *stores], retention)))
-        runtime.singletons, runtime.open_runs.accepting = singletons, True
+        runtime.singletons = singletons
+        runtime.open_runs.accepting = True
         stopping = asyncio.Event()
         draining = asyncio.create_task(_drain(runtime, stopping, drain))
         try:

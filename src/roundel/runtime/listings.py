@@ -23,7 +23,8 @@ from roundel.sessions.store import SessionStore
 
 T = TypeVar("T")
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
-_FIRST_PAGE, _LARGEST_PAGE = 50, 5000
+_FIRST_PAGE = 50
+_LARGEST_PAGE = 5000
 
 
 class All(Enum):
@@ -188,7 +189,8 @@ async def stores_for(runtime: Runtime, where: Filter) -> AsyncIterator[list[Sess
 
 async def paged(find: Callable[..., Awaitable[tuple[list[T], str | None]]], where: object) -> AsyncIterator[T]:
     """The first page is small, for a reader who wants only the latest."""
-    cursor, limit = None, _FIRST_PAGE
+    cursor = None
+    limit = _FIRST_PAGE
     while True:
         page, cursor = await find(where, cursor=cursor, limit=limit)
         for row in page:

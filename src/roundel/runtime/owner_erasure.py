@@ -63,7 +63,8 @@ async def _audit(runtime: Runtime, tenant: str, user: str | None, by: Caller | N
 
 async def _erase_owned(runtime: Runtime, tenant: str, user: str | None, by: Caller | None) -> int:
     """Each step can be taken again, so erasing again finishes one that broke off."""
-    where, whose = Filter(tenant=tenant, user=user), Whose.of(tenant, user)
+    where = Filter(tenant=tenant, user=user)
+    whose = Whose.of(tenant, user)
     assert runtime.memory
     erasures: Erasures = runtime.memory.kept[Erasures]
     count = 0

@@ -46,8 +46,10 @@ class Relay:
 
     def __init__(self, url: str, stream_bytes: int) -> None:
         # Readers block a connection each, so they must not be able to take the writer's.
-        self._writing, self._reading = RedisLink(url, 1), RedisLink(url, _READERS)
-        self._stream_bytes, self._readers = stream_bytes, 0
+        self._writing = RedisLink(url, 1)
+        self._reading = RedisLink(url, _READERS)
+        self._stream_bytes = stream_bytes
+        self._readers = 0
         self._open: set[_Outgoing] = set()
         self._due: dict[_Outgoing, None] = {}
         self._task: asyncio.Task[None] | None = None
@@ -99,7 +101,8 @@ class Relay:
             if time.monotonic() - refreshed > KEEP_SECONDS / 3:  # a quiet run's stream must not expire
                 refreshed = time.monotonic()
                 self._due.update(dict.fromkeys(self._open))
-            waiting, self._due = iter(self._due), {}
+            waiting = iter(self._due)
+            self._due = {}
             while batch := list(islice(waiting, _RUNS_AT_ONCE)):
                 await self._send(batch)
 
@@ -121,10 +124,12 @@ class Relay:
             self._due[outgoing] = None
 
     async def _write(self, batch: list[_Outgoing], redis: Any) -> None:
-        pipeline, reached = redis.pipeline(transaction=False), []
+        pipeline = redis.pipeline(transaction=False)
+        reached = []
         for each in batch:
             if each.feed.has(each.sent) and (updates := each.feed.read(each.sent)):
-                last, data = each.sent + len(updates), encode_updates(updates)
+                last = each.sent + len(updates)
+                data = encode_updates(updates)
                 trim = self._trim(each, len(data))
                 pipeline.execute_command("XADD", each.key, *trim, f"{last}-0", "updates", data)
                 reached.append((each, last))
@@ -141,7 +146,9 @@ class Relay:
         outgoing.bytes_since_mark += size
         if outgoing.bytes_since_mark < self._stream_bytes // 2:
             return ()
-        oldest, outgoing.mark, outgoing.bytes_since_mark = outgoing.mark, outgoing.sent + 1, size
+        oldest = outgoing.mark
+        outgoing.mark = outgoing.sent + 1
+        outgoing.bytes_since_mark = size
         return "MINID", oldest
 
 
@@ -178,7 +185,8 @@ async def _read(key: str, after: int, wait_for_stream: bool, redis: Any) -> list
         return [] if await redis.exists(key) else None
     found: list[Update] = []
     for id, fields in streams[0][1]:
-        updates, last = decode_updates(fields[b"updates"]), int(id.partition(b"-")[0])
+        updates = decode_updates(fields[b"updates"])
+        last = int(id.partition(b"-")[0])
         if last - after > len(updates):
             return found or None
         found += updates[after - last :]

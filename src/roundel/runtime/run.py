@@ -132,7 +132,10 @@ class Run:
         """Take an order. A durable run is queued, and from then on comes to an end whatever becomes of this process."""
         if agent.guards:
             order = await with_guarded_data(order, agent.guards, self.hosted)
-        self._agent, self._order, self._options, self._output = agent, order, options, (output, retries)
+        self._agent = agent
+        self._order = order
+        self._options = options
+        self._output = (output, retries)
         self._goes_on = self.record is not None
         if self._queue and self._place.store and order.via != STAFF:
             await self._enqueue(self._queue)
@@ -142,7 +145,8 @@ class Run:
         self._go_live(self.lease.token)
 
     async def _enqueue(self, queue: Queue) -> None:
-        session, order = self.session, self._order
+        session = self.session
+        order = self._order
         given = order.props if isinstance(order.props, dict) else {}
         order = structs.replace(order, props={name: given[name] for name in queue.props if name in given} or None)
         options = self._options.replace(response_format=self._output[0]) if self._output[0] else self._options
@@ -163,7 +167,8 @@ class Run:
     def attempt(self, handover: Handover) -> None:
         """For a worker: make another attempt at a queued run."""
         assert self.record
-        self._order, self._options = handover.order, handover.options
+        self._order = handover.order
+        self._options = handover.options
         if self.record.output_from is not None:  # an earlier attempt stored the input, and applied the rest
             self._order = structs.replace(handover.order, messages=(), after=None, state=NO_STATE)
         handover.attempts += 1
@@ -184,7 +189,8 @@ class Run:
         Announcer(self.feed.emit).announce(ended.response.messages)
         show_state(session, self.feed.emit)
         self.feed.emit(ended)
-        self.state, self._ended = State.ENDED, ended
+        self.state = State.ENDED
+        self._ended = ended
 
     async def record_only(self, order: Order, ending: Ending) -> None:
         """Store the order's messages as a run that has ended, without calling the agent."""
@@ -208,7 +214,8 @@ class Run:
             self._tell_saved()
 
     def _tell_saved(self, _: object = None) -> None:
-        callback, self._on_saved = self._on_saved, None
+        callback = self._on_saved
+        self._on_saved = None
         if callback:
             callback()
 
@@ -235,7 +242,8 @@ class Run:
             attach_writer(session, self._place, self.hosted.caller, self._runtime.stored_claims)
 
     async def _execute(self) -> Ended:
-        runtime, hosted = self._runtime, self.hosted
+        runtime = self._runtime
+        hosted = self.hosted
         bill = Bill(runtime, hosted, self.lease.token)
         if self._place.store is runtime.store:
             bill.with_next_save = self.session.contents.usage
@@ -270,8 +278,10 @@ class Run:
         return ended
 
     async def _work(self, bill: Bill) -> Response[Any]:
-        hosted, order = self.hosted, self._order
-        hosted.context, hosted.props = order.context, order.props
+        hosted = self.hosted
+        order = self._order
+        hosted.context = order.context
+        hosted.props = order.props
         session = hosted.session
         request = Request(order.messages, self._options, session, order.resume, order.background)
         if session:
@@ -297,7 +307,8 @@ class Run:
                 else:
                     response = await take_turn(agent, request, emit, *self._output)
         finally:
-            self._task, self.state = None, State.ENDING
+            self._task = None
+            self.state = State.ENDING
             task.uncancel()
             if session and order.after == session.history.head:  # middleware stopped an edit, which must change nothing
                 await branch_from(session, left_head)
@@ -355,7 +366,8 @@ class Run:
         return self._handover is not None and is_cut_short
 
     async def _save_ending(self, ending: Ending, response: Response[Any], bill: Bill) -> tuple[Ending, Response[Any]]:
-        session, record = self.session, self.record
+        session = self.session
+        record = self.record
         writer = session.writer
         assert record and writer
         if ending.status == "finished":

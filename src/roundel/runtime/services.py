@@ -32,7 +32,10 @@ class Registration:
     ) -> None:
         if lifetime not in ("singleton", "scoped", "transient"):
             raise UsageError(f'lifetime is "singleton", "scoped" or "transient", not {lifetime!r}.')
-        self.factory, self.lifetime, self.name, self.kind = factory, lifetime, name, kind
+        self.factory = factory
+        self.lifetime = lifetime
+        self.name = name
+        self.kind = kind
         self.needs: dict[str, Key] = {}
         self.yields = _yields(factory)
         self.takes_turns = takes_turns and lifetime != "singleton"
@@ -199,7 +202,8 @@ class Scope:
     __slots__ = ("_building", "_built", "_closed", "_open", "_queues", "_root", "_services")
 
     def __init__(self, services: Services, root: "Scope | None" = None) -> None:
-        self._services, self._root = services, root
+        self._services = services
+        self._root = root
         self._built: dict[Key, Any] = {}
         self._building: dict[Key, asyncio.Lock] = {}
         self._open: list[tuple[Registration, Any]] = []

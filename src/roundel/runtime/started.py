@@ -87,7 +87,8 @@ class StartedRun(Generic[Value]):
     async def updates(self) -> AsyncIterator[Update]:
         """The run's updates from its first, until it ends. Then raises like `response`. Leaving does not cancel it."""
         await self._has_feed.wait()
-        feed, seen = self._feed, 0
+        feed = self._feed
+        seen = 0
         while feed:
             if not feed.has(seen):
                 raise UsageError("This reader fell behind by more than Limits.stream_bytes. Use response().")
@@ -181,7 +182,8 @@ class StartedRun(Generic[Value]):
         return saved is not None and saved.session.contents.run is not None
 
     async def _run_here(self, access: Access) -> Ended:
-        errand, request = self._errand, self._errand.request
+        errand = self._errand
+        request = self._errand.request
         async with access.open_run(self._thread_id, self.id) as run:
             self._run = run
             if self._is_cancelled:
@@ -191,7 +193,8 @@ class StartedRun(Generic[Value]):
             else:
                 order = Order(await _as_input(run, request), request.resume, actor=errand.actor)
                 if errand.stand_in:
-                    order.via, order.is_listed = STAFF, None
+                    order.via = STAFF
+                    order.is_listed = None
                 agent = await (errand.stand_in(access) if errand.stand_in else access.agent())
                 await run.accept(agent, order, request.options, output=errand.output, retries=errand.output_retries)
             self._feed = run.feed

@@ -195,7 +195,8 @@ class Thread:
     @asynccontextmanager
     async def access(self, *, builds_agent: bool = False) -> AsyncIterator[Access]:
         """For Roundel: the owner's way to this thread, in a scope of its own."""
-        runtime, identity = self._runtime, self._choice.identity
+        runtime = self._runtime
+        identity = self._choice.identity
         needed: list[Key] = [(SessionStore, identity)]
         if self._isolation is None:
             needed.append(ISOLATION_KEY)

@@ -107,7 +107,8 @@ class _Writer:
         is_the_agents = is_nested or (asker is not None and asker.root is self._session)
         if not is_the_agents:  # it may be middleware's, which sees input and output as they were
             return not (self._input_was_changed or self._output_was_changed)
-        is_first, self._has_asked = not self._has_asked, True
+        is_first = not self._has_asked
+        self._has_asked = True
         return (is_first and not is_nested) or not self._output_was_changed
 
     @cached_property
@@ -127,7 +128,8 @@ class _Writer:
         return False
 
     def _prompt(self, span: ModelSpan, *, may_keep: bool) -> StoredPrompt:
-        options, messages = span.request.options, span.messages
+        options = span.request.options
+        messages = span.messages
         prompt = StoredPrompt([], self._names.get(id(options)))
         if prompt.settings is None:
             prompt.settings = self._name(options, _settings(options), may_keep=may_keep)

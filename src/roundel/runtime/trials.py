@@ -76,7 +76,8 @@ class _Turn:
         self._meters = meters
 
     async def take(self) -> Response[Any]:
-        trial, request = self._trial, self._request
+        trial = self._trial
+        request = self._request
         trial.runtime.limits.check_counts(messages=len(request.messages))
         async with trial.runtime.scope_of(trial.caller) as scope:
             access = await Access.of(trial.runtime, scope, trial.caller, trial.choice)

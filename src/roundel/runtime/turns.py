@@ -66,7 +66,8 @@ async def expire(shelf: Shelf, approval: Approval) -> None:
 
 async def _take_in_decisions(hosted: HostedRun, session: Session) -> list[ApprovalRecord]:
     """The approvals whose decisions this run is to carry out. In a shared thread, those are only its own caller's."""
-    approvals, shelf = session.contents.approvals, session.contents.shelf
+    approvals = session.contents.approvals
+    shelf = session.contents.shelf
     assert shelf
     own = [each for each in approvals.with_others() if each.asker and names_of(each.asker) == names_of(hosted.caller)]
     for record in own:

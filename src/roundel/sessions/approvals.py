@@ -138,7 +138,9 @@ class Approvals:
             elif known.status is Status.OPEN and known.approval == approval and set(paths) <= set(known.shown_in):
                 continue
             record = self.edit(approval.id)
-            record.approval, record.status, record.answer = approval, Status.OPEN, None
+            record.approval = approval
+            record.status = Status.OPEN
+            record.answer = None
             record.shown_in = list(dict.fromkeys([*record.shown_in, *paths]))
         return ids
 
@@ -147,7 +149,8 @@ class Approvals:
         self.records.pop(approval.id, None)
         record = ApprovalRecord(FORMAT, approval, Status.OPEN, owner, position, order=len(self.records))
         if self.asker and not approval.is_for_owner:
-            record.asker, record.is_guarded = self.asker(), self.is_guarded
+            record.asker = self.asker()
+            record.is_guarded = self.is_guarded
             self.has_asked_others = True
         self.add(record)
 
@@ -162,12 +165,18 @@ class Approvals:
     def claim(self, answer: Answer, result: str, reports: dict[str, str]) -> None:
         """Note that an approved call is about to run. `result` stands until it has given one."""
         record = self.edit(answer.id)
-        record.status, record.answer, record.result, record.reports = Status.CLAIMED, answer, result, reports
+        record.status = Status.CLAIMED
+        record.answer = answer
+        record.result = result
+        record.reports = reports
 
     def unclaim(self, id: str) -> None:
         """Take back a claim that could not be saved."""
         record = self.edit(id)
-        record.status, record.answer, record.result, record.reports = Status.OPEN, None, None, {}
+        record.status = Status.OPEN
+        record.answer = None
+        record.result = None
+        record.reports = {}
 
     def close(self, is_gone: Callable[[ApprovalRecord], bool]) -> None:
         """Close the approvals whose work has gone. They can no longer be answered."""
@@ -190,7 +199,8 @@ class Approvals:
             if record and record.asker:
                 approval = record.approval
                 tenant, user = names_of(record.asker)
-                approver, is_open = approval.approver or "", record.status is Status.OPEN
+                approver = approval.approver or ""
+                is_open = record.status is Status.OPEN
                 entries.append(
                     InboxEntry(approval.id, approval.kind, approver, tenant, user, approval.expires_at, is_open)
                 )
@@ -198,7 +208,8 @@ class Approvals:
 
     def seal(self, entry: int) -> list[Row]:
         """The rows that save the changes. A closed approval is read again only together with this entry."""
-        changed, self.changed = self.changed, {}
+        changed = self.changed
+        self.changed = {}
         return [self.row(id, entry) for id in changed]
 
     def row(self, id: str, entry: int) -> Row:

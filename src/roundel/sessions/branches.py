@@ -66,7 +66,8 @@ async def copy_branch(source: Session, position: int, target: Session, tells_of:
 async def erase_from(session: Session, first_entry: int) -> None:
     """Erase for good the entries from this number on, and all that was remembered or approved during them."""
     await session.load()
-    history, contents = session.history, session.contents
+    history = session.history
+    contents = session.contents
     first = history.entry(first_entry).first
     await _rewind_values(session, history.entry(first_entry - 1).last if first_entry else START)
     for row in contents.values.seal(history.head, history.size):

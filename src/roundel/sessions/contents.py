@@ -245,7 +245,8 @@ class Contents:
             changes.horizon = self._saved_horizon = self.horizon
         if (title := self.first_words()) != self.title:
             changes.title = self.title = title
-        self._rows, self.listed = [], None
+        self._rows = []
+        self.listed = None
         self.erases = self.run_has_changed = False
         self.usage.clear()
         return changes

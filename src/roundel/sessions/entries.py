@@ -54,7 +54,8 @@ def decode_entries(bodies: list[bytes]) -> tuple[list[Entry], dict[int, bytes]]:
     try:
         return _decode_entries(b"[%b]" % b",".join(bodies)), {}
     except ValidationError:
-        entries, richer = [], {}
+        entries = []
+        richer = {}
     for index, body in enumerate(bodies):
         try:
             entries.append(_decode_entry(body))

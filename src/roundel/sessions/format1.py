@@ -137,7 +137,8 @@ class _Conversion:
                     self._put(f"{self._path(child_log[1])}log/{number}", entry, lasts)
         elif name.startswith("+/"):
             start = name.rfind("/+/") + 1
-            path, leaf = self._path(name[:start]), name[start + 2 :]
+            path = self._path(name[:start])
+            leaf = name[start + 2 :]
             if not self._convert_own(path, leaf, data, lasts):
                 self._put(f"{path}+/{leaf}", data, lasts)
         elif not name.startswith("log/"):

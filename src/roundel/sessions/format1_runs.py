@@ -128,11 +128,13 @@ def _convert_response(run: Json, record: Json, settings: Json, log: Log) -> None
 def _convert_task(runs: dict[str, Json], name: str, task: Json, values: Json, entry_count: int) -> None:
     own = [runs[id] for id in task["runs"] if id in runs]
     for run in own:
-        seen, message = values[f"a2a/seen/{run['id']}"], values[f"a2a/messages/{run['id']}"]
+        seen = values[f"a2a/seen/{run['id']}"]
+        message = values[f"a2a/messages/{run['id']}"]
         run |= {"via": "a2a", "note": seen | {"message": message}}
     if not own:
         return
-    last, updated = own[-1], task.get("updated", 0)
+    last = own[-1]
+    updated = task.get("updated", 0)
     last["note"]["notices"] = task.get("notices", [])
     last |= {"started_at": updated, "ended_at": updated if last["ending"] else None}
     if last["ending"]:

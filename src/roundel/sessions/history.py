@@ -59,7 +59,8 @@ class History:
 
     def _follow(self, head: int) -> None:
         self.head = head
-        nodes, offset = self._nodes, self._offset
+        nodes = self._nodes
+        offset = self._offset
         path = [each for each in self.path_to(head) if nodes[each - offset].audience != "nobody"]
         self.branch = [nodes[each - offset] for each in path]
         self.on_branch = {message.id: each for message, each in zip(self.branch, path, strict=True)}
@@ -88,7 +89,8 @@ class History:
     def path_to(self, position: int) -> list[int]:
         """The positions from the first message that is held here to this one."""
         path = []
-        parents, offset = self._parents, self._offset
+        parents = self._parents
+        offset = self._offset
         while position >= offset:
             path.append(position)
             position = parents[position - offset]

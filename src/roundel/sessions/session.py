@@ -158,7 +158,8 @@ class Session:
 
     def wait_for(self, approvals: Sequence[Approval], instead_of: Iterable[str] = ()) -> list[str]:
         """Add to what the conversation is waiting for, in place of the ids that an earlier call returned."""
-        session, paths = self, [self.path]
+        session = self
+        paths = [self.path]
         # An agent that serves as a model tells the one above at once: a run may break off before it returns.
         while session.is_view and session.parent:
             session = session.parent
@@ -188,7 +189,8 @@ class Session:
 
         Parked calls are no longer part of a turn, so they stay, and so does a request for a person.
         """
-        contents, children = self.contents, self.root._children
+        contents = self.contents
+        children = self.root._children
         spared = () if self.parent else tuple(contents.approvals.parked())
 
         def is_dropped(name: str) -> bool:

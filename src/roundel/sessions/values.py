@@ -96,8 +96,10 @@ class Values:
 
         With no `turn_start`, the turn's input is yet to come. A branch's values wait, since they belong behind it.
         """
-        rows, self._rewound = self._rewound, []
-        changed, self._before = self._before, {}
+        rows = self._rewound
+        self._rewound = []
+        changed = self._before
+        self._before = {}
         for name, before in changed.items():
             now = self.current.get(name)
             either = now or before
@@ -129,7 +131,8 @@ class Values:
             if value.after in path and (name not in chosen or value.after >= chosen[name].after):
                 chosen[name] = value
         for name in now.keys() | chosen.keys():
-            old, new = now.get(name), chosen.get(name)
+            old = now.get(name)
+            new = chosen.get(name)
             if new and new.data == _REMOVED:
                 new = None
             if old is new:

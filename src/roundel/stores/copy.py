@@ -104,7 +104,8 @@ async def _copy_inbox(source: SqlStore, target: SqlStore) -> None:
 
 async def _copy_table(source: SqlStore, target: SqlStore, table: str, columns: Sequence[str], conflict: str) -> None:
     """The first three columns are the table's key."""
-    names, key = ", ".join(columns), ", ".join(columns[:3])
+    names = ", ".join(columns)
+    key = ", ".join(columns[:3])
     after: Sequence[Any] = ()
     while True:
         rest = f"WHERE ({key}) > (?, ?, ?)" if after else ""

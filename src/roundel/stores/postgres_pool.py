@@ -97,7 +97,8 @@ class Pool:
     async def _recover(self) -> None:
         now = asyncio.get_running_loop().time()
         if not self._probe or self._probe.done():
-            self._probe, self._probe_due = asyncio.create_task(self._reconnect()), now + _PROBE_WAIT
+            self._probe = asyncio.create_task(self._reconnect())
+            self._probe_due = now + _PROBE_WAIT
         if now < self._probe_due:
             await asyncio.wait([self._probe], timeout=self._probe_due - now)
         if self._trouble:

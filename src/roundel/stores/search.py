@@ -112,7 +112,8 @@ def _add_terms(id: int, terms: set[bytes]) -> Steps[None]:
     number, known = last[0] if last else (0, b"")
     new = terms.difference(known[start : start + TERM_BYTES] for start in range(0, len(known), TERM_BYTES))
     if len(known) >= _FULL_ROW:
-        number, known = number + 1, b""
+        number = number + 1
+        known = b""
     if new:
         yield (
             "INSERT INTO roundel_terms (thread, number, terms) VALUES (?, ?, ?) "

@@ -42,7 +42,8 @@ SCHEMA = (
 MILLIDOLLAR = 10**9
 """A cost is stored as whole millidollars and the picodollars left over. As one number, sums would overflow."""
 
-FEW, MANY = 64, 1000
+FEW = 64
+MANY = 1000
 """How many untallied calls a check reads as they are, and how many one transaction tallies."""
 TALLIES_IN_A_CHECK = 8
 """A larger backlog, as when budgets are new, is left to later checks. This one then sums the usage table instead."""

@@ -120,8 +120,10 @@ class _Lane:
             _deliver([(job.future, (None, StoreError(f"Cannot use the store: {error}"))) for job in jobs])
 
     async def aclose(self) -> None:
-        jobs, threads = self._jobs, self._threads
-        self._jobs, self._threads = None, []
+        jobs = self._jobs
+        threads = self._threads
+        self._jobs = None
+        self._threads = []
         if jobs:
             jobs.put(None)
         for thread in threads:
@@ -146,7 +148,8 @@ class MemoryStore(SqlStore):
     """Keeps conversations until the process ends. For tests."""
 
     def __init__(self) -> None:
-        self._database, self._lock = Database(":memory:"), threading.Lock()
+        self._database = Database(":memory:")
+        self._lock = threading.Lock()
         weakref.finalize(self, self._database.close)
 
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:

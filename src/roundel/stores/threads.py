@@ -66,7 +66,9 @@ def get(key: SessionKey, run_id: str | None) -> Steps[StoredSession | None]:
     stored = StoredSession([])
     for table, name, number, body, label, after in found:
         if table == "thread":
-            stored.title, stored.horizon, stored.given_title = name, number, label
+            stored.title = name
+            stored.horizon = number
+            stored.given_title = label
         elif table == "lease":
             stored.lease = Lease(key, label, name)
         else:

@@ -17,7 +17,8 @@ _IS_USED = (
 
 
 def put(upload: Upload, ttl: float, room: int) -> Steps[bool]:
-    key, size = upload.key, len(upload.data)
+    key = upload.key
+    size = len(upload.data)
     found_by = digest(key)
     if (yield "SELECT 1 FROM roundel_threads WHERE digest = ? AND deleted > 0", (found_by,)):
         raise SessionDeletedError(f"Thread {key.thread!r} was deleted.")

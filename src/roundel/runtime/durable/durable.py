@@ -51,7 +51,9 @@ class Durable:
             raise UsageError('Durable needs a database URL that begins with "postgresql://" or "sqlite:///".')
         if type(concurrency) is not int or concurrency < 0:
             raise UsageError(f"concurrency is a whole number, 0 or more, not {concurrency!r}.")
-        self.agents, self.claims, self.props = _names(agents), _names(claims), _names(props)
+        self.agents = _names(agents)
+        self.claims = _names(claims)
+        self.props = _names(props)
         self._jobs = Jobs(url, concurrency)
         self._runtime: Runtime | None = None
 
@@ -97,7 +99,8 @@ class Durable:
     async def working(self, runtime: Runtime) -> AsyncIterator[None]:
         """Take jobs while the block lasts. Leave it only once the host's runs have ended."""
         self._runtime = runtime
-        store, alive = runtime.store, Mark(_WORKER, "", new_id())
+        store = runtime.store
+        alive = Mark(_WORKER, "", new_id())
         await store.put_mark(alive, leases.LEASE_SECONDS)
         chores = [asyncio.create_task(_repeat(lambda: store.put_mark(alive, leases.LEASE_SECONDS)))]
         try:

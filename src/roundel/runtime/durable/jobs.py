@@ -28,7 +28,9 @@ log = logging.getLogger("roundel.hosting")
 Finish: TypeAlias = Callable[[Job], Coroutine[Any, Any, float | None]]
 """Works on a job. Returns None once its run has ended, or else in how many seconds any worker should try again."""
 
-_APP, _SCHEMA, _WORKFLOW = "roundel", "roundel_dbos", "roundel.finish"
+_APP = "roundel"
+_SCHEMA = "roundel_dbos"
+_WORKFLOW = "roundel.finish"
 _RUNS, _CANCELS = "roundel.runs", "roundel.cancels"  # apart, so that a cancellation never waits for a free worker
 # A partitioned queue never gives out a job that has no partition, so those that 0.1.0 left stay in `_RUNS`.
 _RUNS_BY_TENANT = "roundel.runs-by-tenant"

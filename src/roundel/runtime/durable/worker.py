@@ -25,7 +25,8 @@ class Worker:
 
     async def finish(self, job: Job) -> float | None:
         """None once the job's run has ended. Otherwise, in how many seconds any worker should try again."""
-        runtime, task = self._runtime, asyncio.current_task()
+        runtime = self._runtime
+        task = asyncio.current_task()
         if not runtime.singletons or not runtime.open_runs.accepting:
             return 0
         assert task
