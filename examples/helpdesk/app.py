@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from sqlalchemy import delete, select
 
 from roundel import Event
-from roundel.errors import RequestError, RunError, SessionDeletedError
+from roundel.errors import RequestError, SessionDeletedError
 from roundel.hosting import Caller
 from roundel.middleware import BudgetError
 
@@ -68,8 +68,9 @@ async def parcel_moved(parcel: Parcel) -> None:
         user = await db.get_one(User, order.user)
     thread = host.thread("support", f"order-{order.id}", owner=Caller(user.id, user.shop))
     try:
-        await thread.run(Event("parcel_moved", {"order": order.id, "status": parcel.status}), run_id=parcel.event_id)
-    except (BudgetError, RunError, SessionDeletedError) as error:  # another delivery would end the same way
+        event = Event("parcel_moved", {"order": order.id, "status": parcel.status})
+        await thread.run(event, run_id=parcel.event_id, retry=True)
+    except (BudgetError, SessionDeletedError) as error:  # after any other failure, the carrier delivers again
         log.warning("The customer was not told of order %d: %s", order.id, error)
 
 

@@ -272,3 +272,24 @@ async def test_a_tool_can_start_but_not_await_the_next_run_of_its_own_thread():
     async with running(as_agent(model, tools=[follow_up])) as host:
         await host.thread("desk", "t", owner=ADA).run("Go")
         assert (await started[0].response()).text == "Reminded."
+
+
+async def test_a_delivery_with_retry_goes_on_where_it_failed_and_is_then_answered_from_the_store():
+    refusals = [ProviderError("Busy")]
+
+    async def refuses_once(request, emit, call_next):
+        if refusals:
+            raise refusals.pop()
+        return await call_next(request, emit)
+
+    desk = Desk(call("look_up", order=1), ProviderError("Down"), "It has shipped.")
+    async with running(desk.agent.use(refuses_once)) as host:
+        thread = host.thread("desk", "t", owner=ADA)
+        for _ in range(2):
+            with pytest.raises(ProviderError):
+                await thread.run(Event("shipped"), run_id="evt", retry=True)
+        for _ in range(2):
+            assert (await thread.run(Event("shipped"), run_id="evt", retry=True)).text == "It has shipped."
+        assert [message.event for message in (await thread.read()).messages if message.event] == ["shipped"]
+    assert desk.looked_up == [1]
+    assert len(desk.model.requests) == 3

@@ -29,6 +29,8 @@ from roundel.tools.tool import Arguments, Tool
 
 Work = Callable[[], Coroutine[Any, Any, object]]
 
+_AT_ONCE = 16
+_BATCH_SECONDS = 0.02
 _MODEL_WAITS_FOR = Slot("model-waits-for", list[str], Lasts.TURN)
 
 
@@ -237,14 +239,16 @@ class Calls:
         if not ready:
             return
         # Even one call gets a task: a tool that swallows its cancellation must not swallow the run's.
-        tasks = [asyncio.create_task(self._then_save(work)) for work in ready]
+        tasks = [asyncio.create_task(self._then_save(work, place // _AT_ONCE)) for place, work in enumerate(ready)]
         # Cancelling this cancels every task, and still waits for them all.
         for outcome in await asyncio.gather(*tasks, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
         await self._session.save(sync=False)
 
-    async def _then_save(self, work: Work) -> None:
+    async def _then_save(self, work: Work, batch: int) -> None:
+        if batch:  # hundreds of calls that began together would hold up every other run
+            await asyncio.sleep(batch * _BATCH_SECONDS)
         await work()
         self._session.save_soon()
 

@@ -24,6 +24,7 @@ from roundel.runtime.leases import POLL_SECONDS
 from roundel.runtime.order import STAFF, Order
 from roundel.runtime.run import Run, State
 from roundel.runtime.runtime import Runtime
+from roundel.runtime.saved import saved_input
 from roundel.runtime.updates import Ended, FromStore, InputStored, Started, StoredState, Transcript
 
 _FOR_ENDPOINTS = (Started, InputStored, FromStore, Transcript, Ended)
@@ -43,6 +44,7 @@ class Errand:
     request: Request
     output: Any = None
     output_retries: int = 0
+    retry: bool = False
     actor: str | None = None
     stand_in: Callable[[Access], Awaitable[Agent]] | None = None
 
@@ -188,7 +190,7 @@ class StartedRun(Generic[Value]):
             self._run = run
             if self._is_cancelled:
                 run.cancel()
-            if run.record and not run.record.may_go_on(resumes=bool(request.resume)):
+            if run.record and not run.record.may_go_on(resumes=errand.retry or bool(request.resume)):
                 await run.replay(run.record)
             else:
                 order = Order(await _as_input(run, request), request.resume, actor=errand.actor)
@@ -217,6 +219,10 @@ class StartedRun(Generic[Value]):
 async def _as_input(run: Run, request: Request) -> Sequence[Message]:
     """The messages, of which an answered one that is sent again makes a new turn."""
     session = run.session
+    if run.record and not request.resume:
+        if await saved_input(session, run.record):
+            return []  # an earlier attempt stored it
+        run.record.output_from = None
     if await session.contents.has_earlier([message.id for message in request.messages]):
         await session.load()
     return as_new_turn(request.replace(session=session)).messages

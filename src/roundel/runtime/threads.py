@@ -73,6 +73,7 @@ class Thread:
         messages: Messages = None,
         *,
         run_id: str | None = None,
+        retry: bool = False,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
         output: TypeForm[Value] = None,  # type: ignore[assignment]
@@ -80,10 +81,11 @@ class Thread:
     ) -> Response[Value]:
         """Take one turn, like `Agent.run`. On a busy thread it waits. Cancelling this call cancels the run.
 
-        A `run_id` that was used before runs nothing, and gives that run's outcome, on any worker.
+        A `run_id` that was used before runs nothing, and gives that run's outcome, on any worker. With `retry`, one
+        that did not finish goes on from its saved steps instead.
         """
         await self._refuse_own_thread()
-        run = self._start(messages, run_id, options, resume, output, output_retries)
+        run = self._start(messages, run_id, retry, options, resume, output, output_retries)
         try:
             return await run.response()
         except asyncio.CancelledError:
@@ -95,13 +97,14 @@ class Thread:
         messages: Messages = None,
         *,
         run_id: str | None = None,
+        retry: bool = False,
         options: ChatOptions | None = None,
         resume: Iterable[Answer] = (),
         output: TypeForm[Value] = None,  # type: ignore[assignment]
         output_retries: int = 2,
     ) -> "StartedRun[Value]":
         """Like `run`, but the run goes on by itself. Returns once it is stored, or has begun to wait for the thread."""
-        run = self._start(messages, run_id, options, resume, output, output_retries)
+        run = self._start(messages, run_id, retry, options, resume, output, output_retries)
         await run.until_under_way()
         return run
 
@@ -219,6 +222,7 @@ class Thread:
         self,
         messages: Messages,
         run_id: str | None,
+        retry: bool,
         options: ChatOptions | None,
         resume: Iterable[Answer],
         output: Any,
@@ -228,7 +232,7 @@ class Thread:
         _check_id(self._runtime, "A run's id", run_id)
         request = make_request(messages, options, resume, None)
         self._runtime.limits.check_counts(messages=len(request.messages))
-        return StartedRun(self._runtime, self.access, self.id, run_id, Errand(request, output, output_retries))
+        return StartedRun(self._runtime, self.access, self.id, run_id, Errand(request, output, output_retries, retry))
 
 
 def _check_id(runtime: Runtime, what: str, id: str) -> None:
