@@ -1,10 +1,14 @@
 """What a store costs as it grows, and what a run costs on it, for SQLite and PostgreSQL. Linux.
 
-    python benchmarks/scale.py size [--threads 1000000]    listing, reporting and loading, against a thousand threads
+    python benchmarks/scale.py size [--threads 1000000]    listing, reporting and loading, against a thousand threads;
+                                                           the inbox, against ten thousand
     python benchmarks/scale.py cpu [--rounds 5]            the host's CPU per run, against SQLite's
 
 Rounds are interleaved, and the medians are printed. Exits 1 above twice the base, or if a query's plan reads a whole
-table. It starts its own servers on loopback, and needs the development dependencies, PostgreSQL, PgBouncer and Redis.
+table. Each read is made twice, and the second is judged. The first is shown for the largest store: it depends on how
+much of that the machine keeps in memory, while a small store is always there whole.
+
+It starts its own servers on loopback, and needs the development dependencies, PostgreSQL, PgBouncer and Redis.
 """
 
 import argparse
@@ -16,7 +20,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing
 from datetime import UTC, datetime
@@ -28,23 +32,28 @@ from unittest.mock import patch
 from drive import WORKLOADS, measure, start_server, usage
 from endpoints import UVICORN
 
-from roundel import SessionKey, as_agent
+from roundel import SessionKey, as_agent, tool
 from roundel.hosting import ApiKeys, Caller, Host
 from roundel.stores import SqliteStore, store_from_url
 from roundel.stores.statements import digest
 from roundel.stores.usage import USAGE_COLUMNS
-from roundel.testing import ScriptedClient
+from roundel.testing import ScriptedClient, call
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.postgres import Postgres, running_postgres
 from tests.support.redis import running_redis
 
 BASE = 1000
+INBOX_BASE = 10_000
 SMALL = 100
 """The threads of a small tenant. Half of a store's threads are of such tenants, and half of one large one."""
 PAGE = 50
+DATABASES = ["SQLite", "PostgreSQL"]
 EPOCH = 1_700_000_000
-# Thread i was last written at EPOCH + i, and has copies of the rows that one real run left in thread 1.
+APPROVER = "refunds:approve"
+RARE_APPROVER = "credit:approve"
+# Thread i was last written at EPOCH + i, and has copies of the rows that one real run left in thread 1. Every fifth has
+# the approval of thread 2. The large tenant's latest 100 are open, and its first 50 were for the rare approver.
 FILL = """
 WITH RECURSIVE n (i) AS (SELECT CAST(0 AS BIGINT) UNION ALL SELECT i + 1 FROM n WHERE i + 1 < {threads}),
 owned AS (SELECT i, CASE i % 2 WHEN 0 THEN 'large' ELSE 'small ' || (i / 2 % {tenants}) END AS tenant FROM n)
@@ -53,15 +62,31 @@ SELECT CAST(i * 2654435761 % 4294967291 AS TEXT) || '{padding}', tenant, 'suppor
     'Where is my order?', {epoch} + i, {epoch} + i FROM owned;
 INSERT INTO roundel_messages (thread, number, run, parent, body)
 SELECT t.id, m.number, m.run, m.parent, m.body
-FROM roundel_threads t CROSS JOIN roundel_messages m WHERE t.id > 1 AND m.thread = 1;
+FROM roundel_threads t CROSS JOIN roundel_messages m WHERE t.id > 2 AND m.thread = 1;
 INSERT INTO roundel_runs (thread, name, number, status, tenant, user_id, started, body)
 SELECT t.id, r.name, r.number, r.status, t.tenant, t.user_id, t.updated, r.body
-FROM roundel_threads t CROSS JOIN roundel_runs r WHERE t.id > 1 AND r.thread = 1;
+FROM roundel_threads t CROSS JOIN roundel_runs r WHERE t.id > 2 AND r.thread = 1;
 INSERT INTO roundel_usage ({usage_columns})
 SELECT tenant, updated, digest, '2023-11-14', user_id, agent, 'run', 'bench', 'model',
     100, 20, 0, 0, 0, 0, 0, 0, 18000000
-FROM roundel_threads WHERE id > 1;
+FROM roundel_threads WHERE id > 2;
+INSERT INTO roundel_approvals (thread, name, number, status, body)
+SELECT t.id, t.digest, a.number, a.status, a.body
+FROM roundel_threads t CROSS JOIN roundel_approvals a
+WHERE t.id > 2 AND CAST(t.updated AS BIGINT) % 5 = 0 AND a.thread = 2;
+INSERT INTO roundel_inbox (id, thread, kind, approver, tenant, user_id, is_open, asked, decided, decision)
+SELECT t.digest, t.id, i.kind, CASE WHEN t.updated < {epoch} + 500 THEN '{rare_approver}' ELSE i.approver END,
+    t.tenant, t.user_id, 0, t.updated, t.updated, i.decision
+FROM roundel_threads t CROSS JOIN roundel_inbox i
+WHERE t.id > 2 AND CAST(t.updated AS BIGINT) % 5 = 0 AND i.thread = 2;
+UPDATE roundel_inbox SET is_open = 1, decided = NULL, decision = NULL
+WHERE tenant = 'large' AND asked >= {epoch} + {threads} - 1000;
 """
+
+
+@tool(approval=True, approver=APPROVER)
+def refund(amount: int) -> str:
+    return "Paid."
 
 
 class Filled:
@@ -74,18 +99,27 @@ class Filled:
         self.store = store_from_url(url)
         self.host = Host(auth=ApiKeys({"key": Caller("ada")}), store=self.store)
         self.host.map_agui("/agui", as_agent(ScriptedClient(otherwise="It has shipped."), name="support"))
+        clerk = as_agent(ScriptedClient(call("refund", amount=500), otherwise="Done."), name="clerk", tools=[refund])
+        self.host.map_agui("/clerk", clerk)
         self.keys: list[SessionKey] = []
+        self.key = SessionKey("", "", "")
+        self.small_tenant = ""
 
     async def fill(self, postgres: Postgres) -> None:
         """In bulk: a million runs would take half an hour."""
         await self.host.thread("support", "first", owner=Caller("ada", "first")).run("Where is my order?")
-        sizes = {"threads": self.threads, "tenants": self.tenants, "epoch": EPOCH}
+        await self.host.thread("clerk", "second", owner=Caller("ada", "first")).run("Refund it.")
+        sue = Caller("sue", "first", {APPROVER})
+        [approval] = [each async for each in self.host.approvals.list(by=sue)]
+        await (await self.host.approvals.decide(approval.approve(), by=sue)).response()
+        await asyncio.gather(*self.host.runtime.tasks)  # their last writes would wait for the fill's
+        sizes = {"threads": self.threads, "tenants": self.tenants, "epoch": EPOCH, "rare_approver": RARE_APPROVER}
         script = FILL.format(**sizes, padding="0" * 30, usage_columns=", ".join(USAGE_COLUMNS))
         # SQL cannot work a digest out, so only the threads that will be loaded get their real ones.
         for number in random.sample(range(0, self.threads, 2), BASE // 2):
             key = SessionKey("large", "support", f"thread {number}")
             self.keys.append(key)
-            script += f"UPDATE roundel_threads SET digest = '{digest(key)}' WHERE id = {number + 2};"
+            script += f"UPDATE roundel_threads SET digest = '{digest(key)}' WHERE name = '{key.thread}';"
         if isinstance(self.store, SqliteStore):
             with closing(sqlite3.connect(self.store.path)) as database:
                 database.executescript(f"PRAGMA cache_size = -500000; BEGIN; {script} COMMIT;")
@@ -94,17 +128,19 @@ class Filled:
             postgres.sql("VACUUM ANALYZE", self.url)  # as autovacuum would have, and now will not during the rounds
             postgres.sql("CHECKPOINT")
 
-    def small_tenant(self) -> str:
-        return f"small {random.randrange(self.tenants)}"
+    def choose(self) -> None:
+        """What the next reads are of."""
+        self.small_tenant = f"small {random.randrange(self.tenants)}"
+        self.key = random.choice(self.keys)
 
     async def all_threads(self) -> None:
-        assert len([row async for row in self.host.threads.list(tenant=self.small_tenant())]) == SMALL
+        assert len([row async for row in self.host.threads.list(tenant=self.small_tenant)]) == SMALL
 
     async def all_runs(self) -> None:
-        assert len([row async for row in self.host.runs.list(tenant=self.small_tenant())]) == SMALL
+        assert len([row async for row in self.host.runs.list(tenant=self.small_tenant)]) == SMALL
 
     async def all_usage(self) -> None:
-        [total] = await self.host.usage.report(tenant=self.small_tenant(), by=["user", "model"])
+        [total] = await self.host.usage.report(tenant=self.small_tenant, by=["user", "model"])
         assert total.calls == SMALL
 
     async def latest_threads(self) -> None:
@@ -119,14 +155,22 @@ class Filled:
         assert total.calls == SMALL
 
     async def runs_of_thread(self) -> None:
-        thread = random.choice(self.keys).thread
-        assert len([row async for row in self.host.runs.list(tenant="large", thread=thread)]) == 1
+        assert len([row async for row in self.host.runs.list(tenant="large", thread=self.key.thread)]) == 1
 
     async def owners_page(self) -> None:
         assert len((await self.store.list_sessions("large", "support")).sessions) == PAGE
 
     async def load_thread(self) -> None:
-        assert (await self.store.get_session(random.choice(self.keys))).rows
+        assert (await self.store.get_session(self.key)).rows
+
+    async def open_approvals(self) -> None:
+        await read_page(self.host.approvals.list(by=Caller("sue", "large", {APPROVER})))
+
+    async def decided_approvals(self) -> None:
+        await read_page(self.host.approvals.list(by=Caller("sue", "large", {APPROVER}), status="decided"))
+
+    async def rare_approvals(self) -> None:
+        await read_page(self.host.approvals.list(by=Caller("sue", "large", {RARE_APPROVER}), status="decided"))
 
     async def plan_of(self, read: "Read") -> list[str]:
         """The database's plans for the statements that a read sends."""
@@ -143,8 +187,8 @@ class Filled:
             return (yield f"{explain} {statement}", arguments)
 
         steps = []
-        for call in scan.call_args_list + perform.call_args_list:
-            steps += [row[-1] for row in await store.transact(partial(explained, call.args[0]), "read")]
+        for sent in scan.call_args_list + perform.call_args_list:
+            steps += [row[-1] for row in await store.transact(partial(explained, sent.args[0]), "read")]
         assert steps
         return steps
 
@@ -152,8 +196,9 @@ class Filled:
 def reads_whole_table(plan: list[str]) -> bool:
     """SQLite also calls it a scan when it reads what an earlier step found. PostgreSQL rightly scans empty tables."""
     text = "\n".join(plan)
-    scanned = set(re.findall(r"^SCAN (\w+)", text, re.MULTILINE)) - set(re.findall(r"MATERIALIZE (\w+)", text))
-    return bool(scanned or re.search(r"Seq Scan on roundel_(threads|messages|runs|usage)", text))
+    scans = Counter(re.findall(r"^SCAN (\w+)", text, re.MULTILINE)) - Counter(re.findall(r"CO-ROUTINE (\w+)", text))
+    scanned = set(scans) - set(re.findall(r"MATERIALIZE (\w+)", text))
+    return bool(scanned or re.search(r"Seq Scan on roundel_(threads|messages|runs|usage|inbox|approvals)", text))
 
 
 async def read_page(rows: AsyncIterator[Any]) -> None:
@@ -174,18 +219,26 @@ READS: dict[str, Read] = {
     "an owner's first page": Filled.owners_page,
     "loading a thread": Filled.load_thread,
 }
+INBOX_READS: dict[str, Read] = {
+    "inbox, open": Filled.open_approvals,
+    "inbox, decided": Filled.decided_approvals,
+    "inbox, a rare approver's past": Filled.rare_approvals,
+}
 
 
 async def time_read(read: Read, sizes: list[Filled], seconds: float) -> list[float]:
-    """For each size, the median of the milliseconds that the caller waits, so with the database's own work."""
+    """The median milliseconds that the caller waits: a second read's at each size, and a first read's at the last."""
     samples = defaultdict(list)
     end = time.monotonic() + seconds
     while not samples or time.monotonic() < end:
         for filled in random.sample(sizes, len(sizes)):
-            began = time.perf_counter()
-            await read(filled)
-            samples[filled].append((time.perf_counter() - began) * 1000)
-    return [statistics.median(samples[filled]) for filled in sizes]
+            filled.choose()
+            for attempt in ("first", "second"):
+                began = time.perf_counter()
+                await read(filled)
+                samples[filled, attempt].append((time.perf_counter() - began) * 1000)
+    wanted = [*((filled, "second") for filled in sizes), (sizes[-1], "first")]
+    return [statistics.median(samples[each]) for each in wanted]
 
 
 async def compare_sizes(name: str, sizes: list[Filled], postgres: Postgres, options: argparse.Namespace) -> list[str]:
@@ -196,9 +249,11 @@ async def compare_sizes(name: str, sizes: list[Filled], postgres: Postgres, opti
             stack.push_async_callback(filled.store.aclose)
             await stack.enter_async_context(filled.host.lifespan())
             await filled.fill(postgres)
-        for what, read in READS.items():
-            small, large = await time_read(read, sizes, options.seconds)
-            print(f"{name:11}{what:30}{small:10.3f}{large:10.3f}{large / small:7.2f}", flush=True)
+        for what, read in (READS | INBOX_READS).items():
+            base = sizes[1] if what in INBOX_READS else sizes[0]
+            small, large, first = await time_read(read, [base, sizes[-1]], options.seconds)
+            times = f"{small:10.3f}{large:10.3f}{large / small:7.2f}{first:10.3f}"
+            print(f"{name:11}{what:30}{base.threads:7,}{times}", flush=True)
             if large / small > options.most:
                 misses.append(f"{what} on {name} is over {options.most:g}x")
             plan = await sizes[-1].plan_of(read)
@@ -212,10 +267,10 @@ async def compare_sizes(name: str, sizes: list[Filled], postgres: Postgres, opti
 
 def size(postgres: Postgres, folder: str, options: argparse.Namespace) -> list[str]:
     places = {"SQLite": lambda n: f"sqlite:///{folder}/{n}.db", "PostgreSQL": lambda n: postgres.new_database()}
-    print(f"{'ms, with so many threads':41}{BASE:10,}{options.threads:10,}{'ratio':>7}")
+    print(f"{'ms':41}{'base':>7}{'at base':>10}{options.threads:10,}{'ratio':>7}{'first':>10}")
     misses = []
-    for name, place in places.items():
-        sizes = [Filled(place(threads), threads) for threads in (BASE, options.threads)]
+    for name in options.databases:
+        sizes = [Filled(places[name](threads), threads) for threads in (BASE, INBOX_BASE, options.threads)]
         misses += asyncio.run(compare_sizes(name, sizes, postgres, options))
     return misses
 
@@ -253,6 +308,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["size", "cpu"])
     parser.add_argument("--threads", type=int, default=1_000_000)
+    parser.add_argument("--databases", nargs="+", choices=DATABASES, default=DATABASES)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "paced", "tools", "history"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2, help="for each read")
@@ -260,8 +316,8 @@ def main() -> None:
     parser.add_argument("--shared-buffers", default="128MB", help="PostgreSQL's cache; this is its own default")
     parser.add_argument("--most", type=float, default=2)
     options = parser.parse_args()
-    if options.threads <= BASE or options.threads % BASE:
-        parser.error(f"--threads must be a multiple of {BASE}, and over it")
+    if options.threads <= INBOX_BASE or options.threads % BASE:
+        parser.error(f"--threads must be a multiple of {BASE}, and over {INBOX_BASE}")
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         postgres = stack.enter_context(running_postgres(shared_buffers=options.shared_buffers))

@@ -7,6 +7,8 @@ look at it: it is new, it expires, or its decision has yet to be carried out.
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import structs
+
 from roundel.sessions.inbox import InboxFilter, InboxPage, InboxRow
 from roundel.sessions.rows import Changes, SessionKey
 from roundel.stores.cursors import Text, read_cursor, write_cursor
@@ -30,8 +32,8 @@ SCHEMA = (
         decision {blob},
         PRIMARY KEY (id, thread))""",
     "CREATE INDEX roundel_inbox_by_thread ON roundel_inbox (thread)",
-    "CREATE INDEX roundel_inbox_open ON roundel_inbox (tenant, asked) WHERE is_open = 1",
-    "CREATE INDEX roundel_inbox_decided ON roundel_inbox (tenant, decided) WHERE decided IS NOT NULL",
+    "CREATE INDEX roundel_inbox_open ON roundel_inbox (tenant, asked, id) WHERE is_open = 1",
+    "CREATE INDEX roundel_inbox_decided ON roundel_inbox (approver, tenant, decided, id) WHERE decided IS NOT NULL",
     "CREATE INDEX roundel_inbox_due ON roundel_inbox (due) WHERE due IS NOT NULL",
 )
 
@@ -41,7 +43,7 @@ _OF_THREAD = "id = ? AND thread = (SELECT id FROM roundel_threads WHERE digest =
 _IS_OPEN = "i.is_open = 1 AND (i.expires IS NULL OR i.expires > {now})"
 _ROW = f"t.isolation, t.agent, t.name, i.id, a.body, i.decision, {_IS_OPEN}, i.asked, i.attempts"
 _JOINED = (
-    "roundel_inbox i CROSS JOIN roundel_threads t CROSS JOIN roundel_approvals a "
+    "i CROSS JOIN roundel_threads t CROSS JOIN roundel_approvals a "
     "WHERE t.id = i.thread AND a.thread = i.thread AND a.name = i.id"
 )
 _CLAIMED_AT_ONCE = 50
@@ -69,11 +71,25 @@ def writes(changes: Changes) -> list[Statement]:
 
 def find(where: InboxFilter, cursor: str | None, limit: int) -> Steps[InboxPage]:
     after = read_cursor(cursor, tuple[float, Text])
+    parts = [where]
+    if where.state == "decided" and where.approvers:  # each has its own stretch of the index, however long ago that was
+        parts = [structs.replace(where, approvers=[approver]) for approver in set(where.approvers)]
+    found: list[Any] = []
+    for part in parts:
+        found += yield from _select(part, after, limit + 1)
+    found.sort(key=lambda each: (each[-1], each[3]), reverse=True)
+    rows = [_row(each) for each in found[:limit]]
+    if len(found) <= limit:
+        return InboxPage(rows)
+    return InboxPage(rows, write_cursor(found[limit - 1][-1], rows[-1].id))
+
+
+def _select(where: InboxFilter, after: Sequence[Any], limit: int) -> Steps[Sequence[Any]]:
     time = "i.decided" if where.state == "decided" else "i.asked"
     chosen = Conditions({"open": _IS_OPEN, "decided": "i.decided IS NOT NULL", None: "true"}[where.state])
     for column, values in (("i.id", where.ids), ("i.approver", where.approvers)):
         if values is not None and not values:
-            return InboxPage([])
+            return []
         if values:
             chosen.add(f"{column} IN ({marks(len(values))})", *values)
     if where.key:
@@ -83,14 +99,9 @@ def find(where: InboxFilter, cursor: str | None, limit: int) -> Steps[InboxPage]
     chosen.add("i.user_id <> ?", where.not_user)
     chosen.add("i.kind = ?", where.kind)
     chosen.add(f"{time} <= ? AND ({time}, i.id) < (?, ?)", *after[:1], *after)
-    found = yield (
-        f"SELECT {_ROW}, {time} FROM {_JOINED} AND {chosen.text} ORDER BY {time} DESC, i.id DESC LIMIT ?",
-        [*chosen.arguments, limit + 1],
-    )
-    rows = [_row(each) for each in found[:limit]]
-    if len(found) <= limit:
-        return InboxPage(rows)
-    return InboxPage(rows, write_cursor(found[limit - 1][-1], rows[-1].id))
+    # The page is cut before the join, of which PostgreSQL expects so few rows that it would sort them all.
+    page = f"SELECT * FROM roundel_inbox i WHERE {chosen.text} ORDER BY {time} DESC, i.id DESC LIMIT ?"
+    return (yield f"SELECT {_ROW}, {time} FROM ({page}) AS {_JOINED}", [*chosen.arguments, limit])
 
 
 def decide(key: SessionKey, id: str, decision: bytes, is_expiry: bool, retry_in: float) -> Steps[None]:
@@ -119,7 +130,7 @@ def claim(due: Sequence[Any], retry_in: float) -> Steps[list[InboxRow]]:
             (pause, pause, id, thread),
         )
         if is_ours:
-            claimed += yield f"SELECT {_ROW} FROM {_JOINED} AND i.id = ? AND i.thread = ?", (id, thread)
+            claimed += yield f"SELECT {_ROW} FROM roundel_inbox {_JOINED} AND i.id = ? AND i.thread = ?", (id, thread)
     return [_row(each) for each in claimed]
 
 
