@@ -5,7 +5,20 @@ from typing import Annotated
 import typer
 
 from roundel import __version__
-from roundel.cli import chat, check, check_model, evaluate, knowledge, output, runs, serve, store, threads, usage
+from roundel.cli import (
+    approvals,
+    chat,
+    check,
+    check_model,
+    evaluate,
+    knowledge,
+    output,
+    runs,
+    serve,
+    store,
+    threads,
+    usage,
+)
 from roundel.cli.demo import command as demo
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,6 +30,7 @@ app.command("check-model")(check_model.check_model)
 app.command("eval")(evaluate.evaluate)
 app.command()(runs.runs)
 app.command()(usage.usage)
+app.add_typer(approvals.app, name="approvals")
 app.add_typer(threads.app, name="threads")
 app.add_typer(knowledge.app, name="knowledge")
 app.add_typer(store.app, name="store")

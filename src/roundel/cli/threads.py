@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, get_args
 
@@ -13,6 +14,7 @@ from roundel.cli.output import ask, is_yes, note, table
 from roundel.cli.targets import DEFAULT_STORE, Store, opened_store
 from roundel.errors import UsageError
 from roundel.protocols.agui.messages import write_time
+from roundel.runtime.audit import AuditLog
 from roundel.runtime.erasure import announce_deletion
 from roundel.runtime.export import export_thread
 from roundel.runtime.feedback import case_of
@@ -67,6 +69,7 @@ def export(
     async def write(opened: SessionStore, found: Found) -> None:
         _refuse_namesakes(where, found)
         for key, summary in found:
+            await _audit(opened, "export", summary)
             if exported := await export_thread(Shelf(opened, key)):
                 about = {"owner": key.isolation, "tenant": summary.tenant, "user": summary.user}
                 # As bytes, since JSON is UTF-8 whatever the terminal's encoding.
@@ -126,13 +129,23 @@ def delete(
         count = f"{len(found)} thread{'' if len(found) == 1 else 's'}"
         if found and not yes and not is_yes(ask(f"Delete {count} for good? [y/N] ")):
             raise UsageError("Nothing was deleted. Answer y, or pass --yes.")
-        for key, _ in found:
+        for key, summary in found:
+            await _audit(opened, "delete", summary if thread else summary._replace(user=None))
             await opened.delete_session(key)
         for isolation in {key.isolation for key, _ in found}:
             await announce_deletion(opened, isolation, is_of_caller=thread is None and agent is None)
         print(f"Deleted {count}.")
 
     asyncio.run(_with_threads(remove, store, where))
+
+
+async def _audit(store: SessionStore, action: str, summary: SessionSummary) -> None:
+    """With no user, the entry names no thread either: deleting all of somebody's must not leave a list of them."""
+    thread = summary.thread if summary.user else None
+    with suppress(UsageError):  # an agent's own store need have no audit log
+        await AuditLog(store).record(
+            action, by=None, tenant=summary.tenant, user=summary.user, agent=summary.agent, thread=thread
+        )
 
 
 def _refuse_namesakes(where: Filter, found: Found) -> None:
