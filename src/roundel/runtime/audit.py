@@ -18,7 +18,7 @@ from roundel.sessions.store import SessionStore
 class AuditEntry:
     """One `action`, such as "approve", "refuse", "take_over", "say", "hand_back", "read", "export" or "erase".
 
-    `by` is None if it was the application's own. `user` and `thread` are None once that user has been erased.
+    `by` is None if it was the application's own. An erasure makes the names of what it erased None.
     `subject` is the id of the approval or the run.
     """
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from importlib.metadata import version
 from types import NoneType
 from typing import Any
 
@@ -56,7 +55,7 @@ def document(operations: Sequence[Operation]) -> Json:
     bearer = {"type": "http", "scheme": "bearer", "description": "Or whatever else the host's `auth` takes."}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Roundel admin API", "version": version("roundel")},
+        "info": {"title": "Roundel admin API", "version": "1"},
         "paths": paths,
         "components": {
             "schemas": schemas.named,
