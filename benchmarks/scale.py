@@ -4,9 +4,9 @@
                                                            the inbox, against ten thousand
     python benchmarks/scale.py cpu [--rounds 5]            the host's CPU per run, against SQLite's
 
-Rounds are interleaved, and the medians are printed. Exits 1 above twice the base, or if a query's plan reads a whole
-table. Each read is made twice, and the second is judged. The first is shown for the largest store: it depends on how
-much of that the machine keeps in memory, while a small store is always there whole.
+Rounds are interleaved. Exits 1 above twice the base, or if a query's plan reads a whole table. Each read is made
+twice, and the second is judged. The first's median is shown for the largest store: it depends on how much of that the
+machine keeps in memory, while a small store is always there whole.
 
 It starts its own servers on loopback, and needs the development dependencies, PostgreSQL, PgBouncer and Redis.
 """
@@ -227,7 +227,10 @@ INBOX_READS: dict[str, Read] = {
 
 
 async def time_read(read: Read, sizes: list[Filled], seconds: float) -> list[float]:
-    """The median milliseconds that the caller waits: a second read's at each size, and a first read's at the last."""
+    """The milliseconds that the caller waits: for a second read at each size, and for a first read at the last.
+
+    A busy machine adds whole time slices to half of the reads, so second reads give their fastest tenth's bound.
+    """
     samples = defaultdict(list)
     end = time.monotonic() + seconds
     while not samples or time.monotonic() < end:
@@ -237,8 +240,8 @@ async def time_read(read: Read, sizes: list[Filled], seconds: float) -> list[flo
                 began = time.perf_counter()
                 await read(filled)
                 samples[filled, attempt].append((time.perf_counter() - began) * 1000)
-    wanted = [*((filled, "second") for filled in sizes), (sizes[-1], "first")]
-    return [statistics.median(samples[each]) for each in wanted]
+    warm = [sorted(samples[filled, "second"]) for filled in sizes]
+    return [*(each[len(each) // 10] for each in warm), statistics.median(samples[sizes[-1], "first"])]
 
 
 async def compare_sizes(name: str, sizes: list[Filled], postgres: Postgres, options: argparse.Namespace) -> list[str]:
