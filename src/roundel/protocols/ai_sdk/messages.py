@@ -37,7 +37,9 @@ def write_messages(
     results = {call_id: message.tool_results[0] for call_id, message in results_by_call(messages).items()}
     written: list[Json] = []
     for message in messages:
-        if message.role == "assistant":
+        if message.role == "assistant" and type(message.content) is str and _has_only_text(message):
+            _reply_parts(written, message.id).extend((_STEP, {"type": "text", "text": message.text, "state": "done"}))
+        elif message.role == "assistant":
             parts = _reply_parts(written, message.id)
             parts += _write_step(message)
             for call in message.tool_calls:
@@ -67,6 +69,11 @@ def _reply_parts(written: list[Json], id: str) -> list[Json]:
         written.append({"id": id, "role": "assistant", "parts": []})
     parts: list[Json] = written[-1]["parts"]
     return parts
+
+
+def _has_only_text(message: Message) -> bool:
+    """Most messages of a long thread do, and need not be searched for each kind of part."""
+    return bool(message.content) and not (message.author or message.cut_short or message.citations)
 
 
 def _write_input(message: Message) -> list[Json]:

@@ -61,7 +61,7 @@ class UIMessage(Struct, gc=False):
 
     id: str
     role: Literal["system", "user", "assistant"]
-    parts: list[UIPart]
+    parts: tuple[UIPart, ...]  # the garbage collector would walk a list for each message of a long transcript
 
     @property
     def text(self) -> str:
