@@ -55,13 +55,13 @@ async def test_a_slow_answer_is_shown_whole_and_a_reload_keeps_it_and_the_shop(s
 async def test_the_chat_goes_on_after_an_approved_calls_reply_is_stopped_or_fails(site, page):
     page.expected.append("[CopilotKit]")
     chat = page.get_by_role("main")
-    await page.goto(site.url)
+    await page.goto(f"{site.url}/?shop=Globex")
     await say(page, "Refund order 1001")
     site.model.flowing.clear()
     await press(page, "Approve")
     await expect(chat).to_contain_text("Noted:")
     await page.get_by_test_id("copilot-send-button").click()  # it is now the stop button
-    await say(page, "Refund order 1002")
+    await say(page, "Refund order 2002")
     site.model.flowing.set()
     site.model.fails_once = True
     await press(page, "Approve")
@@ -76,7 +76,7 @@ async def test_the_chat_goes_on_after_an_approved_calls_reply_is_stopped_or_fail
 async def test_a_card_says_only_what_happened(site, page):
     page.expected += ["[CopilotKit]", "ERR_INTERNET_DISCONNECTED", "Failed to fetch"]
     statuses, alert = page.locator(".call strong"), page.get_by_role("alert")
-    await page.goto(site.url)
+    await page.goto(f"{site.url}/?shop=Globex")
     await say(page, "Refund order 1001")
     await expect(page.get_by_role("button", name="Approve")).to_be_enabled()
     await page.context.set_offline(True)

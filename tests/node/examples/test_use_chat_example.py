@@ -52,7 +52,7 @@ async def test_an_approval_outlasts_a_reload_and_an_outage_and_its_reply_can_be_
     page.expected += ["404", "502"]
     log = page.get_by_role("log")
     await page.goto(site.url)
-    await say(page, "Refund order 1001")
+    await say(page, "Refund order 1002")
     await expect(log).to_contain_text("Allow refund_order?")
     await page.reload()
     await expect(log).to_contain_text("Allow refund_order?")
@@ -62,7 +62,7 @@ async def test_an_approval_outlasts_a_reload_and_an_outage_and_its_reply_can_be_
     await site.start_roundel()
     site.model.flowing.clear()
     await press(page, "Try again")
-    await expect(log).to_contain_text("Refunded $120")
+    await expect(log).to_contain_text("Refunded $80")
     await expect(log).to_contain_text("Noted:")
     await press(page, "Stop")
     await expect(page.get_by_role("button", name="Stop")).to_be_disabled()
