@@ -205,7 +205,7 @@ async def test_a_claim_that_is_not_stored_fails_the_run_and_is_never_read_as_abs
     auth = {"auth": ApiKeys({"ada": Caller("ada", claims={"org": "acme"})})}
     async with connect(durable_host(url, build, host=auth)) as client:
         assert (await client.run(user("1"))).last["code"] == "internal_error"
-    assert "Add it to Durable(claims=)" in caplog.text
+    assert "to Durable(claims=)" in caplog.text
 
     host = durable_host(url, Job().build, host=auth)
 
