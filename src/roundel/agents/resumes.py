@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from roundel.agents.open_calls import callers_calls
-from roundel.chat.exchange import Response
+from roundel.chat.exchange import Request, Response
 from roundel.content.approvals import Answer
 from roundel.content.messages import FinishReason, Message
 from roundel.sessions.approvals import Stretch
@@ -15,6 +15,15 @@ async def load_records(session: Session, ids: Iterable[str]) -> None:
     """Make sure that the session has these approvals, if its thread ever had them."""
     if any(session.contents.approvals.get(id) is None for id in ids):
         await session.load()
+
+
+def from_owner(request: Request) -> list[Answer]:
+    """The request's answers, without supervisors' decisions and late results."""
+    session = request.session or request.parent
+    if session is None:
+        return list(request.resume)
+    of_others = {record.approval.id for record in session.contents.approvals.with_others()} if request.resume else ()
+    return [answer for answer in request.resume if answer.id not in of_others]
 
 
 def note_start(session: Session, answers: Sequence[Answer]) -> None:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, ClassVar, Literal, get_args
 
 from roundel._util import uninterrupted
+from roundel.agents.resumes import from_owner
 from roundel.chat.ambient import HostedRun, current_context, current_run, within
 from roundel.chat.client import ChatClient, ClientInfo
 from roundel.chat.exchange import Request, Response
@@ -80,7 +81,7 @@ class _Budget(ModelMiddleware):
 
     async def around_run(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         # Before the run, so that a spent budget starts no tool and no remote agent.
-        if not await self._left():
+        if not _only_brings_decisions(request) and not await self._left():
             raise self._refusal()
         metered: list[Usage] = []
         with metering(metered.append):
@@ -245,6 +246,11 @@ class CostBudget(_Budget):
         for usage in usages:
             if usage.cost is None:
                 raise unknown_price(usage.provider, usage.model)
+
+
+def _only_brings_decisions(request: Request) -> bool:
+    """A refund that a supervisor has approved must not wait for next month. Model calls after it are still refused."""
+    return bool(request.resume) and not request.messages and not from_owner(request)
 
 
 def _checked(period: Period) -> Period:

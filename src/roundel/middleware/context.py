@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions, ToolSpec
@@ -17,6 +17,8 @@ from roundel.errors import UsageError
 from roundel.middleware.base import is_model
 from roundel.tools.sync_calls import call_back
 from roundel.tools.tool import ToolHook, as_tool
+
+_PROVIDED = "roundel.provided"
 
 
 class Context(Struct, frozen=True, kw_only=True):
@@ -66,10 +68,19 @@ class ContextProviders(Middleware):
             if isinstance(context, BaseException):
                 raise context
             options = options.merge(ChatOptions(instructions=context.instructions, tools=context.tools))
-            background += to_messages(context.messages)
+            background += map(_as_provided, to_messages(context.messages))
             if context.data is not None:
-                background.append(labelled_data("Context for this request", context.data))
+                background.append(_as_provided(labelled_data("Context for this request", context.data)))
         return options, background
+
+
+def is_provided(message: Message) -> bool:
+    """Whether a context provider added this to a request's background, and not its client."""
+    return _PROVIDED in (message.metadata or ())
+
+
+def _as_provided(message: Message) -> Message:
+    return structs.replace(message, metadata={**(message.metadata or {}), _PROVIDED: True})
 
 
 async def _ask(request: Request, provider: ContextProvider) -> Context:

@@ -1,11 +1,13 @@
 """Stops input and output that a function or a judge does not allow."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 
+from roundel.agents.resumes import from_owner
 from roundel.agents.stopped import latest_input
 from roundel.chat.ambient import current_context, current_run, within
 from roundel.chat.exchange import Request, Response
@@ -18,6 +20,7 @@ from roundel.content.messages import Message
 from roundel.content.usage import Usage
 from roundel.errors import Blocked, UsageError
 from roundel.middleware.checks import Check, Checker, CheckFailed, as_checks
+from roundel.middleware.context import is_provided
 from roundel.middleware.guard_output import OutputWatch
 from roundel.middleware.lasting import Lasting
 from roundel.middleware.rewriting import text_of_data, texts_in
@@ -25,6 +28,8 @@ from roundel.sessions.turn import Stage
 from roundel.sessions.values import Lasts, Slot
 
 __all__ = ["Blocked", "Guard", "guarded"]
+
+log = logging.getLogger("roundel.middleware")
 
 BLOCKED = "[blocked]"
 _REMEMBERED = 50_000
@@ -112,7 +117,10 @@ class Guard(BaseGuard):
         return request
 
     async def _allowed_input(self, request: Request, checker: Checker, admission: _Admission | None = None) -> Request:
-        """Raises `Blocked` for the latest input. What is blocked earlier in a transcript gives way to a mark."""
+        """Raises `Blocked` for the latest input. What is blocked earlier in a transcript gives way to a mark.
+
+        What a context provider added is left out if it is blocked, since it would come again with every turn.
+        """
         if admission and admission.words is not None:
             raise Blocked(admission.words)
         if not self._input:
@@ -131,9 +139,13 @@ class Guard(BaseGuard):
             raise
         self._remember(latest, is_allowed=True)
         stopped = await self._stopped_among([each for each in earlier if each.role == "user"], checker)
-        if not stopped:
-            return request
-        return request.replace(messages=[*_withheld(earlier, stopped), *latest])
+        if stopped:
+            request = request.replace(messages=[*_withheld(earlier, stopped), *latest])
+        left_out = await self._stopped_among(list(filter(is_provided, request.background)), checker)
+        if left_out:
+            log.warning("A guard blocked what a context provider added, so the model was not shown it.")
+            request = request.replace(background=[each for each in request.background if each.id not in left_out])
+        return request
 
     async def _stopped_among(self, messages: Sequence[Message], checker: Checker) -> set[str]:
         """The ids of the blocked ones. Those with no known verdict are checked together, and then by halves."""
@@ -182,8 +194,10 @@ def _withheld(messages: Sequence[Message], ids: set[str] | None = None) -> list[
 
 
 def _latest_texts(request: Request) -> list[str]:
-    messages = (*request.background, *latest_input(request.messages))
-    answers = [[answer.reason, answer.value] for answer in request.resume]
+    """What the user has sent. A stored decision comes again with each run, so blocking one would end the thread."""
+    context = [message for message in request.background if not is_provided(message)]
+    messages = (*context, *latest_input(request.messages))
+    answers = [[answer.reason, answer.value] for answer in from_owner(request)]
     return [*(text for message in messages for text in texts_in(message)), *text_of_data(answers)]
 
 

@@ -1,15 +1,19 @@
 """One caller's way to their threads with one agent. Endpoints, workers and the application's own code all use it."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 from roundel._util import new_id
 from roundel.agents.agent import Agent
-from roundel.chat.ambient import HostedRun
+from roundel.chat.ambient import HostedRun, within
+from roundel.chat.exchange import Request
+from roundel.chat.guards import admitted
 from roundel.content.caller import Caller
+from roundel.content.messages import Media, Message
 from roundel.errors import SessionBusyError
+from roundel.protocols.agui.messages import kind_of
 from roundel.runtime.agents import Choice
 from roundel.runtime.erasure import erase_thread
 from roundel.runtime.handover import HANDOVER, Job, Queue
@@ -26,6 +30,7 @@ from roundel.sessions.session import Session, stored_slot
 from roundel.sessions.store import SessionStore
 from roundel.sessions.stored import open_session, take_in_aside
 
+T = TypeVar("T")
 _LONGEST_TITLE = 200
 
 
@@ -149,7 +154,32 @@ class Access:
         words = " ".join(title.replace("\0", " ").split())
         if not 0 < len(words) <= _LONGEST_TITLE:
             raise invalid(f"A title must have 1 to {_LONGEST_TITLE} characters.")
+        words = await self.redacted(thread, words)
         return await (await self.store()).rename(self.key(thread), words.encode(errors="replace").decode())
+
+    async def redacted(self, thread: str, data: T, kept: Session | None = None) -> T:
+        """What a thread is given outside any run, as its agent's `Redact` leaves it. `kept` gets what that keeps."""
+        guards = (await self.agent()).guards
+        with self._as_in_run_of(thread):
+            for guard in guards:
+                data = await guard.admit_data(data, kept)
+        return data
+
+    async def redacted_file(self, thread: str, media_type: str, data: bytes) -> bytes:
+        """Likewise, an upload's base64."""
+        guards = [guard for guard in (await self.agent()).guards if guard.acts_first]
+        if not guards:
+            return data
+        file = Media(kind_of(media_type), media_type, data.decode())
+        with self._as_in_run_of(thread):
+            request = await admitted(guards, Request([Message("user", [file])]))
+        [redacted] = request.messages[0].parts
+        assert isinstance(redacted, Media)
+        return (redacted.data or "").encode()
+
+    def _as_in_run_of(self, thread: str) -> AbstractContextManager[None]:
+        """A placeholder depends on its thread, and a rule may ask for the caller."""
+        return within(run=HostedRun(self.key(thread), "", self.caller, self.scope, None, 0))
 
     async def delete(self, thread: str) -> None:
         await erase_thread(self.runtime, await self.shelf(thread))

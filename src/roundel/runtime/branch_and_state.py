@@ -2,11 +2,10 @@
 
 from msgspec import Raw
 
-from roundel.agents.open_calls import OpenCalls
 from roundel.chat.updates import Emit
 from roundel.runtime.order import Order
+from roundel.runtime.turns import change_branch
 from roundel.runtime.updates import StoredState
-from roundel.sessions.branches import branch_from
 from roundel.sessions.session import Session
 from roundel.sessions.state import EMPTY, is_same
 
@@ -16,8 +15,7 @@ async def take_branch_and_state(session: Session, order: Order, emit: Emit) -> N
     given = order.state_json
     is_echo = given is not None and is_same(given, session.state_json)
     if order.after is not None:
-        OpenCalls(session).park_deferred()
-        await branch_from(session, order.after)
+        await change_branch(session, order.after)
     if given is None:
         if order.wants_state:
             show_state(session, emit)

@@ -22,6 +22,7 @@ from roundel.runtime.turns import RETRY_SECONDS
 from roundel.sessions.approvals import decode_record
 from roundel.sessions.inbox import Decision, InboxFilter, InboxRow
 from roundel.sessions.rows import Filter
+from roundel.sessions.session import Session
 
 _LATER_ID = re.compile(r"later-(\d{1,12})-[0-9a-f]{32}")
 _SAVED_WITHIN = 10.0  # seconds from `ctx.defer` until its call is in the store, with room for another machine's clock
@@ -59,9 +60,10 @@ class Approvals:
         if not isinstance(answer, Answer) or not isinstance(answer.approved, bool):
             raise UsageError("decide takes an answer: approval.approve(), refuse(reason) or answer(value).")
         row = await find_decidable(self._runtime, answer, by)
-        answer = await _storable(self._inbox, row, answer)
-        row = await _store(self._inbox, row, Decision(answer, time.time(), names_of(by)[1], names_of(by)[0] or None))
-        check_is_first(answer, row)
+        tenant, user = names_of(by)
+        decision = await _storable(self._inbox, row, Decision(answer, time.time(), user, tenant or None))
+        row = await _store(self._inbox, row, decision)
+        check_is_first(decision.answer, row)
         await self._inbox.audit(row)
         return await _started(self._inbox, row)
 
@@ -86,8 +88,9 @@ class Runs(RunListing):
         row = await self._find_deferred(later_id, InboxFilter(kind="result", tenant=filter_of(tenant).tenant))
         if row is None:
             raise RequestError(404, "call_not_found", "No call waits under this id. Its thread may have been deleted.")
-        answer = await _storable(self._inbox, row, Answer(later_id, error is None, error, result))
-        row = await _store(self._inbox, row, Decision(answer, time.time()))
+        answer = Answer(later_id, error is None, error, result)
+        decision = await _storable(self._inbox, row, Decision(answer, time.time()))
+        row = await _store(self._inbox, row, decision)
         first = decision_of(row)
         if first is None or first.is_expiry:
             raise RequestError(410, "call_closed", "This call no longer waits: it is past its deadline, or has ended.")
@@ -152,21 +155,23 @@ async def _find(runtime: Runtime, id: str, where: InboxFilter) -> InboxRow | Non
     return rows[0] if rows else None
 
 
-async def _storable(inbox: Inbox, row: InboxRow, answer: Answer) -> Answer:
-    """The answer as plain data, and as the agent's guards let it be stored."""
+async def _storable(inbox: Inbox, row: InboxRow, decision: Decision) -> Decision:
+    """With its answer as plain data, and as the agent's guards let it be stored."""
+    answer = decision.answer
     if answer.reason is None and answer.value is None:
-        return answer
+        return decision
     from pydantic_core import to_jsonable_python
 
     try:
         said = json.decode(json.encode([answer.reason, answer.value], enc_hook=to_jsonable_python))
     except (TypeError, ValueError) as error:
         raise UsageError(f"An answer must be text or plain data: {error}") from error
+    kept = Session()  # in place of the thread, which only a run can write to
     if decode_record(row.body).is_guarded:
         async with inbox.thread_of(row).access(builds_agent=True) as access:
-            for guard in (await access.agent()).guards:
-                said = await guard.admit_data(said, None)
-    return structs.replace(answer, reason=said[0], value=said[1])
+            said = await access.redacted(row.key.thread, said, kept)
+    values = {name: value.data for name, value in kept.contents.values.current.items()}
+    return structs.replace(decision, answer=structs.replace(answer, reason=said[0], value=said[1]), values=values)
 
 
 async def _store(inbox: Inbox, row: InboxRow, decision: Decision) -> InboxRow:

@@ -14,6 +14,7 @@ from roundel.content.caller import Caller, names_of
 from roundel.content.messages import Message
 from roundel.errors import RequestError, UsageError
 from roundel.protocols.agui.messages import Json, write_time
+from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
 from roundel.runtime.listings import ALL, All, filter_of, moment, newest_first, paged, stores_for
 from roundel.runtime.runtime import Runtime
@@ -116,12 +117,13 @@ async def ratings_in(shelf: Shelf, user: str | None = None) -> list[FeedbackRow]
     return [row async for row in paged(shelf.store.find_feedback, where)]
 
 
-async def rate(shelf: Shelf, by: Caller, message_id: str, rating: Rating | None, comment: str) -> None:
-    """Keep a verdict on an answer that people may be shown, on any branch."""
+async def rate(access: Access, thread: str, message_id: str, rating: Rating | None, comment: str) -> None:
+    """Keep the caller's verdict on an answer that people may be shown, on any branch."""
     if rating not in (*get_args(Rating), None):
         raise invalid(f'rating is "up" or "down", or none to take one back, not {rating!r}.')
     if not isinstance(comment, str) or len(comment) > _LONGEST_COMMENT:
         raise invalid(f"comment is text of {_LONGEST_COMMENT:,} characters at most.")
+    shelf = await access.shelf(thread)
     saved = await read_thread(shelf)
     if saved is None:
         raise _no_thread()
@@ -133,8 +135,10 @@ async def rate(shelf: Shelf, by: Caller, message_id: str, rating: Rating | None,
         raise RequestError(404, "message_not_found", "The thread has no answer with this id.")
     entry = history.entry_of(position)
     text = comment.replace("\0", " ").encode(errors="replace").decode().strip() if rating else ""
+    if text:
+        text = await access.redacted(thread, text)
     run_id = history.entry(entry).run
-    row = FeedbackRow(shelf.key, message_id, entry, run_id, *names_of(by), rating, text, time.time())
+    row = FeedbackRow(shelf.key, message_id, entry, run_id, *names_of(access.caller), rating, text, time.time())
     if not await shelf.store.put_feedback(row):
         raise _no_thread()
 

@@ -117,7 +117,9 @@ class Inbox:
         thread = self.thread_of(row)
         # The run reads the answer from the store, so that a durable one does not keep a copy.
         errand = Errand(Request([], resume=[Answer(row.id, False)]), actor=decision.user)
-        run = StartedRun[None](self._runtime, thread.access, thread.id, f"decision-{row.id}", errand)
+        # The owner knows the approval's id, and could use up a run id that was made of nothing else.
+        run_id = f"decision-{row.id}-{round(decision.at * 1e6):x}"
+        run = StartedRun[None](self._runtime, thread.access, thread.id, run_id, errand)
 
         async def see_through() -> None:
             await run.response()

@@ -17,6 +17,7 @@ from roundel.runtime.saved import saved_output
 from roundel.sessions.entries import FORMAT
 from roundel.sessions.runs import Ending, RunRecord
 from roundel.sessions.session import Session
+from roundel.sessions.store import SessionStore
 from roundel.sessions.writer import Writer
 
 
@@ -25,6 +26,8 @@ def attach_writer(session: Session, place: Place, caller: Caller, stored_claims:
     assert place.store
     contents = session.contents
     contents.approvals.asker = partial(StoredCaller.of, caller, stored_claims)
+    if type(place.store).find_inbox is SessionStore.find_inbox:
+        contents.approvals.store_with_no_inbox = type(place.store).__name__
     session.writer = Writer(place.store, place.lease, contents, *names_of(caller))
 
 

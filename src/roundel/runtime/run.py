@@ -36,7 +36,7 @@ from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import saved_end, saved_output
 from roundel.runtime.services import Scope
 from roundel.runtime.tracer import save_trace
-from roundel.runtime.turns import take_thread_turn
+from roundel.runtime.turns import is_left_to_others, take_thread_turn
 from roundel.runtime.updates import Ended, InputStored, Started, Transcript
 from roundel.runtime.usage import Bill
 from roundel.sessions.branches import branch_from
@@ -250,7 +250,7 @@ class Run:
         response: Response[Any] = Response()
         try:
             response = await self._work(bill)
-            ending = _finished(response)
+            ending = _finished(response, hosted.session)
         except asyncio.CancelledError:
             ending = self._stopped()
         except Exception as error:
@@ -409,7 +409,13 @@ class Run:
             self._runtime.feeds.end(record.token, keep=self.is_detached and not may_be_deleted)
 
 
-def _finished(response: Response[Any]) -> Ending:
+def _finished(response: Response[Any], session: Session | None) -> Ending:
     pending = [call.id for call in response.tool_calls]
     approvals = [approval.id for approval in response.approvals]
-    return Ending("finished", pending=pending, approvals=approvals, finish_reason=response.finish_reason)
+    return Ending(
+        "finished",
+        pending=pending,
+        approvals=approvals,
+        finish_reason=response.finish_reason,
+        is_left_to_others=session is not None and is_left_to_others(session),
+    )

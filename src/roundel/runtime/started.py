@@ -80,6 +80,8 @@ class StartedRun(Generic[Value]):
             raise RunError(503, "cancelled", f"Run {self.id!r} was cancelled.")
         if ending.status == "failed":
             raise RunError(ending.http_status, ending.code or "", ending.message or "")
+        if ending.is_left_to_others and self._errand.output is not None:
+            return ended.response
 
         async def saved(_: Request) -> Response[Any]:
             return ended.response

@@ -169,7 +169,7 @@ class Thread:
         """Give the thread a title in place of its first words."""
         if not isinstance(title, str):
             raise UsageError(f"A title is a string, not {type(title).__name__}.")
-        async with self.access() as access:
+        async with self.access(builds_agent=True) as access:
             if not await access.rename(self.id, title):
                 raise UsageError(f"There is no thread {self.id!r} to rename.")
 
@@ -180,8 +180,8 @@ class Thread:
 
     async def rate(self, message_id: str, rating: Rating | None, comment: str = "") -> None:
         """Keep the owner's verdict on an answer, in place of their last. None takes it back. A run may be live."""
-        async with self.access() as access:
-            await rate(await access.shelf(self.id), self.owner, message_id, rating, comment)
+        async with self.access(builds_agent=bool(comment)) as access:
+            await rate(access, self.id, message_id, rating, comment)
 
     async def trace(self, run_id: str) -> Trace | None:
         """What a run did, and what its models were sent. It has the agent's instructions, so it is not for users."""

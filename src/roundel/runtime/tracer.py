@@ -159,7 +159,7 @@ class _Writer:
         if place is not None and (self._thread[place] is message or self._thread[place] == message):
             _add_place(prompt.pieces, place)
             return
-        may_keep = may_keep and message.metadata != NOT_TRACED
+        may_keep = may_keep and not NOT_TRACED.items() <= (message.metadata or {}).items()
         # Without its id, which is new for each run's background, and its metadata, which no model is sent.
         name = self._names.get(id(message))
         name = name or self._name(message, structs.replace(message, id="", metadata=None), may_keep=may_keep)

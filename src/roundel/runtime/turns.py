@@ -10,6 +10,7 @@ from roundel.agents import resumes
 from roundel.agents.agent import Agent
 from roundel.agents.chat_agent import ChatAgent
 from roundel.agents.late_calls import NO_RESULT_IN_TIME, waiting_notice
+from roundel.agents.open_calls import OpenCalls
 from roundel.agents.turn import take_turn
 from roundel.chat.ambient import HostedRun
 from roundel.chat.announcer import Announcer
@@ -21,9 +22,11 @@ from roundel.errors import RequestError
 from roundel.runtime.order import STAFF, Order
 from roundel.runtime.take_over import TAKEN_OVER, Listener
 from roundel.sessions.approvals import ApprovalRecord, Status
+from roundel.sessions.branches import branch_from
 from roundel.sessions.contents import Shelf
 from roundel.sessions.inbox import Decision, InboxFilter
 from roundel.sessions.session import Session
+from roundel.sessions.values import Lasts
 
 RETRY_SECONDS = 30.0
 """How long a decision's run may take before another worker looks whether it has died."""
@@ -57,6 +60,21 @@ async def take_thread_turn(
     return _for_owner(response, emit) if response.approvals else response
 
 
+def is_left_to_others(session: Session) -> bool:
+    """Whether the agent cannot answer until somebody other than the owner has acted."""
+    if session.read(TAKEN_OVER):
+        return True
+    waiting = [record for record in session.contents.approvals.with_others() if record.is_waiting]
+    return any(record.approval.kind != "person" and not record.parked_in for record in waiting)
+
+
+async def change_branch(session: Session, position: int) -> None:
+    """`branch_from`, which keeps the calls that have been set going, also by a decision that no run has seen yet."""
+    await _read_decisions(session)
+    OpenCalls(session).park_deferred()
+    await branch_from(session, position)
+
+
 async def expire(shelf: Shelf, approval: Approval) -> None:
     """An expiry is a decision too, so that only one of it and a last-moment answer counts."""
     reason = NO_RESULT_IN_TIME if approval.kind == "result" else "Nobody answered in time."
@@ -66,24 +84,35 @@ async def expire(shelf: Shelf, approval: Approval) -> None:
 
 async def _take_in_decisions(hosted: HostedRun, session: Session) -> list[ApprovalRecord]:
     """The approvals whose decisions this run is to carry out. In a shared thread, those are only its own caller's."""
+    await _read_decisions(session)
     approvals = session.contents.approvals
-    shelf = session.contents.shelf
-    assert shelf
     own = [each for each in approvals.with_others() if each.asker and names_of(each.asker) == names_of(hosted.caller)]
-    for record in own:
-        if record.has_expired:
-            await expire(shelf, record.approval)
-    undecided = [record.approval.id for record in own if record.decision is None]
-    for start in range(0, len(undecided), _IDS_AT_ONCE):
-        where = InboxFilter(key=shelf.key, ids=undecided[start : start + _IDS_AT_ONCE])
-        for row in (await shelf.store.find_inbox(where, limit=_IDS_AT_ONCE)).rows:
-            if row.decision:
-                approvals.edit(row.id).decision = json.decode(row.decision, type=Decision)
     for record in own:
         if record.decision and record.approval.kind == "person":  # it was dismissed
             approvals.edit(record.approval.id).status = Status.CLOSED
             record.is_delivered = True
     return [record for record in own if record.decision and not record.is_delivered]
+
+
+async def _read_decisions(session: Session) -> None:
+    """Whoever asked: without its decision, an approval that was decided in time would pass for one that expired."""
+    contents = session.contents
+    shelf = contents.shelf
+    undecided = [record for record in contents.approvals.with_others() if record.asker and record.decision is None]
+    if shelf is None or not undecided:
+        return
+    for record in undecided:
+        if record.has_expired:
+            await expire(shelf, record.approval)
+    ids = [record.approval.id for record in undecided]
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        where = InboxFilter(key=shelf.key, ids=ids[start : start + _IDS_AT_ONCE])
+        for row in (await shelf.store.find_inbox(where, limit=_IDS_AT_ONCE)).rows:
+            if row.decision:
+                decision = json.decode(row.decision, type=Decision)
+                contents.approvals.edit(row.id).decision = decision
+                for name, data in decision.values.items():
+                    contents.values.put(name, data, Lasts.THREAD)
 
 
 def _answers(session: Session, given: Sequence[Answer], decided: Sequence[ApprovalRecord]) -> list[Answer]:

@@ -7,6 +7,7 @@ from msgspec import Struct, json
 
 from roundel.content.approvals import Answer, Approval
 from roundel.content.caller import StoredCaller, names_of
+from roundel.errors import UsageError
 from roundel.sessions.entries import FORMAT
 from roundel.sessions.inbox import Decision
 from roundel.sessions.rows import ALWAYS, InboxEntry, Row
@@ -86,11 +87,13 @@ class Approvals:
     """The approvals of a conversation and all its children, oldest first.
 
     In a hosted run, `asker` gives its caller, and `has_asked_others` says that the inbox has something new.
+    `store_with_no_inbox` is the name of the thread's store, if it is one.
     """
 
     asker: Callable[[], StoredCaller] | None = None
     is_guarded = False
     has_asked_others = False
+    store_with_no_inbox: str | None = None
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.records: dict[str, ApprovalRecord] = {}
@@ -146,6 +149,11 @@ class Approvals:
 
     def ask(self, approval: Approval, owner: str, position: int) -> None:
         """Open an approval, for which no session waits yet."""
+        earlier = self.records.get(approval.id)
+        if earlier and earlier.asker:  # its decision would count for this one too
+            raise UsageError(f"The approval {approval.id!r} was asked before. Let each Approval make its own id.")
+        if not approval.is_for_owner:
+            self.check_inbox()
         self.records.pop(approval.id, None)
         record = ApprovalRecord(FORMAT, approval, Status.OPEN, owner, position, order=len(self.records))
         if self.asker and not approval.is_for_owner:
@@ -153,6 +161,14 @@ class Approvals:
             record.is_guarded = self.is_guarded
             self.has_asked_others = True
         self.add(record)
+
+    def check_inbox(self) -> None:
+        """Raise if what waits for others could never be found by them."""
+        if self.store_with_no_inbox:
+            raise UsageError(
+                "A supervisor's approval, a late result and a request for a person need a store with an inbox. "
+                f"{self.store_with_no_inbox} has none: give it find_inbox, decide, claim_due and let_rest."
+            )
 
     def with_others(self) -> list[ApprovalRecord]:
         """What is pending with somebody other than the owner."""

@@ -10,13 +10,17 @@ from roundel.sessions.rows import SessionKey
 
 
 class Decision(Struct, frozen=True, omit_defaults=True):
-    """The answer that came first. `user` and `tenant` gave it, at the Unix time `at`. A late result has no user."""
+    """The answer that came first. `user` and `tenant` gave it, at the Unix time `at`. A late result has no user.
+
+    `values` are for the thread to keep with it: what a `Redact` took out of the answer, encrypted.
+    """
 
     answer: Answer
     at: float
     user: str | None = None
     tenant: str | None = None
     is_expiry: bool = False
+    values: dict[str, bytes] = {}
 
 
 class InboxFilter(Struct, frozen=True, kw_only=True):

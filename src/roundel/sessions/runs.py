@@ -12,7 +12,8 @@ from roundel.sessions.rows import Lease, Row, RunStatus, SessionKey
 class Ending(Struct, frozen=True, omit_defaults=True, gc=False):
     """How a hosted run ended. `code` and `message` are safe to show.
 
-    `pending` has the ids of the calls that it left to its caller, and `approvals` those of what it asked.
+    `pending` has the ids of the calls that it left to its caller, and `approvals` those of what it asked. One that
+    `is_left_to_others` has no answer of the agent's, since it waits for staff or for a result.
     """
 
     status: Literal["finished", "cancelled", "failed"]
@@ -23,6 +24,7 @@ class Ending(Struct, frozen=True, omit_defaults=True, gc=False):
     usages: list[Usage] = []
     approvals: list[str] = []
     finish_reason: FinishReason = "stop"
+    is_left_to_others: bool = False
 
 
 INTERRUPTED = Ending("failed", "run_interrupted", "The server stopped before the run ended. Its steps were saved.", 500)

@@ -96,6 +96,7 @@ class SessionStore(ABC):
     async def delete_idle(self, seconds: float) -> int:
         """Remove conversations that have no live run and were last written over `seconds` ago. Returns how many.
 
+        One that waits in the inbox for a decision or a result stays, until that has been carried out.
         They leave no marker, so their keys can be used again. Marks of that age go too.
         """
 

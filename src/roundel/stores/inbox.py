@@ -47,6 +47,11 @@ _JOINED = (
     "WHERE t.id = i.thread AND a.thread = i.thread AND a.name = i.id"
 )
 _CLAIMED_AT_ONCE = 50
+WAITS = (
+    "EXISTS (SELECT 1 FROM roundel_inbox i WHERE i.thread = roundel_threads.id AND i.kind <> 'person' "
+    f"AND ({_IS_OPEN} OR i.decided IS NOT NULL AND i.due IS NOT NULL))"
+)
+"""Holds for a thread with a call that waits for a decision or a result, or whose outcome is on its way."""
 
 
 def writes(changes: Changes) -> list[Statement]:

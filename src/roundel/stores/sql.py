@@ -279,7 +279,8 @@ class SqlStore(SessionStore):
 
     async def delete_idle(self, seconds: float) -> int:
         await self._scan("write", reports.delete_marks, "expires IS NULL AND written < {now} - ?", seconds)
-        return await self._in_batches(threads.expire, f"updated < {{now}} - ? AND NOT {threads.LIVE}", seconds)
+        is_idle = f"updated < {{now}} - ? AND NOT {threads.LIVE} AND NOT {inbox.WAITS}"
+        return await self._in_batches(threads.expire, is_idle, seconds)
 
     def _with_memories(self, remove: Callable[[], Steps[T]], condition: str, arguments: Sequence[Any]) -> Steps[T]:
         """Remove the threads that meet a condition, and in the same transaction the memories learnt only there."""

@@ -12,8 +12,9 @@ from typing import Any
 from msgspec import json
 
 from roundel._util import clock_stopped
-from roundel.chat.ambient import HostedRun, current_run, take_permit
+from roundel.chat.ambient import HostedRun, current_context, current_run, take_permit
 from roundel.chat.exchange import Hook
+from roundel.chat.guards import redacted
 from roundel.chat.shares import Permit, Shares
 from roundel.chat.spans import traced
 from roundel.chat.updates import Custom, Emit, Progress, StateChanged, StepFinished, StepStarted, Update
@@ -119,7 +120,7 @@ class ToolContext:
             approval = Approval(
                 id=f"later-{int(time.time())}-{secrets.token_hex(16)}",
                 call=self.call,
-                message=message,
+                message=redacted(message),
                 schema={},
                 expires_at=None if expires_in is None else time.time() + expires_in,
                 kind="result",
@@ -131,7 +132,8 @@ class ToolContext:
     def ask_for_person(self, reason: str) -> None:
         """Put the thread in its tenant's inbox, unless it is there. The agent goes on until somebody takes over."""
         self._require_thread("ask_for_person")
-        self._on_loop(self._ask_for_person, Approval(message=reason, approver=WRITE_THREADS, kind="person"))
+        request = Approval(message=redacted(reason), approver=WRITE_THREADS, kind="person")
+        self._on_loop(self._ask_for_person, request)
 
     def _ask_for_person(self, request: Approval) -> None:
         root = self.session.root
@@ -141,6 +143,7 @@ class ToolContext:
     def _require_thread(self, method: str) -> None:
         if self.run and self.run.session is not self.session.root:
             raise UsageError(f"ctx.{method} needs a stored thread, and this call is not part of one.")
+        self.session.contents.approvals.check_inbox()
 
     def _on_loop(self, keep: Callable[[Approval], None] | None, approval: Approval) -> None:
         if threading.get_ident() != self._loop_thread:
@@ -158,15 +161,25 @@ class ToolContext:
 
     def publish_state(self) -> None:
         """Send the state now, if it has changed."""
-        if encoded := self.session.changed_state():
+        encoded = self._changed_guarded_state() if current_context().watches else self.session.changed_state()
+        if encoded:
             self.emit(StateChanged(json.decode(encoded)))
+
+    def _changed_guarded_state(self) -> bytes | None:
+        """Only a redacted copy may be saved, and a tool that is still running goes on changing its own object."""
+        session = self.session
+        own = session.state
+        session.state = redacted(own)
+        encoded = session.changed_state()
+        session.state = own
+        return encoded
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:
         """Show the enclosed work as a named step."""
         self.emit(StepStarted(name))
         try:
-            with traced("step", name):
+            with traced("step", redacted(name)):
                 yield
         finally:
             self.emit(StepFinished(name))

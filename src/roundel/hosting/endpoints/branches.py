@@ -8,7 +8,7 @@ from roundel.hosting.endpoints.threads import choose_to_show, path_ids, thread_n
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.protocols.agui.messages import Json
-from roundel.sessions.branches import branch_from
+from roundel.runtime.turns import change_branch
 from roundel.sessions.entries import START
 from roundel.sessions.history import History
 
@@ -65,6 +65,6 @@ async def switch_branch(visit: Visit) -> Response:
         end = ends.get(visit.request.path_params["roundel_branch"])
         if end is None:
             raise RequestError(404, "branch_not_found", "There is no such branch.")
-        await branch_from(session, end)
+        await change_branch(session, end)
         await run.save_changes()
     return Response(status_code=204)

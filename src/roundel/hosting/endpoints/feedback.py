@@ -24,7 +24,7 @@ async def give_feedback(visit: Visit) -> Response:
     access = await visit.choose()
     thread_id, _ = path_ids(visit)
     verdict = await visit.read_json(_verdict)
-    await rate(await access.shelf(thread_id), access.caller, verdict.message_id, verdict.rating, verdict.comment or "")
+    await rate(access, thread_id, verdict.message_id, verdict.rating, verdict.comment or "")
     return Response(status_code=204)
 
 

@@ -49,7 +49,7 @@ async def upload_file(visit: Visit, shapes: Shapes) -> Response:
     body = await request.body()
     if not body:
         raise invalid("The body is empty. Send the file's bytes.")
-    data = await on_thread(bulk_work, _encoded, body)
+    data = await access.redacted_file(thread_id, media_type, await on_thread(bulk_work, _encoded, body))
     if len(data) < LARGE:  # a thread keeps no blob for it, so a reference would not outlast the upload
         return json_response(shapes.attachment(Media(kind_of(media_type), media_type, data.decode(), name=name)), 201)
     blob = await on_thread(bulk_work, blob_name, data)
