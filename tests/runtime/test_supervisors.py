@@ -325,6 +325,22 @@ async def test_regenerating_voids_only_the_approvals_of_the_branch_that_is_left(
     assert desk.paid == [500]
 
 
+async def test_a_function_chooses_who_decides_and_one_that_fails_asks_nobody():
+    amounts = (50, 500, 7, 8)
+    approvers = {50: None, 500: SCOPE, 7: ""}
+    desk = Desk([call("refund", amount=each) for each in amounts], approver=lambda amount: approvers[amount])
+    async with running(desk.agent) as host:
+        thread = host.thread("desk", "t", owner=ADA)
+        [own] = (await thread.run("Refund them")).approvals
+        await thread.run(resume=[own.approve()])
+        assert desk.paid == [50]
+        await decided(host)
+    assert desk.paid == [50, 500]
+    check_paired(desk.model.requests[-1].messages)
+    with pytest.raises(UsageError, match="amuont"):
+        Desk(approver=lambda amuont: SCOPE)
+
+
 async def test_the_owner_and_a_supervisor_each_answer_their_own():
     @tool(approval=True)
     async def cancel_order() -> str:

@@ -186,7 +186,7 @@ class Calls:
 
     async def _start_together(self, calls: Sequence[KeyedCall]) -> None:
         ready: list[Work] = []
-        gated: list[tuple[Tool, KeyedCall]] = []
+        gated: list[tuple[Tool, KeyedCall, str | None]] = []
         for keyed in calls:
             call = keyed.call
             if type(self._tools.get(call.name)) is ToolSpec and call.unparsed is None:
@@ -194,7 +194,10 @@ class Calls:
             elif checked := self._check(keyed):
                 tool, arguments = checked
                 if tool.approval and await tool.needs_approval(arguments):
-                    gated.append((tool, keyed))
+                    try:
+                        gated.append((tool, keyed, await tool.approver_of(arguments)))
+                    except Exception as error:  # nobody can be asked, least of all the user
+                        self._finish(keyed, from_exception(call, error, consequential=False))
                 else:
                     ready.append(partial(self._run, tool, arguments, keyed))
         if gated:
@@ -206,18 +209,18 @@ class Calls:
             await self._session.save(sync=False)
             await self._together(ready)
 
-    def _ask(self, gated: Sequence[tuple[Tool, KeyedCall]]) -> None:
+    def _ask(self, gated: Sequence[tuple[Tool, KeyedCall, str | None]]) -> None:
         already_ran = ledger.ran_on_other_branches(self._session)
         # An impatient user asks twice, and a supervisor who then approves both would pay twice.
         parked = [record for record in self._approvals.with_others() if record.parked_in and record.is_waiting]
         waiting = {call_digest(record.approval.call) for record in parked}
-        for tool, keyed in gated:
+        for tool, keyed, approver in gated:
             call = keyed.call
-            if tool.approver and call_digest(call) in waiting:
+            if approver and call_digest(call) in waiting:
                 self._finish(keyed, error_result(call, late_calls.ALREADY_WAITING))
                 continue
             expires_at = None if tool.expires_in is None else time.time() + tool.expires_in
-            approval = Approval(call=call, expires_at=expires_at, already_ran=already_ran, approver=tool.approver)
+            approval = Approval(call=call, expires_at=expires_at, already_ran=already_ran, approver=approver)
             self.open.keep(keyed, "asked", [approval])
 
     def _check(self, keyed: KeyedCall) -> tuple[Tool, Arguments] | None:

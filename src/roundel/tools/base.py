@@ -6,7 +6,7 @@ import functools
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 from roundel.chat.ambient import current_context
@@ -23,6 +23,7 @@ log = logging.getLogger("roundel.tools")
 
 Arguments: TypeAlias = dict[str, Any]
 Gate: TypeAlias = bool | Callable[..., bool | Awaitable[bool]]
+Approver: TypeAlias = str | Callable[..., str | Awaitable[str | None] | None] | None
 ToolHook: TypeAlias = Callable[[ToolContext, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """`async (ctx, call_next) -> result`, around a call that was validated and, if gated, approved."""
 
@@ -34,13 +35,13 @@ class Tool(Offer, ABC):
     """A tool that the agent runs. `@tool` makes one from a function; subclass this for other kinds.
 
     `approval` is True, or a predicate that takes some of the arguments by name, or all of them as `**arguments`.
-    `approver` is the scope of those who decide in the user's place, and by itself gates every call. An approval lapses
-    after `expires_in` seconds. A tool may raise `Paused`, and one that does so for gated calls of its own is
-    `resumable`.
+    `approver` is the scope of those who decide in the user's place, and by itself gates every call. It can be a
+    function like `approval`, which gives a scope, or None for the user. An approval lapses after `expires_in` seconds.
+    A tool may raise `Paused`, and one that does so for gated calls of its own is `resumable`.
     """
 
     resumable = False
-    approver: str | None = None
+    approver: Approver = None
     needs: Sequence[Need] = ()
     instructions: str | None = None  # joined to the agent's while this tool is on offer
     around_model: Handler | None = None  # middleware for the agent's model calls, while this tool is on offer
@@ -51,30 +52,35 @@ class Tool(Offer, ABC):
         spec: ToolSpec,
         *,
         approval: Gate = False,
-        approver: str | None = None,
+        approver: Approver = None,
         expires_in: float | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         self._configure(spec.name, approval, approver, expires_in, timeout)
-        if callable(approval):
-            check_predicate(spec.name, approval, spec.schema.get("properties", ()))
+        self._check_predicates(spec.name, spec.schema.get("properties", ()))
         self.spec = spec
 
     def _configure(
         self,
         name: str,
         approval: Gate = False,
-        approver: str | None = None,
+        approver: Approver = None,
         expires_in: float | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         if not VALID_NAME.fullmatch(name):
             raise UsageError(f"{name!r} cannot name a tool. Pass name= with 1 to 64 letters, digits, _ or -.")
-        check_approver(approver)
+        if not callable(approver):
+            check_approver(approver)
         self.approval = approval or approver is not None
         self.approver = approver
         self.expires_in = expires_in
         self.timeout = timeout
+
+    def _check_predicates(self, name: str, arguments: Collection[str]) -> None:
+        for setting in (self.approval, self.approver):
+            if callable(setting):
+                check_predicate(name, setting, arguments)
 
     def _own_settings(self) -> "ToolSettings":
         return ToolSettings(
@@ -98,10 +104,18 @@ class Tool(Offer, ABC):
         if not callable(self.approval):
             return bool(self.approval)
         try:
-            return await ask_predicate(self.approval, arguments, self._hidden_arguments())
+            return bool(await ask_predicate(self.approval, arguments, self._hidden_arguments()))
         except Exception:
             log.exception("The approval predicate of tool %r failed, so the call needs approval.", self.name)
             return True
+
+    async def approver_of(self, arguments: Arguments) -> str | None:
+        """The scope of those who decide this call, or None if the user does."""
+        if not callable(self.approver):
+            return self.approver
+        approver: str | None = await ask_predicate(self.approver, arguments, self._hidden_arguments())
+        check_approver(approver)
+        return approver
 
     def _hidden_arguments(self) -> Arguments:
         """What a predicate may ask for by name, besides the model's arguments."""
@@ -148,7 +162,7 @@ class ToolSettings(TypedDict, total=False):
     """The keyword arguments of `Tool`."""
 
     approval: Gate
-    approver: str | None
+    approver: Approver
     expires_in: float | None
     timeout: float | None
 

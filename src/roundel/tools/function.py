@@ -20,7 +20,6 @@ from roundel.tools.base import Arguments, Tool, ToolSettings
 from roundel.tools.callables import is_async, layers_of, name_of, parameters_of, with_arguments
 from roundel.tools.context import ToolContext
 from roundel.tools.injection import Need, injected
-from roundel.tools.predicates import check_predicate
 from roundel.tools.signature import Signature
 from roundel.tools.signature_cache import signature_of
 from roundel.tools.sync_calls import start_on_thread
@@ -70,8 +69,8 @@ class FunctionTool(Tool, Generic[P, R]):
     @functools.cached_property
     def spec(self) -> ToolSpec:  # type: ignore[override]
         signature = self._signature
-        if callable(self.approval):
-            check_predicate(self._name, self.approval, [*signature.arguments, *self._hidden_arguments()])
+        if self.approval:
+            self._check_predicates(self._name, [*signature.arguments, *self._hidden_arguments()])
         return ToolSpec(self._name, self._description or signature.description, signature.schema)
 
     @functools.cached_property

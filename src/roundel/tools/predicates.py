@@ -43,7 +43,7 @@ def _misfit(tool: str, problem: str, names: Collection[str]) -> UsageError:
     )
 
 
-async def ask_predicate(predicate: Callable[..., Any], arguments: Mapping[str, Any], hidden: Mapping[str, Any]) -> bool:
+async def ask_predicate(predicate: Callable[..., Any], arguments: Mapping[str, Any], hidden: Mapping[str, Any]) -> Any:
     """`**arguments` gets the model's arguments. One of the `hidden` ones must be asked for by name."""
     parameters = parameters_of(predicate).open
     known = {**arguments, **hidden}
@@ -51,4 +51,4 @@ async def ask_predicate(predicate: Callable[..., Any], arguments: Mapping[str, A
     if any(each.kind is each.VAR_KEYWORD for each in parameters):
         given = {**arguments, **given}
     by_position = [each for each in parameters if each.kind is each.POSITIONAL_ONLY]
-    return bool(await call_back(with_arguments(predicate, by_position, given)))
+    return await call_back(with_arguments(predicate, by_position, given))
