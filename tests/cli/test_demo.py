@@ -1,14 +1,16 @@
+import asyncio
 import shlex
 import subprocess
 
 import pytest
 
 from roundel import Session
-from roundel.cli.demo.desk import create_desk
+from roundel.cli.demo.desk import CALLERS, SUPERVISORS, create_desk
+from roundel.cli.demo.supervisor import print_how_to_decide
 from roundel.remote import AGUIAgent
 from roundel.testing import ScriptedClient, call
 from tests.support.programs import program
-from tests.support.serving import serve
+from tests.support.serving import serve, until
 
 
 def obey(request):
@@ -45,10 +47,24 @@ async def test_a_refund_waits_for_approval_happens_once_and_stays_with_its_tenan
         return (await acme.run(session=session, resume=[asked.approve() if approved else asked.refuse()])).text
 
     assert "refused" in await refund(False)
-    assert "Refunded $120" in await refund(True)
+    assert "Refunded $95" in await refund(True)
     assert "already refunded" in await refund(True)
     assert "is refunded" in (await acme.run("look_up_order 1001")).text
     assert "Oslo" in (await globex.run("look_up_order 1001")).text
+
+
+async def test_a_large_refund_waits_for_the_line_that_its_shops_supervisor_is_given(capsys):
+    model = ScriptedClient(call("refund_order", number=1003), "I have asked.", "It is refunded.")
+    host = create_desk(model)
+    async with serve(host) as url:
+        globex = host.thread("support", "t", owner=CALLERS["globex-key"])
+        assert not (await globex.run("Refund order 1003")).approvals
+        assert [each async for each in host.approvals.list(by=SUPERVISORS["acme-supervisor-key"])] == []
+        print_how_to_decide(url, await anext(host.approvals.list(by=SUPERVISORS["globex-supervisor-key"])))
+        line = capsys.readouterr().out.splitlines()[-1]
+        await asyncio.to_thread(subprocess.run, [program("curl"), *shlex.split(line)[1:]], capture_output=True)
+        await until(lambda: len(model.requests) == 3)
+    assert "Refunded $300" in model.requests[-1].messages[-1].text
 
 
 @pytest.mark.xdist_group("llama")

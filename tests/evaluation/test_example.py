@@ -25,6 +25,6 @@ async def test_the_second_run_of_the_desk_example_makes_no_judge_call(tmp_path, 
         assert all(request.options.instructions.startswith("You review a shop's") for request in judge.requests)
         calls.append(len(judge.requests))
     assert calls == [15, 0]
-    assert report.results[0].output == "Order 1001 (rocket skates, $120) is on a truck to Phoenix."
+    assert report.results[0].output == "Order 1001 (rocket skates, $95) is on a truck to Phoenix."
     assert "Judge calls: 0. From the cache: 15." in capsys.readouterr().out
     assert "8 shared cases" in (tmp_path / "report.html").read_text()

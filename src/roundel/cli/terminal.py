@@ -22,6 +22,7 @@ def converse(
     background: Background,
     session: Session | None = None,
     explain: Callable[[RoundelError], RoundelError] = lambda error: error,
+    after_turn: Callable[[], None] = lambda: None,
 ) -> None:
     """Answer each line of input until it ends. At a keyboard, an error or Ctrl-C ends only the turn."""
     session = session or Session()
@@ -33,6 +34,7 @@ def converse(
         try:
             if line.strip():
                 _take_turn(agent, background, session, line.strip())
+                after_turn()
         except RoundelError as error:
             if not at_keyboard:
                 raise explain(error) from None
@@ -43,7 +45,13 @@ def converse(
             note("Stopped.")
 
 
-def converse_over_agui(url: str, headers: dict[str, str], background: Background, thread: str | None = None) -> None:
+def converse_over_agui(
+    url: str,
+    headers: dict[str, str],
+    background: Background,
+    thread: str | None = None,
+    after_turn: Callable[[], None] = lambda: None,
+) -> None:
     """`converse`, with the agent at an AG-UI endpoint."""
     agent = AGUIAgent(url, headers=headers)
     causes: list[RoundelError] = []
@@ -62,7 +70,7 @@ def converse_over_agui(url: str, headers: dict[str, str], background: Background
 
     failures.log.addFilter(keep_cause)
     try:
-        converse(agent, background, agent.join(thread) if thread else None, explain)
+        converse(agent, background, agent.join(thread) if thread else None, explain, after_turn)
     finally:
         failures.log.removeFilter(keep_cause)
         background.run(agent.aclose())
@@ -71,7 +79,7 @@ def converse_over_agui(url: str, headers: dict[str, str], background: Background
 def _take_turn(agent: Agent, background: Background, session: Session, line: str) -> None:
     response = background.run(_show_run(agent, session, line, ()))
     while response.approvals:
-        answers = [_decide(approval) for approval in response.approvals]
+        answers = [decide(approval) for approval in response.approvals]
         response = background.run(_show_run(agent, session, None, answers))
     if response.finish_reason == "empty":
         note("The model gave an empty reply.")
@@ -113,7 +121,7 @@ def _written(call: ToolCall) -> str:
     return f"{call.name}({', '.join(f'{name}={value!r}' for name, value in call.arguments.items())})"
 
 
-def _decide(approval: Approval) -> Answer:
+def decide(approval: Approval) -> Answer:
     """Only a yes approves. The end of input refuses, and so does other text, which becomes the reason."""
     question = f"Allow {_written(approval.call)}?" if approval.call else approval.message or "Go on?"
     if approval.schema is not None:

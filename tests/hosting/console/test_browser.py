@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from playwright.async_api import expect
 
 from roundel import Reasoning, ToolContext, as_agent, tool
-from roundel.cli.demo.desk import create_desk
+from roundel.cli.demo.desk import SUPERVISORS, create_desk
 from roundel.hosting import ApiKeys, Caller, Host, Jwt, Limits
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
@@ -32,7 +32,7 @@ async def test_the_first_ten_minutes_on_the_demo_desk(page):
     model.replies += [repeat_result, look_up, ["The first half, ", rest, "and the **second** half."]]
     async with opened(page, create_desk(model)):
         await button(page, "Where is order 1001?").click()
-        await expect(answers(page)).to_have_text(["Order 1001 (rocket skates, $120) is on a truck to Phoenix."])
+        await expect(answers(page)).to_have_text(["Order 1001 (rocket skates, $95) is on a truck to Phoenix."])
         await expect(page.locator(".threads li")).to_have_count(1)
         await expect(page.locator(".spans .name")).to_have_text(["Model", "look_up_order", "Model"])
         await expect(page.locator(".usage")).to_contain_text("Output11")
@@ -130,6 +130,22 @@ async def test_a_refusal_reaches_the_model_with_its_reason(page):
         await button(page, "Refuse").click()
         await expect(answers(page)).to_have_text([re.compile("refused.*Too late")])
         await expect(page.locator(".tool .badge")).to_have_text("Error")
+
+
+async def test_a_supervisors_decision_appears_in_the_open_page(page):
+    model = ScriptedClient(call("refund_order", number=1003), "I have asked.", "It is refunded.")
+    host = create_desk(model)
+    supervisor = SUPERVISORS["acme-supervisor-key"]
+    async with opened(page, host):
+        await button(page, "Refund order 1003").click()
+        waiting = page.get_by_text("This is waiting for a member of staff.")
+        await expect(waiting).to_be_visible()
+        await expect(page.get_by_text("The run has ended.")).to_be_attached()
+        await expect(page.locator(".approval")).to_have_count(0)
+        approval = await anext(host.approvals.list(by=supervisor))
+        await host.approvals.decide(approval.approve(), by=supervisor)
+        await expect(answers(page)).to_have_text(["I have asked.", "It is refunded."])
+        await expect(waiting).to_have_count(0)
 
 
 async def test_a_workflows_questions_get_typed_answers(page):

@@ -48,7 +48,7 @@ async def test_a_slow_answer_is_shown_whole_and_a_reload_keeps_it_and_the_shop(s
     await page.get_by_label("Shop").select_option("Acme")
     await page.wait_for_url("**/?shop=Acme&thread=*")
     await say(page, "Find order 1001")
-    await expect(chat).to_contain_text("rocket skates, $120")
+    await expect(chat).to_contain_text("rocket skates, $95")
     await expect(chat).not_to_contain_text("laser pointer")
 
 

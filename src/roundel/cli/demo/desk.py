@@ -7,6 +7,11 @@ from roundel.cli.demo.articles import ARTICLES
 from roundel.hosting import ApiKeys, Caller, Host
 
 CALLERS = {"acme-key": Caller(user="ada", tenant="acme"), "globex-key": Caller(user="grace", tenant="globex")}
+SUPERVISORS = {
+    "acme-supervisor-key": Caller(user="sue", tenant="acme", scopes=["refunds:approve"]),
+    "globex-supervisor-key": Caller(user="sam", tenant="globex", scopes=["refunds:approve"]),
+}
+REFUND_LIMIT = 100
 
 
 @dataclass
@@ -36,18 +41,26 @@ class HelpCenter:
 
 
 def open_shops() -> dict[str | None, Shop]:
-    """Stands in for your database. Both shops have an order 1001."""
-    acme = {1001: Order("rocket skates", 120, "on a truck to Phoenix"), 1002: Order("anvil", 80, "delivered")}
-    globex = {1001: Order("laser pointer", 45, "at the depot in Oslo"), 2002: Order("hammock", 60, "being packed")}
+    """Stands in for your database. Both shops have the orders 1001 and 1003."""
+    acme = {
+        1001: Order("rocket skates", 95, "on a truck to Phoenix"),
+        1002: Order("anvil", 80, "delivered"),
+        1003: Order("jet pack", 450, "delivered"),
+    }
+    globex = {
+        1001: Order("laser pointer", 45, "at the depot in Oslo"),
+        1003: Order("telescope", 300, "delivered"),
+        2002: Order("hammock", 60, "being packed"),
+    }
     return {"acme": Shop("Acme", acme), "globex": Shop("Globex", globex)}
 
 
 def create_desk(client: ChatClient, store: SessionStore | str = "sqlite://") -> Host:
-    """The desk on any model, with AG-UI at /support, the AI SDK at /chat and the console at /.
+    """The desk on any model, with AG-UI at /support, the AI SDK at /chat, staff at /admin and the console at /.
 
     By default it stores in memory.
     """
-    host, shops = Host(auth=ApiKeys(CALLERS), store=store), open_shops()
+    host, shops = Host(auth=ApiKeys(CALLERS | SUPERVISORS), store=store), open_shops()
     articles = host.knowledge("articles", per="tenant")
 
     @host.service
@@ -69,7 +82,11 @@ def create_desk(client: ChatClient, store: SessionStore | str = "sqlite://") -> 
             status = "refunded" if order.refunded else order.status
             return f"Order {number} ({order.item}, ${order.dollars}) is {status}."
 
-        @tool(approval=True)
+        def who_approves(number: int) -> str | None:
+            """A supervisor, by their scope, or else the customer."""
+            return "refunds:approve" if shop.find(number).dollars > REFUND_LIMIT else None
+
+        @tool(approver=who_approves)
         async def refund_order(number: int) -> str:
             """Give the customer their money back."""
             order = shop.find(number)
@@ -83,9 +100,9 @@ def create_desk(client: ChatClient, store: SessionStore | str = "sqlite://") -> 
 
     host.map_agui("/support", support)
     host.map_ai_sdk("/chat", support)
+    host.map_admin("/admin")
     # For the demo only: whoever can load the page gets these keys.
     keys = {shops[caller.tenant].name: key for key, caller in CALLERS.items()}
-    host.map_console(
-        "/", demo_keys=keys, suggestions=["Where is order 1001?", "Refund order 1001", "What is your return policy?"]
-    )
+    suggestions = ["Where is order 1001?", "Refund order 1001", "Refund order 1003", "What is your return policy?"]
+    host.map_console("/", demo_keys=keys, suggestions=suggestions)
     return host

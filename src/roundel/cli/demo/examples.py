@@ -1,6 +1,7 @@
 """A made-up conversation that shows the embedded model when to use the desk's tools. Larger models need none."""
 
-from roundel import ChatClient, Message, ToolCall, ToolResult
+from roundel import Approval, ChatClient, Message, ToolCall, ToolResult
+from roundel.agents.late_calls import interim_result, outcome_event
 from roundel.knowledge.citing import Source, shown
 from roundel.providers import client_for
 
@@ -22,6 +23,13 @@ def _read(question: str, title: str, text: str) -> list[Message]:
     return [asked, Message("assistant", [call]), Message("tool", [ToolResult(call.id, found)]), answered]
 
 
+def _refund_by_supervisor(number: int, result: str) -> list[Message]:
+    call = ToolCall(f"example_{_REFUND}_{number}", _REFUND, {"number": number})
+    waiting = interim_result(call, [Approval()])
+    asked = _use(f"Refund order {number}", _REFUND, number, waiting.content, "I have asked a supervisor.")
+    return [*asked, outcome_event(call, ToolResult(call.id, result), "example_outcome"), Message("assistant", result)]
+
+
 _LOOK, _REFUND = "look_up_order", "refund_order"
 _REFUSED = "The call was not run: the user refused it."
 _ASK = "Sure. What is the order number?"
@@ -41,6 +49,7 @@ EXAMPLES = [
     *_use("82 is broken, can I have a refund?", _REFUND, 82, _REFUSED, "Okay, I did not refund order 82."),
     *_talk("I want my money back", _ASK),
     *_read("What is your privacy policy?", "Privacy", "We never share your address with anyone."),
+    *_refund_by_supervisor(731, "Refunded $240 for order 731 (desk)."),
     *_talk("Hey there", "Hello! How can I help you today?"),
     *_talk("How's it going?", "Very well, thanks for asking!"),
     *_use("Where is order 6402?", _LOOK, 6402, "Order 6402 (kite, $12) is on a ship."),

@@ -6,6 +6,7 @@ import { Transcript } from "./transcript.js";
 
 const MAX_TRACES = 20;
 const RECONNECTS = 8;
+const LOOK_AGAIN_MS = 1500;
 
 export class Conversation extends EventTarget {
   transcript = new Transcript();
@@ -24,6 +25,7 @@ export class Conversation extends EventTarget {
   error = null;
   #left = new AbortController();
   #loading = false;
+  #nextLook;
 
   /** With no `id`, it is a new thread. `status` is "loading", "ready", "missing" or "failed". */
   constructor(api, agent, id) {
@@ -34,6 +36,7 @@ export class Conversation extends EventTarget {
   /** Stop listening. A live run goes on without the page. */
   leave() {
     this.#left.abort();
+    clearTimeout(this.#nextLook);
   }
 
   /** Read the thread, and rejoin its run if it has one. */
@@ -198,7 +201,24 @@ export class Conversation extends EventTarget {
     const thread = await this.api.get(threadsUrl(this.agent, this.id), { signal: this.#left.signal });
     this.transcript.replace(thread.messages);
     Object.assign(this, { state: thread.state, interrupts: thread.interrupts });
+    clearTimeout(this.#nextLook);
+    if (thread.waiting.length || thread.takenOverBy) this.#lookLater();
     return thread;
+  }
+
+  /** Staff or a job will add to the thread. It is polled, since a stream would hold one of a browser's six sockets. */
+  #lookLater() {
+    clearTimeout(this.#nextLook);
+    if (this.#left.signal.aborted) return;
+    this.#nextLook = setTimeout(async () => {
+      const isIdle = () => !this.run && !document.hidden;
+      const thread = isIdle() && (await this.api.get(threadsUrl(this.agent, this.id)).catch((error) => error));
+      const isGone = thread.status === 404;
+      const hasNews = thread.messages && thread.messages.at(-1)?.id !== this.transcript.messages.at(-1)?.id;
+      if (!isIdle() || !(hasNews || isGone)) return this.#lookLater();
+      this.notices = [];
+      this.load();
+    }, LOOK_AGAIN_MS);
   }
 
   #set(changes) {
