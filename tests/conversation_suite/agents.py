@@ -9,21 +9,22 @@ from roundel import Agent, Approval, CodeAct, Message, Response, as_agent, as_ch
 from roundel.remote import A2AAgent, AGUIAgent
 from roundel.workflows import StepRefusedError, handoff, sequential, workflow
 from tests.conversation_suite.models import (
-    LOOK_UP,
-    REFUND,
     REMOTE_TENANT,
+    SUPERVISOR,
     TOOL_FOR,
+    TOOLS,
     Boss,
     Clerk,
     Greeter,
     last_order,
     look_up,
     refund,
+    write_off,
 )
 
 
 def chat_agent(name="desk"):
-    return as_agent(Clerk(), name=name, tools=[LOOK_UP, REFUND])
+    return as_agent(Clerk(), name=name, tools=list(TOOLS.values()))
 
 
 class CustomAgent(Agent):
@@ -32,11 +33,12 @@ class CustomAgent(Agent):
     async def respond(self, request, emit):
         messages = [*request.session.messages, *request.messages]
         verb, word = last_order(messages)
-        is_refund = TOOL_FOR.get(verb) == "refund"
-        if is_refund and not request.resume:
-            return Response((), "approval", approvals=[Approval(message=f"Refund {word}?")])
-        if is_refund:
-            result = await refund(word) if request.resume[0].approved else "refused"
+        gated = {"refund": refund, "write_off": write_off}.get(TOOL_FOR.get(verb))
+        if gated and not request.resume:
+            approver = SUPERVISOR if gated is write_off else None
+            return Response((), "approval", approvals=[Approval(message=f"Refund {word}?", approver=approver)])
+        if gated:
+            result = await gated(word) if request.resume[0].approved else "refused"
             messages.append(Message("user", f"Result: {result}"))
         elif verb in TOOL_FOR:
             messages.append(Message("user", f"Result: {await look_up(word)}"))
@@ -55,7 +57,7 @@ def workflow_agent():
         if verb not in TOOL_FOR:
             return await flow.step(writer, flow.messages)
         try:
-            result = await flow.step(REFUND if TOOL_FOR[verb] == "refund" else LOOK_UP, word)
+            result = await flow.step(TOOLS[TOOL_FOR[verb]], word)
         except StepRefusedError:
             result = "refused"
         return await flow.step(writer, [*flow.messages, f"Result: {result}"])
@@ -93,7 +95,7 @@ KINDS = {
     "handoff": lambda url: in_handoff(chat_agent("clerk"), "desk"),
     "remote_agui": lambda url: AGUIAgent(f"{url}/agui", headers=_remote_headers, name="desk"),
     "remote_a2a": lambda url: A2AAgent(f"{url}/a2a", headers=_remote_headers, name="desk"),
-    "codeact": lambda url: as_agent(Clerk(), name="desk", tools=[CodeAct([LOOK_UP, REFUND])]),
+    "codeact": lambda url: as_agent(Clerk(), name="desk", tools=[CodeAct(list(TOOLS.values()))]),
 }
 POSITIONS = {
     "alone": lambda agent: agent,

@@ -9,12 +9,24 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from roundel import ChatClient, ChatOptions, ClientInfo, ReplyBuilder, Text, Usage, current_run, tool
+from roundel import (
+    ChatClient,
+    ChatOptions,
+    ClientInfo,
+    Event,
+    ReplyBuilder,
+    Text,
+    ToolContext,
+    Usage,
+    current_run,
+    tool,
+)
 from roundel.errors import ProviderError
 
 REMOTE_TENANT = "remote"
+SUPERVISOR = "debts:approve"
 UPSTREAM_ERROR = "upstream-says-no"
-_ORDER = re.compile(r"\b(say|look_up|refund|hang|fail|refund_and_fail|confide|blurt):([\w-]+)")
+_ORDER = re.compile(r"\b(say|look_up|refund|hang|fail|refund_and_fail|confide|blurt|write_off|export):([\w-]+)")
 _PREFIXES = {"confide": "PRIVATE-", "blurt": "UNSPEAKABLE-"}
 
 
@@ -35,6 +47,7 @@ class Log:
 
     calls: list[ModelCall] = field(default_factory=list)
     ran: list[str] = field(default_factory=list)
+    later_ids: list[str] = field(default_factory=list)
     is_hanging: asyncio.Event = field(default_factory=asyncio.Event)
     was_hung_up_on: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -70,9 +83,24 @@ async def refund(word: str) -> str:
     return f"refunded {word}"
 
 
+async def write_off(word: str) -> str:
+    """Write a debt off."""
+    current_log().ran.append(f"write_off {word}")
+    return f"wrote off {word}"
+
+
+async def export(word: str, ctx: ToolContext):
+    """Start an export."""
+    later = ctx.defer("The export has started.")
+    current_log().ran.append(f"export {word}")
+    current_log().later_ids.append(later.id)
+    return later
+
+
 LOOK_UP = tool(look_up)
 REFUND = tool(refund, approval=True)
-TOOL_FOR = {"look_up": "look_up", "fail": "look_up", "refund": "refund", "refund_and_fail": "refund"}
+TOOLS = {each.name: each for each in (LOOK_UP, REFUND, tool(write_off, approver=SUPERVISOR), tool(export))}
+TOOL_FOR = {name: name for name in TOOLS} | {"fail": "look_up", "refund_and_fail": "refund"}
 
 
 class Model(ChatClient):
@@ -104,6 +132,8 @@ def _result(request):
     for message in reversed(request.messages):
         if message.role == "tool":
             return message.tool_results[0].content
+        if message.event == "call_finished":
+            return Event.of(message).data.get("result", "no result")
         if message.text.startswith("Result: "):
             return message.text.removeprefix("Result: ")
         if message.role == "user" and _ORDER.search(message.text):

@@ -1,5 +1,6 @@
 """The conversations. Each is written once, and knows neither its kind of agent nor its way in."""
 
+import asyncio
 from contextlib import suppress
 
 import pytest
@@ -7,11 +8,14 @@ import pytest
 from roundel import ChatOptions, Event, Media, Message, Text, ToolSpec
 from roundel.chat.updates import Notice
 from roundel.errors import RoundelError
+from roundel.hosting import Caller
 from tests.conversation_suite.drivers import RefusedError
-from tests.conversation_suite.models import UPSTREAM_ERROR
+from tests.conversation_suite.models import SUPERVISOR, UPSTREAM_ERROR
 
 SCENARIOS = []
 FROM_CODE = []
+WITH_OTHERS = []
+"""For the agents whose calls wait in this host. A remote agent's wait in its own."""
 
 
 def scenario(*, guarded="nowhere", among=SCENARIOS):
@@ -64,6 +68,42 @@ async def approval(chat):
     assert reply.status == "finished", reply.raw
     assert chat.log.ran == ["refund 7"]
     assert not (await chat.driver.thread.read()).approvals
+
+
+@scenario(among=WITH_OTHERS)
+async def supervisor(chat):
+    host, owner = chat.driver.site.host, chat.driver.owner
+    sue = Caller("sue", owner.tenant, {SUPERVISOR})
+    asked = await chat.say("write_off:7")
+    assert not asked.approvals, asked.raw
+    [waiting] = (await chat.driver.thread.read()).waiting
+    await chat.driver.thread.run(resume=[waiting.approve()])
+    assert chat.log.ran == []
+
+    runs = await asyncio.gather(*(host.approvals.decide(waiting.approve(), by=sue) for _ in range(2)))
+    for run in runs:
+        assert (await run.response()).text.count("Well, wrote off 7") == 1
+    assert chat.log.ran == ["write_off 7"]
+    await shows_outcome_and_goes_on(chat, "Well, wrote off 7")
+
+
+@scenario(among=WITH_OTHERS)
+async def late_result(chat):
+    asked = await chat.say("export:7")
+    assert not asked.approvals, asked.raw
+    [later_id] = chat.log.later_ids
+    for result in ("orders.csv", "a second result"):
+        run = await chat.driver.site.host.runs.complete(later_id, result)
+        assert (await run.response()).text.count("Well, orders.csv") == 1
+    assert chat.log.ran == ["export 7"]
+    await shows_outcome_and_goes_on(chat, "Well, orders.csv")
+
+
+async def shows_outcome_and_goes_on(chat, outcome):
+    assert not (await chat.driver.thread.read()).waiting
+    await goes_on(chat)
+    messages = (await chat.driver.thread.read()).messages
+    assert sum(outcome in message.text for message in messages if message.role == "assistant") == 1
 
 
 @scenario(guarded="whole")

@@ -23,7 +23,7 @@ from roundel.hosting import Caller
 from tests.conversation_suite.agents import KINDS, setups
 from tests.conversation_suite.conversation import Conversation
 from tests.conversation_suite.drivers import Code
-from tests.conversation_suite.scenarios import FROM_CODE, SCENARIOS
+from tests.conversation_suite.scenarios import FROM_CODE, SCENARIOS, WITH_OTHERS, late_result
 from tests.conversation_suite.site import DRIVERS, open_site
 
 PATIENCE = 150
@@ -57,6 +57,28 @@ async def test_direct(site, scenario, driver):
 async def test_durable(durable_site, scenario, shift):
     numbered = enumerate(setups(scenario.guarded), SCENARIOS.index(scenario) + shift)
     await hold_all(durable_site, scenario, {setup: DRIVERS[number % len(DRIVERS)] for number, setup in numbered})
+
+
+@pytest.mark.xdist_group("conversations")
+@pytest.mark.parametrize("shift", range(len(DRIVERS) if os.environ.get("ROUNDEL_SUITE_FULL") else 1))
+@pytest.mark.parametrize("scenario", WITH_OTHERS)
+async def test_waiting_for_others(site, scenario, shift):
+    await hold_all(site, scenario, in_turn(scenario, shift))
+
+
+@pytest.mark.xdist_group("durable-conversations")
+@pytest.mark.parametrize("scenario", WITH_OTHERS)
+async def test_waiting_for_others_durably(durable_site, scenario):
+    await hold_all(durable_site, scenario, in_turn(scenario, 1))
+
+
+def in_turn(scenario, shift):
+    """One way in for each agent. A custom agent has no `ToolContext` to defer with."""
+    kinds = [kind for kind in KINDS if "remote" not in kind and (kind, scenario) != ("custom", late_result)]
+    chosen = [setup for setup in setups(scenario.guarded) if setup.kind in kinds]
+    return {
+        setup: DRIVERS[(number + kinds.index(setup.kind)) % len(DRIVERS)] for number, setup in enumerate(chosen, shift)
+    }
 
 
 @pytest.mark.xdist_group("conversations")
