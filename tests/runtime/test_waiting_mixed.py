@@ -5,13 +5,13 @@ import secrets
 
 import pytest
 
-from roundel import Agent, Approval, Event, Message, Response, ToolContext
+from roundel import Agent, Approval, Event, Message, Response, ToolContext, as_agent, tool
 from roundel.errors import UsageError
 from roundel.hosting import Caller
 from roundel.middleware import BudgetError, Cache, Context, ContextProviders, Guard, Redact, TokenBudget
 from roundel.sessions.store import SessionStore
 from roundel.stores import MemoryStore, SqliteStore
-from roundel.testing import call
+from roundel.testing import ScriptedClient, call
 from roundel.workflows import Flow, workflow
 from tests.hosting.endpoints.agui.desk import Desk
 from tests.runtime.test_supervisors import (  # noqa: F401
@@ -19,6 +19,7 @@ from tests.runtime.test_supervisors import (  # noqa: F401
     SCOPE,
     SUE,
     decided,
+    in_every_position,
     listed,
     quick_inbox,
     stores,
@@ -328,3 +329,52 @@ async def test_a_blocked_fact_from_a_provider_is_left_out_and_blocks_no_turn():
         assert (await host.thread("desk", "t", owner=ADA).run("Hello")).text == "Done."
     assert "lawsuit" not in repr(desk.prompt)
     assert "cat" in repr(desk.prompt)
+
+
+async def test_a_judge_and_an_approved_subagent_have_their_models_during_a_take_over():
+    judge = as_agent(ScriptedClient(otherwise='{"allowed": true}'))
+    clerk = as_agent(ScriptedClient("It is paid."), name="clerk")
+
+    @tool(approver=SCOPE)
+    async def pay() -> str:
+        return (await clerk.run("Pay")).text
+
+    desk = Desk(call("pay"), tools=[pay])
+    async with running(desk.agent.use(Guard(input=judge))) as host:
+        thread = host.thread("desk", "t", owner=ADA)
+        await thread.run("Pay me")
+        await thread.take_over(by=STAFF)
+        await thread.run("Hello, Sue")
+        await decided(host)
+        said, outcome = (await thread.read()).messages[-2:]
+    assert said.text == "Hello, Sue"
+    assert Event.of(outcome).data["result"] == "It is paid."
+    assert len(desk.model.requests) == 2
+
+
+@pytest.mark.parametrize("position", ["alone", "two-deep", "as-model"])
+async def test_deleting_a_later_response_leaves_a_call_waiting(position):
+    desk = supervised(REFUND)
+    host = host_of(in_every_position(desk)[position][0])
+    host.map_openai("/v1", "desk")
+    async with connect(host, "/v1") as client:
+        last = None
+        for text in ("Refund it", "Thanks"):
+            body = {"model": "desk", "input": text, "previous_response_id": last}
+            last = (await client.http.post(f"{client.url}/responses", json=body, headers=client.headers)).json()["id"]
+        (await client.request("DELETE", f"/responses/{last}")).raise_for_status()
+        assert (await decided(host)).text == "Done."
+    assert desk.paid == [500]
+
+
+async def test_a_blocked_change_of_state_is_undone():
+    notes = ["a cat", "a lawsuit"]
+
+    async def note(ctx: ToolContext) -> None:
+        ctx.state.setdefault("notes", []).append(notes.pop(0))
+
+    desk = Desk(call("note"), call("note"), tools=[note])
+    async with running(desk.agent.use(Guard(output=no_lawsuits))) as host:
+        thread = host.thread("desk", "t", owner=ADA)
+        assert (await thread.run("Take notes")).text == "Done."
+        assert (await thread.read()).state == {"notes": ["a cat"]}

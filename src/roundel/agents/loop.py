@@ -113,7 +113,9 @@ class Loop:
     def _needs_model(self, *, first: bool) -> bool:
         calls = self._calls
         hosted = current_run()
-        if hosted and hosted.is_taken_over and not (first and calls.model_has_news):
+        # A guard's judge and an approved tool's own agent do not answer the user, and must not be left speechless.
+        is_taken_over = hosted and hosted.is_taken_over and self._session.is_of_thread
+        if is_taken_over and not (first and calls.model_has_news):
             return False
         if calls.model_approvals:  # only the model can take the answers, and it pauses again if there are none
             return first and not (calls.open.approvals and calls.user_went_on)  # it would give up on our open calls

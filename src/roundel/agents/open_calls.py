@@ -9,7 +9,7 @@ from msgspec import Struct, json
 from roundel._util import new_id
 from roundel.content.approvals import Approval
 from roundel.content.messages import Message, ToolCall
-from roundel.sessions.approvals import Status
+from roundel.sessions.approvals import PARKED_IDS, Status
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import WORKSPACES
@@ -42,7 +42,6 @@ class _Keying(Struct):
 
 
 _BLOCKING = Slot("open-calls", dict[str, OpenCall], Lasts.TURN)
-_PARKED_IDS = Slot("parked-calls", list[str], Lasts.THREAD)  # of their results
 _PARKED = Slot("parked", OpenCall, Lasts.TURN)  # in the call's workspace, with which it is kept or dropped
 _KEYING = Slot("keying", _Keying, Lasts.THREAD)
 _TIMES_MADE = Slot("times-made", int, Lasts.TURN)
@@ -61,7 +60,7 @@ class OpenCalls:
         self._approvals = session.contents.approvals
         self.blocking = session.read(_BLOCKING) or {}
         self.parked: dict[str, OpenCall] = {}
-        if ids := session.read(_PARKED_IDS):
+        if ids := session.read(PARKED_IDS):
             calls = filter(None, (self._workspace(id).read(_PARKED) for id in ids))
             self.parked = {each.call.id: each for each in calls}
             self.store()  # without those that went with their branch
@@ -125,7 +124,7 @@ class OpenCalls:
 
     def store(self) -> None:
         self._session.write(_BLOCKING, self.blocking or None)
-        self._session.write(_PARKED_IDS, [each.result_id for each in self.parked.values()] or None)
+        self._session.write(PARKED_IDS, [each.result_id for each in self.parked.values()] or None)
 
     def _workspace(self, result_id: str) -> Session:
         return self._session.child_in(WORKSPACES[result_id], reported_in=result_id)

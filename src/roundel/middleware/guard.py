@@ -81,7 +81,7 @@ class Guard(BaseGuard):
             request = await self._allowed_input(request, checker, _admission(request))
         except Blocked as blocked:
             return answer_for(blocked, request).replace(usages=checker.usages)
-        watch = OutputWatch(self, self._output, checker)
+        watch = OutputWatch(self, self._output, checker, request.session or request.parent)
         shown: list[Message] = []
         used: list[Usage] = []
 

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec import json
+
 from roundel.chat.announcer import checked, spell_out
 from roundel.chat.exchange import Request, Response
 from roundel.chat.guards import redacted
@@ -29,6 +31,8 @@ from roundel.content.messages import Message, ToolCall
 from roundel.errors import Blocked, ToolError
 from roundel.middleware.checks import Check, Checker
 from roundel.middleware.rewriting import text_of_data, texts_in
+from roundel.sessions.session import Session
+from roundel.sessions.state import EMPTY
 from roundel.tools.results import error_result, to_result
 
 _DELTAS = (TextDelta, ReasoningDelta, CallStarted, CallDelta)
@@ -38,12 +42,14 @@ _WITHHELD = "The tool ran, but a guard withheld its result."
 class OutputWatch(Watch):
     """One `Guard` in one run. Each text is checked once. Once one is `blocked`, no model or tool is called."""
 
-    def __init__(self, guard: BaseGuard, checks: Sequence[Check], checker: Checker) -> None:
+    def __init__(self, guard: BaseGuard, checks: Sequence[Check], checker: Checker, session: Session | None) -> None:
         super().__init__(guard)
         self.blocked: Blocked | None = None
         self._checks = checks
         self._checker = checker
         self._allowed: set[str] = set()
+        self._session = session
+        self._allowed_state: bytes | None = None
 
     def unchecked(self, texts: Sequence[str]) -> list[str]:
         return [text for text in texts if text not in self._allowed]
@@ -81,7 +87,7 @@ class OutputWatch(Watch):
             return await call_next()
         self._go_on()
         try:
-            value = await call_next()
+            value = await self._with_allowed_state(call_next)
         except ToolError as error:
             if str(error) == _WITHHELD or await self._allows([f"Error: {error}"]):
                 raise
@@ -91,6 +97,30 @@ class OutputWatch(Watch):
                 return value
         self._allowed.add(error_result(call, f"Error: {_WITHHELD}").content)
         raise ToolError(_WITHHELD)
+
+    async def _with_allowed_state(self, call_next: Callable[[], Awaitable[Any]]) -> Any:
+        """Clients are shown the state, so a tool's change to it is undone if it is blocked."""
+        session = self._session
+        if session is None:
+            return await call_next()
+        if self._allowed_state is None:
+            self._allowed_state = _encoded(session.state)
+        try:
+            value = await call_next()
+        except Exception:
+            await self._check_state(session)
+            raise
+        await self._check_state(session)
+        return value
+
+    async def _check_state(self, session: Session) -> None:
+        state = _encoded(session.state)
+        if state == self._allowed_state:
+            return
+        if await self._allows(text_of_data(json.decode(state))):
+            self._allowed_state = state
+        else:
+            session.state = json.decode(self._allowed_state or EMPTY)
 
     async def _allows(self, texts: Sequence[str]) -> bool:
         try:
@@ -146,6 +176,11 @@ class Gate:
                     await self._watch.check_texts(texts)
                 _let_out(update, self._emit)
             self._waiting.popleft()
+
+
+def _encoded(state: object) -> bytes:
+    """What is not JSON is reported when it is published."""
+    return json.encode(state, enc_hook=repr)
 
 
 def _innermost(update: Update) -> Update:

@@ -11,6 +11,10 @@ from roundel.errors import UsageError
 from roundel.sessions.entries import FORMAT
 from roundel.sessions.inbox import Decision
 from roundel.sessions.rows import ALWAYS, InboxEntry, Row
+from roundel.sessions.values import Lasts, Slot
+
+PARKED_IDS = Slot("parked-calls", list[str], Lasts.THREAD)
+"""A session's parked calls, by the ids of their results."""
 
 
 class Status(StrEnum):

@@ -4,7 +4,8 @@ from collections.abc import Container
 
 from msgspec import structs
 
-from roundel.sessions.approvals import Status
+from roundel.sessions.approvals import PARKED_IDS, Status
+from roundel.sessions.contents import Contents
 from roundel.sessions.entries import START, split_blobs
 from roundel.sessions.rows import ALWAYS, Row
 from roundel.sessions.session import Session
@@ -64,7 +65,10 @@ async def copy_branch(source: Session, position: int, target: Session, tells_of:
 
 
 async def erase_from(session: Session, first_entry: int) -> None:
-    """Erase for good the entries from this number on, and all that was remembered or approved during them."""
+    """Erase for good the entries from this number on, and all that was remembered or approved during them.
+
+    A call that was parked before them goes on waiting.
+    """
     await session.load()
     history = session.history
     contents = session.contents
@@ -79,11 +83,7 @@ async def erase_from(session: Session, first_entry: int) -> None:
         for row in await shelf.store.read(shelf.key, "values", numbers=range(TEXTS, TEXTS + 1)):
             if row.after >= first_entry:
                 contents.write(Row("values", row.name, TEXTS, None))
-    contents.values.drop(lambda _, value: value.lasts is not Lasts.BRANCH)
-    for id, record in list(contents.approvals.records.items()):
-        led_to = record.led_to.get("")
-        if record.is_waiting or record.asked_at >= first or (led_to and led_to.since >= first):
-            contents.approvals.remove(id)
+    _erase_work(contents, first)
     blobs = [set(split_blobs(entry)[1]) for entry in history.entries]
     for name in set().union(*blobs[first_entry:]).difference(*blobs[:first_entry]):
         contents.write(Row("blobs", name, 0, None))
@@ -92,3 +92,21 @@ async def erase_from(session: Session, first_entry: int) -> None:
     history.truncate(first_entry)
     contents.horizon = 0
     contents.erases = True
+
+
+def _erase_work(contents: Contents, first: int) -> None:
+    """`first` is the position of the first message that goes."""
+    approvals = contents.approvals
+    earlier = [record for record in approvals.with_others() if record.is_waiting and record.asked_at < first]
+    going_on = {record.approval.id for record in earlier if record.parked_in or record.approval.kind == "person"}
+    workspaces = tuple(record.parked_in for record in earlier if record.parked_in)
+
+    def is_parked(name: str) -> bool:
+        return bool(workspaces) and (name.startswith(workspaces) or name.endswith(PARKED_IDS.name))
+
+    contents.values.drop(lambda name, value: value.lasts is not Lasts.BRANCH and not is_parked(name))
+    for id, record in list(approvals.records.items()):
+        led_to = record.led_to.get("")
+        is_erased = record.asked_at >= first or (led_to and led_to.since >= first)
+        if is_erased or (record.is_waiting and id not in going_on):
+            approvals.remove(id)
