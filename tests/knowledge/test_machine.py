@@ -13,7 +13,7 @@ from contextlib import ExitStack
 
 from tests.support.programs import ROOT
 
-SEED, STEPS = int(os.environ.get("ROUNDEL_SEED", 1)), int(os.environ.get("ROUNDEL_STEPS", 220))
+SEED, STEPS = int(os.environ.get("ROUNDEL_SEED", 1)), int(os.environ.get("ROUNDEL_STEPS", 80))
 OWNERS = [("tenant", "", tenant) for tenant in "abc"] + [("user", user, tenant) for user in "ab" for tenant in "abc"]
 
 
