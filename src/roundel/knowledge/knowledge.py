@@ -106,7 +106,7 @@ class Knowledge(Retrievable):
         return await upkeep.reembed(self._setup, self._owner, self._bill, on_progress)
 
     async def build_index(self, on_progress: Callable[[int, int], object] = lambda done, total: None) -> None:
-        """Have PostgreSQL search these documents from now on, with pgvector. It pays from about 50,000 passages."""
+        """Have PostgreSQL search these documents from now on, with pgvector. It pays from about 100,000 passages."""
         await upkeep.build_index(self._setup, self._owner, on_progress)
 
     async def list(self, *, after: str = "") -> AsyncIterator[StoredDocument]:
