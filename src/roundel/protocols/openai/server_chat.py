@@ -30,11 +30,16 @@ class _Call(Struct):
 
 
 class _Message(Struct, gc=False):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: shared.Content = None
     refusal: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str = ""
+    function_call: _Called | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
 
 
 class _StreamOptions(Struct):
@@ -42,7 +47,10 @@ class _StreamOptions(Struct):
 
 
 class ChatRequest(Struct):
-    """The parameters that we honour."""
+    """The parameters that we honour. `functions` and `function_call` are the legacy form of tools.
+
+    `reasoning` is not OpenAI's, but it is how LibreChat sends the effort to any other server.
+    """
 
     messages: Annotated[list[_Message], Meta(min_length=1)]
     model: str | None = None
@@ -61,6 +69,14 @@ class ChatRequest(Struct):
     tool_choice: str | shared.ToolEntry | None = None
     parallel_tool_calls: bool | None = None
     response_format: shared.Format | None = None
+    functions: list[shared.Function] | None = None
+    function_call: str | shared.Function | None = None
+    reasoning: _Reasoning | None = None
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether the caller expects a `function_call` in place of `tool_calls`."""
+        return bool(self.functions)
 
     def options(self) -> ChatOptions:
         return ChatOptions(
@@ -70,20 +86,29 @@ class ChatRequest(Struct):
             seed=self.seed,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
-            reasoning_effort=self.reasoning_effort,
+            reasoning_effort=self.reasoning_effort or (self.reasoning.effort if self.reasoning else None),
             stop=self.stop or (),
             response_format=shared.read_format(self.response_format, "response_format"),
-            **shared.read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
+            **self._read_tools(),
         )
 
-    def parameter(self, option: str) -> str:
-        """The name that the caller gave one of the options."""
-        return "max_completion_tokens" if option == "max_tokens" and self.max_completion_tokens else option
+    def _read_tools(self) -> Json:
+        if not self.functions:
+            if self.function_call not in (None, "auto", "none"):
+                raise shared.ParameterError("function_call", "It needs functions.")
+            return shared.read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        if self.tools:
+            raise shared.ParameterError("functions", "Send either functions or tools.")
+        tools = [shared.ToolEntry(type="function", function=each) for each in self.functions]
+        choice = self.function_call
+        if isinstance(choice, shared.Function):
+            choice = shared.ToolEntry(type="function", function=choice)
+        return shared.read_tools(tools, choice, False)  # the form has room for one call
 
     async def read_messages(self, admit: Admit) -> list[Message]:
         messages = [
             Message(m.role, m.content)
-            if type(m.content) is str and m.role in ("user", "assistant") and not m.tool_calls
+            if type(m.content) is str and m.role in ("user", "assistant") and not m.tool_calls and not m.function_call
             else await _read_message(m, index, admit)
             for index, m in enumerate(self.messages)
         ]
@@ -92,18 +117,27 @@ class ChatRequest(Struct):
 
 
 async def _read_message(given: _Message, index: int, admit: Admit) -> Message:
-    if given.content is None and given.role != "assistant":
+    if given.content is None and given.role not in ("assistant", "function"):
         raise shared.ParameterError(f"messages[{index}].content", "It is required.")
     parts = await shared.read_content(given.content or given.refusal, admit)
     if given.role == "tool":
         return shared.result_message(given.tool_call_id, parts)
+    if given.role == "function":
+        return shared.result_message(_legacy_id(index - 1), parts)
     if given.role == "user":
         return Message("user", parts)
     text = shared.text_of(parts)
     if given.role != "assistant":
         return Message("system", text)
     calls: list[Part] = [shared.read_call(c.id, c.function.name, c.function.arguments) for c in given.tool_calls or ()]
+    if given.function_call and not calls:
+        calls = [shared.read_call(_legacy_id(index), given.function_call.name, given.function_call.arguments)]
     return Message("assistant", [Text(text), *calls] if text and calls else calls or text)
+
+
+def _legacy_id(index: int) -> str:
+    """A `function_call` has no id. Its result is the next message."""
+    return f"function_call_{index}"
 
 
 def completion_head(id: str, model: str, kind: str) -> Json:
@@ -111,24 +145,27 @@ def completion_head(id: str, model: str, kind: str) -> Json:
     return {"id": f"chatcmpl-{id}", "object": kind, "created": int(time.time()), "model": model}
 
 
-def completion(response: Response[Any]) -> Json:
+def completion(response: Response[Any], *, is_legacy: bool) -> Json:
     """The rest of a whole completion."""
     calls = response.tool_calls
     message: Json = {"role": "assistant", "content": response.text or (None if calls else ""), "refusal": None}
-    if calls:
+    if calls and is_legacy:
+        message["function_call"] = _write_call(calls[0])["function"]
+    elif calls:
         message["tool_calls"] = [_write_call(call) for call in calls]
     answer = next((m for m in reversed(response.messages) if m.role == "assistant" and m.text), None)
     if answer and answer.citations and response.text:
         message["annotations"] = [chat_annotation(each) for each in answer.citations]
-    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(response, calls)}
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(response, is_legacy)}
     return {"choices": [choice], "usage": _write_usage(response)}
 
 
 class ChunkWriter(AnswerWriter):
     """Streams one completion. The caller's calls come at the end: until then, the agent may take one as its own."""
 
-    def __init__(self, head: Json, *, usage: bool) -> None:
+    def __init__(self, head: Json, *, usage: bool, is_legacy: bool) -> None:
         super().__init__()
+        self._is_legacy = is_legacy
         self._head, self._usage = head | {"usage": None} if usage else head, usage
         self._before = b'data: %b,"choices":[{"index":0,"delta":' % _encode(self._head)[:-1]
         self._length = 0  # of the text so far
@@ -147,9 +184,12 @@ class ChunkWriter(AnswerWriter):
         if self._annotations:  # all at once, since the official SDK cannot join two lists of them
             self._chunk({"annotations": self._annotations})
         calls = response.tool_calls
-        for index, call in enumerate(calls):
-            self._chunk({"tool_calls": [{"index": index, **_write_call(call)}]})
-        self._chunk({}, _finish_reason(response, calls))
+        if calls and self._is_legacy:
+            self._chunk({"function_call": _write_call(calls[0])["function"]})
+        else:
+            for index, call in enumerate(calls):
+                self._chunk({"tool_calls": [{"index": index, **_write_call(call)}]})
+        self._chunk({}, _finish_reason(response, self._is_legacy))
         if self._usage:
             self._send(b"data: %b\n\n" % _encode({**self._head, "choices": [], "usage": _write_usage(response)}))
         return self._send(b"data: [DONE]\n\n")
@@ -174,8 +214,10 @@ class ChunkWriter(AnswerWriter):
         self._send(b'%b%b,"finish_reason":%b}]}\n\n' % (self._before, _encode(delta), _encode(finish)))
 
 
-def _finish_reason(response: Response[Any], calls: Sequence[ToolCall]) -> str:
-    return "tool_calls" if calls else _FINISH.get(response.finish_reason, "stop")
+def _finish_reason(response: Response[Any], is_legacy: bool) -> str:
+    if response.tool_calls:
+        return "function_call" if is_legacy else "tool_calls"
+    return _FINISH.get(response.finish_reason, "stop")
 
 
 def _write_call(call: ToolCall) -> Json:

@@ -1,7 +1,8 @@
 """Writes a run as a Responses API object, and as the events that build it."""
 
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from msgspec import json
 
@@ -20,6 +21,24 @@ _DELTA = (
     b'event: response.output_text.delta\ndata: {"type":"response.output_text.delta","sequence_number":%d,'
     b'%b,"delta":%b,"logprobs":[]}\n\n'
 )
+_RESPONSE_KEY = slice(len("resp_"), len("resp_") + 48)
+_ITEM_ID = re.compile(r"(msg|fc|mcpr)_(?:([0-9a-f]{48})_)?(.+)")
+
+
+class ItemId(NamedTuple):
+    """An output item's id. It has the start of its `response`'s id, so that a bare reference to it can be followed."""
+
+    kind: str
+    response: str | None
+    own: str
+
+    def __str__(self) -> str:
+        return "_".join(filter(None, self))
+
+    @classmethod
+    def parse(cls, id: str) -> Self | None:
+        parts = _ITEM_ID.fullmatch(id)
+        return cls(*parts.groups()) if parts else None
 
 
 def begun(id: str, model: str, created_at: int) -> Json:
@@ -65,10 +84,10 @@ class ResponseWriter(AnswerWriter):
             return
         self._finish_text(reply)
         for call in reply.tool_calls:
-            item = {"id": f"fc_{call.id}", "type": "function_call", "status": "completed", "call_id": call.id}
-            self._whole({**item, "name": call.name, "arguments": call.arguments_json})
+            item = {"id": self._item_id("fc", call.id), "type": "function_call", "status": "completed"}
+            self._whole({**item, "call_id": call.id, "name": call.name, "arguments": call.arguments_json})
         for approval in reply.approvals:
-            self._whole(_approval_request(approval, self.response["model"]))
+            self._whole(_approval_request(self._item_id("mcpr", approval.id), approval, self.response["model"]))
         reason = _INCOMPLETE.get(reply.finish_reason)
         self.response = self.response | {
             "status": "incomplete" if reason else "completed",
@@ -98,7 +117,7 @@ class ResponseWriter(AnswerWriter):
 
     def _whole(self, item: Json) -> None:
         if item["type"] == "message":
-            self._open(item["id"].removeprefix("msg_"))
+            self._open_item(item["id"])
             self._delta(item["content"][0]["text"])
             return self._close_with(item["content"][0]["annotations"], whole=item["status"] == "completed")
         place = {"item_id": item["id"], "output_index": len(self._output)}
@@ -111,8 +130,14 @@ class ResponseWriter(AnswerWriter):
             self._add(item)
         return self._complete(item)
 
+    def _item_id(self, kind: str, own: str) -> str:
+        return str(ItemId(kind, self.response["id"][_RESPONSE_KEY], own))
+
     def _open(self, message_id: str) -> None:
-        self._place = {"item_id": f"msg_{message_id}", "output_index": len(self._output), "content_index": 0}
+        self._open_item(self._item_id("msg", message_id))
+
+    def _open_item(self, id: str) -> None:
+        self._place = {"item_id": id, "output_index": len(self._output), "content_index": 0}
         self._place_json, self._said = _encode(self._place)[1:-1], []
         self._add(self._message("in_progress", []))
         self._event("response.content_part.added", {**self._place, "part": _text_part("")})
@@ -162,11 +187,11 @@ def _text_part(text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
 
-def _approval_request(approval: Approval, model: str) -> Json:
+def _approval_request(id: str, approval: Approval, model: str) -> Json:
     """The API's only approval item is made for MCP servers, so the agent stands as the server."""
     call = approval.call
     return {
-        "id": f"mcpr_{approval.id}",
+        "id": id,
         "type": "mcp_approval_request",
         "server_label": model,
         "name": call.name if call else "confirm",

@@ -10,8 +10,8 @@ from roundel.content.approvals import Answer
 from roundel.content.messages import Message, Part, Text
 from roundel.protocols.openai import server as shared
 from roundel.protocols.openai.server import Admit, Json, ParameterError, unsupported
+from roundel.protocols.openai.server_events import ItemId
 
-_PARAMETERS = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
 _ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -28,7 +28,7 @@ _ECHOED: Json = {
 }
 
 
-class _Item(Struct, gc=False):
+class Item(Struct, gc=False):
     """An input item of any type."""
 
     type: str = "message"
@@ -43,6 +43,26 @@ class _Item(Struct, gc=False):
     approve: bool | None = None
     reason: str | None = None
 
+    @property
+    def is_reference(self) -> bool:
+        """The type of a reference may be left out."""
+        if self.type == "message":
+            return self.id is not None and self.role is None and self.content is None
+        return self.type == "item_reference"
+
+    @property
+    def is_from_model(self) -> bool:
+        """Whether it is an answer or a call, or refers to one."""
+        if self.is_reference:
+            return not (self.id or "").startswith("mcpr_")
+        return self.role == "assistant" or self.type == "function_call"
+
+
+class StoredText(Item):
+    """The text that a reference stood for. It keeps its message's id, and no client can send one."""
+
+    message_id: str = ""
+
 
 class _Text(Struct):
     format: shared.Format | None = None
@@ -55,7 +75,7 @@ class _Reasoning(Struct):
 class ResponsesRequest(Struct):
     """The parameters that we honour."""
 
-    input: str | list[_Item] | None = None
+    input: str | list[Item] | None = None
     model: str | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -73,8 +93,8 @@ class ResponsesRequest(Struct):
     parallel_tool_calls: bool | None = None
 
     @property
-    def items(self) -> list[_Item]:
-        return [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input or []
+    def items(self) -> list[Item]:
+        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input or []
 
     def options(self) -> ChatOptions:
         return ChatOptions(
@@ -87,10 +107,6 @@ class ResponsesRequest(Struct):
             **shared.read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
         )
 
-    def parameter(self, option: str) -> str:
-        """The name that the caller gave one of the options."""
-        return _PARAMETERS.get(option, option)
-
     def answers(self) -> list[Answer]:
         """The answers to approval requests. Only `"approve": true` is a yes, and the first answer counts."""
         answers: dict[str, Answer] = {}
@@ -98,7 +114,8 @@ class ResponsesRequest(Struct):
             if item.type == "mcp_approval_response":
                 if not item.approval_request_id or item.approve is None:
                     raise ParameterError(f"input[{index}]", "It needs approval_request_id and approve.")
-                id = item.approval_request_id.removeprefix("mcpr_")
+                asked = ItemId.parse(item.approval_request_id)
+                id = asked.own if asked else item.approval_request_id
                 answers.setdefault(id, Answer(id, item.approve, item.reason))
         return list(answers.values())
 
@@ -109,16 +126,19 @@ class ResponsesRequest(Struct):
         for index, item in enumerate(self.items):
             if item.id in known:
                 continue
-            if item.type == "message" and item.role in ("user", "assistant") and type(item.content) is str:
+            if type(item) is StoredText:
+                messages.append(Message("assistant", str(item.content), item.message_id))
+                calling = None
+            elif item.type == "message" and item.role in ("user", "assistant") and type(item.content) is str:
                 messages.append(Message(item.role, item.content))
                 calling = None
             elif item.type == "function_call":
                 if not item.call_id or not item.name:
                     raise ParameterError(f"input[{index}]", "A function_call needs call_id and name.")
                 if calling is None:
-                    said = messages.pop().text if messages and messages[-1].role == "assistant" else ""
-                    calling = [Text(said)] if said else []
-                    messages.append(Message("assistant", calling))
+                    said = messages.pop() if messages and messages[-1].role == "assistant" else Message("assistant", "")
+                    calling = [Text(said.text)] if said.text else []
+                    messages.append(Message("assistant", calling, said.id))
                 calling.append(shared.read_call(item.call_id, item.name, item.arguments))
             elif item.type not in ("reasoning", "mcp_approval_request", "mcp_approval_response"):
                 messages.append(await _read_item(item, f"input[{index}]", admit))
@@ -126,7 +146,7 @@ class ResponsesRequest(Struct):
         return messages
 
 
-async def _read_item(item: _Item, param: str, admit: Admit) -> Message:
+async def _read_item(item: Item, param: str, admit: Admit) -> Message:
     if item.type == "function_call_output":
         return shared.result_message(item.call_id or "", await shared.read_content(item.output, admit))
     if item.type != "message":

@@ -193,7 +193,7 @@ async def test_what_cannot_be_honoured_or_read_is_refused_by_name():
         ("logprobs", {"logprobs": True}),
         ("logit_bias", {"logit_bias": {"1": 5}}),
         ("top_k", {"top_k": 0}),
-        ("functions", {"functions": [WEATHER]}),
+        ("functions", {"functions": [WEATHER], "tools": TOOLS}),
         ("web_search_options", {"web_search_options": {}}),
         ("tools[0].type", {"tools": [{"type": "custom"}]}),
         ("tools[0]", {"tools": [{"type": "function", "function": {"name": "two words"}}]}),
@@ -216,14 +216,13 @@ async def test_what_cannot_be_honoured_or_read_is_refused_by_name():
     assert model.requests == []
 
 
-async def test_an_agent_that_is_no_chat_agent_gets_the_format_and_refuses_other_options():
+async def test_an_agent_that_is_no_chat_agent_gets_the_format_and_cannot_be_made_to_call_a_tool():
     agent = Echo()
     async with hosted(agent) as client:
         parsed = await client.chat.completions.parse(model="desk", messages=HELLO, response_format=Verdict)
-        for name, value in {"temperature": 0, "tools": TOOLS, "max_completion_tokens": 5}.items():
-            with pytest.raises(openai.BadRequestError) as raised:
-                await ask(client, **{name: value})
-            assert (raised.value.param, raised.value.code) == (name, "unsupported_parameter")
+        with pytest.raises(openai.BadRequestError) as raised:
+            await ask(client, tools=TOOLS, tool_choice="required")
+        assert (raised.value.param, raised.value.code) == ("tool_choice", "unsupported_parameter")
     assert (parsed.choices[0].message.parsed.score, agent.request.options.response_format.name) == (3, "Verdict")
 
 

@@ -272,7 +272,8 @@ async def test_no_answer_is_not_a_yes_and_a_refusal_reaches_the_model():
     async with hosted(desk.agent) as client:
         paused = await ask(client, "Refund A1")
         again = await ask(client, "Yes, approved!", paused)
-        assert (again.output, len(desk.model.requests)) == (paused.output, 1)
+        assert [(each.type, each.arguments) for each in again.output] == [("mcp_approval_request", '{"order":"A1"}')]
+        assert len(desk.model.requests) == 1
         await ask(client, [answer(again, False)[0] | {"reason": "Too late"}], again)
     assert desk.refunds == []
     assert "Too late" in str(said(desk.model.requests[1]))
@@ -351,9 +352,6 @@ async def test_an_agent_that_is_no_chat_agent_keeps_its_memory_on_every_branch()
     async with hosted(Counter()) as client:
         first = await ask(client, "Ada")
         assert [(await ask(client, "Who?", first)).output_text for _ in range(2)] == ["Ada 2", "Ada 2"]
-        with pytest.raises(openai.BadRequestError) as raised:
-            await ask(client, "Hi", max_output_tokens=5)
-        assert raised.value.param == "max_output_tokens"
 
 
 async def test_what_cannot_be_honoured_or_read_is_refused_by_name():
@@ -365,7 +363,7 @@ async def test_what_cannot_be_honoured_or_read_is_refused_by_name():
             ("include", {"include": ["message.output_text.logprobs"]}),
             ("text.verbosity", {"text": {"verbosity": "low"}}),
             ("tools[0].type", {"tools": [{"type": "web_search"}]}),
-            ("input[0].type", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
+            ("input[0].type", {"input": [{"type": "web_search_call", "id": "ws_1"}]}),
             ("input[0]", {"input": [{"type": "mcp_approval_response", "approval_request_id": "mcpr_1"}]}),
             ("input[0].approve", {"input": [{"type": "mcp_approval_response", "approve": "true"}]}),
             ("input", {"input": []}),

@@ -1,6 +1,5 @@
 """What the two APIs do alike: find the agent, hand it the options, and answer in OpenAI's shapes."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from roundel.runtime.access import Access
 from roundel.runtime.failures import Failure
 from roundel.runtime.order import Unable
 from roundel.sessions.runs import Ending
+from roundel.workflows.workflow import Pattern, Workflow
 
 _decoder = json.Decoder(dict[str, Any])
 
@@ -48,18 +48,36 @@ def model_name(access: Access) -> str:
     return "agent" if access.choice.identity.startswith("/") else access.choice.identity
 
 
-def check_options(agent: Agent, options: ChatOptions, parameter: Callable[[str], str]) -> ChatAgent | None:
-    """The agent's `ChatAgent`. Without one only `response_format` reaches it, so any other option is refused."""
-    chat = agent.get_service(ChatAgent)
-    if chat is None and (lost := [name for name in options.given() if name != "response_format"]):
-        raise unsupported(parameter(lost[0]), "It is not a chat agent, so leave this out.")
-    return chat
+def takes_options(agent: Agent) -> bool:
+    """Whether a run's options reach a model. A pattern hands them to each member, so all of those must take them."""
+    if agent.get_service(ChatAgent):
+        return True
+    if pattern := agent.get_service(Pattern):
+        return all(map(takes_options, pattern.members))
+    workflow = agent.get_service(Workflow)
+    return workflow is not None and workflow.takes_options
 
 
-def streams_text(chat: ChatAgent | None, options: ChatOptions) -> bool:
+def usable_options(agent: Agent, options: ChatOptions, notices: list[Notice]) -> ChatOptions:
+    """Chat front ends send the same options to every model, so an agent that takes none does without them.
+
+    Its caller must then send `instructions` as a message.
+    """
+    if takes_options(agent):
+        return options
+    if options.tool_choice not in (None, "auto", "none"):
+        raise unsupported("tool_choice", "It cannot call your tools.")
+    ignored = [name for name in options.given() if name not in ("response_format", "instructions")]
+    if ignored:
+        notices.append(Notice("options_ignored", f"This agent takes no options, and ignored: {', '.join(ignored)}."))
+    return ChatOptions(response_format=options.response_format)
+
+
+def streams_text(agent: Agent, options: ChatOptions) -> bool:
     """Whether text may be sent as it comes. Words before one of the agent's own calls would spoil a JSON answer."""
     if options.response_format is None:
         return True
+    chat = agent.get_service(ChatAgent)
     return chat is not None and not chat.options.tools and chat.client.get_service(Agent) is None
 
 

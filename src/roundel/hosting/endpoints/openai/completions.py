@@ -20,20 +20,22 @@ async def complete(visit: Visit) -> Response | None:
     """Everything that can refuse the request comes before the stream begins."""
     given = read_body(await common.read_object(visit, "messages"), ChatRequest)
     access = await common.choose(visit, given.model)
-    options, agent = given.options(), await access.agent()
-    chat = common.check_options(agent, options, given.parameter)
+    agent = await access.agent()
     notices: list[Notice] = []
+    options = common.usable_options(agent, given.options(), notices)
     request = Request(await given.read_messages(common.admitter(visit, access, notices)), options)
-    if chat:
+    if common.takes_options(agent):
         request = _with_instructions(request)
     id, model = new_id(), given.model or common.model_name(access)
     async with access.open_run(None, id) as run:
         await run.accept(agent, Order(request.messages, unable=common.UNABLE_TO_ANSWER), request.options)
         if given.stream:
             usage = bool(given.stream_options and given.stream_options.include_usage)
-            writer = ChunkWriter(completion_head(id, model, "chat.completion.chunk"), usage=usage)
+            writer = ChunkWriter(
+                completion_head(id, model, "chat.completion.chunk"), usage=usage, is_legacy=given.is_legacy
+            )
             writer.start(write_notices(notices))
-            stream = AnswerStream(writer, shows_steps=common.streams_text(chat, options))
+            stream = AnswerStream(writer, shows_steps=common.streams_text(agent, options))
             visit.stream(run.feed, stream.encode, run.reader_left)
             await run.finish()
             return None
@@ -43,7 +45,7 @@ async def complete(visit: Visit) -> Response | None:
     if ended.ending.status != "finished":
         return common.run_failure(ended.ending)
     head = completion_head(id, model, "chat.completion")
-    return json_response(head | completion(ended.response) | write_notices(notices))
+    return json_response(head | completion(ended.response, is_legacy=given.is_legacy) | write_notices(notices))
 
 
 def _with_instructions(request: Request) -> Request:

@@ -14,7 +14,7 @@ from msgspec import Struct, convert, json
 
 from roundel.chat.announcer import Announcer
 from roundel.protocols.openai.server import Json
-from roundel.protocols.openai.server_events import ResponseWriter
+from roundel.protocols.openai.server_events import ItemId, ResponseWriter
 from roundel.runtime.saved import saved_end
 from roundel.sessions.runs import RunRecord
 from roundel.sessions.session import Session
@@ -33,6 +33,12 @@ class Address(NamedTuple):
     @property
     def id(self) -> str:
         return f"resp_{self.thread}{self.run}{base64.urlsafe_b64encode(self.model.encode()).decode().rstrip('=')}"
+
+    @classmethod
+    def of_item(cls, item: ItemId) -> Self:
+        """The response that an item is from. Its model is not known, and only reading and deleting need that."""
+        assert item.response
+        return cls(item.response[:24], item.response[24:], "agent")
 
     @classmethod
     def parse(cls, id: str) -> Self | None:

@@ -10,6 +10,7 @@ from roundel.content.messages import Message
 from roundel.hosting.endpoints.openai import common
 from roundel.hosting.endpoints.openai.continuing import Previous, check_answers, find_start
 from roundel.hosting.endpoints.openai.records import VIA, Address, Note, digest
+from roundel.hosting.endpoints.openai.references import continue_from_approval, resolve_references
 from roundel.hosting.endpoints.openai.stream import AnswerStream
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
@@ -26,20 +27,24 @@ async def create_response(visit: Visit, *, detach: bool) -> Response | None:
     body = await common.read_object(visit, "input")
     given = read_request(body)
     access = await common.choose(visit, given.model)
-    options, answers, agent = given.options(), given.answers(), await access.agent()
-    chat = common.check_options(agent, options, given.parameter)
+    continue_from_approval(given)
+    await resolve_references(access, given)
+    answers = given.answers()
+    agent = await access.agent()
+    notices: list[Notice] = []
+    asked = given.options()
+    options = common.usable_options(agent, asked, notices)
     keep, stream = given.store is not False, bool(given.stream)
     resume = digest([given.previous_response_id, body["input"]]) if answers else None
     async with AsyncExitStack() as stack:
         start = await find_start(access, stack, given.previous_response_id, keep=keep)
         if earlier := await check_answers(start, answers, resume):
             return _answer_again(earlier, stream=stream)
-        notices: list[Notice] = []
         messages = await _read_input(given, start.previous, common.admitter(visit, access, notices))
         run = start.run
         run.is_detached = keep and (detach or visit.asks_to_detach)
         response = echoed(body) | _begin(visit, access, run, given.model) | write_notices(notices)
-        note = Note(response, stream, resume, shows_steps=stream and common.streams_text(chat, options))
+        note = Note(response, stream, resume, shows_steps=stream and common.streams_text(agent, options))
         order = Order(
             numbered(messages, resume) if resume else messages,
             answers,
@@ -48,6 +53,8 @@ async def create_response(visit: Visit, *, detach: bool) -> Response | None:
             via=VIA,
             note=note,
         )
+        if asked.instructions and not options.instructions:
+            order.background = [Message("system", asked.instructions)]
         del body, given  # a long transcript need not be held twice for as long as its stream lasts
         await run.accept(agent, order, options)
         writer = ResponseWriter(response, streams=stream)

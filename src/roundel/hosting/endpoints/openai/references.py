@@ -1,0 +1,92 @@
+"""Follows references to the caller's own stored items, which the AI SDK sends for each earlier answer."""
+
+from itertools import takewhile
+
+from roundel.content.messages import Message, ToolCall
+from roundel.hosting.endpoints.openai.records import Address, note_of
+from roundel.protocols.openai.server import ParameterError
+from roundel.protocols.openai.server_events import ItemId
+from roundel.protocols.openai.server_responses import Item, ResponsesRequest, StoredText
+from roundel.runtime.access import Access
+
+
+def continue_from_approval(given: ResponsesRequest) -> None:
+    """A transcript that ends in the answer to an approval continues the response that asked, which has the rest of it.
+
+    Answers further back have had their effect, and are left out.
+    """
+    if given.previous_response_id or not isinstance(given.input, list):
+        return
+    items = given.input
+    if not any(item.type == "mcp_approval_response" for item in items):
+        return
+    said = [index for index, item in enumerate(items) if item.is_from_model]
+    end = said[-1] + 1 if said else 0
+    answers = {
+        index: _asked_in(item) for index, item in enumerate(items[end:], end) if item.type == "mcp_approval_response"
+    }
+    if not answers:
+        given.input = [item for item in items if item.type != "mcp_approval_response"]
+    elif address := answers[max(answers)]:
+        first = min(index for index, asked_in in answers.items() if asked_in == address)
+        given.previous_response_id = address.id
+        given.input = [*_results_before(items, first), *items[first:]]
+
+
+def _asked_in(answer: Item) -> Address | None:
+    id = ItemId.parse(answer.approval_request_id or "")
+    return Address.of_item(id) if id and id.response else None
+
+
+def _results_before(items: list[Item], answer: int) -> list[Item]:
+    """The results of the caller's own calls that stand right before an answer, and so belong to the same step."""
+    before = (item for item in reversed(items[:answer]) if item.is_from_model or not item.is_reference)
+    return list(takewhile(lambda item: item.type == "function_call_output", before))[::-1]
+
+
+async def resolve_references(access: Access, given: ResponsesRequest) -> None:
+    """The last goes first: its thread has the transcript that led to it, so one read usually finds them all."""
+    if not isinstance(given.input, list) or not any(item.is_reference for item in given.input):
+        return
+    found = _Found()
+    resolved: list[Item] = []
+    for index, item in reversed(list(enumerate(given.input))):
+        if not item.is_reference:
+            resolved.append(item)
+            continue
+        id = ItemId.parse(item.id or "")
+        if id and id.kind == "mcpr":  # its answer says all that there is to say
+            continue
+        if id and id.response and not found.item(id):
+            await found.read(access, Address.of_item(id))
+        stored = found.item(id) if id else None
+        if stored is None:
+            raise ParameterError(f"input[{index}].id", "There is no such stored item.", "item_not_found")
+        resolved.append(stored)
+    given.input = resolved[::-1]
+
+
+class _Found:
+    """What the agent has said in the threads that were read."""
+
+    def __init__(self) -> None:
+        self._messages: dict[str, Message] = {}
+        self._calls: dict[str, ToolCall] = {}
+
+    async def read(self, access: Access, address: Address) -> None:
+        saved = await access.read(address.thread, address.run)
+        if saved is None or note_of(saved.session.contents.run) is None:
+            return
+        await saved.session.load()
+        history = saved.session.history
+        for message in history.visible(history.branch):
+            if message.role == "assistant":
+                self._messages[message.id] = message
+                self._calls.update((call.id, call) for call in message.tool_calls)
+
+    def item(self, id: ItemId) -> Item | None:
+        if id.kind == "msg" and (message := self._messages.get(id.own)):
+            return StoredText(id=str(id), role="assistant", content=message.text, message_id=message.id)
+        if id.kind == "fc" and (call := self._calls.get(id.own)):
+            return Item("function_call", str(id), call_id=call.id, name=call.name, arguments=call.arguments_json)
+        return None
