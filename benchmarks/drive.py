@@ -1,6 +1,7 @@
-"""Load driver for AG-UI, the AI SDK and OpenAI's two APIs. Verifies every run. Standard library only, Linux.
+"""Load driver for AG-UI, the AI SDK, MCP and OpenAI's two APIs. Verifies every run. Standard library only, Linux.
 
-The URL's path says which protocol to speak: `.../ai-sdk`, `.../chat/completions`, `.../responses`, or else AG-UI.
+The URL's path says which protocol to speak: `.../ai-sdk`, `.../mcp`, `.../chat/completions`, `.../responses`, or else
+AG-UI.
 """
 
 import argparse
@@ -178,6 +179,31 @@ class Responses:
         return "".join(e["delta"] for e in events if e["type"] == "response.output_text.delta")
 
 
+class Mcp:
+    """Each run is a new thread, and asks for progress. A call cannot bring a history."""
+
+    text_marker = b'"structuredContent"'
+    headers = f"mcp-protocol-version: 2026-07-28\r\nmcp-method: tools/call\r\nmcp-name: {MODEL}\r\n"
+
+    def __init__(self, messages: list[Json]) -> None:
+        [message] = messages
+        meta = {
+            "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+            "io.modelcontextprotocol/clientCapabilities": {},
+            "progressToken": 1,
+        }
+        params = {"name": MODEL, "arguments": {"message": message["content"]}, "_meta": meta}
+        self.body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).encode()
+
+    def request(self) -> bytes:
+        return self.body
+
+    def text(self, events: list[Json], load: Workload) -> str:
+        if not events or events[-1].get("result", {}).get("isError") is not False:
+            raise BadRun(f"ended with {events[-1:]}"[:300])
+        return events[-1]["result"]["structuredContent"]["text"]
+
+
 class Client:
     """One keep-alive connection."""
 
@@ -189,7 +215,7 @@ class Client:
             for i in range(load.prior)
         ]
         messages.append({"role": "user", "content": " ".join(f"{k}={v}" for k, v in vars(load).items())})
-        protocols = {"ai-sdk": AiSdk, "completions": ChatCompletions, "responses": Responses}
+        protocols = {"ai-sdk": AiSdk, "mcp": Mcp, "completions": ChatCompletions, "responses": Responses}
         self.protocol = protocols.get(self.url.path.rpartition("/")[2], Agui)(messages)
 
     async def connect(self) -> None:
@@ -199,7 +225,8 @@ class Client:
         """Do one verified run; return the response size."""
         data = self.protocol.request()
         head = (
-            f"POST {self.url.path or '/'} HTTP/1.1\r\nhost: {self.url.netloc}\r\naccept: text/event-stream\r\n"
+            f"POST {self.url.path or '/'} HTTP/1.1\r\nhost: {self.url.netloc}\r\n"
+            f"accept: application/json, text/event-stream\r\n{getattr(self.protocol, 'headers', '')}"
             f"authorization: Bearer bench\r\ncontent-type: application/json\r\ncontent-length: {len(data)}\r\n\r\n"
         )
         start = time.perf_counter()

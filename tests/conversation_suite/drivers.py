@@ -29,6 +29,8 @@ class Driver(ABC):
     """One client's side of one conversation."""
 
     hides_errors = True
+    stride = 1
+    """With 3, each scenario is held by every third agent, unless the suite is run in full."""
 
     def __init__(self, site, agent, owner):
         self.site = site

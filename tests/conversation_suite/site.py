@@ -14,9 +14,10 @@ from roundel.stores import MemoryStore
 from tests.conversation_suite.agents import chat_agent, setups
 from tests.conversation_suite.ai_sdk_driver import AiSdk
 from tests.conversation_suite.drivers import A2a, AgUi, Code, Responses
+from tests.conversation_suite.mcp_driver import Mcp
 from tests.support.serving import serve
 
-DRIVERS = [Code, AgUi, Responses, A2a, AiSdk]
+DRIVERS = [Code, AgUi, Responses, A2a, AiSdk, Mcp]
 
 
 @dataclass

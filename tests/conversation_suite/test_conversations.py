@@ -48,7 +48,9 @@ async def durable_site(tmp_path_factory):
 @pytest.mark.parametrize("driver", DRIVERS)
 @pytest.mark.parametrize("scenario", SCENARIOS)
 async def test_direct(site, scenario, driver):
-    await hold_all(site, scenario, dict.fromkeys(setups(scenario.guarded), driver))
+    stride = 1 if os.environ.get("ROUNDEL_SUITE_FULL") else driver.stride
+    chosen = list(setups(scenario.guarded))[SCENARIOS.index(scenario) % stride :: stride]
+    await hold_all(site, scenario, dict.fromkeys(chosen, driver))
 
 
 @pytest.mark.xdist_group("durable-conversations")

@@ -43,7 +43,7 @@ def agent():
 def test_a_host_needs_auth():
     with pytest.raises(TypeError, match="auth"):
         Host()
-    for auth in (None, SingleUser):
+    for auth in ("key", SingleUser):
         with pytest.raises(UsageError, match="needs auth"):
             Host(auth=auth)
 

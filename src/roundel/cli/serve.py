@@ -1,5 +1,8 @@
 """`roundel serve`."""
 
+import asyncio
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,7 +11,10 @@ from roundel import Agent
 from roundel.cli import server
 from roundel.cli.targets import DEFAULT_STORE, load
 from roundel.errors import UsageError
-from roundel.hosting import Host, SingleUser
+from roundel.hosting import Caller, Host, SingleUser
+from roundel.hosting.auth import nobody
+
+_LOCAL_USER = Caller(user="local")
 
 
 def serve(
@@ -18,11 +24,23 @@ def serve(
     store: Annotated[
         str | None, Option(help="Where a bare agent's threads are kept.", show_default=DEFAULT_STORE)
     ] = None,
+    mcp_stdio: Annotated[
+        bool, Option("--mcp-stdio", help="Serve a bare agent to the MCP client that runs this command.")
+    ] = False,
 ) -> None:
     """Serve a host, or a bare agent for one local user."""
+    if mcp_stdio:
+        with redirect_stdout(sys.stderr):  # the client takes all output for messages
+            agent = load(target, Agent)
+        asyncio.run(_serve_stdio(agent, store or DEFAULT_STORE))
+        return
     found = load(target, Host, Agent)
     if isinstance(found, Host) and store:
         raise UsageError(f"{target} is a Host, which has its own store. Pass store= where it is made.")
+    if isinstance(found, Host) and found.gate.auth is nobody:
+        raise UsageError(
+            f"{target} has auth=None, so it would refuse every request. Serve the app that has its router."
+        )
     if isinstance(found, Agent) and address not in (server.LOOPBACK, "localhost", "::1"):
         raise UsageError(
             "A bare agent has no authentication, so it is served on loopback only. Give it a Host with auth=."
@@ -36,8 +54,16 @@ def serve(
     server.run(host, listener, "\n".join([f"Serving {target} at {url}. Ctrl-C stops it.", *endpoints]))
 
 
+async def _serve_stdio(agent: Agent, store: str) -> None:
+    from roundel.hosting.endpoints.mcp import serve_stdio
+
+    host = _host_for(agent, store)  # so that its threads are those of `roundel serve`
+    async with host.lifespan():
+        await serve_stdio(host.gate, agent, _LOCAL_USER)
+
+
 def _host_for(agent: Agent, store: str) -> Host:
-    host = Host(auth=SingleUser(), store=store)
+    host = Host(auth=SingleUser(_LOCAL_USER), store=store)
     host.map_agui("/agent", agent)
     host.map_openai("/v1", agent)
     host.map_console("/")

@@ -28,6 +28,10 @@ def bearer_token(request: Request) -> str | None:
     return token.strip() or None if scheme.lower() == "bearer" else None
 
 
+async def nobody(request: Request) -> None:
+    """The auth of a host that has none of its own."""
+
+
 class ApiKeys:
     """Callers by key, sent as `Authorization: Bearer KEY` or `X-API-Key: KEY`."""
 

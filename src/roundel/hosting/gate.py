@@ -44,6 +44,10 @@ GIVEN_CALLER = "roundel.caller"
 """The key, in a request's ASGI scope, of a caller whom the application has found in place of `auth`."""
 
 
+def unauthenticated() -> RequestError:
+    return RequestError(401, "unauthenticated", "The request has no valid credentials.")
+
+
 @dataclass
 class Gate:
     """What a host's endpoints share."""
@@ -129,7 +133,7 @@ class Endpoint:
         gate = self._gate
         caller = request.scope[GIVEN_CALLER] if GIVEN_CALLER in request.scope else await gate.auth(request)
         if caller is None:
-            raise RequestError(401, "unauthenticated", "The request has no valid credentials.")
+            raise unauthenticated()
         if not isinstance(caller, Caller):
             raise UsageError(f"auth, or a router's caller, must give a Caller or None, not {type(caller).__name__}.")
         hold.caller = caller

@@ -1,7 +1,7 @@
 """The host: an ASGI app that joins services, agents and endpoints."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
@@ -16,10 +16,11 @@ from roundel.chat.prices import GivenPrices, Prices
 from roundel.content.caller import Caller
 from roundel.errors import UsageError
 from roundel.hosting.agents import HostedAgent, Mapping, Select, Target, check_name
-from roundel.hosting.auth import Auth
+from roundel.hosting.auth import Auth, nobody
 from roundel.hosting.context import Authorize, RequestContext
 from roundel.hosting.endpoints import agui
-from roundel.hosting.gate import Gate
+from roundel.hosting.failures import failure_response
+from roundel.hosting.gate import Gate, unauthenticated
 from roundel.hosting.health import health_routes
 from roundel.hosting.media import MediaPolicy
 from roundel.hosting.signals import on_stop_signal
@@ -27,6 +28,7 @@ from roundel.runtime.audit import AuditLog
 from roundel.runtime.decisions import Approvals, Runs
 from roundel.runtime.durable.durable import Durable
 from roundel.runtime.export import export_caller
+from roundel.runtime.failures import log, report
 from roundel.runtime.feedback import FeedbackListing
 from roundel.runtime.feeds import Feeds
 from roundel.runtime.inbox import HostedApproval, Inbox
@@ -45,6 +47,8 @@ from roundel.sessions.store import SessionStore
 from roundel.stores import store_from_url
 
 if TYPE_CHECKING:
+    from fastapi import APIRouter
+
     from roundel.knowledge import Embedder, KnowledgeBase, Memory
     from roundel.knowledge.bases import Per
     from roundel.knowledge.setup import SearchSettings, Setup
@@ -59,6 +63,7 @@ class Host:
 
     Args:
         auth: Finds the caller of a request: `ApiKeys`, `Jwt`, `SingleUser`, or any `async (request) -> Caller | None`.
+            With None, the host is served only through `router`.
         store: A store or its URL, for agents that have none of their own. The host closes only one that it made.
         redis: A Redis URL, through which any replica can serve a run's live events. Needs the `redis` extra.
         durable: Queues some agents' runs for workers, and finishes them after a crash. Needs the `dbos` extra.
@@ -78,7 +83,7 @@ class Host:
     def __init__(
         self,
         *,
-        auth: Auth,
+        auth: Auth | None,
         store: SessionStore | str = "sqlite:///roundel.db",
         redis: str | None = None,
         durable: Durable | None = None,
@@ -93,7 +98,7 @@ class Host:
         heartbeat_seconds: float = 15,
         drain_seconds: float = 20,
     ) -> None:
-        if not callable(auth) or isinstance(auth, type):
+        if auth is not None and (not callable(auth) or isinstance(auth, type)):
             raise UsageError("A host needs auth: ApiKeys({...}), Jwt(...), SingleUser() or an async function.")
         if not isinstance(store, str | SessionStore):
             raise UsageError(f'store is a SessionStore or a URL such as "sqlite:///desk.db", not {store!r}.')
@@ -116,7 +121,8 @@ class Host:
         claims = [stored_claims] if isinstance(stored_claims, str) else stored_claims
         self.runtime.stored_claims = frozenset([*claims, *(durable.claims if durable else ())])
         self.runtime.prices = Prices(prices)
-        self.gate = Gate(self.runtime, auth, authorize, MediaPolicy(media_hosts, self.store), heartbeat_seconds)
+        media = MediaPolicy(media_hosts, self.store)
+        self.gate = Gate(self.runtime, auth or nobody, authorize, media, heartbeat_seconds)
         self.threads = Threads(self.runtime)
         self.inbox = self.runtime.inbox = Inbox(self.runtime, self.gate.directory.find_stored)
         self.approvals = Approvals(self.runtime, self.inbox)
@@ -125,6 +131,8 @@ class Host:
         self.feedback = FeedbackListing(self.runtime)
         self.usage = UsageReports(self.store)
         self._embedders: list[Embedder] = []
+        self._lifespans: list[Callable[[], AbstractAsyncContextManager[None]]] = []
+        self._has_given_router = False
         self._router = Router(lifespan=self.lifespan)
         self._app: asgi.ASGIApp = self._router
         if cors_origins:
@@ -134,7 +142,11 @@ class Host:
             )
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        await self._app(scope, receive, send)
+        if self.gate.auth is nobody and scope["type"] != "lifespan":
+            log.error("A host with auth=None refuses every request. Serve it through host.router(caller=...).")
+            await failure_response(report(unauthenticated()))(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
@@ -147,6 +159,8 @@ class Host:
         async with AsyncExitStack() as stack:
             for embedder in self._embedders:
                 stack.push_async_callback(embedder.aclose)
+            for lifespan in self._lifespans:
+                await stack.enter_async_context(lifespan())
             stopping = await stack.enter_async_context(lifetime)
             await stack.enter_async_context(self.inbox.attending())
             with on_stop_signal(stopping.set):
@@ -332,6 +346,32 @@ class Host:
         )
         self.add_routes(a2a.routes(self.gate, mapping, detach=detach, public_url=public_url, card=card))
 
+    def map_mcp(
+        self,
+        path: str,
+        agent: Target | None = None,
+        *,
+        select: Select | None = None,
+        authorize: Authorize | None = None,
+        on_disconnect: OnDisconnect | None = None,
+        public_url: str | None = None,
+        resource_metadata: dict[str, Any] | None = None,
+    ) -> None:
+        """Serve an agent as an MCP tool, in the forms of `map_agui`, or with none given all. Needs the `mcp` extra.
+
+        `resource_metadata` sets fields of the OAuth resource metadata, such as `scopes_supported`.
+        `public_url` is the address that this gives, if it is not the one that requests arrive at.
+        """
+        from roundel.hosting.endpoints.mcp import McpEndpoint
+
+        if self.runtime.singletons is not None:
+            raise UsageError("Call map_mcp before the host starts.")
+        detach = _detaches(on_disconnect or self._on_disconnect)
+        mapping = self._map("MCP", path, agent, select, authorize)
+        endpoint = McpEndpoint(self.gate, mapping, detach=detach, public_url=public_url, metadata=resource_metadata)
+        self._lifespans.append(endpoint.running)
+        self.add_routes(endpoint.routes)
+
     def map_console(
         self,
         path: str = "/",
@@ -379,7 +419,19 @@ class Host:
 
     def add_routes(self, routes: Iterable[BaseRoute]) -> None:
         """Add Starlette routes as they are. The host's auth does not cover them."""
+        if self._has_given_router and self.gate.auth is nobody:
+            raise UsageError("host.router() has only the routes that were mapped before it. Call it last.")
         self._router.routes.extend(routes)
+
+    def router(self, *, caller: Any) -> "APIRouter":
+        """The routes mapped so far, for FastAPI's `include_router`. The app then starts and stops the host.
+
+        `caller` is `Depends(...)` of a function that gives a `Caller`, or None for 401. It takes the place of `auth`.
+        """
+        from roundel.hosting.router import build_router
+
+        self._has_given_router = True
+        return build_router(self._router.routes, caller, self.runtime, self.lifespan)
 
     def thread(self, agent: Target, id: str, *, owner: Caller) -> Thread:
         """A handle on one of `owner`'s threads, for your own code to run, read, rename or delete. It reads nothing."""
