@@ -12,6 +12,7 @@ from roundel.middleware import BudgetError, Cache, Context, ContextProviders, Gu
 from roundel.sessions.store import SessionStore
 from roundel.stores import MemoryStore, SqliteStore
 from roundel.testing import ScriptedClient, call
+from roundel.tools.mcp import McpServer
 from roundel.workflows import Flow, workflow
 from tests.hosting.endpoints.agui.desk import Desk
 from tests.runtime.test_supervisors import (  # noqa: F401
@@ -28,6 +29,8 @@ from tests.runtime.test_supervisors import (  # noqa: F401
 from tests.runtime.test_threads import ADA, Verdict, host_of, running
 from tests.support.agui import connect, user
 from tests.support.serving import until
+from tests.tools import mcp_shop
+from tests.tools.mcp_site import Site
 
 STAFF = Caller("sue", "acme", {SCOPE, "roundel:threads:write"})
 CARD = "4111 1111 1111 1111"
@@ -378,3 +381,46 @@ async def test_a_blocked_change_of_state_is_undone():
         thread = host.thread("desk", "t", owner=ADA)
         assert (await thread.run("Take notes")).text == "Done."
         assert (await thread.read()).state == {"notes": ["a cat"]}
+
+
+async def test_a_replay_of_an_outcomes_run_has_the_same_messages():
+    async with running(supervised(REFUND).agent) as host:
+        await host.thread("desk", "t", owner=ADA).run("Refund it")
+        [approval] = await listed(host)
+        live = await decided(host)
+        replayed = await (await host.approvals.decide(approval.approve(), by=SUE)).response()
+    assert live.messages[0].event == "call_finished"
+    assert replayed.messages == live.messages
+
+
+async def test_an_outcome_comes_along_once_when_the_user_switches_branches():
+    jobs = []
+    desk = Desk(call("export"), tools=[exporting(jobs)])
+    host = host_of(desk.agent)
+    async with connect(host) as client:
+        await client.run(user("u1", "Export"))
+        for _ in range(2):
+            await client.run(user("u2", "Hello"))
+        await (await host.runs.complete(jobs[0], "orders.csv")).response()
+        for _ in range(3):
+            branches = (await client.request("GET", "/threads/t/branches")).json()["branches"]
+            [other] = [branch for branch in branches if not branch["current"]]
+            (await client.request("POST", f"/threads/t/branches/{other['id']}")).raise_for_status()
+        await client.run(user("u3", "Is it ready?"))
+    assert sum("orders.csv" in line for line in desk.prompt) == 1
+    assert desk.prompt.count("Done.") == 2
+
+
+async def test_a_supervisor_decides_the_calls_of_an_mcp_server():
+    events = []
+    async with Site(mcp_shop.build(events), events).running() as site, McpServer.http(site.url, approver=SCOPE) as shop:
+        desk = Desk(call("add", a=1, b=2), tools=[shop])
+        async with running(desk.agent) as host:
+            thread = host.thread("desk", "t", owner=ADA)
+            assert not (await thread.run("Add")).approvals
+            [approval] = await listed(host)
+            await thread.run(resume=[approval.approve()])
+            assert "add" not in events
+            await decided(host)
+    assert events.count("add") == 1
+    assert "3" in last_event(desk).data["result"]

@@ -46,6 +46,11 @@ def outcome_event(call: ToolCall, result: ToolResult, id: str) -> Message:
     return structs.replace(message, id=id, content=content)
 
 
+def is_output(message: Message) -> bool:
+    """Whether a run made this message, and was not given it. An outcome has the user's role, as every event does."""
+    return message.role != "user" or message.event == FINISHED
+
+
 def outcomes_left_behind(session: Session, left_head: int) -> list[Message]:
     """The outcomes that came on the branch that was just left, unless their calls were left with them."""
     history = session.history

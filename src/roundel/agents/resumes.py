@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from roundel.agents.late_calls import is_output
 from roundel.agents.open_calls import callers_calls
 from roundel.chat.exchange import Request, Response
 from roundel.content.approvals import Answer
@@ -73,4 +74,4 @@ def led_to(session: Session, approval_ids: Iterable[str]) -> list[Message]:
         if stretch := stretch_of(session, id):
             positions.update(range(stretch.since, history.size if stretch.until is None else stretch.until))
     messages = map(history.at, sorted(positions.intersection(history.on_branch.values())))
-    return [message for message in history.visible(messages) if message.role != "user"]
+    return list(filter(is_output, history.visible(messages)))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from roundel.agents.late_calls import is_output
 from roundel.chat.exchange import Response
 from roundel.content.messages import Message
 from roundel.runtime.handover import active_run
@@ -52,7 +53,7 @@ async def saved_output(session: Session, record: RunRecord) -> list[Message]:
         places = session.history.positions()
         positions = sorted([*positions, *(places[id] for id in record.repeats if id in places)])
     output = map(session.history.at, positions)
-    return [message for message in session.history.visible(output) if message.role != "user"]
+    return list(filter(is_output, session.history.visible(output)))
 
 
 async def saved_end(session: Session, record: RunRecord) -> Ended:

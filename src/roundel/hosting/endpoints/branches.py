@@ -3,6 +3,7 @@
 from starlette.responses import Response
 
 from roundel._util import new_id
+from roundel.agents.late_calls import outcomes_left_behind
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.threads import choose_to_show, path_ids, thread_not_found
 from roundel.hosting.failures import json_response
@@ -65,6 +66,8 @@ async def switch_branch(visit: Visit) -> Response:
         end = ends.get(visit.request.path_params["roundel_branch"])
         if end is None:
             raise RequestError(404, "branch_not_found", "There is no such branch.")
+        left_head = session.history.head
         await change_branch(session, end)
+        session.add(outcomes_left_behind(session, left_head))
         await run.save_changes()
     return Response(status_code=204)
