@@ -12,13 +12,14 @@ import httpx
 import pytest
 from fastapi import FastAPI
 
-from roundel import Media, SessionKey, as_agent, tool
+from roundel import Media, SessionKey, ToolContext, as_agent, tool
 from roundel.errors import ProviderError
 from roundel.hosting import Limits
 from roundel.middleware import Window
 from roundel.stores import Changes, Lease, MemoryStore, rows_from_records
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import workflow
+from tests.hosting.endpoints.agui.desk import read_until
 from tests.support.agui import CALLERS, Client, Run, approve, connect, events_of, hosted, new_host, user
 from tests.support.serving import until
 
@@ -244,6 +245,35 @@ async def test_an_approved_calls_large_result_and_attachment_have_references():
             [result] = (await ada.run(resume=resume)).of("TOOL_CALL_RESULT")
             assert (await fetch(ada, result["metadata"]["shortened"]["url"])).text == REPORT
             assert (await fetch(ada, result["content"][1])).content == PHOTO
+
+
+async def test_a_large_result_that_comes_later_is_shortened_in_its_event_and_the_model_gets_all():
+    jobs = []
+    is_seen = asyncio.Event()
+
+    async def export_later(ctx: ToolContext):
+        jobs.append(ctx.defer("The export has started."))
+        return jobs[0]
+
+    async def when_seen(request):
+        await is_seen.wait()
+        return "Done"
+
+    model = ScriptedClient(call("export_later"), "Soon", when_seen)
+    host = new_host(limits=SHORT_RESULTS)
+    host.map_agui("/agui", as_agent(model, name="desk", tools=[export_later]))
+    async with connect(host) as ada:
+        await ada.run(user("1"))
+        async with ada.http.stream("GET", f"{ada.url}/threads/t/events", headers=ada.headers) as watching:
+            run = await host.runs.complete(jobs[0].id, REPORT)
+            *_, streamed = await read_until(events_of(watching), "ACTIVITY_SNAPSHOT")
+        is_seen.set()
+        await run.response()
+        [read] = [message for message in (await ada.thread())["messages"] if message["role"] == "activity"]
+    assert streamed["content"] == read["content"]
+    assert "Shortened: the result has" in json.dumps(read["content"])
+    assert len(str(read["content"])) < 20_000
+    assert "Zeile 4999" in model.requests[-1].messages[-1].text
 
 
 async def test_a_subagents_large_result_is_shortened_with_no_reference():

@@ -10,18 +10,19 @@ from typing import Annotated, NamedTuple, Self
 
 from msgspec import Meta, json, structs
 
+from roundel.agents.late_calls import FINISHED
 from roundel.chat.updates import MessageDone, SubagentUpdate, Update
-from roundel.content.messages import Media, Message, Part, Text, ToolResult
+from roundel.content.messages import Event, Media, Message, Part, Text, ToolResult
 from roundel.errors import RequestError
 from roundel.protocols.attachments import SHORTENED
 from roundel.runtime.access import Access
-from roundel.runtime.updates import Transcript
+from roundel.runtime.updates import InputStored, Transcript
 from roundel.sessions.entries import LARGE, blob_name
 
 _BLOB = re.compile(r"blob:[0-9a-f]{64}")
 _IN_URL = re.compile(r"/files/rf_([\w-]+)$", re.ASCII)
 _SHOWN = 16_000
-_MAY_BE_LARGE = frozenset({MessageDone, SubagentUpdate, Transcript})
+_MAY_BE_LARGE = frozenset({InputStored, MessageDone, SubagentUpdate, Transcript})
 
 
 class Reference(NamedTuple):
@@ -85,6 +86,10 @@ class References:
     def _update(self, update: Update) -> Update:
         if type(update) is MessageDone and update.message.role == "tool":
             return MessageDone(self._message(update.message, inline=self._longest))
+        if type(update) is MessageDone and update.message.event:
+            return MessageDone(self._outcome(update.message))
+        if type(update) is InputStored:
+            return InputStored([self._outcome(message) for message in update.messages])
         if type(update) is SubagentUpdate:  # the thread does not keep a subagent's results
             return structs.replace(update, update=References(self._longest)._update(update.update))
         if type(update) is Transcript:
@@ -93,6 +98,8 @@ class References:
 
     def _message(self, message: Message, inline: int | None) -> Message:
         """`inline` is the length of the longest data that stays as it is."""
+        if message.event:
+            message = self._outcome(message)
         if type(message.content) is str:
             return message
         parts: list[Part] = []
@@ -111,6 +118,22 @@ class References:
             parts.append(part)
         return structs.replace(message, content=parts, metadata=metadata)
 
+    def _outcome(self, message: Message) -> Message:
+        """A late result is part of an event's text. That has no blob, so there is no reference to the rest."""
+        event = Event.of(message) if message.event == FINISHED and len(message.text) > self._longest else None
+        if event is None or not isinstance(event.data, dict):
+            return message
+        data = dict(event.data)
+        for name in ("result", "error"):
+            text = data.get(name)
+            if isinstance(text, str) and len(text) > self._longest:
+                data[name] = f"{text[:_SHOWN]}\n[{self._note(text)}]"
+        media = [part for part in message.parts if type(part) is Media]
+        return structs.replace(message, content=[Text(Event(FINISHED, data).message().text), *media])
+
+    def _note(self, text: str) -> str:
+        return f"Shortened: the result has {len(text):,} characters, and result_length is {self._longest:,}."
+
     def _attachment(self, media: Media, message: Message, inline: int | None) -> Media | None:
         """None for one that is too large, and has no reference."""
         data = media.data or ""
@@ -125,7 +148,7 @@ class References:
     def _shortened(self, result: ToolResult, message: Message) -> tuple[ToolResult, dict[str, object]]:
         text = result.content
         about: dict[str, object] = {"length": len(text)}
-        note = f"Shortened: the result has {len(text):,} characters, and result_length is {self._longest:,}."
+        note = self._note(text)
         if self._thread is not None:
             about["url"] = self.url(blob_name(text.encode(), message), None)
             note += f" All of it is at {about['url']}"
