@@ -245,7 +245,8 @@ async def test_while_the_queues_database_is_down_a_run_is_refused_and_afterwards
             assert (await client.run(user("1", "back"))).text == "back 3"
 
 
-async def test_a_hung_database_gives_503_and_is_noticed_and_so_is_its_return(url, monkeypatch):
+@pytest.mark.parametrize("mode", ["ACCESS EXCLUSIVE", "EXCLUSIVE"])  # the second lets reads through
+async def test_a_hung_database_gives_503_and_is_noticed_and_so_is_its_return(url, monkeypatch, mode):
     durable = Durable(url, agents=["job"])
     host = new_host(durable=durable)
     host.agent("job")(Job().build)
@@ -255,7 +256,7 @@ async def test_a_hung_database_gives_503_and_is_noticed_and_so_is_its_return(url
     async with connect(host) as client:
         other = await asyncpg.connect(url)
         async with other.transaction():
-            await other.execute("LOCK TABLE roundel_dbos.workflow_status")
+            await other.execute(f"LOCK TABLE roundel_dbos.workflow_status IN {mode} MODE")
             await until(lambda: not durable.is_available)
             refused = await asyncio.gather(*(client.post(user("1"), thread=f"t{n}") for n in range(20)))
             plain = await Client(client.http, client.url.replace("agui", "plain")).run(user("1", "x" * 2**20))

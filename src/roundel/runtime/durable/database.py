@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from enum import Enum, auto
+from functools import partial
 from typing import TypeVar
 
 from roundel._util import thread_pool
@@ -34,7 +35,7 @@ class _Health(Enum):
 
 
 class Database:
-    """Callers take turns, and what became of the last call says whether the database can be used."""
+    """Callers take turns. After a failure, only a write shows that it is back: a locked one may still be read."""
 
     def __init__(self) -> None:
         self._shares = Shares(_SHARED, PATIENCE, f"No call to DBOS's database ended in {PATIENCE:g} s.")
@@ -44,7 +45,7 @@ class Database:
     def is_available(self) -> bool:
         return self._health is _Health.ANSWERING
 
-    async def call(self, work: Callable[[], T], caller: Caller | None = None) -> T:
+    async def call(self, work: Callable[[], T], caller: Caller | None = None, *, writes: bool = False) -> T:
         """Raises `StoreError` if it fails, or after `PATIENCE` seconds. It may then still take effect.
 
         While the database is silent, a caller is refused at once. The host's own calls go on, and notice its return.
@@ -57,7 +58,7 @@ class Database:
             self._health = _Health.SILENT
             raise StoreError(str(error)) from None
         future = _threads.submit(work)
-        future.add_done_callback(self._note_outcome)
+        future.add_done_callback(partial(self._note_outcome, writes))
         future.add_done_callback(lambda _: permit.release())
         try:
             async with asyncio.timeout(PATIENCE):
@@ -69,9 +70,13 @@ class Database:
         except ERRORS as error:
             raise unusable(error) from error
 
-    def _note_outcome(self, future: Future[T]) -> None:
-        if not future.cancelled():
-            self._health = _Health.FAILING if future.exception() else _Health.ANSWERING
+    def _note_outcome(self, writes: bool, future: Future[T]) -> None:
+        if future.cancelled():
+            return
+        if future.exception():
+            self._health = _Health.FAILING
+        elif writes:
+            self._health = _Health.ANSWERING
 
 
 def with_time_outs(url: str) -> str:

@@ -59,7 +59,7 @@ class Durable:
 
     @property
     def is_available(self) -> bool:
-        """Whether DBOS's database answered the last call to it. The host makes one every few seconds."""
+        """Whether DBOS's database can be written to. The host tries that every few seconds."""
         return self._jobs.is_available
 
     def check(self, services: Services) -> None:
@@ -120,6 +120,7 @@ class Durable:
 
     async def _sweep(self, store: SessionStore, me: str) -> None:
         """DBOS recovers a worker's jobs when it is told that the worker is dead. One whose mark has expired is."""
+        await self._jobs.try_writing()
         others = await self._jobs.busy_executors() - {me}
         for executor in others.difference(await store.find_marks(_WORKER, "") if others else ()):
             log.warning("Worker %s is gone. Its runs go back in the queue.", executor)

@@ -159,6 +159,10 @@ class Jobs:
         filters = {"user": _owner(job), "status": _UNFINISHED, "queue_name": [_RUNS_BY_TENANT, _RUNS]}
         return bool(await self._list(job.caller, **filters, offset=count - 1, limit=1))
 
+    async def try_writing(self) -> None:
+        """Delete a job that does not exist, which needs the same locks and rights as queuing one."""
+        await self._database.call(partial(self._client.delete_workflows, [new_id()]), writes=True)
+
     async def busy_executors(self) -> set[str]:
         return {each.executor_id for each in await self._list(status="PENDING")}
 
@@ -177,7 +181,9 @@ class Jobs:
         options = _options(queue, _id(queue, job), job)
         if goes_last:
             options["priority"] = 1  # behind those that have none
-        await self._database.call(partial(self._client.enqueue, options, queue, to_builtins(job)), job.caller)
+        await self._database.call(
+            partial(self._client.enqueue, options, queue, to_builtins(job)), job.caller, writes=True
+        )
         if self._concurrency or queue == _CANCELS:
             DBOS.wake_queue(options["queue_name"])
 
