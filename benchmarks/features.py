@@ -25,7 +25,7 @@ from features_local import LOCAL
 
 Action = Callable[[], Awaitable[None]]
 Prepare = Callable[[int, AsyncExitStack], Awaitable[Action | None]]
-BULK = ("attachment", "tool result", "fetch", "state", "turn", "gated calls")
+BULK = ("attachment", "tool result", "upload", "fetch", "state", "turn", "gated calls")
 BULK_GROWTH = 12
 
 

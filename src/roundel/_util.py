@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import inspect
 import os
 import random
@@ -19,6 +20,7 @@ Class: TypeAlias = type[T] | type[Never]
 """A class that may be abstract. For a plain `type[T]`, mypy takes only concrete ones."""
 
 _CREDENTIAL_HEADER = re.compile(r"authorization|.*(api-?key|-token)", re.IGNORECASE)
+_MANY_OBJECTS = 64 << 10  # bytes of JSON
 _random = random.Random()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_random.seed)
@@ -63,6 +65,17 @@ def clock_stopped(deadline: asyncio.Timeout | None) -> Iterator[None]:
     finally:
         with suppress(RuntimeError):  # the timed block has ended, and left this task behind
             deadline.reschedule(clock() + left)
+
+
+def parsed(decode: Callable[[bytes], T], data: bytes) -> T:
+    """Decode JSON that may be large. It makes no garbage, yet its objects would set off collection after collection."""
+    if len(data) < _MANY_OBJECTS or not gc.isenabled():
+        return decode(data)
+    gc.disable()
+    try:
+        return decode(data)
+    finally:
+        gc.enable()
 
 
 async def resolved(value: T | Awaitable[T]) -> T:

@@ -10,7 +10,7 @@ from roundel._util import new_id, uninterrupted
 from roundel.agents import late_calls, ledger
 from roundel.agents.late_calls import LateResult
 from roundel.agents.open_calls import KeyedCall, OpenCall, OpenCalls, call_digest
-from roundel.chat.ambient import current_run
+from roundel.chat.ambient import current_run, keep_pace
 from roundel.chat.exchange import Request
 from roundel.chat.guards import arguments_for_tool
 from roundel.chat.options import ToolSpec
@@ -29,8 +29,6 @@ from roundel.tools.tool import Arguments, Tool
 
 Work = Callable[[], Coroutine[Any, Any, object]]
 
-_AT_ONCE = 16
-_BATCH_SECONDS = 0.02
 _MODEL_WAITS_FOR = Slot("model-waits-for", list[str], Lasts.TURN)
 
 
@@ -199,7 +197,7 @@ class Calls:
                     except Exception as error:  # nobody can be asked, least of all the user
                         self._finish(keyed, from_exception(call, error, consequential=False))
                 else:
-                    ready.append(partial(self._run, tool, arguments, keyed))
+                    ready.append(partial(self._run_new, tool, arguments, keyed))
         if gated:
             self._ask(gated)
         if self.open.blocking:
@@ -242,20 +240,27 @@ class Calls:
         if not ready:
             return
         # Even one call gets a task: a tool that swallows its cancellation must not swallow the run's.
-        tasks = [asyncio.create_task(self._then_save(work, place // _AT_ONCE)) for place, work in enumerate(ready)]
+        tasks = [asyncio.create_task(self._then_save(work)) for work in ready]
         # Cancelling this cancels every task, and still waits for them all.
         for outcome in await asyncio.gather(*tasks, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
         await self._session.save(sync=False)
 
-    async def _then_save(self, work: Work, batch: int) -> None:
-        if batch:  # hundreds of calls that began together would hold up every other run
-            await asyncio.sleep(batch * _BATCH_SECONDS)
+    async def _then_save(self, work: Work) -> None:
         await work()
         self._session.save_soon()
 
+    async def _run_new(self, tool: Tool, arguments: Arguments, keyed: KeyedCall) -> None:
+        try:
+            await keep_pace()
+        except asyncio.CancelledError:
+            self._finish(keyed, never_began(keyed.call))
+            raise
+        await self._run(tool, arguments, keyed)
+
     async def _run_approved(self, tool: Tool, arguments: Arguments, open: OpenCall, answer: Answer) -> None:
+        await keep_pace()  # before the claim, so that a call which is cancelled here still waits for its answer
         ctx = self._context(open)
         work = self._claim_and_run(tool, arguments, open, answer, ctx)
         if tool.resumable:  # it guards its own approved calls, and the rest of its work should stop when asked

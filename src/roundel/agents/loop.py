@@ -13,7 +13,7 @@ from roundel.agents.fitting import check_cut, since_cut
 from roundel.agents.open_calls import with_keys
 from roundel.agents.repairs import Repairs
 from roundel.agents.turn import UNDELIVERED, for_model
-from roundel.chat.ambient import current_run
+from roundel.chat.ambient import current_run, keep_pace
 from roundel.chat.announcer import Announcer
 from roundel.chat.client import AGENT_PROVIDER, REMOTE_PROVIDER, ChatClient, call_model, for_this_run
 from roundel.chat.exchange import Request, Response
@@ -106,6 +106,7 @@ class Loop:
                 break
             message = next(each for each in reversed(session.history.branch) if each.role == "assistant")
             await calls.start(with_keys(session, message, new))
+            await keep_pace()  # calls that waited for the same thing end together
             if await refresh(self._tools, self._given.tools):
                 self._offer_tools()
         return reply

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct, structs
 
 from roundel._util import Class
+from roundel.chat.pace import Pace
 from roundel.chat.prices import Prices
 from roundel.chat.responder import Handler
 from roundel.chat.shares import Capacity, Permit, Shares
@@ -59,6 +60,7 @@ class HostMemory:
     """What outlasts a host's requests. `kept` is for middleware that is built anew for each, `since` it began."""
 
     capacity: Capacity = field(default_factory=Capacity)
+    pace: Pace = field(default_factory=Pace)
     since: float = field(default_factory=time.perf_counter)
     kept: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -161,6 +163,13 @@ def current_capacity() -> Capacity:
 def _capacity_of_process(pid: int) -> Capacity:
     """By process id, since a forked child has none of the threads that hold its parent's permits."""
     return Capacity()
+
+
+async def keep_pace() -> None:
+    """Before a stretch of work that a tenant can bring about a thousand times at once: wait for the caller's turn."""
+    run = current_run()
+    if run and run.host_memory:
+        await run.host_memory.pace.wait_for_turn(run.caller)
 
 
 async def take_permit(shares: Shares) -> Permit:

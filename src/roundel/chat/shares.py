@@ -19,7 +19,7 @@ from roundel.content.caller import Caller
 from roundel.errors import BusyError
 
 SYNC_CALLS = 128
-SANDBOXES = 64
+SANDBOXES = 16  # with one tenant's part of the reserve, 20 of 64 MiB each, which fit a worker of 2 GB
 QUEUE_SECONDS = 120.0
 
 TenantKey: TypeAlias = tuple[str | None, str | None]

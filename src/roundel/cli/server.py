@@ -14,6 +14,7 @@ from roundel.errors import UsageError
 from roundel.hosting import Host
 
 LOOPBACK = "127.0.0.1"
+_COLLECTIONS_PER_FULL_ONE = 100  # Python's is 10. Runs leave next to no garbage that only a full one finds.
 
 
 def listen(port: int, address: str = LOOPBACK) -> socket.socket:
@@ -58,7 +59,9 @@ def run(host: Host, listener: socket.socket, banner: str) -> None:
     """Serve until a signal says to stop. The banner is printed once requests are answered."""
 
     def on_ready() -> None:
-        gc.freeze()  # or each full collection would pause every stream while it walks all that was imported
+        # A full collection pauses every stream while it walks all that was imported, and all that open runs hold.
+        gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
         print(banner, flush=True)
 
     _Server(host, on_ready).run([listener])

@@ -7,7 +7,7 @@ from msgspec import DecodeError, Raw, json
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
-from roundel._util import on_thread, thread_pool
+from roundel._util import on_thread, parsed, thread_pool
 from roundel.errors import RequestError
 from roundel.protocols.json_limits import check_shape
 from roundel.runtime.in_flight import Hold
@@ -29,11 +29,11 @@ async def read_json(request: Request, decoder: "json.Decoder[T]", limits: Limits
     try:
         if len(body) < _PARSE_IN_THREAD:
             hold.take(_VALUE_BYTES * check_shape(body, nesting=limits.nesting, values=limits.json_values))
-            return decoder.decode(body)
+            return parsed(decoder.decode, body)
         # A tenant's bodies take turns, so that another tenant's never waits behind all of them.
         async with hold.turn():
             hold.take(_VALUE_BYTES * await on_thread(bulk_work, _check_large, body, limits))
-            return await on_thread(bulk_work, decoder.decode, body)
+            return await on_thread(bulk_work, parsed, decoder.decode, body)
     except (DecodeError, UnicodeDecodeError) as error:
         text = str(error)
         raise invalid(

@@ -102,10 +102,13 @@ class Access:
         # A worker can build only a registered agent.
         run = Run(runtime, hosted, self.scope, place, self.choice, None if self.choice.instance else self._queue)
         try:
-            await runtime.starts.wait_for_turn(self.caller)
+            if self.hold is None:  # a request has had its turn
+                await runtime.wait_for_turn(self.caller)
             if thread is not None:
                 shelf = await self.shelf(thread)
-                hosted.session = await self._open(await place.take_lease(shelf.store), shelf, job)
+                stored = await place.take_lease(shelf.store)
+                await runtime.wait_for_turn(self.caller)  # a store gives many leases in one commit
+                hosted.session = await self._open(stored, shelf, job)
                 shelf.hold = None  # a refusal of a later read could lose the turn
             yield run
         finally:

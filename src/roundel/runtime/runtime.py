@@ -19,7 +19,6 @@ from roundel.runtime.leases import OpenRuns
 from roundel.runtime.limits import Limits
 from roundel.runtime.lines import Lines
 from roundel.runtime.services import Key, Scope, Services
-from roundel.runtime.starts import Starts
 from roundel.sessions.inbox import InboxRow
 from roundel.sessions.store import SessionStore
 
@@ -59,7 +58,6 @@ class Runtime:
         self.lines = Lines()
         self.inbox: InboxKeeper | None = None
         self.stored_claims: frozenset[str] = frozenset()
-        self.starts = Starts()
         self.queued_followers = 0
         self.prices = Prices()
         self.singletons: Scope | None = None
@@ -83,6 +81,11 @@ class Runtime:
             yield scope
         finally:
             await scope.aclose()
+
+    async def wait_for_turn(self, caller: Caller) -> None:
+        """Before a request or a run begins, so that a tenant's burst of them does not hold up the others."""
+        if self.memory:
+            await self.memory.pace.wait_for_turn(caller)
 
     async def isolation_key(self, scope: Scope, caller: Caller) -> str:
         if ISOLATION_KEY in self.services.registrations:

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import json
 
+from roundel._util import parsed
 from roundel.errors import SessionDeletedError, UsageError
 from roundel.sessions.approvals import Approvals
 from roundel.sessions.entries import START, encode_entry, join_blobs, result_texts, split_blobs
@@ -165,7 +166,7 @@ class Contents:
     @property
     def state(self) -> Any:
         if self._state is _UNREAD:
-            self._state = json.decode(self.values.get(STATE) or EMPTY)
+            self._state = parsed(json.decode, self.values.get(STATE) or EMPTY)
         return self._state
 
     @state.setter

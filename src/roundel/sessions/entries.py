@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Raw, Struct, ValidationError, json, structs
 
+from roundel._util import parsed
 from roundel.content.messages import Media, Message, Part, ToolResult, is_all_text
 from roundel.errors import UsageError
 
@@ -52,7 +53,7 @@ _decode_part = json.Decoder(Part).decode
 def decode_entries(bodies: list[bytes]) -> tuple[list[Entry], dict[int, bytes]]:
     """The entries, and by index the bodies of those with a part that only a later release knows, which is skipped."""
     try:
-        return _decode_entries(b"[%b]" % b",".join(bodies)), {}
+        return parsed(_decode_entries, b"[%b]" % b",".join(bodies)), {}
     except ValidationError:
         entries = []
         richer = {}

@@ -25,7 +25,8 @@ T = TypeVar("T")
 _STRONGEST_FIRST: tuple[Mode, ...] = ("erase", "sync", "write", "read")
 _RETRY_SECONDS = 0.5
 _LARGE_WRITE = 4 << 20
-_PAUSE_SECONDS = 0.03
+_SHORTEST_PAUSE = 0.03
+_LONGEST_PAUSE = 0.5
 _closers = thread_pool(4, "roundel-sqlite-close")
 
 
@@ -53,6 +54,7 @@ class SqliteStore(SqlStore):
         self._reads = _Lane(self.path, _serve_reads, threads=2)
         self._scans = _Lane(self.path, _serve_reads, threads=4)
         self._large_writes: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()  # by loop
+        self._large_write_seconds = 0.0  # what the last one took
 
     async def aclose(self) -> None:
         await asyncio.sleep(0)  # so that what was gathered in this turn of the loop is handed over first
@@ -72,13 +74,15 @@ class SqliteStore(SqlStore):
 
     @asynccontextmanager
     async def _turn_for_large_write(self) -> AsyncIterator[None]:
-        """There is one writer, so large writes go one at a time, with a pause in which others' short runs can end."""
+        """There is one writer, so large writes go one at a time, and leave half of its time to the short runs."""
         lock = self._large_writes.setdefault(asyncio.get_running_loop(), asyncio.Lock())
         had_to_wait = lock.locked()
         async with lock:
             if had_to_wait:
-                await asyncio.sleep(_PAUSE_SECONDS)
+                await asyncio.sleep(min(max(self._large_write_seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            began = time.monotonic()
             yield
+            self._large_write_seconds = time.monotonic() - began
 
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
         lane = self._reads if mode == "read" else self._writes

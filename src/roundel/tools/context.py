@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import json
 
-from roundel._util import clock_stopped
+from roundel._util import clock_stopped, parsed
 from roundel.chat.ambient import HostedRun, current_context, current_run, take_permit
 from roundel.chat.exchange import Hook
 from roundel.chat.guards import redacted
@@ -163,7 +163,7 @@ class ToolContext:
         """Send the state now, if it has changed."""
         encoded = self._changed_guarded_state() if current_context().watches else self.session.changed_state()
         if encoded:
-            self.emit(StateChanged(json.decode(encoded)))
+            self.emit(StateChanged(parsed(json.decode, encoded)))
 
     def _changed_guarded_state(self) -> bytes | None:
         """Only a redacted copy may be saved, and a tool that is still running goes on changing its own object."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Raw, json
 
+from roundel._util import parsed
 from roundel.chat import updates as u
 from roundel.chat.announcer import Announcer
 from roundel.content.approvals import Approval
@@ -174,7 +175,7 @@ class EventWriter:
     def _on_state(self, update: u.StateChanged, speaker: _Speaker) -> None:
         before, self._state = self._state, update.state
         if type(before) is Raw:
-            before = json.decode(before)
+            before = parsed(json.decode, bytes(before))
         patch = None if before is _UNSENT else state_patch(before, update.state)
         if patch is None:
             self._event({"type": "STATE_SNAPSHOT", "snapshot": update.state})

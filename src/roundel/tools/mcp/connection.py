@@ -120,6 +120,7 @@ class Connection:
         self.users, self.retired = 0, False
         self.place: Hashable = None  # where `Connections` keeps it
         self.may_hang = False  # since a request was given up on
+        self.probing = asyncio.Lock()
         client, self.calls = opener()
         self.idle_timer: asyncio.TimerHandle | None = None
         self._client: Client | None = None

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from roundel.chat.ambient import current_run
+from roundel.chat.ambient import current_run, keep_pace
 from roundel.errors import needs_extra
 from roundel.tools.mcp.connection import Connection, Connections, RequestFailedError, failure_of
 from roundel.tools.mcp.credentials import Access, Credentials
@@ -62,6 +62,7 @@ class Link:
         """A request that changes nothing, and so can be made again on a new connection."""
 
         async def timed(client: Client, _: OpenCalls) -> T:
+            await keep_pace()  # all who waited for the connection get it at the same moment
             async with asyncio.timeout(self._timeout):
                 return await work(client)
 
@@ -97,12 +98,17 @@ class Link:
 
     async def _answers(self, connection: Connection, client: Client) -> bool:
         """Whether a server that left a request unanswered still works. If not, its connection is given up."""
+        async with connection.probing:  # one asks, and the others take its word
+            if connection.may_hang and not connection.retired:
+                await self._probe(connection, client)
+            return not connection.may_hang
+
+    async def _probe(self, connection: Connection, client: Client) -> None:
         try:
             async with asyncio.timeout(min(_PROBE_TIMEOUT, self._timeout)):
                 with suppress(Exception):  # an error is an answer too, and the request itself will report it
                     await client.list_tools()
         except TimeoutError:
             connection.retired = True
-            return False
-        connection.may_hang = False
-        return True
+        else:
+            connection.may_hang = False

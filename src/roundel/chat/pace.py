@@ -1,0 +1,96 @@
+"""Spreads out one tenant's burst of work, so that it does not fill the event loop ahead of other tenants'."""
+
+import asyncio
+import math
+from collections import Counter, OrderedDict, deque
+from contextvars import Context
+from time import perf_counter
+from typing import TypeAlias
+
+from roundel.chat.shares import TenantKey, tenant_key
+from roundel.content.caller import Caller
+
+_COMPANY_SECONDS = 30.0  # for so long after its last step, a tenant counts as present
+_SPACING = 0.01  # however busy the loop is, each tenant takes a step this often
+_FREE_STEPS = 6  # in each `_SPACING`
+_HEAD_START = 0.005  # about what a short run needs, with its saves
+_IDLE_ROUNDS = 3
+_IDLE_SECONDS = 0.0002
+
+_Line: TypeAlias = "OrderedDict[str | None, deque[asyncio.Future[None]]]"
+"""One tenant's waiting steps, by user."""
+
+
+class Pace:
+    """While several tenants are present, a burst of one's steps goes one at a time, whenever the event loop is idle.
+
+    A step begins a stretch of work: a request, a run or a tool call. The loop serves in order of arrival, so a thousand
+    that begin together hold it for seconds. A tenant that is alone never waits. One that is in no burst gets a head
+    start, and those take at most half of the time.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._latest: TenantKey | None = None
+        self._company_until = -math.inf
+        self._head_start_until = -math.inf
+        self._lines: dict[TenantKey, _Line] = {}
+        self._serving: asyncio.Task[None] | None = None
+        self._steps: Counter[TenantKey] = Counter()
+        self._counted_since = -math.inf
+
+    async def wait_for_turn(self, caller: Caller) -> None:
+        tenant = tenant_key(caller)
+        now = perf_counter()
+        if self._latest not in (None, tenant):
+            self._company_until = now + _COMPANY_SECONDS
+        self._latest = tenant
+        if now > self._company_until or asyncio.get_running_loop() is not self._loop:  # a sync tool may run its own
+            return
+        if tenant not in self._lines and self._take_free_step(tenant, now):
+            return
+        turn = asyncio.Future[None]()
+        line = self._lines.setdefault(tenant, OrderedDict())
+        line.setdefault(caller.user, deque()).append(turn)
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve(), context=Context())
+        await turn
+
+    def _take_free_step(self, tenant: TenantKey, now: float) -> bool:
+        if now - self._counted_since > _SPACING:
+            self._steps.clear()
+            self._counted_since = now
+        self._steps[tenant] += 1
+        if self._lines and now > self._head_start_until + _HEAD_START:
+            self._head_start_until = now + _HEAD_START
+        return self._steps[tenant] <= _FREE_STEPS
+
+    async def _serve(self) -> None:
+        while self._lines:
+            await _idle_moment()
+            if (left := self._head_start_until - perf_counter()) > 0:
+                await asyncio.sleep(left)
+            for tenant, line in list(self._lines.items()):
+                _wake_next(line)
+                if not line:
+                    del self._lines[tenant]
+
+
+def _wake_next(line: _Line) -> None:
+    """The tenant's users take turns."""
+    user, turns = line.popitem(last=False)
+    turn = turns.popleft()
+    if turns:
+        line[user] = turns
+    if not turn.cancelled():
+        turn.set_result(None)
+
+
+async def _idle_moment() -> None:
+    """Wait until the loop goes round with nothing to do, or for `_SPACING`."""
+    give_up_at = perf_counter() + _SPACING
+    while (began := perf_counter()) < give_up_at:
+        for _ in range(_IDLE_ROUNDS):
+            await asyncio.sleep(0)
+        if perf_counter() - began < _IDLE_SECONDS:
+            return
