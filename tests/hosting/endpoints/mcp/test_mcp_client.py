@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from roundel import Agent, Citation, Message, Response, ToolContext, as_agent, tool
+from roundel import Agent, Citation, Media, Message, Response, ToolContext, as_agent, tool
 from roundel.hosting import ApiKeys, Caller, Host, Jwt, Limits
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
@@ -33,6 +33,7 @@ SUE = Caller("sue", "acme", scopes={"refunds:approve", "roundel:threads:write"})
 KEYS = ApiKeys({"ada": ADA, "bo": Caller("bo", "globex")})
 YES = ElicitResult(action="accept", content={"approve": True})
 RETURNS = Citation("Returns", "https://acme.example/returns", "returns", "Within 30 days.", page=3, opaque="secret")
+FILES = [Media("image", "image/png", "cG5n"), Media("document", "application/pdf", "cGRm", name="a b.pdf")]
 NOISY = """
 from app import agent
 
@@ -91,6 +92,8 @@ class Desk:
             return "It is done."
         if last.text == "fail":
             return RuntimeError("upstream-secret")
+        if last.text == "draw":
+            return Response([Message("assistant", FILES)])
         if last.text == "cite":
             return Response([Message("assistant", "30 days.", citations=(RETURNS,))])
         if last.text in ("lookup", "refund", "big", "export"):
@@ -172,6 +175,36 @@ async def test_cancelling_the_call_stops_the_run_and_the_thread_goes_on(desk, mo
         await until(lambda: desk.was_cancelled, 5)
         assert (await say(client, "again"))["text"] == "lookup again"
         assert [run.status async for run in host.runs.list(user="ada")] == ["finished", "cancelled"]
+
+
+async def test_an_old_clients_cancellation_works_on_another_worker_and_only_for_its_own_call(desk, tmp_path):
+    store = f"sqlite:///{tmp_path}/store.db"
+    host = desk.host(store=store)
+
+    async def post(url, key, session, **message):
+        headers = {"authorization": f"Bearer {key}", "accept": "application/json, text/event-stream"}
+        body = {"jsonrpc": "2.0", **message}
+        return await http.post(f"{url}/mcp", json=body, headers=headers | {"mcp-session-id": session})
+
+    async def start(session):
+        params = {"name": "desk", "arguments": {"message": "lookup", "thread_id": session}}
+        calling = asyncio.create_task(post(first, "ada", session, id=1, method="tools/call", params=params))
+        while not [run async for run in host.runs.list(thread=session)]:
+            await asyncio.sleep(0.01)
+        return calling
+
+    async with (
+        serve(host) as first,
+        serve(desk.host(store=store)) as second,
+        httpx2.AsyncClient(verify=False, trust_env=False, timeout=60) as http,
+    ):
+        kept = await start("kept")
+        cancelled = await start("cancelled")
+        for key, session in [("bo", "kept"), ("ada", "cancelled")]:
+            await post(second, key, session, method="notifications/cancelled", params={"requestId": 1})
+        assert '"stopped"' in (await cancelled).text
+        desk.go_on.set()
+        assert "Result: shipped" in (await kept).text
 
 
 async def test_a_detached_run_goes_on_with_its_services_and_can_be_read(desk):
@@ -335,6 +368,13 @@ async def test_citations_are_in_the_text_and_in_the_data(desk):
     assert result.content[1].text.startswith("Source: Returns, page 3, https://acme.example/returns\n")
     assert result.structured_content["citations"][0]["quote"] == "Within 30 days."
     assert "secret" not in repr(result)
+
+
+async def test_an_answers_files_are_content(desk):
+    async with connect(desk.host()) as client:
+        _, image, document = (await client.call_tool("desk", {"message": "draw"})).content
+    assert (image.mime_type, image.data) == ("image/png", "cG5n")
+    assert (document.resource.uri, document.resource.blob) == ("attachment:a%20b.pdf", "cGRm")
 
 
 async def test_with_no_agent_named_each_that_the_caller_may_use_is_a_tool():

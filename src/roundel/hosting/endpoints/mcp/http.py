@@ -1,36 +1,28 @@
-"""Streamable HTTP with no sessions, so that any worker can serve any request.
-
-The SDK runs in the connection's task. It hands what needs an agent to the request's own task, which has the scope.
-"""
+"""Streamable HTTP with no sessions, so that any worker can serve any request."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
 
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from mcp_types import INTERNAL_ERROR, INVALID_REQUEST, Tool
+from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
 from msgspec import Raw, json
 from starlette import types as asgi
 from starlette.requests import Request
 from starlette.routing import Route
 
 from roundel._util import new_id
-from roundel.errors import RequestError
 from roundel.hosting import agents
 from roundel.hosting.body import replaying
 from roundel.hosting.endpoints.mcp import cancelling
+from roundel.hosting.endpoints.mcp.exchange import Exchange, RequestAgents
 from roundel.hosting.endpoints.mcp.oauth import ResourceMetadata
-from roundel.hosting.endpoints.mcp.results import name_of, write_tool
-from roundel.hosting.endpoints.mcp.server import Context, new_server, unknown_tool
-from roundel.hosting.endpoints.mcp.turn import Outcome, Turn
+from roundel.hosting.endpoints.mcp.server import Context, new_server
 from roundel.hosting.failures import failure_headers, json_response
 from roundel.hosting.gate import Endpoint, Gate, Visit
-from roundel.runtime.access import Access
 from roundel.runtime.failures import Failure
 
-T = TypeVar("T")
 _AGENTS = "roundel.mcp"
 _any_json = json.Decoder(Raw)
 
@@ -88,9 +80,10 @@ class McpEndpoint:
         envelope = cancelling.read_envelope(body)
         session_id = visit.request.headers.get(cancelling.SESSION_HEADER)
         run_prefix = cancelling.run_prefix(session_id, envelope.id) if session_id else ""
-        exchange = Exchange(visit, access, run_prefix + new_id(), detach=self._detach or visit.asks_to_detach)
+        usable = RequestAgents(visit, access, run_prefix + new_id(), self._detach or visit.asks_to_detach)
+        exchange = Exchange(visit.gate.heartbeat)
         if session_id and envelope.method == "notifications/cancelled" and envelope.params:
-            await exchange.cancel(cancelling.run_prefix(session_id, envelope.params.request_id))
+            await usable.cancel(cancelling.run_prefix(session_id, envelope.params.request_id))
 
         async def respond(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
             if envelope.method == "initialize":
@@ -101,7 +94,7 @@ class McpEndpoint:
                 exchange.close()
 
         visit.answer(respond)
-        await exchange.work()
+        await exchange.work(usable)
 
     def _refuse(self, failure: Failure) -> asgi.ASGIApp:
         """Clients show the message of a refusal only if it is a JSON-RPC error."""
@@ -118,77 +111,7 @@ class McpEndpoint:
         return respond
 
 
-def _agents_of(ctx: Context) -> "Exchange":
+def _agents_of(ctx: Context) -> Exchange:
     assert ctx.request
     exchange: Exchange = ctx.request.scope[_AGENTS]
     return exchange
-
-
-class Exchange:
-    """One request's way to the agents, which it takes at most once. Without `access`, the tool's name chooses."""
-
-    def __init__(self, visit: Visit, access: Access | None, run_id: str, *, detach: bool) -> None:
-        self.heartbeat = visit.gate.heartbeat
-        self._visit = visit
-        self._access = access
-        self._run_id = run_id
-        self._detach = detach
-        self._job: asyncio.Future[Callable[[], Awaitable[Any]] | None] = asyncio.Future()
-        self._result: asyncio.Future[Any] = asyncio.Future()
-
-    def list_tools(self) -> "asyncio.Future[list[Tool]]":
-        return self._submit(self._list_tools)
-
-    def take(self, tool: str, turn: Turn) -> "asyncio.Future[Outcome]":
-        return self._submit(partial(self._take, tool, turn))
-
-    async def cancel(self, run_prefix: str) -> None:
-        if self._access:
-            await cancelling.cancel_call(self._access, run_prefix)
-            return
-        for each in await self._allowed():
-            await cancelling.cancel_call(await self._visit.choose(each.name), run_prefix)
-
-    def close(self) -> None:
-        """The SDK has answered, so it will submit nothing."""
-        if not self._job.done():
-            self._job.set_result(None)
-
-    async def work(self) -> None:
-        """Do what the SDK submits, if it does."""
-        job = None
-        try:
-            # A connection that is cancelled before it has begun to answer never says that it is done.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._visit.limits.stall_seconds):
-                    job = await self._job
-            if job:
-                self._result.set_result(await job())
-        except Exception as error:
-            self._result.set_exception(error)
-        finally:
-            self._result.cancel()
-
-    def _submit(self, job: Callable[[], Awaitable[T]]) -> "asyncio.Future[T]":
-        if self._job.done():
-            raise RequestError(409, "abandoned", "The client left before its request was served.")
-        self._job.set_result(job)
-        return self._result
-
-    async def _list_tools(self) -> list[Tool]:
-        directory = self._visit.gate.directory
-        if self._access:
-            return [write_tool(self._access.choice.identity, await directory.describe(self._access))]
-        return [write_tool(each.name, each.description) for each in await self._allowed()]
-
-    async def _allowed(self) -> list[agents.HostedAgent]:
-        directory = self._visit.gate.directory
-        return [each for each in directory.agents.values() if await directory.allows(each.name, self._visit.ctx)]
-
-    async def _take(self, tool: str, turn: Turn) -> Outcome:
-        identities = [self._access.choice.identity] if self._access else self._visit.gate.directory.agents
-        identity = next((each for each in identities if name_of(each) == tool), None)
-        if identity is None:
-            raise unknown_tool()
-        access = self._access or await self._visit.choose(identity)
-        return await turn.take(access, self._run_id, detach=self._detach)

@@ -2,14 +2,24 @@
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
-from mcp_types import CallToolResult, TextContent, Tool
+from mcp_types import (
+    AudioContent,
+    BlobResourceContents,
+    CallToolResult,
+    ContentBlock,
+    EmbeddedResource,
+    ImageContent,
+    TextContent,
+    Tool,
+)
 from msgspec import Meta, Struct, json, to_builtins
 
 from roundel.agents.subagent import tool_name
 from roundel.chat.updates import MODEL_RETRY, MODEL_SILENT
-from roundel.content.messages import Citation, Message
-from roundel.hosting.endpoints.mcp.turn import WORKING, Outcome, is_by_staff
+from roundel.content.messages import Citation, Media, Message
+from roundel.hosting.endpoints.mcp.turn import WORKING, Outcome, files_of, is_by_staff
 
 Status = Literal["finished", "waiting", "paused", "stopped", "failed"]
 
@@ -88,7 +98,7 @@ def write_tool(identity: str, description: str | None) -> Tool:
 
 
 def write_result(thread_id: str, outcome: Outcome) -> CallToolResult:
-    """Some clients show their model only the text, and others only the structured content, so each has everything."""
+    """Some clients show their model only the text, and others only the structured content, so each has all words."""
     result = _result(thread_id, outcome)
     blocks = [f"Said since your last message: {text}" for text in result.earlier]
     if result.text:
@@ -96,16 +106,31 @@ def write_result(thread_id: str, outcome: Outcome) -> CallToolResult:
     footer = [f"Source: {_describe(source)}" for source in result.citations]
     footer += [notice.message for notice in result.notices]
     blocks.append("\n".join([*footer, f"thread_id: {thread_id}"]))
+    content: list[ContentBlock] = [TextContent(text=block) for block in blocks]
+    content += [_write_file(file) for message in [*outcome.earlier, *outcome.answer] for file in files_of(message)]
     return CallToolResult(
-        content=[TextContent(text=block) for block in blocks],
+        content=content,
         structured_content=to_builtins(result),
         is_error=result.error is not None,
     )
 
 
+def _write_file(file: Media) -> ContentBlock:
+    name = file.name or file.kind
+    if file.data is None:
+        return TextContent(text=f"Attachment: {name}, {file.url or 'which only the provider of the model has'}")
+    media_type = file.media_type or "application/octet-stream"
+    if file.kind == "image":
+        return ImageContent(data=file.data, mime_type=media_type)
+    if file.kind == "audio":
+        return AudioContent(data=file.data, mime_type=media_type)
+    blob = BlobResourceContents(uri=f"attachment:{quote(name, safe='')}", mime_type=media_type, blob=file.data)
+    return EmbeddedResource(resource=blob)
+
+
 def _result(thread_id: str, outcome: Outcome) -> Result:
     ending = outcome.ending
-    earlier = [_words(message) for message in outcome.earlier]
+    earlier = [_words(message) for message in outcome.earlier if message.text]
     if ending.status == "cancelled":
         return Result(thread_id, "stopped", "The run was cancelled.", earlier, error="cancelled")
     if ending.status != "finished":
@@ -122,7 +147,7 @@ def _result(thread_id: str, outcome: Outcome) -> Result:
         status = "waiting"
     if status in _ADVICE:
         notices.append(Remark("call_again", _ADVICE[status]))
-    text = "\n\n".join(map(_words, outcome.answer))
+    text = "\n\n".join(_words(message) for message in outcome.answer if message.text)
     sources = _sources([*outcome.earlier, *outcome.answer])
     return Result(thread_id, status, text, earlier, sources, list(dict.fromkeys(notices)))
 

@@ -11,7 +11,7 @@ from roundel.agents.resumes import load_records
 from roundel.chat.exchange import Response
 from roundel.chat.updates import Notice
 from roundel.content.approvals import Answer, Approval
-from roundel.content.messages import Message
+from roundel.content.messages import Media, Message
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.mcp.questions import read_form
 from roundel.runtime.access import Access
@@ -124,11 +124,12 @@ class Turn:
             raise RequestError(404, "thread_not_found", "There is no such thread. Send a message to begin one.")
         session = saved.session
         said = _said(session)
-        answer = [each for each in said[_last_words(said) :] if each.role == "assistant" and each.text]
+        answer = [each for each in said[_last_words(said) :] if _says_something(each)]
         if saved.active:
             return Outcome(Ending("finished"), answer, notices=[WORKING])
         self._unable.check(Response(approvals=session.approvals))
-        notices = [waiting_notice(session.waiting)] if session.waiting else []
+        awaited = [each for each in session.waiting if each.kind != "person"]
+        notices = [waiting_notice(awaited)] if awaited else []
         if session.read(TAKEN_OVER):
             notices.append(TAKEN_OVER_NOTICE)
         return Outcome(Ending("finished"), answer, session.approvals, notices)
@@ -162,7 +163,7 @@ def _unprompted(said: Sequence[Message]) -> list[Message]:
     follows_event = False
     for message in said[_last_words(said) :]:
         follows_event = follows_event or bool(message.event)
-        if message.role == "assistant" and message.text and (follows_event or is_by_staff(message)):
+        if _says_something(message) and (follows_event or is_by_staff(message)):
             found.append(message)
     return found
 
@@ -172,10 +173,18 @@ def is_by_staff(message: Message) -> bool:
 
 
 def _answer(response: Response[object]) -> list[Message]:
-    """The message that has the response's text."""
-    if not response.text:
-        return []
-    return [each for each in response.messages if each.role == "assistant" and each.text][-1:]
+    """The message that has the response's text, and those that have files."""
+    said = [each for each in response.messages if _says_something(each)]
+    last_text = next((each for each in reversed(said) if each.text), None) if response.text else None
+    return [each for each in said if each is last_text or files_of(each)]
+
+
+def _says_something(message: Message) -> bool:
+    return message.role == "assistant" and bool(message.text or files_of(message))
+
+
+def files_of(message: Message) -> list[Media]:
+    return [part for part in message.parts if type(part) is Media]
 
 
 def _notices(feed: Feed) -> list[Notice]:
