@@ -14,7 +14,7 @@ from roundel.stores import MemoryStore, SqliteStore
 from roundel.testing import ScriptedClient, call
 from roundel.tools.mcp import McpServer
 from roundel.workflows import Flow, workflow
-from tests.hosting.endpoints.agui.desk import Desk
+from tests.hosting.endpoints.agui.desk import PICK, Desk, result
 from tests.runtime.test_supervisors import (  # noqa: F401
     REFUND,
     SCOPE,
@@ -153,12 +153,11 @@ class Cashier(Agent):
 
     def __init__(self):
         super().__init__("desk")
-        self.paid = []
+        self.times_paid = 0
 
     async def respond(self, request, emit):
-        amount = request.messages[-1].text if request.messages else None
         if any(answer.id == "pay" and answer.approved for answer in request.resume):
-            self.paid.append(amount)
+            self.times_paid += 1
             return Response([Message("assistant", "Paid.")])
         return Response((), "approval", approvals=[Approval(id="pay", message="Pay?", approver=SCOPE)])
 
@@ -171,8 +170,9 @@ async def test_an_old_decision_does_not_answer_a_new_question_with_its_id():
         await decided(host)
         with pytest.raises(UsageError, match="own id"):
             await thread.run("Pay 5000")
-        await asyncio.gather(thread.run("Well?"), return_exceptions=True)
-    assert len(agent.paid) == 1
+        with pytest.raises(UsageError, match="own id"):
+            await thread.run("Well?")
+    assert agent.times_paid == 1
 
 
 @workflow(name="desk")
@@ -424,3 +424,16 @@ async def test_a_supervisor_decides_the_calls_of_an_mcp_server():
             await decided(host)
     assert events.count("add") == 1
     assert "3" in last_event(desk).data["result"]
+
+
+async def test_an_outcome_does_not_end_the_wait_for_a_clients_tool():
+    desk = supervised(REFUND, "I have asked.", call("pick"))
+    host = host_of(desk.agent)
+    async with connect(host) as client:
+        await client.run(user("u1", "Refund it"))
+        [pick] = (await client.run(user("u2", "Paint it"), tools=[PICK])).of("TOOL_CALL_START")
+        await decided(host)
+        assert desk.paid == [500]
+        assert (await client.run(result("r1", pick["toolCallId"], "red"), tools=[PICK])).text == "Done."
+    assert desk.prompt[-3:-1] == ["pick()", "red"]
+    assert last_event(desk).data["result"] == "Paid 500"

@@ -73,9 +73,11 @@ class Calls:
 
     @property
     def user_went_on(self) -> bool:
-        """Whether a user's message has come after the open calls."""
-        spoken = (m for m in reversed(self._session.history.branch) if m.role != "tool" and m.audience != "people")
-        return next((message.role for message in spoken), None) == "user"
+        """Whether a user's message has come after the open calls. Another call's outcome is none."""
+        for message in reversed(self._session.history.branch):
+            if message.role != "tool" and message.audience != "people" and message.event != late_calls.FINISHED:
+                return message.role == "user"
+        return False
 
     def record(self, message: Message, streamed: str | None = None) -> None:
         """Add one of the run's messages to the session. A result closes its call, whichever agent gave it."""
