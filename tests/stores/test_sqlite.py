@@ -4,6 +4,7 @@ import sqlite3
 import stat
 import sys
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -150,6 +151,24 @@ async def test_reads_go_on_while_a_save_waits_for_another_processs_write_lock(tm
         assert len((await store.find_sessions(Filter())).sessions) == 1
         assert not saving.done()
     await saving
+    await store.aclose()
+
+
+async def test_a_deletion_outwaits_the_stores_own_short_read_and_leaves_nothing_in_the_log(tmp_path):
+    store, began = SqliteStore(tmp_path / "desk.db"), threading.Event()
+
+    def read_on_a_busy_machine():
+        yield "SELECT COUNT(*) FROM roundel_threads", ()
+        began.set()
+        time.sleep(0.4)
+
+    await store.open()
+    await write(store, b"a private remark")
+    reading = asyncio.create_task(store.transact(read_on_a_busy_machine, "read"))
+    await until(began.is_set)
+    await store.delete_session(KEY)
+    assert b"private remark" not in (tmp_path / "desk.db-wal").read_bytes()
+    await reading
     await store.aclose()
 
 

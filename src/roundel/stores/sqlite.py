@@ -6,8 +6,8 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 from functools import lru_cache
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -50,8 +50,8 @@ class SqliteStore(SqlStore):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
-        self._writes = _Lane(self.path, _serve_writes, threads=1)
         self._reads = _Lane(self.path, _serve_reads, threads=2)
+        self._writes = _Lane(self.path, _serve_writes, threads=1, readers=self._reads.databases)
         self._scans = _Lane(self.path, _serve_reads, threads=4)
         self._large_writes: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()  # by loop
         self._large_write_seconds = 0.0  # what the last one took
@@ -99,7 +99,11 @@ class SqliteStore(SqlStore):
 class _Lane:
     """A queue of jobs, and threads that take them, each with a connection. They start on first use."""
 
-    def __init__(self, path: str, serve: "Callable[[Database, _Jobs], None]", *, threads: int) -> None:
+    def __init__(
+        self, path: str, serve: "Callable[[Database, _Jobs], None]", *, threads: int, readers: "Sequence[Database]" = ()
+    ) -> None:
+        self.databases: list[Database] = []
+        self._readers = readers
         self._path = path
         self._serve = serve
         self._size = threads
@@ -128,6 +132,7 @@ class _Lane:
         threads = self._threads
         self._jobs = None
         self._threads = []
+        self.databases.clear()
         if jobs:
             jobs.put(None)
         for thread in threads:
@@ -141,10 +146,12 @@ class _Lane:
             self._jobs = SimpleQueue()
             weakref.finalize(self, self._jobs.put, None)
         while len(self._threads) < self._size:
-            arguments = (Database(self._path), self._jobs)
+            database = Database(self._path, self._readers)
+            arguments = (database, self._jobs)
             thread = threading.Thread(target=self._serve, args=arguments, name="roundel-sqlite", daemon=True)
             thread.start()
             self._threads.append(thread)
+            self.databases.append(database)
         return self._jobs
 
 
@@ -165,9 +172,11 @@ class MemoryStore(SqlStore):
 
 
 class Database:
-    """A connection, opened on first use."""
+    """A connection, opened on first use. `readers` are the store's connections for short reads."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, readers: "Sequence[Database]" = ()) -> None:
+        self.in_use = threading.Lock()
+        self._readers = readers
         self._path = path
         self._connection: sqlite3.Connection | None = None
         self._syncing = True
@@ -208,8 +217,18 @@ class Database:
 
         Saves wait as long as it does, so once it has been blocked it hardly waits at all.
         """
+        if self.log_has_erased:
+            self._checkpoint(0.005)
+            return
+        self._checkpoint(0.1)
+        if self.log_has_erased:  # on a busy machine, even a short read takes that long
+            with ExitStack() as held:
+                for reader in list(self._readers):
+                    held.enter_context(reader.in_use)
+                self._checkpoint(0.005)
+
+    def _checkpoint(self, patience: float) -> None:
         assert self._connection
-        patience = 0.005 if self.log_has_erased else 0.1
         self.log_has_erased = True
         with suppress(sqlite3.OperationalError), briefly_patient(self._connection, patience):
             is_blocked = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
@@ -254,7 +273,8 @@ def _drive(connection: sqlite3.Connection, steps: Steps[Any]) -> _Outcome:
 def _serve_reads(database: Database, jobs: _Jobs) -> None:
     while (batch := jobs.get()) is not None:
         if batch := [job for job in batch if not job.future.cancelled()]:
-            _commit(database, batch)
+            with database.in_use:
+                _commit(database, batch)
         del batch  # it holds conversations, and the store that must be collected to end this thread
     database.close()
     jobs.put(None)
