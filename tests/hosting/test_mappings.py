@@ -3,9 +3,12 @@ import logging
 import stat
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 from fastapi import FastAPI
 from starlette.applications import Starlette
+from starlette.responses import PlainTextResponse
+from starlette.routing import Route
 
 from roundel import Agent, SessionKey, SessionStore, as_agent
 from roundel.errors import ProviderError, UsageError
@@ -240,6 +243,15 @@ async def test_a_host_mounts_in_another_app(framework):
     async with connect(app, "/api/select/desk") as client:
         assert [await say(client, text) for text in "ab"] == ["a", "ab"]
         assert len((await client.thread())["messages"]) == 4
+
+
+async def test_routes_are_tried_in_the_order_of_adding_whether_or_not_they_begin_with_a_parameter():
+    host = new_host()
+    for path in ("/fixed/one", "/{any}/one", "/{any}/two", "/fixed/two", "/fixed/three"):
+        host.add_routes([Route(path, PlainTextResponse(path))])
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(host), base_url="http://desk") as http:
+        found = [(await http.get(path)).text for path in ("/fixed/one", "/fixed/two", "/fixed/three", "/other/one")]
+    assert found == ["/fixed/one", "/{any}/two", "/fixed/three", "/{any}/one"]
 
 
 async def test_a_host_can_run_inside_an_apps_own_lifespan():

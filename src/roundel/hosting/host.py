@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 from starlette import types as asgi
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.routing import BaseRoute, Router
+from starlette.routing import BaseRoute
 
 from roundel.agents.agent import Agent
 from roundel.chat.prices import GivenPrices, Prices
@@ -23,6 +23,7 @@ from roundel.hosting.failures import failure_response
 from roundel.hosting.gate import Gate, unauthenticated
 from roundel.hosting.health import health_routes
 from roundel.hosting.media import MediaPolicy
+from roundel.hosting.routing import Routes
 from roundel.hosting.signals import on_stop_signal
 from roundel.runtime.audit import AuditLog
 from roundel.runtime.decisions import Approvals, Runs
@@ -133,7 +134,7 @@ class Host:
         self._embedders: list[Embedder] = []
         self._lifespans: list[Callable[[], AbstractAsyncContextManager[None]]] = []
         self._has_given_router = False
-        self._router = Router(lifespan=self.lifespan)
+        self._router = Routes(self.lifespan)
         self._app: asgi.ASGIApp = self._router
         if cors_origins:
             origins = [cors_origins] if isinstance(cors_origins, str) else list(cors_origins)
@@ -421,7 +422,7 @@ class Host:
         """Add Starlette routes as they are. The host's auth does not cover them."""
         if self._has_given_router and self.gate.auth is nobody:
             raise UsageError("host.router() has only the routes that were mapped before it. Call it last.")
-        self._router.routes.extend(routes)
+        self._router.add(routes)
 
     def router(self, *, caller: Any) -> "APIRouter":
         """The routes mapped so far, for FastAPI's `include_router`. The app then starts and stops the host.
