@@ -2,299 +2,35 @@
 
     python benchmarks/faults.py [--kills 200] [--workers 2] [--store URL] [--seed 0]
 
-Turns come through AG-UI, and from the application's code by way of a webhook. Prints one JSON line. Exits 1 if a turn
-was lost, a refund was paid twice, a run id ran twice, a thread got stuck, or one tenant read another's words. The parts
-can be imported: `build_host` is the app, `Workers` runs it, `Customer` is the load, and `audit` holds the checks.
+Turns come through AG-UI, from the application's code, from supervisors' decisions and from late results. Prints one
+JSON line. Exits 1 if a turn, a decision or a result was lost, anything ran twice, a thread got stuck, one tenant read
+another's words, or the usage report differs from the model server's own count. Faulty threads go to standard error.
 """
 
 import argparse
 import asyncio
 import json
-import multiprocessing
 import random
-import socket
 import sys
 import tempfile
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
 
 import aiohttp
-import uvicorn
-from starlette.requests import Request as HttpRequest
-from starlette.responses import JSONResponse
-from starlette.routing import Route
+from faults_customers import Customer, Load, answered_results, outcomes, regenerated_results
+from faults_desk import HUNG_UP, RETRY_SECONDS, TENANTS, Json, Setup, Workers, build_host
+from faults_services import CALL_NAME, Services, audit_usage
 
-from roundel import Agent, Answer, Event, Message, Request, SessionStore, as_agent, tool
-from roundel.errors import RoundelError, RunError
-from roundel.hosting import ApiKeys, Caller, Host
-from roundel.testing import ScriptedClient, call
-
-TENANTS = ("acme", "globex")
-FAULTS = ("lost_turns", "double_refunds", "repeated_runs", "stuck_threads", "cross_tenant_reads")
-PATIENCE = 30
-"""Seconds that a thread gets to finish a turn once the killing has stopped. A dead worker's lease lasts 10 at most."""
-
-Json = dict[str, Any]
-
-
-def build_host(store: SessionStore | str, bank: Path, **options: Any) -> Host:
-    """The desk. Each refund or notice adds a line to the file `bank`, which stands for the world outside the store."""
-    host = Host(auth=ApiKeys({name: Caller(user="ada", tenant=name) for name in TENANTS}), store=store, **options)
-
-    @tool(approval=True)
-    async def refund(order: str) -> str:
-        """Refund an order."""
-        await asyncio.sleep(0.03)
-        with bank.open("a") as file:
-            file.write(f"{order}\n")
-        await asyncio.sleep(0.03)
-        return f"Paid {order}"
-
-    async def look_up(order: str) -> str:
-        """Find an order."""
-        await asyncio.sleep(0.03)
-        return f"Shipped {order}"
-
-    async def notify(run_id: str) -> str:
-        """Tell the customer of a shipment."""
-        with bank.open("a") as file:
-            file.write(f"{run_id}\n")
-        await asyncio.sleep(0.03)
-        return "Sent"
-
-    @host.agent("desk", lifetime="scoped")
-    def desk(caller: Caller) -> Agent:
-        model = ScriptedClient(otherwise=_model)
-        tools = [refund, look_up, notify]
-        return as_agent(model, name="desk", instructions=f"You work for {caller.tenant}.", tools=tools)
-
-    host.map_agui("/desk", "desk")
-    host.add_routes([Route("/hook", partial(_hook, host), methods=["POST"])])
-    return host
-
-
-async def _hook(host: Host, request: HttpRequest) -> JSONResponse:
-    """Takes a turn from code. "failed" is the run's own outcome, and any other error is worth another delivery."""
-    job = await request.json()
-    thread = host.thread("desk", job["thread"], owner=Caller(user="ada", tenant=job["tenant"]))
-    given: Event | Message | None = None
-    if "event" in job:
-        given = Event(job["event"], {"run_id": job["run_id"]})
-    elif "message" in job:
-        given = Message("user", job["message"]["content"], id=job["message"]["id"])
-    resume = [Answer(job["approve"], True)] if "approve" in job else []
-    try:
-        if job["way"] == "run":
-            reply = await thread.run(given, run_id=job["run_id"], resume=resume)
-        else:
-            started = await thread.start(given, run_id=job["run_id"], resume=resume)
-            reply = await started.response()
-    except RunError:
-        return JSONResponse({"status": "failed"})
-    except RoundelError as error:
-        return JSONResponse({"error": str(error)}, 503)
-    texts = {message.id: message.text for message in reply.messages if message.text}
-    texts |= {message.id: result.content for message in reply.messages for result in message.tool_results}
-    return JSONResponse({"status": "finished", "texts": texts, "approvals": [each.id for each in reply.approvals]})
-
-
-async def _model(request: Request) -> Any:
-    """Calls the tool that the user names. Its answer names each tenant in its prompt, so that a leak would show."""
-    await asyncio.sleep(0.03)
-    last = request.messages[-1]
-    if event := Event.of(last):
-        return call("notify", **event.data)
-    wish, _, order = last.text.partition(" ")
-    if last.role == "user" and wish in ("refund", "look_up"):
-        return call(wish, order=order)
-    prompt = f"{request.options.instructions} {request.messages}"
-    return f"Done, for {' and '.join(name for name in TENANTS if name in prompt)}."
-
-
-def _serve(build: Callable[..., Host], arguments: Sequence[Any], listener: socket.socket) -> None:
-    uvicorn.Server(uvicorn.Config(build(*arguments), log_level="error")).run([listener])
-
-
-class Workers:
-    """Uvicorn processes that each serve `build(*arguments)` on a loopback port of their own."""
-
-    def __init__(self, count: int, build: Callable[..., Host], *arguments: Any) -> None:
-        # Forking from a process that has done the imports makes a restart take milliseconds.
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(
-            ["aiohttp", "docstring_parser", "pydantic.type_adapter", "roundel.hosting", "roundel.testing", "uvicorn"]
-        )
-        self._app = (build, arguments)
-        self._listeners = [socket.create_server(("127.0.0.1", 0), backlog=2048) for _ in range(count)]
-        self.urls = [f"http://127.0.0.1:{each.getsockname()[1]}" for each in self._listeners]
-        self.processes = [self._start(listener) for listener in self._listeners]
-
-    def _start(self, listener: socket.socket) -> Any:
-        process = self._context.Process(target=_serve, args=(*self._app, listener), daemon=True)
-        process.start()
-        return process
-
-    def kill(self, index: int) -> None:
-        """SIGKILL one worker, and start another in its place."""
-        self.processes[index].kill()
-        self.processes[index].join()
-        self.processes[index] = self._start(self._listeners[index])
-
-    async def ready(self, http: aiohttp.ClientSession) -> None:
-        """Wait until every worker answers. The ports stay open across a kill, so a request simply waits."""
-        for url in self.urls:
-            async with http.get(url, headers={"connection": "close"}):
-                pass
-
-    def close(self) -> None:
-        for process, listener in zip(self.processes, self._listeners, strict=True):
-            process.kill()
-            process.join()
-            listener.close()
-
-
-@dataclass
-class Load:
-    """What the customers share. `give_up_at` is a time of `time.monotonic`."""
-
-    http: aiohttp.ClientSession
-    urls: Sequence[str]
-    chance: random.Random
-    counts: Counter[str]
-    give_up_at: float = float("inf")
-
-
-class Stuck(Exception):
-    """A thread did not finish a turn in time."""
-
-
-class Customer:
-    """One conversation. It sends each request to any worker, retries until it ends well, and remembers what it saw."""
-
-    def __init__(self, load: Load, tenant: str, thread: str) -> None:
-        self.load, self.tenant, self.thread = load, tenant, thread
-        self.order = f"{tenant}-{thread}"
-        self.acknowledged: list[dict[str, str]] = []  # for each finished run, its messages' texts by id
-        self.events: dict[str, bool] = {}  # by the run id of each event that was sent, whether that run finished
-        self.differing_outcomes = 0
-        self.heard = ""
-        self.stuck = False
-        self._headers = {"authorization": f"Bearer {tenant}"}
-
-    async def talk(self) -> None:
-        """Greet, look an order up, see it shipped, have it refunded, and say goodbye, to show that the thread works."""
-        try:
-            await self._say("hello")
-            await self._say("look_up")
-            await self._ship()
-            await self._say("refund")
-            await self._say("goodbye")
-        except Stuck:
-            self.stuck = True
-
-    async def _say(self, wish: str) -> None:
-        message = {"id": uuid.uuid4().hex, "role": "user", "content": f"{wish} {self.order}"}
-        outcome = await self._from_code(uuid.uuid4().hex, message=message) if self._chooses_code() else None
-        if outcome:
-            approvals = outcome["approvals"]
-        else:
-            ending = await self._finish({"messages": [message]})
-            approvals = [interrupt["id"] for interrupt in ending.get("outcome", {}).get("interrupts", ())]
-        for approval in approvals:
-            await asyncio.gather(*[self._approve(message, approval) for _ in self._once_or_twice()])
-
-    async def _approve(self, message: Json, approval: str) -> None:
-        if self._chooses_code():
-            run_id = uuid.uuid4().hex
-            while not await self._from_code(run_id, approve=approval):  # a resume goes on under its id
-                await self._pause()
-        else:
-            yes = {"interruptId": approval, "status": "resolved", "payload": {"approved": True}}
-            await self._finish({"messages": [message], "resume": [yes]})
-
-    async def _ship(self) -> None:
-        while not any(self.events.values()):
-            run_id = uuid.uuid4().hex
-            self.events[run_id] = False
-            self.events[run_id] = bool(await self._from_code(run_id, event="shipped"))
-
-    def _chooses_code(self) -> bool:
-        return self.load.chance.random() < 0.3
-
-    def _once_or_twice(self) -> range:
-        return range(self.load.chance.choice((1, 2)))
-
-    async def _pause(self) -> None:
-        await asyncio.sleep(self.load.chance.uniform(0.2, 1.5))
-
-    async def _from_code(self, run_id: str, **fields: Any) -> Json | None:
-        """Deliver a job at least once, as a queue would. Returns the run's outcome, or None if it failed."""
-        job = {"tenant": self.tenant, "thread": self.thread, "run_id": run_id, **fields}
-        outcomes = await asyncio.gather(*[self._deliver(job) for _ in self._once_or_twice()])
-        finished = [outcome for outcome in outcomes if outcome["status"] == "finished"]
-        if not finished:
-            self.load.counts["failed_from_code"] += 1
-            return None
-        self.load.counts["finished_from_code"] += 1
-        self.differing_outcomes += finished[0] != finished[-1]
-        sent = {job["message"]["id"]: job["message"]["content"]} if "message" in job else {}
-        self.acknowledged.append(sent | finished[0]["texts"])
-        return finished[0]
-
-    async def _deliver(self, job: Json) -> Json:
-        load = self.load
-        while time.monotonic() < load.give_up_at:
-            url, way = f"{load.chance.choice(load.urls)}/hook", load.chance.choice(("run", "start"))
-            load.counts["deliveries"] += 1
-            with suppress(aiohttp.ClientError, TimeoutError):
-                async with load.http.post(url, json=job | {"way": way}) as response:
-                    self.heard += await response.text()
-                    if response.status == 200:
-                        return await response.json()
-            await self._pause()
-        raise Stuck
-
-    async def read(self) -> Json:
-        """The thread as the store has it."""
-        url = f"{self.load.chance.choice(self.load.urls)}/desk/threads/{self.thread}"
-        async with self.load.http.get(url, headers=self._headers) as response:
-            return await response.json()
-
-    async def _finish(self, fields: Json) -> Json:
-        while time.monotonic() < self.load.give_up_at:
-            events = await self._post({"threadId": self.thread, "runId": uuid.uuid4().hex, **fields})
-            if events and events[-1]["type"] == "RUN_FINISHED":
-                self._acknowledge(fields["messages"], events)
-                return events[-1]
-            await self._pause()
-        raise Stuck
-
-    async def _post(self, body: Json) -> list[Json]:
-        load, events = self.load, []
-        url, body = f"{load.chance.choice(load.urls)}/desk", body | {"protocolVersion": "1.0"}
-        try:
-            async with load.http.post(url, json=body, headers=self._headers) as response:
-                async for line in response.content:
-                    self.heard += line.decode()
-                    if line.startswith(b"data: ") and line.endswith(b"\n"):
-                        events.append(json.loads(line[6:]))
-        except (aiohttp.ClientError, TimeoutError):
-            load.counts["runs_cut_off"] += bool(events)
-        return events
-
-    def _acknowledge(self, sent: list[Json], events: list[Json]) -> None:
-        texts = {message["id"]: message["content"] for message in sent}
-        for event in events:
-            if event["type"] in ("TEXT_MESSAGE_CONTENT", "TOOL_CALL_RESULT"):
-                texts[event["messageId"]] = texts.get(event["messageId"], "") + event.get("delta", event.get("content"))
-        self.acknowledged.append(texts)
+FAULTS = (
+    *("lost_turns", "double_refunds", "repeated_runs", "stuck_threads", "cross_tenant_reads"),
+    *("lost_decisions", "wrong_decisions", "lost_results", "repeated_results", "unbilled_calls", "misbilled_calls"),
+)
+MOST_AT_ONCE = 120
+"""Conversations. With no bound, a slow machine would be buried under retries."""
 
 
 def audit(customer: Customer, thread: Json, paid: Counter[str]) -> dict[str, int]:
@@ -304,10 +40,12 @@ def audit(customer: Customer, thread: Json, paid: Counter[str]) -> dict[str, int
     reported, unknown = f"Paid {customer.order}" in texts, any("outcome unknown" in text for text in texts)
     # An approved refund is either paid and reported, or reported as unknown. Anything else lost a step.
     misreported = not customer.stuck and not unknown and not (refunds and reported)
-    events = Counter(text["data"]["run_id"] for text in texts if isinstance(text, dict))
+    events = Counter(text["data"].get("run_id") for text in texts if isinstance(text, dict))
     lost_turns = sum(not turn.items() <= stored.items() for turn in customer.acknowledged)
     lost_events = sum(finished and not (events[id] and paid[id]) for id, finished in customer.events.items())
     repeated_events = sum(events[id] > 1 or paid[id] > 1 for id in customer.events)
+    # A job that a kill kept from being sent is rightly waited for, until its deadline.
+    waits_for = {each["kind"] for each in thread.get("waiting", ())}
     seen = customer.heard + json.dumps(thread)
     return {
         "acknowledged_turns": len(customer.acknowledged),
@@ -316,8 +54,44 @@ def audit(customer: Customer, thread: Json, paid: Counter[str]) -> dict[str, int
         "lost_turns": lost_turns + lost_events + misreported,
         "double_refunds": refunds > 1,
         "repeated_runs": repeated_events + customer.differing_outcomes,
-        "stuck_threads": customer.stuck or bool(thread.get("interrupts")),
+        "stuck_threads": customer.stuck or bool(thread.get("interrupts")) or "approval" in waits_for,
         "cross_tenant_reads": any(name in seen for name in TENANTS if name != customer.tenant),
+    }
+
+
+def audit_decision(customer: Customer, thread: Json, paid: Counter[str]) -> dict[str, int]:
+    """Exactly one verdict was acknowledged. The bank did as it said, and the thread says so once, with an answer."""
+    payments = paid[f"compensation-{customer.order}"]
+    told = outcomes(thread, "compensate")
+    is_approved = True in customer.verdicts
+    is_unknown = any("outcome unknown" in outcome.text for outcome in told)
+    is_reported = any(outcome.text == f"Compensated {customer.order}" for outcome in told)
+    if is_approved:
+        is_right = is_unknown or (is_reported and payments > 0)
+    else:
+        is_right = not (is_unknown or is_reported or payments)
+    is_disobeyed = bool(customer.verdicts and told) and not is_right
+    is_due = bool(customer.verdicts) or not customer.stuck
+    return {
+        "decisions": bool(customer.verdicts),
+        "refunds": payments,
+        "outcomes_unknown": is_unknown,
+        "double_refunds": payments > 1,
+        "lost_decisions": is_due and not any(outcome.is_answered for outcome in told),
+        "wrong_decisions": len(customer.verdicts) > 1 or len(told) > 1 or is_disobeyed,
+    }
+
+
+def audit_results(customer: Customer, thread: Json) -> dict[str, int]:
+    """Each acknowledged result is in the thread once, with an answer. An export that began has at least one."""
+    told = [outcome.text for outcome in outcomes(thread, "export")]
+    regenerated = regenerated_results(thread)
+    missing = customer.results - answered_results(thread) - regenerated
+    return {
+        "results": len(customer.results),
+        "results_in_regenerated_turns": len(regenerated),
+        "lost_results": len(missing) + (not customer.stuck and not customer.results),
+        "repeated_results": len(told) - len(set(told)),
     }
 
 
@@ -325,51 +99,102 @@ def _payments(bank: Path) -> Counter[str]:
     return Counter(bank.read_text().split() if bank.exists() else ())
 
 
-async def _arrivals(load: Load, customers: dict[Customer, "asyncio.Task[None]"], rate: float) -> None:
-    """New customers come whatever happens to the others, so every kill finds runs in flight."""
-    while True:
-        thread = uuid.uuid4().hex  # every tenant uses the same id
-        for tenant in TENANTS:
-            customer = Customer(load, tenant, thread)
-            customers[customer] = asyncio.create_task(customer.talk())
-        await asyncio.sleep(len(TENANTS) / rate)
+class Crowd:
+    """New customers keep coming, so every fault finds runs in flight."""
+
+    def __init__(self, load: Load, kind: type[Customer], rate: float) -> None:
+        self.load = load
+        self.customers: dict[str, Customer] = {}  # by their order
+        self._talks: list[asyncio.Task[None]] = []
+        self._arrivals = asyncio.create_task(self._arrive(kind, rate))
+
+    async def _arrive(self, kind: type[Customer], rate: float) -> None:
+        while True:
+            while sum(not talk.done() for talk in self._talks) >= MOST_AT_ONCE:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+            thread = uuid.uuid4().hex  # every tenant uses the same id
+            for tenant in TENANTS:
+                customer = kind(self.load, tenant, thread)
+                self.customers[customer.order] = customer
+                self._talks.append(asyncio.create_task(customer.talk()))
+            await asyncio.sleep(len(TENANTS) / rate)
+
+    async def leave(self, patience: float) -> None:
+        """Let no more come, and wait for the rest to finish or give up."""
+        self._arrivals.cancel()
+        self.load.give_up_at = time.monotonic() + patience
+        await asyncio.gather(*self._talks)
+
+    async def audit(self, workers: Workers, services: Services, bank: Path) -> dict[str, int]:
+        """Read every thread and the usage report, and return all the counts."""
+        load = self.load
+        load.urls = workers.urls  # a proxy may still be shunning them
+        paid = _payments(bank)
+        stored: set[str] = set()
+        for customer in self.customers.values():
+            thread = await customer.read()
+            assert thread is not None, f"{customer.order} could not be read"
+            stored.update(CALL_NAME.findall(json.dumps(thread)))
+            counts = Counter(threads=1)
+            counts.update(audit(customer, thread, paid))
+            counts.update(audit_decision(customer, thread, paid))
+            counts.update(audit_results(customer, thread))
+            if found := [fault for fault in FAULTS if counts[fault]]:
+                print(json.dumps({"faults": found, "tenant": customer.tenant, "thread": thread}), file=sys.stderr)
+            load.counts.update(counts)
+        async with load.http.post(f"{workers.urls[0]}/usage", raise_for_status=True) as response:
+            report = await response.json()
+        load.counts.update(audit_usage(services.calls, report, stored, workers.killed, paid[HUNG_UP]))
+        return dict.fromkeys(FAULTS, 0) | load.counts
 
 
-async def run(workers: Workers, bank: Path, *, kills: int, rate: float = 10, seed: int = 0) -> dict[str, int]:
-    """Start `rate` conversations a second while killing workers, let them all end, and return the counts."""
-    chance, counts = random.Random(seed), Counter({"kills": kills})
+@asynccontextmanager
+async def crowd_at(
+    urls: Sequence[str], workers: Workers, services: Services, options: argparse.Namespace, kind: type[Customer]
+) -> AsyncIterator[Crowd]:
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=60)) as http:
-        load = Load(http, workers.urls, random.Random(seed), counts)
-        customers: dict[Customer, asyncio.Task[None]] = {}
         await workers.ready(http)
-        arrivals = asyncio.create_task(_arrivals(load, customers, rate))
-        for _ in range(kills):
+        crowd = Crowd(Load(http, urls, random.Random(options.seed), Counter()), kind, options.rate)
+        async with services.serving(lambda order, later_id: crowd.customers[order].start_job(later_id)):
+            yield crowd
+
+
+async def run(workers: Workers, services: Services, bank: Path, options: argparse.Namespace) -> dict[str, int]:
+    """Start conversations while killing workers, let them all end, and return the counts."""
+    chance = random.Random(options.seed)
+    async with crowd_at(workers.urls, workers, services, options, Customer) as crowd:
+        for _ in range(options.kills):
             await asyncio.sleep(chance.uniform(0.2, 1))
             await asyncio.to_thread(workers.kill, chance.randrange(len(workers.urls)))
-            await workers.ready(http)
-        arrivals.cancel()
-        load.give_up_at = time.monotonic() + PATIENCE
-        await asyncio.gather(*customers.values())
-        paid = _payments(bank)
-        for customer in customers:
-            counts.update({"threads": 1, **audit(customer, await customer.read(), paid)})
-    return dict(counts)
+            await workers.ready(crowd.load.http)
+        await crowd.leave(options.patience)
+        return {"kills": options.kills} | await crowd.audit(workers, services, bank)
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    """With the options that both fault scripts take."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rate", type=float, default=5, help="new conversations a second")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the victims and the pauses between faults")
+    retry = "until a decision whose worker died is tried again, which doubles each time (default: Roundel's own)"
+    parser.add_argument("--retry-seconds", type=float, default=RETRY_SECONDS, help=retry)
+    parser.add_argument("--patience", type=float, default=600, help="seconds that threads get after the last fault")
+    return parser
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--store", help="a store's URL (default: a temporary SQLite file)")
-    parser.add_argument("--rate", type=float, default=10, help="new conversations a second")
-    parser.add_argument("--seed", type=int, default=0, help="chooses the victims and the pauses between kills")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        bank = Path(folder, "bank")
-        workers = Workers(options.workers, build_host, options.store or f"sqlite:///{folder}/desk.db", bank)
+        services = Services()
+        setup = Setup(Path(folder, "bank"), services.url, options.retry_seconds)
+        workers = Workers(options.workers, build_host, options.store or f"sqlite:///{folder}/desk.db", setup)
         try:
-            counts = asyncio.run(run(workers, bank, kills=options.kills, rate=options.rate, seed=options.seed))
+            counts = asyncio.run(run(workers, services, setup.bank, options))
         finally:
             workers.close()
     print(json.dumps(counts))

@@ -1,6 +1,6 @@
 """Three replicas behind nginx, on PostgreSQL and Redis, with each of them failing in turn under load.
 
-    python benchmarks/replicas.py [--turns 10000] [--rate 10] [--seed 0]
+    python benchmarks/replicas.py [--turns 10000] [--rate 5] [--seed 0]
 
 Each round kills replicas, freezes one until its leases have been taken over, crashes PostgreSQL, and restarts Redis
 empty. The customers are those of faults.py, so turns also come from code. Prints one JSON line. Exits 1 on any of that
@@ -14,12 +14,10 @@ import asyncio
 import json
 import logging
 import os
-import random
 import signal
 import sys
 import tempfile
 import time
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,7 +26,9 @@ from typing import Any, NamedTuple
 
 import aiohttp
 import faults
-from faults import TENANTS, Customer, Json, Load, Workers
+from faults_customers import Customer, Load
+from faults_desk import TENANTS, Json, Setup, Workers, build_host
+from faults_services import Services
 
 from roundel.errors import LeaseLostError
 from roundel.hosting import Host
@@ -40,7 +40,6 @@ from tests.support.programs import free_port, listening, program
 from tests.support.redis import running_redis
 
 FAULTS = (*faults.FAULTS, "stale_writes", "wrong_rejoins")
-PATIENCE = 90
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr emerg;
 events {{ worker_connections 4096; }}
@@ -113,9 +112,9 @@ def stale_saves(entries: list[Entry]) -> Counter[str]:
     return Counter(entry.what for entry in entries if entry.what != "acquired" and is_stale(entry))
 
 
-def build_replica(postgres: str, redis: str, folder: Path) -> Host:
+def build_replica(postgres: str, redis: str, journal: Path, setup: Setup) -> Host:
     logging.getLogger("roundel").setLevel(logging.CRITICAL)
-    return faults.build_host(WitnessedStore(postgres, folder / "journal"), folder / "bank", redis=redis)
+    return build_host(WitnessedStore(postgres, journal), setup, redis=redis)
 
 
 class WatchedCustomer(Customer):
@@ -136,7 +135,10 @@ class WatchedCustomer(Customer):
         live = len(again) == sum(line.startswith("id: ") for line in lines)
         if again and again[-1]["type"] == "RUN_FINISHED":
             counts["rejoins_live" if live else "rejoins_from_store"] += 1
-            counts["wrong_rejoins"] += live and again[: len(events)] != events
+            shared = self.numbered[body["runId"]]
+            if live and again[: len(shared)] != shared:
+                counts["wrong_rejoins"] += 1
+                print(json.dumps({"run": shared, "rejoin": again}), file=sys.stderr)
         return events
 
     async def _rejoin(self, run_id: str, tenant: str) -> str:
@@ -151,11 +153,13 @@ class WatchedCustomer(Customer):
 class Site:
     """The servers, and what can be done to them."""
 
-    def __init__(self, stack: ExitStack) -> None:
+    def __init__(self, stack: ExitStack, retry_seconds: float) -> None:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.postgres, self.redis = stack.enter_context(running_postgres()), stack.enter_context(running_redis())
         self.database = self.postgres.new_database()
-        self.workers = Workers(3, build_replica, self.database, self.redis.url, self.folder)
+        self.services = Services()
+        self.setup = Setup(self.folder / "bank", self.services.url, retry_seconds)
+        self.workers = Workers(3, build_replica, self.database, self.redis.url, self.folder / "journal", self.setup)
         stack.callback(self.workers.close)
         self.url = stack.enter_context(_nginx(self.folder, self.workers.urls))
 
@@ -199,7 +203,9 @@ class Site:
         return read_journal(self.folder / "journal")
 
     async def restart_postgres(self, load: Load) -> None:
+        began = time.monotonic()
         await _restart(self.postgres)
+        self.services.note_store_crash(since=began - 5)
 
     async def restart_redis(self, load: Load) -> None:
         await _restart(self.redis)
@@ -219,45 +225,26 @@ def _nginx(folder: Path, urls: list[str]) -> Iterator[str]:
         yield f"http://127.0.0.1:{port}"
 
 
-async def run(site: Site, *, turns: int, rate: float, seed: int) -> dict[str, int]:
-    """Whole rounds of faults until this many turns have been acknowledged. Then every conversation is audited."""
-    customers: dict[Customer, asyncio.Task[None]] = {}
-
-    async def arrive() -> None:
-        while True:
-            thread = uuid.uuid4().hex
-            for customer in [WatchedCustomer(load, tenant, thread) for tenant in TENANTS]:
-                customers[customer] = asyncio.create_task(customer.talk())
-            await asyncio.sleep(len(TENANTS) / rate)
-
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=60)) as http:
-        load = Load(http, [site.url], random.Random(seed), counts := Counter[str]())
-        await site.workers.ready(http)
-        arrivals = asyncio.create_task(arrive())
-        while sum(len(customer.acknowledged) for customer in customers) < turns:
+async def run(site: Site, options: argparse.Namespace) -> dict[str, int]:
+    """Whole rounds of faults until enough turns have been acknowledged. Then every conversation is audited."""
+    async with faults.crowd_at([site.url], site.workers, site.services, options, WatchedCustomer) as crowd:
+        load = crowd.load
+        while sum(len(customer.acknowledged) for customer in crowd.customers.values()) < options.turns:
             await site.round(load)
-        while counts["freeze"] < 3 and not stale_saves(site.journal()):  # a freeze can miss its moment
+        while load.counts["freeze"] < 3 and not stale_saves(site.journal()):  # a freeze can miss its moment
             await site.round(load)
-        arrivals.cancel()
-        load.give_up_at = time.monotonic() + PATIENCE
-        await asyncio.gather(*customers.values())
-        load.urls = site.workers.urls  # nginx may still be shunning them
-        paid = Counter((site.folder / "bank").read_text().split())
-        for customer in customers:
-            counts.update({"threads": 1, **faults.audit(customer, await customer.read(), paid)})
+        await crowd.leave(options.patience)
+        counts = await crowd.audit(site.workers, site.services, site.setup.bank)
     stale = stale_saves(site.journal())
     return {**dict.fromkeys(FAULTS, 0), **counts, "stale_writes": stale["saved"], "stale_refused": stale["refused"]}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = faults.new_parser(__doc__)
     parser.add_argument("--turns", type=int, default=10_000)
-    parser.add_argument("--rate", type=float, default=10, help="new conversations a second")
-    parser.add_argument("--seed", type=int, default=0, help="chooses the victims and the pauses between faults")
     options = parser.parse_args()
     with ExitStack() as stack:
-        counts = asyncio.run(run(Site(stack), turns=options.turns, rate=options.rate, seed=options.seed))
+        counts = asyncio.run(run(Site(stack, options.retry_seconds), options))
     print(json.dumps(counts))
     return any(counts[fault] for fault in FAULTS)
 

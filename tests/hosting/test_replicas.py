@@ -13,12 +13,13 @@ from tests.support.programs import ROOT, program
 def test_three_replicas_lose_nothing_in_a_round_of_every_fault():
     program("nginx", "/usr/sbin")
     program("redis-server")
-    command = [sys.executable, ROOT / "benchmarks/replicas.py", "--turns", "100", "--rate", "6"]
+    options = ["--turns", "100", "--rate", "2", "--retry-seconds", "1", "--patience", "200"]
+    command = [sys.executable, ROOT / "benchmarks/replicas.py", *options]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     counts = json.loads(done.stdout)
     assert all(counts[each] for each in ("kill", "freeze", "restart_postgres", "restart_redis", "refunds")), counts
-    assert counts["finished_from_code"]
+    assert counts["finished_from_code"] and counts["decisions"] and counts["results"]
     assert counts["stale_refused"], "no frozen replica tried to write, so the fence was not tested"
 
 
