@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from roundel import SessionStore, as_agent
-from roundel.errors import ProviderError, UsageError
+from roundel.errors import ProviderError, StoreError, UsageError
 from roundel.hosting import Caller
 from roundel.middleware import Cache, Summarize
 from roundel.stores import MemoryStore
@@ -143,3 +143,28 @@ async def test_summaries_and_stateless_runs_count_and_cache_hits_do_not():
         await until(lambda: not host.runtime.tasks)
         [total] = await host.usage.report()
     assert total.calls == len(model.requests) > 6
+
+
+async def test_a_call_that_found_the_store_down_is_recorded_when_it_is_back():
+    class Failing(MemoryStore):
+        is_down = False
+
+        async def transact(self, operation, mode):
+            if self.is_down:
+                raise StoreError("The database is restarting.")
+            return await super().transact(operation, mode)
+
+    store = Failing()
+
+    def reply(request):
+        store.is_down = True
+        return "Hello"
+
+    async with running(as_agent(ScriptedClient(reply)), store=store) as host:
+        with pytest.raises(StoreError):
+            await host.thread("desk", "t", owner=ADA).run("Hi")
+        store.is_down = False
+        async with asyncio.timeout(30):
+            while not (totals := await host.usage.report()):
+                await asyncio.sleep(0.05)
+    assert totals[0].calls == 1

@@ -15,6 +15,7 @@ from roundel.runtime.limits import Limits
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.services import Scope
 from roundel.runtime.tool_check import check_tools
+from roundel.runtime.usage import record_after_outages
 from roundel.sessions.store import SessionStore
 
 log = logging.getLogger("roundel.hosting")
@@ -52,6 +53,7 @@ async def running(
             await stack.enter_async_context(also)
         chores = [asyncio.create_task(runtime.open_runs.keep_leases())]
         chores.append(asyncio.create_task(_expire_uploads([runtime.store, *stores], runtime.limits)))
+        chores.append(asyncio.create_task(record_after_outages(runtime)))
         if retention is not None:
             chores.append(asyncio.create_task(_expire([runtime.store, *stores], retention)))
         runtime.singletons = singletons

@@ -20,6 +20,7 @@ from roundel.runtime.limits import Limits
 from roundel.runtime.lines import Lines
 from roundel.runtime.services import Key, Scope, Services
 from roundel.sessions.inbox import InboxRow
+from roundel.sessions.rows import UsageRow
 from roundel.sessions.store import SessionStore
 
 log = logging.getLogger("roundel.hosting")
@@ -56,6 +57,7 @@ class Runtime:
         self.open_runs = OpenRuns(limits)
         self.in_flight = InFlight(limits)
         self.lines = Lines()
+        self.unrecorded: list[UsageRow] = []  # model calls that wait for the store to come back
         self.inbox: InboxKeeper | None = None
         self.stored_claims: frozenset[str] = frozenset()
         self.queued_followers = 0

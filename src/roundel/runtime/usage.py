@@ -1,5 +1,6 @@
 """Records model calls in the host's store."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ from roundel.chat.ambient import HostedRun
 from roundel.chat.prices import Asked
 from roundel.content.caller import names_of
 from roundel.content.usage import Usage
-from roundel.errors import RoundelError
+from roundel.errors import RoundelError, StoreError
 from roundel.runtime.runtime import Runtime
 from roundel.sessions.rows import UsageRow
 
 log = logging.getLogger("roundel.hosting")
+_RETRY_SECONDS = 0.5
 _NOTHING = Usage(cost=Decimal(0))
 
 
@@ -74,14 +76,32 @@ class Bill:
             await self.write()
 
     async def settle(self, unsaved: Sequence[UsageRow] = ()) -> None:
-        """Write what is left, also of a run that lost its thread. It is paid for, so a failure is only logged."""
+        """Write what is left, also of a run that lost its thread. If the store is down, that is done later."""
         rows = self._rows[self._written :] if self.with_next_save is None else unsaved
         self._written = len(self._rows)
         try:
             if rows:
                 await self.store.add_usage(rows)
+        except StoreError:
+            self._runtime.unrecorded += rows
         except RoundelError as error:
             log.error("These model calls could not be recorded: %s. %s", rows, error)
+
+
+async def record_after_outages(runtime: Runtime) -> None:
+    """Until cancelled: store the calls that found the store down. What is left then goes to the log."""
+    rows = runtime.unrecorded
+    try:
+        while True:
+            await asyncio.sleep(_RETRY_SECONDS)
+            count = len(rows)
+            with suppress(StoreError):
+                if rows:
+                    await runtime.store.add_usage(rows[:count])
+                    del rows[:count]
+    finally:
+        if rows:
+            log.error("These model calls could not be recorded: %s", rows)
 
 
 async def record_call(runtime: Runtime, usage: Usage, asked: Asked, *, tenant: str, user: str, agent: str) -> None:
