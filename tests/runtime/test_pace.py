@@ -3,6 +3,7 @@
 import asyncio
 
 from roundel import as_agent, current_run
+from roundel.chat import pace
 from roundel.hosting import Caller
 from roundel.testing import ScriptedClient, call
 from tests.runtime.test_threads import ADA, BOB, running
@@ -81,3 +82,13 @@ async def test_a_tenants_user_passes_a_colleagues_burst():
         burst = [host.thread("desk", f"{n:03}", owner=ADA).run("Hi") for n in range(60)]
         await asyncio.gather(*burst, host.thread("desk", "eve", owner=colleague).run("Hi"))
     assert asked.index(colleague) < 20
+
+
+async def test_a_flood_of_requests_does_not_pile_up_in_line(monkeypatch):
+    monkeypatch.setattr(pace, "_MOST_REQUESTS", 10)
+    turns = pace.Pace()
+    await turns.wait_with_request(BOB)
+    flood = [asyncio.create_task(turns.wait_with_request(ADA)) for _ in range(100)]
+    await asyncio.sleep(0)
+    assert sum(not request.done() for request in flood) == 10
+    await asyncio.gather(*flood)

@@ -14,6 +14,7 @@ _COMPANY_SECONDS = 30.0  # for so long after its last step, a tenant counts as p
 _SPACING = 0.01  # however busy the loop is, each tenant takes a step this often
 _FREE_STEPS = 6  # in each `_SPACING`
 _HEAD_START = 0.005  # about what a short run needs, with its saves
+_MOST_REQUESTS = 2000  # of one tenant's, in line
 _IDLE_ROUNDS = 3
 _IDLE_SECONDS = 0.0002
 
@@ -38,6 +39,21 @@ class Pace:
         self._serving: asyncio.Task[None] | None = None
         self._steps: Counter[TenantKey] = Counter()
         self._counted_since = -math.inf
+        self._requests: dict[TenantKey, int] = {}
+
+    async def wait_with_request(self, caller: Caller) -> None:
+        """No limit counts a request yet. So a flood's surplus goes straight on to those that will refuse it."""
+        tenant = tenant_key(caller)
+        requests = self._requests
+        if requests.get(tenant, 0) >= _MOST_REQUESTS:
+            return
+        requests[tenant] = requests.get(tenant, 0) + 1
+        try:
+            await self.wait_for_turn(caller)
+        finally:
+            requests[tenant] -= 1
+            if not requests[tenant]:
+                del requests[tenant]
 
     async def wait_for_turn(self, caller: Caller) -> None:
         tenant = tenant_key(caller)
@@ -78,12 +94,14 @@ class Pace:
 
 def _wake_next(line: _Line) -> None:
     """The tenant's users take turns."""
-    user, turns = line.popitem(last=False)
-    turn = turns.popleft()
-    if turns:
-        line[user] = turns
-    if not turn.cancelled():
-        turn.set_result(None)
+    while line:
+        user, turns = line.popitem(last=False)
+        turn = turns.popleft()
+        if turns:
+            line[user] = turns
+        if not turn.cancelled():
+            turn.set_result(None)
+            return
 
 
 async def _idle_moment() -> None:

@@ -138,7 +138,8 @@ class Endpoint:
             raise UsageError(f"auth, or a router's caller, must give a Caller or None, not {type(caller).__name__}.")
         hold.caller = caller
         hold.take(0)  # what `auth` has read is now this caller's
-        await gate.runtime.wait_for_turn(caller)
+        if gate.runtime.memory:
+            await gate.runtime.memory.pace.wait_with_request(caller)
         ctx = RequestContext(request, caller, scope)
         scope.give({Caller: caller, Request: request, RequestContext: ctx, Scope: scope})
         for authorize in (gate.authorize, self.mapping.authorize):

@@ -85,7 +85,7 @@ class Runtime:
             await scope.aclose()
 
     async def wait_for_turn(self, caller: Caller) -> None:
-        """Before a request or a run begins, so that a tenant's burst of them does not hold up the others."""
+        """Before a run begins, so that a tenant's burst of them does not hold up the others."""
         if self.memory:
             await self.memory.pace.wait_for_turn(caller)
 
