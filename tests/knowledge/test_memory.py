@@ -6,10 +6,11 @@ import pytest
 from roundel import as_agent
 from roundel.errors import UsageError
 from roundel.hosting import Caller
+from roundel.knowledge import Document
 from roundel.middleware import Guard, Redact
 from roundel.stores import MemoryStore, SessionStore
 from roundel.testing import ScriptedClient, call
-from tests.knowledge.support import ADA, ALAN, Letters, listed
+from tests.knowledge.support import ADA, ALAN, Letters, found, listed
 from tests.support.agui import Client, connect, new_host
 
 
@@ -173,3 +174,18 @@ async def test_a_model_is_told_why_a_fact_is_refused(monkeypatch):
     assert await desk.facts() == ["Two"]
     with pytest.raises(UsageError, match="nobody says whose"):
         await as_agent(desk.model).use(desk.memory).run("Hi")
+
+
+async def test_callers_whose_names_are_numbers_are_the_owners_that_erasure_and_staff_name(host):
+    desk, numbered = Desk(host), Caller(5, 0)
+    articles = host.knowledge("articles", per="tenant", embedder=None)
+    await articles.of(numbered).add(Document("returns", "Within 30 days."))
+    assert await found(articles.of(Caller("ada")), "days") == []
+    assert await found(articles.of(Caller("ada", "0")), "days") == ["returns"]
+    bound = as_agent(ScriptedClient("Yes [1]."), name="bound").use(articles.of(numbered).as_context())
+    async with host.lifespan():
+        assert (await host.thread(bound, "t", owner=numbered).run("days")).citations
+        await desk.memory.of(numbered).add("Likes tea")
+        assert [fact["text"] for fact in (await host.export(numbered))["memory"]] == ["Likes tea"]
+        await host.erase(tenant=0)
+        assert await desk.facts(numbered) == await listed(articles.of(numbered)) == []

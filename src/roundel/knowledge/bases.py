@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
 from roundel.chat.ambient import current_run
-from roundel.content.caller import Caller
+from roundel.content.caller import Caller, names_of
 from roundel.errors import UsageError
 from roundel.knowledge.documents import Hit
 from roundel.knowledge.knowledge import Knowledge, OwnedKnowledge, check_name
@@ -49,11 +49,12 @@ def owner_of(base: str, per: Per, caller: Caller) -> Owner:
         raise UsageError(f'of() takes a Caller, such as Caller("ada", tenant="acme"), not {type(caller).__name__}.')
     if per == "all":
         return Owner(base)
+    tenant, user = names_of(caller)
     if per == "tenant":
-        return Owner(base, caller.tenant or "")
-    if not (caller.user or "").strip():
+        return Owner(base, tenant)
+    if caller.user is None or not user.strip():
         raise UsageError(f"Each user has their own {base.lstrip('/')}, and this caller's user is blank.")
-    return Owner(base, caller.tenant or "", caller.user)
+    return Owner(base, tenant, user)
 
 
 async def list_owners(setup: Setup, base: str, per: Per) -> list[Caller]:

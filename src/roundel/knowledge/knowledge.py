@@ -11,7 +11,7 @@ from roundel._util import on_thread
 from roundel.chat.ambient import current_run
 from roundel.chat.metering import report_call
 from roundel.chat.prices import Asked
-from roundel.content.caller import Caller
+from roundel.content.caller import Caller, names_of
 from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.knowledge import upkeep
@@ -130,8 +130,8 @@ class Knowledge(Retrievable):
         await self.aclose()
 
     async def _search_for_run(self, query: str, limit: int, where: Mapping[str, Any] | None) -> Sequence[Hit]:
-        run, owner = current_run(), self._owner
-        if run and not (owner.tenant in (None, run.caller.tenant or "") and owner.user in (None, run.caller.user)):
+        run = current_run()
+        if run and not self._owner.includes(*names_of(run.caller)):
             raise UsageError(
                 f"The agent was given another caller's {self.name!r}. Leave out of(caller), as in "
                 f"{self.name}.as_tool(), and each run searches its own caller's."
@@ -144,7 +144,8 @@ class Knowledge(Retrievable):
         await report_call(usage, asked)
         if record and current_run() is None:
             agent = f"knowledge:{self.name.lstrip('/')}"
-            await record(usage, asked, tenant=payer.tenant or "", user=payer.user, agent=agent)
+            tenant, user = names_of(payer)
+            await record(usage, asked, tenant=tenant, user=user, agent=agent)
 
 
 class OwnedKnowledge(Knowledge):

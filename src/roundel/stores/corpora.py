@@ -100,6 +100,9 @@ class Owner(NamedTuple):
     def digest(self) -> str:
         return hashlib.blake2s(json.encode(self), digest_size=20).hexdigest()
 
+    def includes(self, tenant: str, user: str) -> bool:
+        return self.tenant in (None, tenant) and self.user in (None, user)
+
 
 class Corpus(Struct):
     """A corpus's row.
