@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -169,3 +170,22 @@ async def test_one_callers_documents_are_never_searched_for_another_or_for_nobod
             await host.thread(bound, "t", owner=BOB).run("Hi")
     with pytest.raises(UsageError, match="nobody says whose"):
         await as_agent(ScriptedClient()).use(articles.as_context()).run("Hi")
+
+
+@pytest.mark.parametrize("form", ["two contexts", "context and tool", "context on the client"])
+async def test_two_sources_share_no_number_though_the_run_was_given_no_session(knowledge, form):
+    manuals = Knowledge(MemoryStore(), "manuals", embedder=None)
+    await manuals.add(Document("lamp", "Send the lamp in its box."))
+
+    def answer(request):
+        shown = "".join(message.text or str(message.content) for message in request.messages)
+        number = re.search(r'"number":(\d+),"document":"returns"', shown)
+        return f"In 30 days [{number[1]}]." if number else SEARCH
+
+    model, tools = ScriptedClient(otherwise=answer), [knowledge.as_tool()]
+    agents = {
+        "two contexts": as_agent(model).use(manuals.as_context(), knowledge.as_context()),
+        "context and tool": as_agent(model, tools=tools).use(manuals.as_context()),
+        "context on the client": as_agent(model.use(manuals.as_context()), tools=tools),
+    }
+    assert (await agents[form].run("Send it back?")).citations == [cited(0, 10)]

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import DecodeError, Struct, convert, json, structs, to_builtins
 
+from roundel.chat.ambient import current_context
 from roundel.chat.exchange import Request, Response
 from roundel.chat.guards import redacted
 from roundel.chat.responder import Respond
@@ -40,11 +42,26 @@ class Source(Struct, frozen=True, omit_defaults=True, kw_only=True):
         return Citation(title, self.url, self.document, self.text, span, heading=self.heading, page=self.page)
 
 
+@dataclass
+class Numbering:
+    """The last number that was given inside a call that holds this. A request need have no session to count in."""
+
+    last: int = 0
+
+
+def current_numbering() -> Numbering:
+    """That of the enclosing calls, or else a new one."""
+    return next((each for each in current_context().held if type(each) is Numbering), None) or Numbering()
+
+
 def numbered(hits: Sequence[Hit], session: Session | None) -> list[Source]:
-    """A thread uses no number twice, so one from an earlier turn or a subagent cannot point at another passage."""
-    before = (session.root.read(_NUMBERED) or 0) if session else 0
+    """No number is used twice, so one from an earlier turn, search or subagent cannot point at another passage."""
+    numbering = current_numbering()
+    in_thread = session.root.read(_NUMBERED) if session else None
+    before = max(numbering.last, in_thread or 0)
+    numbering.last = before + len(hits)
     if session and hits:
-        session.root.write(_NUMBERED, before + len(hits))
+        session.root.write(_NUMBERED, numbering.last)
     sources = [
         Source(
             number=number,

@@ -5,12 +5,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, Unpack
 
+from roundel.chat.ambient import holding
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ToolSpec
 from roundel.chat.responder import Handler, Middleware, Respond, Responder
 from roundel.chat.updates import Emit
 from roundel.errors import ToolError, UsageError
-from roundel.knowledge.citing import INSTRUCTIONS, Citing, found_by, numbered, shown
+from roundel.knowledge.citing import INSTRUCTIONS, Citing, current_numbering, found_by, numbered, shown
 from roundel.knowledge.documents import Hit
 from roundel.knowledge.searching import check_search
 from roundel.middleware.context import Context, ContextProviders
@@ -98,12 +99,14 @@ class _BeforeEachTurn(Middleware):
         raise UsageError("as_context() must know what it wraps. Pass it to use() instead of calling it.")
 
     async def _respond(self, target: Responder, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
-        sources = numbered(await self._find(last_question(request)), request.session)
-        # The instructions are the same with no passages, so that providers' prompt caches keep working.
-        context = Context(instructions=INSTRUCTIONS, messages=shown(self._source, sources) if sources else None)
-        show = ContextProviders(lambda _: context).bind(target)
-        cite = Citing(lambda _: sources).bind(target)
-        return await show(request, emit, lambda request, emit: cite(request, emit, call_next))
+        hits = await self._find(last_question(request))
+        with holding(current_numbering()):
+            sources = numbered(hits, request.session or request.parent)
+            # The instructions are the same with no passages, so that providers' prompt caches keep working.
+            context = Context(instructions=INSTRUCTIONS, messages=shown(self._source, sources) if sources else None)
+            show = ContextProviders(lambda _: context).bind(target)
+            cite = Citing(lambda _: sources).bind(target)
+            return await show(request, emit, lambda request, emit: cite(request, emit, call_next))
 
 
 def last_question(request: Request) -> str:
