@@ -85,6 +85,12 @@ SAVED = {
     "no-ending": MARKDOWN.encode,
     "page.html": HTML.format("").encode,
     "old.htm": lambda: HTML.format('<meta charset="ISO-8859-1"><title>Returns</title>').encode("cp1252"),
+    "resaved.html": HTML.format('<meta charset="utf-16">').encode,
+    "questions.html": lambda: (
+        "<h1><b>Returns</b><a href='#top'>¶</a></h1><p>Send it to the café.</p><p hidden>Thanks for voting</p>"
+        "<h2><button aria-controls=answer>Refunds</button></h2><p id=answer hidden>They take 5 days, and cost 0 €."
+    ).encode(),
+    "exported.md": lambda: f"{MARKDOWN}\n[image1]: <data:image/png;base64,{'iVBO' * 999}>\n".encode(),
     "word.docx": word,
 }
 
@@ -94,6 +100,32 @@ async def test_a_file_as_people_save_it_gives_the_passages_of_a_clean_one(knowle
     (tmp_path / name).write_bytes(SAVED[name]())
     await knowledge.add(tmp_path / name)
     assert await passages(knowledge) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "text"),
+    [
+        ("gb2312", "gbk", "朱镕基"),
+        ("Shift_JIS", "cp932", "①返品"),
+        ("euc-kr", "cp949", "똠방"),
+        ("windows-874", "cp874", "คืน"),
+    ],
+)
+async def test_a_pages_encoding_means_what_it_does_to_a_browser(knowledge, name, codec, text):
+    await knowledge.add(Document("page.html", f"<meta charset={name}><p>{text}".encode(codec)))
+    assert await passages(knowledge) == [(None, None, None, text)]
+
+
+async def test_a_pages_paragraph_is_not_taken_for_a_heading_or_for_code(knowledge):
+    await knowledge.add(Document("page.html", "<h1>A</h1><p># of days</p><p>~~~~~</p><h2>B</h2><p>a_b * c</p>"))
+    assert [each[1::2] for each in await passages(knowledge)] == [("A", "\\# of days\n\n\\~~~~~"), ("A > B", "a_b * c")]
+
+
+@pytest.mark.parametrize(("text", "query"), [("KIRMIZI", "k\u0131rm\u0131z\u0131"), ("Łódź", "lodz"), ("Đổi", "doi")])
+async def test_a_letter_with_a_stroke_or_without_its_dot_is_found_as_the_plain_one(text, query):
+    knowledge = Knowledge(MemoryStore(), embedder=None)
+    await knowledge.add(Document("word", text))
+    assert [hit.text for hit in await knowledge.search(query)] == [text]
 
 
 @pytest.mark.parametrize("encryption", [{}, {"user_password": ""}], ids=["open", "only-printing-is-locked"])

@@ -20,8 +20,11 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-_NOT_CONTENT = "head, title, script, style, template, noscript, nav, svg, iframe, [hidden], body > footer"
+_NOT_CONTENT = "head, title, script, style, template, noscript, nav, svg, iframe, body > footer"
+_HEADINGS = ":is(h1, h2, h3, h4, h5, h6)"
+_LOOKS_LIKE_MARKDOWN = re.compile(r"(?m)^[ \t]*(?=#{1,6}(?:\s|$)|```|~~~)")
 _WRAPPED_LINE = re.compile(r"(?<![.!?:\u3002])\r\n")
+_AS_IN_BROWSERS = {"shift_jis": "cp932", "euc_kr": "cp949", "gbk": "gb18030"}
 _OLD_WORD = "is in Word's old format. Save it as .docx."
 
 
@@ -107,30 +110,34 @@ def _markdown(data: bytes) -> Reading:
 
 
 def _html(data: bytes) -> Reading:
+    import webencodings  # type: ignore[import-untyped]
     from bs4.dammit import EncodingDetector
 
-    declared = EncodingDetector.find_declared_encoding(data, is_html=True)
-    # As in browsers, and in the pages that were written for them.
-    if declared in ("iso-8859-1", "latin1", "us-ascii", "ascii"):
-        declared = "windows-1252"
-    return _from_html(decode(data, declared))
+    # Pages are written for browsers, to which a name such as ISO-8859-1 means a larger set than it does to Python.
+    declared = webencodings.lookup(EncodingDetector.find_declared_encoding(data, is_html=True) or "utf-8")
+    if declared is None or declared.name.startswith("utf-16"):  # in UTF-16, the name could not have been read
+        return _from_html(decode(data))
+    codec = declared.codec_info.name
+    return _from_html(decode(data, _AS_IN_BROWSERS.get(codec, codec)))
 
 
 def _from_html(html: str) -> Reading:
     from bs4 import BeautifulSoup
     from markdownify import MarkdownConverter
 
+    class Converter(MarkdownConverter):
+        def escape(self, text: str, parent_tags: set[str]) -> str:
+            """A paragraph such as "# of days" is no heading. In a cell or a heading it could not be taken for one."""
+            return text if "_inline" in parent_tags else _LOOKS_LIKE_MARKDOWN.sub(r"\g<0>\\", text)
+
     with warnings.catch_warnings(action="ignore"):  # that a short page looks like a file's name, and the like
         page = BeautifulSoup(html, "lxml")
     title = page.head.title.get_text(" ", strip=True) if page.head and page.head.title else None
-    for element in page.select(_NOT_CONTENT):
-        element.decompose()
-    converter = MarkdownConverter(
+    _keep_only_content(page)
+    converter = Converter(
         heading_style="ATX",
         bullets="-",
         strip=["img"],
-        escape_asterisks=False,
-        escape_underscores=False,
         table_infer_header=True,
         wrap=True,
         wrap_width=None,
@@ -139,6 +146,19 @@ def _from_html(html: str) -> Reading:
         return Reading([Part(converter.convert_soup(page.main or page))], title or None)
     except RecursionError:
         raise UnreadableError("has elements that are nested too deeply.") from None
+
+
+def _keep_only_content(page: Any) -> None:
+    """What a reader can unfold, such as an answer in a list of questions, is content though it is hidden."""
+    unfolded = {id for button in page.select("[aria-controls]") for id in button["aria-controls"].split()}
+    hidden = page.select("[hidden]:not([hidden=until-found], [role=tabpanel])")
+    for element in [*page.select(_NOT_CONTENT), *(each for each in hidden if each.get("id") not in unfolded)]:
+        element.extract()
+    for element in page.select(f"{_HEADINGS} :is(a, b, strong, i, em)"):
+        if element.name == "a" and not any(map(str.isalnum, element.get_text())):  # a link to the heading itself
+            element.extract()
+        else:
+            element.unwrap()
 
 
 def _word(data: bytes) -> Reading:

@@ -19,6 +19,7 @@ _MAX_HEADING = 300
 _LINE_END = re.compile(r"\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff\ud800-\udfff]")
 _BLANK_LINES = re.compile(r"\n{3,}")
+_EMBEDDED_FILE = re.compile(r"(?m)^\[[^\]\n]{1,100}\]: <?data:\S+$|(?<=\]\()data:[^\s)]+")
 _blocks = MarkdownIt("commonmark").disable("inline")
 
 
@@ -37,7 +38,7 @@ def split(reading: Reading) -> Split:
         text = clean(part.text)
         sections = [(part.heading and one_line(part.heading), text)]
         if part.is_markdown:
-            fields, text = split_front_matter(text)
+            fields, text = split_front_matter(_EMBEDDED_FILE.sub("", text))
             sections = list(_sections(text))
             title = title or str(fields.get("title") or "") or _opening_heading(text, sections)
         for heading, body in sections:

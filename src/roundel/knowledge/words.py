@@ -20,6 +20,7 @@ _WORD = regex.compile(rf"[{_LETTER}--[{_UNSPACED}]]+", regex.V1)
 _JOINED = regex.compile(rf"{_WORD.pattern}(?:[-\u2010-\u2013_./]{_WORD.pattern})*", regex.V1)
 _STRETCH = regex.compile(rf"[{_LETTER}&&[{_UNSPACED}]]+", regex.V1)
 _OPTIONAL_MARKS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Cyrillic}\p{Arabic}\p{Hebrew}])\p{Mn}+|[\u00ad\u0640]")
+_PLAIN_LETTERS = str.maketrans("\u0131łđø", "ildo")  # Unicode does not take these apart. The first has no dot.
 _DIGIT = regex.compile(r"\d")
 _ORDINAL = regex.compile(r"\d+(st|nd|rd|th|s)")
 _SHORTEST_CODE = 4
@@ -91,7 +92,7 @@ def _folded(text: str) -> str:
     if text.isascii():
         return text.lower()
     apart = unicodedata.normalize("NFKD", text).casefold()
-    return unicodedata.normalize("NFC", _OPTIONAL_MARKS.sub("", apart))
+    return unicodedata.normalize("NFC", _OPTIONAL_MARKS.sub("", apart).translate(_PLAIN_LETTERS))
 
 
 def _codes(folded: str) -> list[tuple[str, int]]:
