@@ -1,16 +1,18 @@
 import asyncio
+import contextvars
 import re
 
 import pytest
 
 from roundel import as_agent
 from roundel.errors import UsageError
-from roundel.hosting import Caller
+from roundel.evaluation import Case, Contains, evaluate
+from roundel.hosting import Caller, Durable
 from roundel.knowledge import Document
 from roundel.middleware import Guard, Redact
 from roundel.stores import MemoryStore, SessionStore
 from roundel.testing import ScriptedClient, call
-from tests.knowledge.support import ADA, ALAN, Letters, found, listed
+from tests.knowledge.support import ADA, ALAN, BOB, Letters, found, listed
 from tests.support.agui import Client, connect, new_host
 
 
@@ -37,6 +39,11 @@ class Desk:
 
     async def facts(self, owner=ADA):
         return [fact.text for fact in await listed(self.memory.of(owner))]
+
+    async def until_facts_are(self, facts):
+        async with asyncio.timeout(30):
+            while await self.facts() != facts:
+                await asyncio.sleep(0.02)
 
     async def shown(self, text="Hi", owner=ADA):
         await self.thread("elsewhere", owner).run(text)
@@ -189,3 +196,64 @@ async def test_callers_whose_names_are_numbers_are_the_owners_that_erasure_and_s
         assert [fact["text"] for fact in (await host.export(numbered))["memory"]] == ["Likes tea"]
         await host.erase(tenant=0)
         assert await desk.facts(numbered) == await listed(articles.of(numbered)) == []
+
+
+async def test_an_evaluation_is_shown_the_users_facts_and_changes_none():
+    desk = Desk(new_host())
+    await desk.memory.of(ADA).add("Lives in Oslo")
+    answers = {"remember Has asthma": "Remembered", "correct Lives in Rome": "Remembered", "forget": "Forgotten"}
+    cases = [Case(said, expected=answer) for said, answer in answers.items()]
+    report = await evaluate("desk", cases, [Contains()], host=desk.host, caller=ADA)
+    assert [result.status for result in report.results] == ["passed"] * 3
+    assert await desk.facts() == ["Lives in Oslo"]
+
+
+async def test_retention_in_an_agents_own_store_reaches_the_hosts():
+    desk, own = Desk(new_host(retention=0.5)), MemoryStore()
+
+    @desk.host.session_store("desk")
+    def store() -> SessionStore:
+        return own
+
+    async with desk.host.lifespan():
+        await desk.memory.of(ADA).add("Is a member")
+        assert (await desk.thread("t").run("remember Likes tea")).text.startswith("Remembered")
+        await desk.until_facts_are(["Is a member"])
+
+
+@pytest.mark.parametrize("goes_on", [False, True], ids=["ended", "stopped"])
+async def test_what_a_run_with_no_thread_learns_just_after_its_callers_erasure_goes_too(tmp_path, monkeypatch, goes_on):
+    monkeypatch.setattr("roundel.runtime.erasure.POLL_SECONDS", 0.3)
+    desk, other = (Desk(new_host(store=f"sqlite:///{tmp_path}/store.db")) for _ in range(2))
+    desk.host.map_openai("/v1", "desk")
+
+    async def erase_then_remember(request):
+        await asyncio.create_task(other.host.erase(ADA), context=contextvars.Context())
+        return call("remember", fact="Has asthma")
+
+    async def conclude(request):
+        return await asyncio.Future() if goes_on else "Noted."
+
+    desk.model.replies += [erase_then_remember, conclude]
+    async with other.host.lifespan(), connect(desk.host, "/v1") as ada:
+        body = {"model": "desk", "messages": [{"role": "user", "content": "Hi"}]}
+        await ada.http.post(f"{ada.url}/chat/completions", json=body, headers=ada.headers)
+        assert desk.model.requests[1].messages[-1].tool_results[0].content.startswith("Remembered")
+        await desk.until_facts_are([])
+
+
+async def test_a_queued_run_searches_cites_and_remembers_for_its_caller(tmp_path):
+    durable = Durable(f"sqlite:///{tmp_path}/queue.db", agents=["desk"])
+    host = new_host(store=f"sqlite:///{tmp_path}/store.db", durable=durable)
+    articles, memory = host.knowledge("articles", per="tenant", embedder=None), host.memory(embedder=None)
+    for owner in (ADA, BOB):
+        await articles.of(owner).add(Document("returns", f"Returns go to {owner.tenant}."))
+    calls = [call("search_articles", query="returns"), call("remember", fact="Likes tea")]
+    model = ScriptedClient(calls, "By post [1].")
+    host.agent("desk")(lambda: as_agent(model, tools=[articles.as_tool()]).use(memory))
+    async with host.lifespan():
+        thread = host.thread("desk", "t", owner=BOB)
+        assert [each.quote for each in (await thread.run("Hi")).citations] == ["Returns go to globex."]
+        assert [fact.text for fact in await listed(memory.of(BOB))] == ["Likes tea"]
+        await thread.delete()
+        assert await listed(memory.of(BOB)) == []

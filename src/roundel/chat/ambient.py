@@ -84,6 +84,7 @@ class HostedRun:
     host_memory: HostMemory | None = field(default=None, repr=False)
     bill: RunBill | None = field(default=None, repr=False)
     has_ended: bool = False
+    is_trial: bool = False  # an evaluation's attempt, and no conversation of the caller's
     is_taken_over: bool = False  # by a person, so that no model answers the user
     deadline: float = math.inf  # of its time limit, on the event loop's clock
 

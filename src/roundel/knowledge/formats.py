@@ -24,7 +24,6 @@ _NOT_CONTENT = "head, title, script, style, template, noscript, nav, svg, iframe
 _HEADINGS = ":is(h1, h2, h3, h4, h5, h6)"
 _LOOKS_LIKE_MARKDOWN = re.compile(r"(?m)^[ \t]*(?=#{1,6}(?:\s|$)|```|~~~)")
 _WRAPPED_LINE = re.compile(r"(?<![.!?:\u3002])\r\n")
-_AS_IN_BROWSERS = {"shift_jis": "cp932", "euc_kr": "cp949", "gbk": "gb18030"}
 _OLD_WORD = "is in Word's old format. Save it as .docx."
 
 
@@ -117,8 +116,7 @@ def _html(data: bytes) -> Reading:
     declared = webencodings.lookup(EncodingDetector.find_declared_encoding(data, is_html=True) or "utf-8")
     if declared is None or declared.name.startswith("utf-16"):  # in UTF-16, the name could not have been read
         return _from_html(decode(data))
-    codec = declared.codec_info.name
-    return _from_html(decode(data, _AS_IN_BROWSERS.get(codec, codec)))
+    return _from_html(decode(data, declared.codec_info.name))
 
 
 def _from_html(html: str) -> Reading:

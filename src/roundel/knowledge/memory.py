@@ -38,8 +38,13 @@ class RefusedFactError(UsageError, ToolError):
     """A fact is blank or too long, or the memory is full."""
 
 
+def _is_trial() -> bool:
+    run = current_run()
+    return run is not None and run.is_trial
+
+
 class UserMemory:
-    """One user's facts."""
+    """One user's facts. An evaluation reads them, and what it adds or forgets is answered but not carried out."""
 
     def __init__(self, setup: Setup, caller: Caller) -> None:
         self._setup = setup
@@ -52,6 +57,8 @@ class UserMemory:
             raise RefusedFactError(f"A fact is text of 1 to {MAX_FACT:,} characters.")
         text = await guarded(clean(text).strip())
         id = digest_of([self._owner, " ".join(text.casefold().split())])[:12]  # so that it is kept only once
+        if _is_trial():
+            return Fact(id, text, [])
         run = current_run()
         learnt = Learnt(run.key, run.run_id, replaces) if run else Learnt(instead_of=replaces)
         corpus = await open_corpus(self._setup, self._owner, learnt)
@@ -70,6 +77,8 @@ class UserMemory:
 
     async def forget(self, *ids: str) -> int:
         """Delete facts for good, and return how many there were."""
+        if _is_trial():
+            return len(await self._find(ids))
         return await self._knowledge.remove(*ids)
 
     async def reembed(self, on_progress: Callable[[int, int], object] = lambda done, total: None) -> int:

@@ -25,7 +25,7 @@ from roundel.runtime.runtime import Runtime
 from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Filter, Lease, Mark, SessionKey, SessionSummary
 from roundel.sessions.store import SessionStore
-from roundel.stores import corpora
+from roundel.stores import corpora, facts
 from roundel.stores.sql import SqlStore
 from roundel.stores.statements import digest
 
@@ -141,8 +141,9 @@ class Erasures:
             erasure = json.decode(name, type=Erasure)
             runtime.feeds.drop_kept(erasure.covers)
             stop_stateless_runs(runtime, erasure)
-            for tenant, user in {place.caller for place in self.just_ended if erasure.catches(place)}:
-                await self._store.unname_usage(*names_of(Caller(user, tenant)))
+            for place in [place for place in self.just_ended if erasure.catches(place)]:
+                tenant, user = place.caller
+                await _erase_late_writes(self._store, Caller(user, tenant), place.lease.run_id)
             await self._remove_copies(erasure)
             self._done.add(name)
         for _ in range(ended_before):
@@ -260,9 +261,16 @@ async def unname_if_erased(runtime: Runtime, hosted: HostedRun) -> None:
         in_tenant = await runtime.store.find_marks(_ERASING_IN_TENANT, whose.tenant)
         under_key = await runtime.store.find_marks(_ERASING, key_prefix(hosted.key.isolation))
         if under_key or "" in in_tenant or whose.user in in_tenant:
-            await runtime.store.unname_usage(*names_of(hosted.caller))
+            await _erase_late_writes(runtime.store, hosted.caller, hosted.run_id)
     except RoundelError as error:
         log.error("Run %r lost its thread. If its caller was erased, erase them again: %s", hosted.run_id, error)
+
+
+async def _erase_late_writes(store: SessionStore, caller: Caller, run_id: str) -> None:
+    """A run goes on for a moment after its caller was erased on another worker."""
+    await store.unname_usage(*names_of(caller))
+    if isinstance(store, SqlStore):
+        await store.transact(partial(facts.forget_run, store.dialect, *names_of(caller), run_id), "erase")
 
 
 async def _announce(runtime: Runtime, erasure: Erasure) -> None:

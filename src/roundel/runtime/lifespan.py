@@ -17,6 +17,7 @@ from roundel.runtime.services import Scope
 from roundel.runtime.tool_check import check_tools
 from roundel.runtime.usage import record_after_outages
 from roundel.sessions.store import SessionStore
+from roundel.stores.sql import SqlStore
 
 log = logging.getLogger("roundel.hosting")
 _LAST_WAIT = 150.0  # an approved call in flight may take its whole time-out
@@ -55,7 +56,7 @@ async def running(
         chores.append(asyncio.create_task(_expire_uploads([runtime.store, *stores], runtime.limits)))
         chores.append(asyncio.create_task(record_after_outages(runtime)))
         if retention is not None:
-            chores.append(asyncio.create_task(_expire([runtime.store, *stores], retention)))
+            chores.append(asyncio.create_task(_expire(runtime.store, stores, retention)))
         runtime.singletons = singletons
         runtime.open_runs.accepting = True
         stopping = asyncio.Event()
@@ -104,11 +105,14 @@ async def _finish_tasks(runtime: Runtime) -> None:
         task.cancel()
 
 
-async def _expire(stores: list[SessionStore], retention: float) -> None:
+async def _expire(hosts: SessionStore, agents: list[SessionStore], retention: float) -> None:
     while True:
-        for store in stores:
+        for store in [hosts, *agents]:
             try:
-                await store.delete_idle(retention)
+                if store is not hosts and isinstance(store, SqlStore) and isinstance(hosts, SqlStore):
+                    await store._delete_idle(retention, memories_in=hosts)
+                else:
+                    await store.delete_idle(retention)
             except Exception:
                 log.exception("Old conversations could not be deleted. This will be tried again.")
         await asyncio.sleep(min(max(retention / 10, 0.05), 3600))

@@ -83,6 +83,7 @@ class _Turn:
             access = await Access.of(trial.runtime, scope, trial.caller, trial.choice)
             async with access.open_run(None, new_id()) as run:
                 run.hosted.session = request.session
+                run.hosted.is_trial = True
                 agent = (await access.agent()).use(self._metered, self._middleware)
                 await run.accept(agent, Order(request.messages, request.resume))
                 self.accepted = run

@@ -1,11 +1,11 @@
-"""Reads a user's memory. This needs no extra, so that any worker can export it."""
+"""A user's memory, as far as a worker without the extra must export and erase it."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from msgspec import Struct
 
-from roundel.stores.corpora import Owner, find, has_tables
+from roundel.stores.corpora import Owner, find, has_tables, lock, purge_some, remove
 from roundel.stores.statements import Dialect, Steps, marks
 
 MEMORY = "/memory"
@@ -53,3 +53,18 @@ def export_facts(dialect: Dialect, tenant: str, user: str) -> Steps[list[Fact]]:
     if not (yield from has_tables(dialect)):
         return []
     return (yield from read_facts(Owner(MEMORY, tenant, user), None))
+
+
+def forget_run(dialect: Dialect, tenant: str, user: str, run_id: str) -> Steps[None]:
+    """Remove the facts that a run with no thread was the first to learn."""
+    if not (yield from has_tables(dialect)):
+        return
+    corpus = yield from find(Owner(MEMORY, tenant, user))
+    if corpus is None:
+        return
+    yield from lock(corpus.id)
+    statement = "SELECT name FROM roundel_origins WHERE corpus = ? AND thread = '' AND run = ?"
+    for (name,) in (yield statement, (corpus.id, run_id)):
+        yield from remove(corpus.id, [name])
+    while (yield from purge_some(corpus.id)):
+        pass

@@ -278,9 +278,13 @@ class SqlStore(SessionStore):
         return count
 
     async def delete_idle(self, seconds: float) -> int:
+        return await self._delete_idle(seconds, None)
+
+    async def _delete_idle(self, seconds: float, memories_in: "SqlStore | None") -> int:
+        """`memories_in` is the host's store, if this is an agent's own."""
         await self._scan("write", reports.delete_marks, "expires IS NULL AND written < {now} - ?", seconds)
         is_idle = f"updated < {{now}} - ? AND NOT {threads.LIVE} AND NOT {inbox.WAITS}"
-        return await self._in_batches(threads.expire, is_idle, seconds)
+        return await self._in_batches(threads.expire, is_idle, seconds, memories_in)
 
     def _with_memories(self, remove: Callable[[], Steps[T]], condition: str, arguments: Sequence[Any]) -> Steps[T]:
         """Remove the threads that meet a condition, and in the same transaction the memories learnt only there."""
@@ -288,11 +292,16 @@ class SqlStore(SessionStore):
         yield from corpora.forget_threads(self.dialect, [row[0] for row in found])
         return (yield from remove())
 
-    async def _in_batches(self, remove: Callable[..., Steps[int]], condition: str, argument: object) -> int:
+    async def _in_batches(
+        self, remove: Callable[..., Steps[int]], condition: str, argument: object, memories_in: "SqlStore | None" = None
+    ) -> int:
         """Short transactions, so that live runs can save in between."""
         count = last_id = 0
         while ids := await self._scan("read", threads.find_ids, f"id > ? AND {condition}", (last_id, argument)):
             these = (f"id IN ({marks(len(ids))}) AND {condition}", (*ids, argument))
+            if memories_in:  # first, since afterwards nothing would say which threads they were
+                digests = await self._scan("read", threads.find_digests, *these)
+                await memories_in.transact(partial(corpora.forget_threads, memories_in.dialect, digests), "erase")
             count += await self._transact("erase", self._with_memories, partial(remove, *these), *these)
             last_id = ids[-1]
         return count

@@ -174,6 +174,10 @@ def find_listed(chosen: Conditions) -> Steps[list[int]]:
     return [row[0] for row in (yield f"{statement} ORDER BY listed_at LIMIT {BATCH}", chosen.arguments)]
 
 
+def find_digests(condition: str, arguments: Sequence[Any]) -> Steps[list[str]]:
+    return [row[0] for row in (yield f"SELECT digest FROM roundel_threads WHERE {condition}", arguments)]
+
+
 def delete(condition: str, arguments: Sequence[Any]) -> Steps[int]:
     """Leave only a marker of each thread that meets the condition."""
     statement = f"UPDATE roundel_threads SET deleted = {{now}}, {NAMELESS}, {RELEASED} WHERE {condition} RETURNING id"
