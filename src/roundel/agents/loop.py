@@ -90,7 +90,7 @@ class Loop:
         """The client gets declarations only: one that is itself an agent must hand our calls back to us."""
         self._options = offering(self._given, self._tools.values())
         around = [each.around_model for each in self._tools.values() if isinstance(each, Tool) and each.around_model]
-        self._client_with_tools = self._client.use(*around) if around else self._client
+        self._client_with_tools = self._client.use(*dict.fromkeys(around)) if around else self._client
 
     async def _until_answered(self, max_model_calls: int | None) -> Response[Any]:
         session = self._session

@@ -12,6 +12,7 @@ from roundel.chat.outcome import outcome_of
 from roundel.content.messages import Message
 from roundel.errors import ToolError, UsageError
 from roundel.tools.context import ToolContext
+from roundel.tools.passed_on import cite_passed_on
 from roundel.tools.tool import Arguments, Tool, ToolSettings
 
 _TASK = {
@@ -40,6 +41,7 @@ class AgentTool(Tool):
         settings.setdefault("timeout", None)
         super().__init__(ToolSpec(name, description or f"Ask {name}.", _TASK), **settings)
         self.agent = agent
+        self.around_model = cite_passed_on
 
     def validate(self, arguments: Arguments) -> Arguments:
         if not isinstance(arguments.get("task"), str):

@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from msgspec import Struct, json
+from msgspec import Struct, json, to_builtins
 
 from roundel._util import clock_stopped, on_thread, thread_pool, uninterrupted
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
@@ -27,6 +27,8 @@ from roundel.content.approvals import Approval
 from roundel.errors import BusyError, ToolError, UsageError, needs_extra
 from roundel.sessions.values import Lasts, Slot
 from roundel.tools.context import Paused, ToolContext
+from roundel.tools.passed_on import pass_on
+from roundel.tools.sources import sources_in
 from roundel.tools.tool import Arguments, Tool
 
 with needs_extra("codeact"):
@@ -227,6 +229,8 @@ class CodeRun:
         except ToolError as error:
             return {"exception": RuntimeError(str(error))}
         self._state.started[call.key] = call.function  # also one that ran before a crash
+        if tool.gives_sources and isinstance(value, str):
+            pass_on(to_builtins(sources_in(value)), ctx.session)
         return {"return_value": value}
 
     def _environment(self, *, name: str, args: tuple[Any, ...], **_: Any) -> Any:

@@ -13,6 +13,7 @@ from roundel.codeact.run import CodeRun, Sandbox
 from roundel.errors import ToolError, UsageError, needs_extra
 from roundel.tools.context import ToolContext
 from roundel.tools.offer import joined_instructions
+from roundel.tools.passed_on import cite_passed_on
 from roundel.tools.tool import Arguments, Tool, ToolSettings, ToolSource, as_tool, resolve_tools
 
 with needs_extra("codeact"):
@@ -90,6 +91,8 @@ class _CodeTool(Tool):
         super().__init__(spec, **settings)
         self._functions, self._sandbox = functions, sandbox
         self.instructions = joined_instructions(each.instructions for each in functions.values())
+        if any(each.around_model for each in functions.values()):
+            self.around_model = cite_passed_on
 
     @property
     def is_stale(self) -> bool:  # type: ignore[override]

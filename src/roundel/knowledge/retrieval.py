@@ -69,6 +69,7 @@ class Retrievable(ABC):
 
 class _SearchTool(Tool):
     instructions = INSTRUCTIONS
+    gives_sources = True
 
     def __init__(self, spec: ToolSpec, source: str, find: Find, **settings: Unpack[ToolSettings]) -> None:
         super().__init__(spec, **settings)

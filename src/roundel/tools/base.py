@@ -45,6 +45,7 @@ class Tool(Offer, ABC):
     needs: Sequence[Need] = ()
     instructions: str | None = None  # joined to the agent's while this tool is on offer
     around_model: Handler | None = None  # middleware for the agent's model calls, while this tool is on offer
+    gives_sources = False  # its result has numbered passages, which replies may cite
     is_stale = False  # a source's tool sets this once a call may have changed what the source has
 
     def __init__(

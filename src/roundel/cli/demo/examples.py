@@ -2,8 +2,9 @@
 
 from roundel import Approval, ChatClient, Message, ToolCall, ToolResult
 from roundel.agents.late_calls import interim_result, outcome_event
-from roundel.knowledge.citing import Source, shown
+from roundel.knowledge.citing import shown
 from roundel.providers import client_for
+from roundel.tools.sources import Source
 
 
 def _talk(question: str, answer: str) -> list[Message]:
