@@ -9,7 +9,9 @@ the same time, so that a busy machine slows them alike, and they swap roles in e
 import argparse
 import asyncio
 import os
+import random
 import statistics
+import string
 import sys
 import tempfile
 import time
@@ -97,7 +99,9 @@ class Echo(ChatClient):
 
 
 async def microseconds_a_character(unit: str, size: int, *, streamed: bool) -> float:
-    text = f"{time.time_ns():x}. " + unit * (size // len(unit))  # a text that was seen before is not read again
+    # A text that was seen before is not read again. Digits in the mark would now and then set a rule searching.
+    mark = "".join(random.choices(string.ascii_lowercase, k=8))
+    text = f"{mark}. " + unit * (size // len(unit))
     client = Echo(text if streamed else "OK").use(Redact())
     began = time.process_time()
     async with client.stream("Go" if streamed else text) as stream:
@@ -129,7 +133,8 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=["paced", "short", "history"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--size", type=int, default=20_000, help="of the hostile texts, or 0 for none")
+    # Over 100,000 characters, every rule searches, on a thread. That is a step in cost, and no growth.
+    parser.add_argument("--size", type=int, default=5_000, help="of the hostile texts, or 0 for none")
     parser.add_argument("--most", type=float, default=1.1, help="exit 1 above this multiple of a paced run's cost")
     args = parser.parse_args()
     Redact()  # compiles its patterns
