@@ -1,6 +1,7 @@
 """One tenant's burst of runs or calls does not go ahead of another's."""
 
 import asyncio
+import time
 
 from roundel import as_agent, current_run
 from roundel.chat import pace
@@ -92,3 +93,18 @@ async def test_a_flood_of_requests_does_not_pile_up_in_line(monkeypatch):
     await asyncio.sleep(0)
     assert sum(not request.done() for request in flood) == 10
     await asyncio.gather(*flood)
+
+
+async def test_a_few_long_steps_that_are_ready_together_let_the_loop_go_round():
+    turns = pace.Pace()
+    order = []
+
+    async def long_step():
+        await turns.wait_for_turn(ADA)
+        time.sleep(0.02)
+        order.append("step")
+        asyncio.get_running_loop().call_soon(order.append, "round")
+
+    await turns.wait_for_turn(BOB)
+    await asyncio.gather(*(long_step() for _ in range(3)))
+    assert order == ["step", "round"] * 3

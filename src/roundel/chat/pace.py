@@ -4,16 +4,20 @@ import asyncio
 import math
 from collections import Counter, OrderedDict, deque
 from contextvars import Context
-from time import perf_counter
+from time import perf_counter, process_time, thread_time
 from typing import TypeAlias
 
 from roundel.chat.shares import TenantKey, tenant_key
 from roundel.content.caller import Caller
 
 _COMPANY_SECONDS = 30.0  # for so long after its last step, a tenant counts as present
-_SPACING = 0.01  # however busy the loop is, each tenant takes a step this often
+_SPACING = 0.01  # how long a step waits for the loop to fall idle
 _FREE_STEPS = 6  # in each `_SPACING`
+_FREE_SECONDS = 0.002  # in one round of the loop, since a few steps may be long ones
 _HEAD_START = 0.005  # about what a short run needs, with its saves
+_WORK_SECONDS = 0.002  # between rests
+_REST_SECONDS = 0.001
+_MOST_RESTS = 4
 _MOST_REQUESTS = 2000  # of one tenant's, in line
 _IDLE_ROUNDS = 3
 _IDLE_SECONDS = 0.0002
@@ -39,6 +43,7 @@ class Pace:
         self._serving: asyncio.Task[None] | None = None
         self._steps: Counter[TenantKey] = Counter()
         self._counted_since = -math.inf
+        self._in_this_round: dict[TenantKey, float] = {}  # when each took its first step
         self._requests: dict[TenantKey, int] = {}
 
     async def wait_with_request(self, caller: Caller) -> None:
@@ -79,13 +84,19 @@ class Pace:
         self._steps[tenant] += 1
         if self._lines and now > self._head_start_until + _HEAD_START:
             self._head_start_until = now + _HEAD_START
-        return self._steps[tenant] <= _FREE_STEPS
+        if not self._in_this_round:
+            self._loop.call_soon(self._in_this_round.clear, context=Context())
+        first_at = self._in_this_round.setdefault(tenant, now)
+        return self._steps[tenant] <= _FREE_STEPS and now - first_at < _FREE_SECONDS
 
     async def _serve(self) -> None:
+        rested_at = perf_counter()
         while self._lines:
             await _idle_moment()
-            if (left := self._head_start_until - perf_counter()) > 0:
-                await asyncio.sleep(left)
+            now = perf_counter()
+            if now < self._head_start_until or now - rested_at > _WORK_SECONDS:
+                await _rest(self._head_start_until - now)
+                rested_at = perf_counter()
             for tenant, line in list(self._lines.items()):
                 _wake_next(line)
                 if not line:
@@ -101,6 +112,16 @@ def _wake_next(line: _Line) -> None:
             line[user] = turns
         if not turn.cancelled():
             turn.set_result(None)
+            return
+
+
+async def _rest(seconds: float) -> None:
+    """Sleep, and a little longer while other threads are at work. A loop that never sleeps starves them of the GIL."""
+    await asyncio.sleep(max(seconds - _REST_SECONDS, 0))
+    for _ in range(_MOST_RESTS):
+        before = process_time() - thread_time()
+        await asyncio.sleep(_REST_SECONDS)
+        if process_time() - thread_time() - before < _REST_SECONDS / 2:
             return
 
 

@@ -142,7 +142,7 @@ class References:
             return media
         if self._thread is None:
             return None
-        blob = data if is_name else blob_name(data.encode(), message)
+        blob = data if is_name else blob_name(data, message)
         return structs.replace(media, data=None, url=self.url(blob, media.media_type or "application/octet-stream"))
 
     def _shortened(self, result: ToolResult, message: Message) -> tuple[ToolResult, dict[str, object]]:
@@ -150,7 +150,7 @@ class References:
         about: dict[str, object] = {"length": len(text)}
         note = self._note(text)
         if self._thread is not None:
-            about["url"] = self.url(blob_name(text.encode(), message), None)
+            about["url"] = self.url(blob_name(text, message), None)
             note += f" All of it is at {about['url']}"
         return structs.replace(result, content=f"{text[:_SHOWN]}\n[{note}]"), about
 
@@ -179,5 +179,5 @@ def is_same_content(given: Sequence[Text | Media | None], stored: Sequence[Part]
 def _is_same_part(given: object, stored: Part) -> bool:
     reference = Reference.of(given)
     if reference and type(stored) is Media and stored.data:
-        return reference.blob == blob_name(stored.data.encode())
+        return reference.blob == blob_name(stored.data)
     return given == stored

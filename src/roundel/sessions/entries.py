@@ -15,6 +15,7 @@ START = -1
 """The position before the first message."""
 LARGE = 16_384
 """The length from which an attachment's data or a result's text is a blob."""
+_PIECE = 1 << 16
 
 
 class Entry(Struct, omit_defaults=True):
@@ -116,9 +117,14 @@ def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
     return structs.replace(entry, messages=messages, blobs=list(blobs)), blobs
 
 
-def blob_name(data: bytes, message: Message | None = None) -> str:
+def blob_name(data: bytes | str, message: Message | None = None) -> str:
     """The name under which a part of this message is stored, or with none a part of any user's message."""
-    digest = hashlib.sha256(data)
+    digest = hashlib.sha256()
+    if isinstance(data, bytes):
+        digest.update(data)
+    else:  # memory for a whole copy would take longer to get than the hash
+        for start in range(0, len(data), _PIECE):
+            digest.update(data[start : start + _PIECE].encode())
     if message and message.role != "user":  # middleware may still replace it, and then its blob must go
         digest.update(message.id.encode())
     return f"blob:{digest.hexdigest()}"
