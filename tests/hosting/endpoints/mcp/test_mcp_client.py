@@ -397,6 +397,19 @@ async def test_the_hosts_limits_hold_and_the_client_shows_why(desk):
             await say(client, "a" * 3000)
 
 
+async def test_what_a_call_reads_of_a_thread_counts_as_bytes_in_flight(desk):
+    host = desk.host(limits=Limits(bytes_per_caller=200_000))
+    async with connect(host) as client, asyncio.TaskGroup() as tasks:
+        for thread in ("t", "u"):
+            await say(client, "a" * 70_000, thread)
+        tasks.create_task(say(client, "lookup"))
+        await until(lambda: len(desk.agent.client.requests) == 3)
+        refused = [await say(client, message, "u") for message in ("Hi", None)]
+        assert (await say(client, "Hi", "small"))["text"] == "Hi"
+        desk.go_on.set()
+    assert [each.get("error") for each in refused] == ["too_much_data"] * 2
+
+
 async def test_a_client_with_no_token_is_led_to_the_issuer(desk):
     secret = "s" * 32
     issuer = "https://login.acme.example/"

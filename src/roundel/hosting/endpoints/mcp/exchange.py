@@ -40,6 +40,8 @@ class RequestAgents:
         if identity is None:
             raise unknown_tool()
         access = self.access or await self.visit.choose(identity)
+        # The response has begun, but a refusal is a result here, so what is read of the thread can still be limited.
+        self.visit.hold.may_refuse = True
         return await turn.take(access, self.run_id, detach=self.detach)
 
     async def cancel(self, run_prefix: str) -> None:

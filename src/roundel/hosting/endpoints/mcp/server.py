@@ -112,7 +112,7 @@ def _bad_arguments(problem: str) -> types.CallToolResult:
 
 
 def _protocol_error(error: Exception) -> MCPError:
-    """The SDK would send the exception's text to the client."""
+    """The host's code, safe message and id for the log, which the SDK's own error would lack."""
     failure = report(error)
     code = types.INVALID_PARAMS if failure.status < 500 else types.INTERNAL_ERROR
     return MCPError(code, failure.message, {"code": failure.code, "id": failure.id})
