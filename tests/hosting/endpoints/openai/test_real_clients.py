@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from roundel import as_agent, tool
+from roundel.hosting import Limits
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import sequential, workflow
@@ -125,3 +126,14 @@ async def test_a_transcript_may_answer_one_approval_after_another():
         for _ in range(2):
             assert (await client.responses.create(model="desk", input=transcript)).output_text == "Done."
     assert ran == ["A", "B"]
+
+
+@pytest.mark.parametrize("reply", ["a" * 3000, call("weather", city="a" * 3000)], ids=["text", "call"])
+async def test_what_references_stand_for_is_held_to_the_limit_on_bodies(reply):
+    model = ScriptedClient(reply, otherwise="Noted.")
+    asking = {"model": "desk", "tools": [{"type": "function", **WEATHER}]}
+    async with hosted(as_agent(model), limits=Limits(body_bytes=10_000)) as client:
+        [item] = (await client.responses.create(**asking, input="Hi")).output
+        with pytest.raises(openai.APIStatusError, match="body_bytes") as raised:
+            await client.responses.create(**asking, input=[*[reference(item)] * 4, user("Again")])
+    assert raised.value.status_code == 413

@@ -1,8 +1,12 @@
 """Follows references to the caller's own stored items, which the AI SDK sends for each earlier answer."""
 
+from collections import Counter
 from itertools import takewhile
 
-from roundel.content.messages import Message, ToolCall
+from msgspec import structs
+
+from roundel.content.messages import Message
+from roundel.errors import RequestError
 from roundel.hosting.endpoints.openai.records import Address, note_of
 from roundel.protocols.openai.server import ParameterError
 from roundel.protocols.openai.server_events import ItemId
@@ -48,7 +52,7 @@ async def resolve_references(access: Access, given: ResponsesRequest) -> None:
     """The last goes first: its thread has the transcript that led to it, so one read usually finds them all."""
     if not isinstance(given.input, list) or not any(item.is_reference for item in given.input):
         return
-    found = _Found()
+    found = _Found(access, given.input)
     resolved: list[Item] = []
     for index, item in reversed(list(enumerate(given.input))):
         if not item.is_reference:
@@ -58,7 +62,7 @@ async def resolve_references(access: Access, given: ResponsesRequest) -> None:
         if id and id.kind == "mcpr":  # its answer says all that there is to say
             continue
         if id and id.response and not found.item(id):
-            await found.read(access, Address.of_item(id))
+            await found.read(Address.of_item(id))
         stored = found.item(id) if id else None
         if stored is None:
             raise ParameterError(f"input[{index}].id", "There is no such stored item.", "item_not_found")
@@ -67,26 +71,51 @@ async def resolve_references(access: Access, given: ResponsesRequest) -> None:
 
 
 class _Found:
-    """What the agent has said in the threads that were read."""
+    """What the request's references stand for, of the threads that were read.
 
-    def __init__(self) -> None:
-        self._messages: dict[str, Message] = {}
-        self._calls: dict[str, ToolCall] = {}
+    It counts as part of the body, once for each reference, since a short request could otherwise grow to any size.
+    """
 
-    async def read(self, access: Access, address: Address) -> None:
-        saved = await access.read(address.thread, address.run)
+    def __init__(self, access: Access, items: list[Item]) -> None:
+        self._access = access
+        ids = [ItemId.parse(item.id or "") for item in items if item.is_reference]
+        self._missing = Counter((id.kind, id.own) for id in ids if id)
+        self._size = 0
+        self._texts: dict[str, str] = {}
+        self._calls: dict[str, Item] = {}
+
+    async def read(self, address: Address) -> None:
+        saved = await self._access.read(address.thread, address.run)
         if saved is None or note_of(saved.session.contents.run) is None:
             return
         await saved.session.load()
         history = saved.session.history
         for message in history.visible(history.branch):
             if message.role == "assistant":
-                self._messages[message.id] = message
-                self._calls.update((call.id, call) for call in message.tool_calls)
+                self._keep_wanted(message)
+
+    def _keep_wanted(self, message: Message) -> None:
+        if times := self._missing.pop(("msg", message.id), 0):
+            self._texts[message.id] = message.text
+            self._count(times * len(message.text))
+        for call in message.tool_calls:
+            if times := self._missing.pop(("fc", call.id), 0):
+                arguments = call.arguments_json
+                self._calls[call.id] = Item("function_call", call_id=call.id, name=call.name, arguments=arguments)
+                self._count(times * len(arguments))
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        limit = self._access.runtime.limits.body_bytes
+        if self._size > limit:
+            message = f"The items that input refers to are larger than {limit:,} bytes together (body_bytes)."
+            raise RequestError(413, "body_too_large", message)
+        if self._access.hold:
+            self._access.hold.take(size)
 
     def item(self, id: ItemId) -> Item | None:
-        if id.kind == "msg" and (message := self._messages.get(id.own)):
-            return StoredText(id=str(id), role="assistant", content=message.text, message_id=message.id)
-        if id.kind == "fc" and (call := self._calls.get(id.own)):
-            return Item("function_call", str(id), call_id=call.id, name=call.name, arguments=call.arguments_json)
+        if id.kind == "msg" and id.own in self._texts:
+            return StoredText(id=str(id), role="assistant", content=self._texts[id.own], message_id=id.own)
+        if id.kind == "fc" and id.own in self._calls:
+            return structs.replace(self._calls[id.own], id=str(id))
         return None
