@@ -112,7 +112,7 @@ async def test_a_tool_sends_data_and_shares_state(browser):
         ctx.progress("Writing", percent=50)
         ctx.event("export", ctx.forwarded_props)
         ctx.state["rows"] += 1
-        return '{"__proto__": {}}'
+        return {"protocol": "ftp"}
 
     async with served(Desk(call("export"), tools=[export]).agent) as client:
         tab = await browser.open(client, state={"rows": 1}, forwardedProps={"format": "csv"})
@@ -120,7 +120,29 @@ async def test_a_tool_sends_data_and_shares_state(browser):
     assert [part["data"]["message"] for part in tab.parts(type="data-roundel-progress")] == ["Writing"]
     assert tab.parts(type="data-export")[0]["data"] == {"format": "csv"}
     assert [part["data"] for part in tab.data if part["type"] == "data-roundel-state"] == [{"rows": 2}]
-    assert tab.lines[-1] == ['export: {"__proto__": {}}', "Done."]
+    assert tab.lines[-1] == ["export: {'protocol': 'ftp'}", "Done."]
+
+
+async def test_keys_that_the_clients_parser_refuses_do_not_end_the_stream(browser):
+    given = {"__proto__": 1, "constructor": {"prototype": 2}, "text": '{"__proto__":'}
+    renamed = {"__proto___": 1, "constructor": {"prototype_": 2}, "text": '{"__proto__":'}
+    received = []
+
+    async def echo(ctx: ToolContext, value: dict):
+        received.append(value)
+        ctx.event("echo", value)
+        ctx.state["value"] = value
+        return '{"__pr\\u006fto__": 1}'
+
+    async with served(Desk(call("echo", value=given), tools=[echo]).agent) as client:
+        tab = await (await browser.open(client)).say("Echo")
+        assert tab.error is None
+        assert tab.parts(type="tool-echo")[0]["input"] == {"value": renamed}
+        assert tab.parts(type="data-echo")[0]["data"] == renamed
+        assert tab.lines[-1] == ["echo: {'__proto___': 1}", "Done."]
+        await tab.say("Thanks")
+    assert [part["data"] for part in tab.data if part["type"] == "data-roundel-state"] == [{"value": renamed}] * 2
+    assert received == [given]
 
 
 @pytest.mark.parametrize("declared_by", ["server", "client"])

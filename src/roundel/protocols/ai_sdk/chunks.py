@@ -1,5 +1,6 @@
 """Writes a run's updates as the chunks of one UI message."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,9 @@ from roundel.protocols.ai_sdk.request import UIPart
 from roundel.sessions.runs import Ending
 
 _encode = json.Encoder().encode
+# Inside a JSON string a quote follows a backslash, so these match only whole keys.
+_PROTO_KEY = re.compile(rb'(?<=[{,])"__proto__":')
+_PROTOTYPE_KEY = re.compile(rb'(?<=[{,])"prototype":')
 _FINISH_REASONS = {
     "length": "length",
     "refusal": "content-filter",
@@ -28,14 +32,14 @@ class Shown:
     """The message as the client has it. It has no `id` until it has begun.
 
     `open_calls` are the tool parts that have no outcome, `left_to_client` those that it was told to run, `given` those
-    in its last step that it has run, and `asks` the approvals that it shows.
+    in its last step that it has run, and `asks` the approvals that it shows, by their parts' ids.
     """
 
     id: str | None = None
     open_calls: set[str] = field(default_factory=set)
     left_to_client: set[str] = field(default_factory=set)
     given: list[UIPart] = field(default_factory=list)
-    asks: list[Ask] = field(default_factory=list)
+    asks: dict[str, Ask] = field(default_factory=dict)
 
 
 class ChunkWriter:
@@ -82,7 +86,8 @@ class ChunkWriter:
         self._frames.append(b"data: [DONE]\n\n")
 
     def _send(self, chunk: Json) -> None:
-        self._frames.append(b"data: %b\n\n" % _encode(chunk))
+        frame = b"data: %b\n\n" % _encode(chunk)
+        self._frames.append(_rename_refused_keys(frame) if b"proto" in frame else frame)
 
     def _start(self, id: str) -> None:
         """A client takes a change of id for another message, so this waits until the first step has one."""
@@ -96,7 +101,7 @@ class ChunkWriter:
         self._end_step()
         self._is_in_step = True
         self._waiting.clear()
-        for ask in self._shown.asks:
+        for ask in self._shown.asks.values():
             ask.is_in_last_step = False
         self._send({"type": "start-step"})
 
@@ -170,9 +175,8 @@ class ChunkWriter:
         self._send(chunk | {"input": call.arguments, "providerExecuted": not by_client})
 
     def _on_result(self, result: ToolResult, *, is_nested: bool = False) -> None:
-        asks = [
-            ask for ask in self._shown.asks if ask.call_id == result.call_id and (ask.has_own_part or not is_nested)
-        ]
+        shown_asks = self._shown.asks.values()
+        asks = [ask for ask in shown_asks if ask.call_id == result.call_id and (ask.has_own_part or not is_nested)]
         part_ids = {ask.part_id for ask in asks}
         if len({ask.approval_id for ask in asks}) > 1:  # two subagents have used one id
             asks, part_ids = [], set()
@@ -195,8 +199,7 @@ class ChunkWriter:
         shown = self._shown
         self._start(part_id)
         shown.open_calls.discard(part_id)
-        if shown.asks:
-            shown.asks = [ask for ask in shown.asks if ask.part_id != part_id]
+        shown.asks.pop(part_id, None)
         self._send(outcome | {"toolCallId": part_id})
 
     def _on_subagent(self, update: u.SubagentUpdate) -> None:
@@ -242,7 +245,7 @@ class ChunkWriter:
     def _settle_answers(self, still_open: Sequence[Approval]) -> None:
         """Give an outcome to each answered part that no result has reached."""
         open_ids = {approval.id for approval in still_open}
-        for ask in self._shown.asks:
+        for ask in list(self._shown.asks.values()):
             if ask.verdict is Verdict.UNANSWERED or ask.part_id not in self._shown.open_calls:
                 continue
             if ask.verdict is Verdict.VOID or ask.approval_id in open_ids:
@@ -260,7 +263,7 @@ class ChunkWriter:
             self._show_call(call, by_client=True)
 
     def _ask(self, approvals: Sequence[Approval], pending: Sequence[str]) -> None:
-        unanswered = [ask for ask in self._shown.asks if ask.verdict is Verdict.UNANSWERED]
+        unanswered = [ask for ask in self._shown.asks.values() if ask.verdict is Verdict.UNANSWERED]
         if {approval.id for approval in approvals} <= {ask.approval_id for ask in unanswered if ask.is_in_last_step}:
             return
         if fit_on_calls(approvals, self._waiting, pending):
@@ -286,7 +289,7 @@ class ChunkWriter:
             else:
                 outcome = {"type": "tool-output-error", "errorText": part.output_text()}
             self._conclude(part.tool_call_id or "", outcome | {"providerExecuted": True})
-        if any(ask.is_in_last_step and ask.verdict is not Verdict.UNANSWERED for ask in self._shown.asks):
+        if any(ask.is_in_last_step and ask.verdict is not Verdict.UNANSWERED for ask in self._shown.asks.values()):
             self._begin_step(self._shown.id or "")
             # A client takes note of a new step only with the next change to the message, such as its id.
             self._send({"type": "start", "messageId": self._shown.id})
@@ -294,6 +297,13 @@ class ChunkWriter:
     def _request(self, approval: Approval, id: str, part_id: str) -> None:
         ids = {"approvalId": id, "toolCallId": part_id}
         self._send({"type": "tool-approval-request", **ids, "approvalDescriptor": describe(approval)})
+
+
+def _rename_refused_keys(frame: bytes) -> bytes:
+    """The client's parser throws on the keys `__proto__` and `constructor.prototype`, which would end the stream."""
+    if b'"constructor":{' in frame:
+        frame = _PROTOTYPE_KEY.sub(b'"prototype_":', frame)
+    return _PROTO_KEY.sub(b'"__proto___":', frame)
 
 
 def _about_call(kind: str, id: str, name: str) -> Json:

@@ -50,8 +50,7 @@ def _ours(**fields: str | None) -> Json:
 def output_of(result: ToolResult) -> Any:
     """An object or a list as itself, and anything else as text."""
     content = result.content
-    # The client's parser throws on the keys `__proto__` and `constructor.prototype`, which would end the stream.
-    if content.startswith(("{", "[")) and "proto" not in content:
+    if content.startswith(("{", "[")):
         with suppress(DecodeError, RecursionError):
             return json.decode(content)
     return content

@@ -261,3 +261,24 @@ async def test_bad_input_is_refused_with_the_field_named():
 def test_a_mapping_needs_an_agent():
     with pytest.raises(UsageError, match="map_ai_sdk needs an agent"):
         new_host().map_ai_sdk("/chat")
+
+
+def test_a_path_that_would_lose_its_stop_route_to_an_earlier_one_is_refused():
+    host = new_host()
+    agent = Desk().agent
+    for path in ("/chat/first", "/chat", "/chatter"):
+        host.map_ai_sdk(path, agent)
+    with pytest.raises(UsageError, match="Map /chat/late before /chat"):
+        host.map_ai_sdk("/chat/late", agent)
+
+
+async def test_very_many_answers_in_one_message_are_each_settled():
+    """If each cost as much as all the others, this would hold the event loop past the test's time-out."""
+    ids = [str(number) for number in range(100_000)]
+    part = {"type": "tool-refund", "state": "approval-responded", "providerExecuted": True}
+    parts = [part | {"toolCallId": id, "approval": {"id": f"a{id}", "approved": True}} for id in ids]
+    desk = Desk("Hi.")
+    async with served(desk.agent) as client:
+        await run(client, text("u1", "Hello"))
+        chunks = await run(client, text("u1", "Hello"), {"id": "a1", "role": "assistant", "parts": parts})
+    assert [chunk["toolCallId"] for chunk in chunks if chunk["type"] == "tool-output-error"] == ids

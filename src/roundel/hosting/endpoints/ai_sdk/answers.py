@@ -40,11 +40,11 @@ async def read_answers(session: Session, message: UIMessage) -> tuple[list[Answe
         # A value stays on its part for good, so an old one is not an answer.
         if part.has_outcome and not (answer and (ask.is_in_last_step or ask.approval_id in still_open)):
             continue
-        shown.asks.append(ask)
+        shown.asks[ask.part_id] = ask
         if answer:
             answers[answer.id] = answer
     await load_records(session, answers)
-    for ask in shown.asks:
+    for ask in shown.asks.values():
         record = session.contents.approvals.get(ask.approval_id)
         ask.call_id = record.approval.call.id if record and record.approval.call else None
         ask.verdict = _verdict(answers.get(ask.approval_id), record)

@@ -73,7 +73,7 @@ async def read_request(visit: Visit, access: Access, session: Session, given: Ch
     notices: list[Notice] = []
     continued = given.continued()
     answers, shown = await read_answers(session, continued) if continued else ([], Shown())
-    if any(ask.verdict is Verdict.VOID for ask in shown.asks):
+    if any(ask.verdict is Verdict.VOID for ask in shown.asks.values()):
         notices.append(Notice("unknown_interrupt", "An answer was ignored: its approval is not open."))
     news = await reconcile(session, _spoken(given.messages, continued), resumes=bool(answers))
     messages = []
@@ -137,14 +137,17 @@ def _lacks_the_end(history: History, theirs: Sequence[UIMessage]) -> bool:
     known = next((index for index in reversed(range(len(theirs))) if theirs[index].id in history.on_branch), None)
     if known is None:
         return False
-    # Of a reply's steps only the first has its id there, so the others are looked for by their text.
-    shown = "".join(message.text for message in theirs[known:] if message.role == "assistant")
     later = []
     for message in reversed(history.branch):
         if message.id == theirs[known].id:
             break
         later.append(message)
-    return any(message.role == "user" or message.text not in shown for message in history.visible(later))
+    later = history.visible(later)
+    if any(message.role == "user" for message in later):
+        return True
+    # Of a reply's steps only the first has its id there, so the newest is looked for by its text.
+    newest = next((message.text for message in later if message.text), "")
+    return newest not in "".join(message.text for message in theirs[known:] if message.role == "assistant")
 
 
 def _is_bulky(visit: Visit, given: ChatRequest) -> bool:
