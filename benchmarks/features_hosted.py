@@ -74,11 +74,12 @@ async def call(
     tenant: int = 0,
     method: str = "",
     media_type: bytes = b"application/json",
+    pieces: int = 2,
 ) -> bytes:
-    """GET, or POST a template, and check that `ending` is near the end of the answer, whose last piece is returned."""
+    """GET, or POST a template, and check that `ending` is in the answer's last `pieces`, which are returned."""
     method = method or ("POST" if body else "GET")
     id = b"id%d" % next(serial)
-    sent = deque([b""] * 2, maxlen=2)  # a large answer comes in pieces, which may cut its ending in two
+    sent = deque[bytes](maxlen=pieces)  # a large answer comes in pieces, which may cut its ending in two
     incoming = [{"type": "http.request", "body": id.join(body or [])}]
     headers = [(b"authorization", b"Bearer key%d" % tenant), (b"content-type", media_type)]
     scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": headers}
@@ -92,8 +93,8 @@ async def call(
             sent.append(data)
 
     await host(scope, receive, send)
-    before, last = sent
-    if last.rfind(ending) < 0 and ending not in before[-1000:] + last:
+    last = b"".join(sent)
+    if last.rfind(ending) < 0:
         raise SystemExit(f"{path} ended with {last[-300:]!r}")
     return last
 
@@ -194,7 +195,7 @@ async def gated_calls(store: str, times: int, stack: AsyncExitStack):
 
     async def act() -> None:
         _, body, ending = agui(Job(), f"t{next(serial)}")
-        paused = await call(host, "/refunds", template(body), ending)
+        paused = await call(host, "/refunds", template(body), ending, pieces=10)
         interrupts = json.loads(paused.rpartition(b"data: ")[2])["outcome"]["interrupts"]
         assert len(interrupts) == len(calls)
         resume = [

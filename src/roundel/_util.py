@@ -16,11 +16,11 @@ from typing import Any, Never, TypeAlias, TypeVar
 from roundel.errors import UsageError
 
 T = TypeVar("T")
+Data = TypeVar("Data")
 Class: TypeAlias = type[T] | type[Never]
 """A class that may be abstract. For a plain `type[T]`, mypy takes only concrete ones."""
 
 _CREDENTIAL_HEADER = re.compile(r"authorization|.*(api-?key|-token)", re.IGNORECASE)
-_MANY_OBJECTS = 64 << 10  # bytes of JSON
 _random = random.Random()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_random.seed)
@@ -67,9 +67,9 @@ def clock_stopped(deadline: asyncio.Timeout | None) -> Iterator[None]:
             deadline.reschedule(clock() + left)
 
 
-def parsed(decode: Callable[[bytes], T], data: bytes) -> T:
+def parsed(decode: Callable[[Data], T], data: Data) -> T:
     """Decode JSON that may be large. It makes no garbage, yet its objects would set off collection after collection."""
-    if len(data) < _MANY_OBJECTS or not gc.isenabled():
+    if not gc.isenabled():
         return decode(data)
     gc.disable()
     try:

@@ -271,7 +271,7 @@ class Contents:
         return rows
 
     def _old_ids(self, numbers: range) -> list[Row]:
-        ids = []
+        ids: list[str] = []
         for entry in map(self.history.entry, numbers):
             ids += entry.heard
             ids += [message.id for message in entry.messages if message.role != "tool"]

@@ -16,9 +16,10 @@ START = -1
 LARGE = 16_384
 """The length from which an attachment's data or a result's text is a blob."""
 _PIECE = 1 << 16
+_AT_ONCE = 256  # entries, whose joined text then stays in the processor's cache
 
 
-class Entry(Struct, omit_defaults=True):
+class Entry(Struct, omit_defaults=True, gc=False):
     """Messages that follow the one at position `after`, and take the positions from `first` on.
 
     One with no messages moves the head to `after`. `heard` has the ids of input that middleware stopped or replaced,
@@ -31,9 +32,10 @@ class Entry(Struct, omit_defaults=True):
     after: int
     messages: list[Message] = []
     run: str | None = None
-    heard: list[str] = []
-    held: list[str] = []
-    blobs: list[str] = []
+    # Tuples, since nearly all are empty, and a long thread would have three lists for each of its entries.
+    heard: tuple[str, ...] = ()
+    held: tuple[str, ...] = ()
+    blobs: tuple[str, ...] = ()
 
     @property
     def last(self) -> int:
@@ -54,7 +56,7 @@ _decode_part = json.Decoder(Part).decode
 def decode_entries(bodies: list[bytes]) -> tuple[list[Entry], dict[int, bytes]]:
     """The entries, and by index the bodies of those with a part that only a later release knows, which is skipped."""
     try:
-        return parsed(_decode_entries, b"[%b]" % b",".join(bodies)), {}
+        return parsed(_decode_in_batches, bodies), {}
     except ValidationError:
         entries = []
         richer = {}
@@ -65,6 +67,13 @@ def decode_entries(bodies: list[bytes]) -> tuple[list[Entry], dict[int, bytes]]:
             entries.append(_decode_entry(_with_known_parts(body)))
             richer[index] = body
     return entries, richer
+
+
+def _decode_in_batches(bodies: list[bytes]) -> list[Entry]:
+    entries: list[Entry] = []
+    for start in range(0, len(bodies), _AT_ONCE):
+        entries += _decode_entries(b"[%b]" % b",".join(bodies[start : start + _AT_ONCE]))
+    return entries
 
 
 def _with_known_parts(body: bytes) -> bytes:
@@ -114,7 +123,7 @@ def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
     messages = [_swapped(message, put_aside) for message in entry.messages]
     if not blobs:
         return entry, blobs
-    return structs.replace(entry, messages=messages, blobs=list(blobs)), blobs
+    return structs.replace(entry, messages=messages, blobs=tuple(blobs)), blobs
 
 
 def blob_name(data: bytes | str, message: Message | None = None) -> str:
@@ -144,7 +153,7 @@ def join_blobs(entry: Entry, blobs: Mapping[str, bytes]) -> None:
         return texts.get(text, text)
 
     entry.messages = [_swapped(message, put_back) for message in entry.messages]
-    entry.blobs = []
+    entry.blobs = ()
 
 
 def _swapped(message: Message, swap: Callable[[Message, str], str]) -> Message:

@@ -198,7 +198,7 @@ class History:
     def open_entry(self) -> Entry:
         """The entry that new messages go into."""
         if self._open is None or len(self._open.messages) >= _MESSAGES_IN_ENTRY:
-            self._open = Entry(FORMAT, self.size, self.head, [], self.run, [], [])
+            self._open = Entry(FORMAT, self.size, self.head, [], self.run)
             self.changed.add(self.next_entry)
             self.entries.append(self._open)
         return self._open

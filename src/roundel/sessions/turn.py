@@ -84,7 +84,7 @@ class Turn:
         new = self._history.add([message])
         if new:
             self._produced[message.id] = self._history.head
-            self._history.reopen(self._history.head).held.append(message.id)
+            self._history.reopen(self._history.head).held += (message.id,)
         return new
 
     def revise(self, id: str, final: Message | None) -> None:
@@ -191,7 +191,9 @@ class Turn:
     def _release(self, position: int) -> None:
         id = self._history.at(position).id
         if id in self._history.entry(self._history.entry_of(position)).held:
-            self._history.reopen(position).held.remove(id)
+            entry = self._history.reopen(position)
+            place = entry.held.index(id)
+            entry.held = entry.held[:place] + entry.held[place + 1 :]
 
     def _under_given_ids(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Middleware that rebuilds a message gives it a new id, but the client knows it by the old one."""
@@ -211,7 +213,7 @@ class Turn:
     def _note_unstored_input(self) -> None:
         unstored = [message.id for message in self._given if message.id not in self._history.on_branch]
         if unstored:
-            self._history.open_entry().heard += unstored
+            self._history.open_entry().heard += tuple(unstored)
 
 
 def _is_same(one: Message, other: Message) -> bool:
