@@ -37,8 +37,10 @@ class _Health(Enum):
 class Database:
     """Callers take turns. After a failure, only a write shows that it is back: a locked one may still be read."""
 
-    def __init__(self) -> None:
-        self._shares = Shares(_SHARED, PATIENCE, f"No call to DBOS's database ended in {PATIENCE:g} s.")
+    def __init__(self, url: str) -> None:
+        # With SQLite there is no network to wait for, so more threads would only take the GIL from the event loop.
+        size = 1 if make_url(url).drivername == "sqlite" else _SHARED
+        self._shares = Shares(size, PATIENCE, f"No call to DBOS's database ended in {PATIENCE:g} s.")
         self._health = _Health.ANSWERING
 
     @property

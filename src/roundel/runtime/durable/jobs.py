@@ -53,7 +53,7 @@ class Jobs:
     def __init__(self, url: str, concurrency: int) -> None:
         self._url = database.with_time_outs(url_for_dbos(url))
         self._concurrency = concurrency
-        self._database = database.Database()
+        self._database = database.Database(self._url)
 
     @property
     def is_available(self) -> bool:
