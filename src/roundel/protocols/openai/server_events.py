@@ -56,13 +56,15 @@ def failed(response: Json, ending: Ending) -> Json:
 class ResponseWriter(AnswerWriter):
     """Builds one response. Unless it `streams`, it writes no events.
 
-    The caller's calls come at the end: until then, the agent may take one as its own.
+    The caller's calls come at the end: until then, the agent may take one as its own. A response from
+    store format 1 `has_plain_ids`: its items' ids do not name it.
     """
 
-    def __init__(self, response: Json, *, streams: bool = False) -> None:
+    def __init__(self, response: Json, *, streams: bool = False, has_plain_ids: bool = False) -> None:
         super().__init__()
         self.response = response
         self._streams = streams
+        self._key_in_ids = None if has_plain_ids else response["id"][_RESPONSE_KEY]
         self._output: list[Json] = []
         self._said: list[str] = []
         self._place: Json = {}  # of the open message's text
@@ -131,7 +133,7 @@ class ResponseWriter(AnswerWriter):
         return self._complete(item)
 
     def _item_id(self, kind: str, own: str) -> str:
-        return str(ItemId(kind, self.response["id"][_RESPONSE_KEY], own))
+        return str(ItemId(kind, self._key_in_ids, own))
 
     def _open(self, message_id: str) -> None:
         self._open_item(self._item_id("msg", message_id))

@@ -38,7 +38,8 @@ async def read_response(visit: Visit) -> Response | None:
         raise ParameterError("starting_after", "It is the sequence_number of an event.")
     saved, _, note = await _find(access, address)
     response = note.response
-    writer = ResponseWriter(response | begun(response["id"], response["model"], response["created_at"]), streams=True)
+    at_its_start = response | begun(response["id"], response["model"], response["created_at"])
+    writer = ResponseWriter(at_its_start, streams=True, has_plain_ids=note.is_final)
     writer.start()
     stream = AnswerStream(writer, shows_steps=note.shows_steps, skip=0 if last is None else int(last) + 1)
     shelf = await access.shelf(address.thread)
