@@ -46,7 +46,7 @@ def test_turns_are_measured_on_a_long_thread_and_after_images():
 
 
 def test_no_listing_or_report_for_one_tenant_reads_a_whole_table():
-    printed = output_of("store-size --threads 10000 --seconds 0 --most inf")
+    printed = output_of("store-size --threads 11000 --seconds 0 --most inf")
     assert printed.count("runs.list, one thread") == 2
 
 

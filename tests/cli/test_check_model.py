@@ -17,7 +17,11 @@ def results(done):
 
 
 async def check(cli, answer, status):
-    async with upstream(answer=answer) as server:
+    def in_pieces(request, body):
+        reply = answer(request, body)
+        return Reply(reply, pause=0.1) if "the sea" in str(body) else reply
+
+    async with upstream(answer=in_pieces) as server:
         cli.env |= {"VLLM_BASE_URL": server.url}
         return await asyncio.to_thread(cli.run, "check-model", "vllm:model", status=status)
 

@@ -59,7 +59,8 @@ def test_a_server_that_is_down_is_named(cli):
         assert address in cli.error("chat", "down:client", input="Hi\n")
         assert address in cli.error("chat", f"http://{address}/agent", input="Hi\n")
         cli.env |= {"OPENAI_BASE_URL": f"http://{address}/v1", "OPENAI_API_KEY": "unused"}
-        greeting, error = cli.run("demo", "--chat", "--model", "openai:x", input="Hi\n", status=1).stderr.splitlines()
+        done = cli.run("demo", "--chat", "--model", "openai:x", input="Hi\n", status=1)
+        greeting, *_retries, error = done.stderr.splitlines()
         assert greeting.startswith("Talking to") and error.startswith("Error: ") and address in error
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import typing
 from collections.abc import Iterable
 from contextlib import asynccontextmanager
@@ -177,12 +178,13 @@ class Messages(Chat):
 
 @dataclass
 class Reply:
-    """A response that is not a whole 200 stream. `then` is "end", "break" or "hang"."""
+    """A response that is not a whole 200 stream. `then` is "end", "break" or "hang". `pause` follows each event."""
 
     body: bytes | dict = b""
     status: int = 200
     headers: dict = field(default_factory=dict)
     then: str = "end"
+    pause: float = 0
 
 
 class Upstream:
@@ -210,7 +212,10 @@ class Upstream:
         )
         self.response = response
         await response.prepare(request)
-        await response.write(reply.body)
+        for piece in re.split(rb"(?<=\n\n)", reply.body) if reply.pause else [reply.body]:
+            await response.write(piece)
+            if reply.pause:
+                await asyncio.sleep(reply.pause)
         if reply.then == "break":
             request.transport.close()
         if reply.then == "hang":

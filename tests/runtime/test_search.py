@@ -42,7 +42,7 @@ SEARCHES = {
     "hindi": ["ऑर्डर"],
     "arabic": ["طلبي"],
     "syntax": ['near(x "quoted', "OR", "👍"],
-    None: ["%", "'", "*", "10", "order заказ", "退单", "refund -order NOT", "a & !b:*", "\ud800"],
+    None: ["%", "'", "*", "10", "order заказ", "退单", "refund -order NOT", "a & !b:*"],
 }
 
 

@@ -26,7 +26,7 @@ def attach_writer(session: Session, place: Place, caller: Caller, stored_claims:
     assert place.store
     contents = session.contents
     contents.approvals.asker = partial(StoredCaller.of, caller, stored_claims)
-    if type(place.store).find_inbox is SessionStore.find_inbox:
+    if getattr(type(place.store), "find_inbox", None) is SessionStore.find_inbox:
         contents.approvals.store_with_no_inbox = type(place.store).__name__
     session.writer = Writer(place.store, place.lease, contents, *names_of(caller))
 
