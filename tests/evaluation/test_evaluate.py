@@ -110,7 +110,8 @@ async def test_a_judge_agent_keeps_its_instructions_and_gets_the_answer_as_data(
     checks = [kind(judge) for kind in (Relevance, Coherence, Groundedness, Correctness, Rubric)]
     desk = as_agent(ScriptedClient(call("look"), answer), tools=[tool(name="look")(lambda: "Seen.")])
     report = await evaluate(desk, [Case("q", "ref", context="Known.", rubric="Is {polite}.")], checks)
-    assert list(report.results[0].scores.values()) == [Score(True, "Because.", 0.75)] * 5
+    scores = report.results[0].scores.values()
+    assert [(score.passed, score.reason, score.value) for score in scores] == [(True, "Because.", 0.75)] * 5
     shown = [json.loads(request.messages[0].text.partition("\n")[2]) for request in model.requests]
     told = [request.options.instructions for request in model.requests]
     assert {each["answer"] for each in shown} == {answer}

@@ -6,7 +6,20 @@ import pytest
 
 from roundel import Message, Response, Usage
 from roundel.errors import UsageError
-from roundel.evaluation import Case, Check, Equals, Relevance, Report, Result, Score, ToolCalls, assert_passes, evaluate
+from roundel.evaluation import (
+    Case,
+    Check,
+    Contains,
+    Equals,
+    Relevance,
+    Report,
+    Result,
+    Rubric,
+    Score,
+    ToolCalls,
+    assert_passes,
+    evaluate,
+)
 from roundel.testing import ScriptedClient
 
 MARKUP = "</title></style></dd>\"'><script>alert(1)</script><img src=x>]]>&amp;[bold]"
@@ -88,7 +101,7 @@ class Page(HTMLParser):
 async def test_hostile_text_stays_text_in_every_report(tmp_path):
     async def report(text):
         cases = [Case(text, text, text), Case(f"!{text}")]
-        check = Check(lambda output: Score(False, output), name=text)
+        check = Check(lambda output: Score(False, output, 0, output, output), name=text)
         return await evaluate(answer, cases, check, name=text, journal=tmp_path / "journal")
 
     hostile, harmless = await report(HOSTILE), await report("plain")
@@ -153,3 +166,50 @@ async def test_with_repeats_the_filter_counts_the_cases_that_the_summary_counts(
     text = Page((await run("nny", repeats=3)).to_html(await run("yyy", repeats=3))).text
     assert "2 got worse" in text
     assert "Worse 2 cases" in text
+
+
+async def test_windows_line_ends_are_line_ends_in_every_report():
+    report = await evaluate(answer, ["one\r\ntwo"], lambda output: Score(False, output))
+    assert "Outputone\ntwo" in Page(report.to_html()).text
+    assert "\\r" not in report.to_html() + report.to_junit() + str(report)
+
+
+async def test_a_case_that_moved_shows_its_earlier_answer_and_only_the_check_that_changed():
+    async def scored(answers):
+        cases = [Case(0, id="parcel"), Case(1, id="refund")]
+        checks = [Contains("Oslo", name="city"), Contains(".", name="stop")]
+        return await evaluate(lambda given: answer(answers[given]), cases, checks)
+
+    report = await scored(["In Rome.", "To Oslo."])
+    worse, better = Page(report.to_html(await scored(["In Oslo.", "!Down"]))).text.split("parcel")[1].split("refund")
+    assert "Changedcity: passed before, failed nowInput" in worse
+    assert "OutputIn Rome.Earlier outputIn Oslo." in worse
+    assert "city: error before, passed now" in better
+    assert "Earlier errorRuntimeError: !Down" in better
+
+
+async def test_with_repeats_a_worse_case_shows_an_earlier_answer_that_passed():
+    async def scored(*answers):
+        model = ScriptedClient(*answers)
+        return await evaluate(model, [Case("q", "y")], Equals(), repeats=3, concurrency=1)
+
+    text = Page((await scored("n", "y", "n")).to_html(await scored("n", "y", "y"))).text
+    assert "equals: 2 of 3 passed before, 1 of 3 passed now" in text
+    assert text.count("Earlier outputy") == 3
+
+
+async def test_a_grade_is_explained_and_a_failed_rubric_is_shown(tmp_path):
+    judge = ScriptedClient(otherwise='{"reason": "Curt.", "grade": 3}')
+    checks = [Rubric(judge), Check(lambda output: 0.4996, name="near"), lambda output: Score(True, value=0.25)]
+    report = await evaluate(answer, [Case("No.", rubric="It apologises.")], checks)
+    report.save(tmp_path / "report.json")
+    text = Page(Report.load(tmp_path / "report.json").to_html()).text
+    assert "failed Graded 3 of 5, and 4 passes.Curt.RubricIt apologises." in text
+    assert "failed Scored 0.4996 of 1, and 0.5 passes." in text
+    assert "passed Scored 0.25 on a scale from 0 to 1." in text
+
+
+async def test_the_table_has_a_long_id_whole():
+    ids = ["x" * 300 + end for end in "ab"]
+    report = await evaluate(answer, [Case("n", "y", id) for id in ids], Equals())
+    assert all(f"failed {id}: equals" in str(report) for id in ids)

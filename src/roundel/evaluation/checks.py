@@ -20,11 +20,16 @@ from roundel.evaluation.errors import EvaluationError
 
 
 class Score(Struct, frozen=True, omit_defaults=True):
-    """One evaluator's verdict. `value`, from 0 to 1, is for those that grade."""
+    """One evaluator's verdict. `value`, from 0 to 1, is for those that grade.
+
+    A report shows `grade`, which puts the value in words, and the `rubric` that the answer was held to.
+    """
 
     passed: bool
     reason: str = ""
     value: float | None = None
+    grade: str = ""
+    rubric: str = ""
 
 
 _PASS = Score(True)
@@ -295,5 +300,7 @@ class Check(Evaluator):
         if isinstance(verdict, bool):
             return Score(verdict)
         if isinstance(verdict, Real) and 0 <= float(verdict) <= 1:
-            return Score(float(verdict) >= self.at_least, value=float(verdict))
+            value = float(verdict)
+            grade = f"Scored {value:g} of 1, and {self.at_least:g} passes."
+            return Score(value >= self.at_least, value=value, grade=grade)
         raise EvaluationError(f"It returned {verdict!r:.80}. Return a bool, a number from 0 to 1, or a Score.")

@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from roundel.evaluation.results import Z_95, Result, Scoresheet, visible
+from roundel.evaluation.results import Z_95, Result, Scoresheet, Status, visible
 
 Attempts: TypeAlias = Sequence[Result]
 """The repeats of one case."""
@@ -82,15 +82,12 @@ class Comparison(Struct, frozen=True):
 def compare(now: Scoresheet, earlier: Scoresheet) -> Comparison:
     """What changed from `earlier` to `now`."""
     checks = _shared_checks(now, earlier)
-    cases = _Pairing(now.results, earlier.results)
-    cases.match(lambda case: case.key)
-    cases.match(lambda case: (case.input, case.id), if_same=checks)
-    cases.match(lambda case: case.input, if_same=checks)
+    cases = _same_cases(now, earlier, checks)
 
     changes: dict[str, float] = {}
     unchecked: list[str] = []
     for attempts, before in cases.pairs():
-        applying = {name: old for name, old in checks.items() if attempts[0].has(name) and before[0].has(old)}
+        applying = _applying(checks, attempts, before)
         if applying:
             changes[attempts[0].id] = _share(attempts, applying.keys()) - _share(before, applying.values())
         else:
@@ -114,6 +111,56 @@ def compare(now: Scoresheet, earlier: Scoresheet) -> Comparison:
         removed_checks=[name for name in earlier.evaluators if name not in checks.values()],
         by_name=not (now.definitions and earlier.definitions),
     )
+
+
+class CheckChange(Struct, frozen=True):
+    """How the attempts at one case fared with a check, earlier and now."""
+
+    name: str
+    before: list[Status]
+    now: list[Status]
+
+
+class Move(Struct, frozen=True):
+    """A case that got better or worse. `earlier` is an earlier attempt that shows the difference."""
+
+    direction: Literal["worse", "better"]
+    checks: list[CheckChange]
+    earlier: Result
+
+
+def moves(now: Scoresheet, earlier: Scoresheet, comparison: Comparison) -> dict[str, Move]:
+    """What is behind each id in a comparison's `worse` and `better`."""
+    worse = set(comparison.worse)
+    moved = worse | set(comparison.better)
+    found = {}
+    for attempts, before in _same_cases(now, earlier, comparison.checks).pairs():
+        id = attempts[0].id
+        if id not in moved:
+            continue
+        applying = _applying(comparison.checks, attempts, before)
+        changes = [
+            CheckChange(name, [each.outcome(old) for each in before], [each.outcome(name) for each in attempts])
+            for name, old in applying.items()
+        ]
+        changed = [each for each in changes if _share(attempts, [each.name]) != _share(before, [applying[each.name]])]
+        is_worse = id in worse
+        telling = next(each for each in before if _passes(each, applying.values()) == is_worse)
+        # Among repeats, each check can keep its rate while fewer attempts pass them all.
+        found[id] = Move("worse" if is_worse else "better", changed or changes, telling)
+    return found
+
+
+def _same_cases(now: Scoresheet, earlier: Scoresheet, checks: Mapping[str, str]) -> "_Pairing":
+    cases = _Pairing(now.results, earlier.results)
+    cases.match(lambda case: case.key)
+    cases.match(lambda case: (case.input, case.id), if_same=checks)
+    cases.match(lambda case: case.input, if_same=checks)
+    return cases
+
+
+def _applying(checks: Mapping[str, str], attempts: Attempts, before: Attempts) -> dict[str, str]:
+    return {name: old for name, old in checks.items() if attempts[0].has(name) and before[0].has(old)}
 
 
 def _shared_checks(now: Scoresheet, earlier: Scoresheet) -> dict[str, str]:
@@ -184,8 +231,11 @@ def _fields_read(attempts: Attempts, checks: Collection[str]) -> set[str]:
 
 def _share(attempts: Attempts, checks: Collection[str]) -> float:
     """The share of attempts that passed all of these checks."""
-    passes = [all(result.outcome(name) == "passed" for name in checks) for result in attempts]
-    return sum(passes) / len(passes)
+    return sum(_passes(result, checks) for result in attempts) / len(attempts)
+
+
+def _passes(result: Result, checks: Collection[str]) -> bool:
+    return all(result.outcome(name) == "passed" for name in checks)
 
 
 def _interval(changes: Sequence[float]) -> tuple[float, float, float]:

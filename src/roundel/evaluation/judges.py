@@ -62,13 +62,15 @@ class Judged(Evaluator):
         return self.criterion
 
     async def score(self, attempt: Attempt) -> Score:
-        options = ChatOptions(instructions=_INSTRUCTIONS.format(criterion=self._criterion(attempt)))
+        criterion = self._criterion(attempt)
+        options = ChatOptions(instructions=_INSTRUCTIONS.format(criterion=criterion))
         shown = labelled_data("Material to grade", self.material(attempt))
         reply: Response[Verdict] = await self.judge.complete(shown, options=options, output=Verdict)
         if reply.approvals or reply.tool_calls:
             raise EvaluationError("The judge stopped for an approval or a tool call, and gave no grade.")
         grade = reply.value.grade
-        return Score(grade >= self.at_least, reply.value.reason, (grade - 1) / 4)
+        in_words = f"Graded {grade} of 5, and {self.at_least} passes."
+        return Score(grade >= self.at_least, reply.value.reason, (grade - 1) / 4, in_words, criterion)
 
 
 class Relevance(Judged, OneFieldEvaluator):

@@ -5,8 +5,9 @@ from html import escape
 from importlib.resources import files
 from statistics import median
 
-from roundel.evaluation.comparison import Comparison, compare
-from roundel.evaluation.results import Rate, Result, Scoresheet, percent, visible
+from roundel.evaluation.checks import Score
+from roundel.evaluation.comparison import CheckChange, Comparison, Move, compare, moves
+from roundel.evaluation.results import Rate, Result, Scoresheet, Status, percent, visible
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _ORDER = {"error": 0, "failed": 1, "passed": 2}
@@ -21,7 +22,7 @@ _FILTERS = {
 
 
 def page(report: Scoresheet, baseline: Scoresheet | None) -> str:
-    comparison = None
+    moved: dict[str, Move] = {}
     since = ""
     earlier: dict[str, Rate] = {}
     if baseline:
@@ -29,6 +30,7 @@ def page(report: Scoresheet, baseline: Scoresheet | None) -> str:
         paragraphs = "".join(f"<p>{_text(line)}</p>" for line in str(comparison).splitlines())
         since = f"<section><h2>Since {_date(baseline)}</h2>{paragraphs}</section>"
         earlier = _earlier_rates(baseline, comparison)
+        moved = moves(report, baseline, comparison)
     facts = [_count(report.overall.cases, "case"), _count(len(report.results), "attempt"), _date(report)]
     if reused := sum(result.reused for result in report.results):
         facts.append(f"{reused:,} reused from the journal")
@@ -39,17 +41,32 @@ def page(report: Scoresheet, baseline: Scoresheet | None) -> str:
 <title>{_text(report.name)} · Evaluation</title>
 <style>{files(__package__).joinpath("page.css").read_text("utf-8")}</style></head>
 <body><main>
-<header><p class="brand">Roundel evaluation</p><h1>{_text(report.name)}</h1><p>{" · ".join(facts)}</p></header>
+<header><p class="brand">Roundel evaluation</p><h1>{_isolated(report.name)}</h1><p>{" · ".join(facts)}</p></header>
 <div class="tiles">{_tiles(report)}</div>
 {since}
 <section><h2>Pass rates</h2>{_chart(report, earlier)}</section>
-<section><h2>Cases</h2>{_cases(report, comparison)}</section>
+<section><h2>Cases</h2>{_cases(report, moved)}</section>
 </main></body></html>
 """
 
 
 def _text(text: str) -> str:
     return escape(visible(text))
+
+
+def _own_text(text: str) -> str:
+    """For an element that holds nothing else."""
+    return escape(visible(text, is_isolated=True))
+
+
+def _isolated(text: str) -> str:
+    """A name among other words, in its own direction."""
+    return f"<bdi>{_text(text)}</bdi>"
+
+
+def _block(text: str) -> str:
+    """Each of its lines runs in its own direction."""
+    return f'<div class="text" dir="auto">{_own_text(text) or "<i>empty</i>"}</div>'
 
 
 def _count(number: int, noun: str) -> str:
@@ -106,7 +123,7 @@ def _chart(report: Scoresheet, earlier: dict[str, Rate]) -> str:
         counts = f"{rate.passed:,} of {rate.passed + rate.failed + rate.errors:,}"
         counts += f", {_count(rate.errors, 'error')}" if rate.errors else ""
         rows.append(
-            f'<tr><th scope="row">{_text(name)}<small>{counts}</small></th>'
+            f'<tr><th scope="row">{_isolated(name)}<small>{counts}</small></th>'
             f'<td class="plot"><svg role="img" aria-label="{_interval(rate)}">{bars}</svg></td>'
             f'<td>{figure}</td><td class="wide">{_interval(rate) if rate.cases else ""}</td></tr>'
         )
@@ -126,13 +143,12 @@ def _bar(rate: Rate, kind: str, y: int) -> str:
     return f'<g class="{kind}">{line}<circle cx="{rate.rate:.2%}" cy="{y}" r="5"/></g>'
 
 
-def _cases(report: Scoresheet, comparison: Comparison | None) -> str:
-    moves = dict.fromkeys(comparison.worse, "worse") | dict.fromkeys(comparison.better, "better") if comparison else {}
+def _cases(report: Scoresheet, moved: dict[str, Move]) -> str:
     statuses = Counter(result.status for result in report.results)
     counts = {"all": f"{len(report.results):,}"} | {status: f"{count:,}" for status, count in statuses.items()}
-    for move, count in Counter(moves.values()).items():
+    for direction, count in Counter(move.direction for move in moved.values()).items():
         # What moves is a case, with all of its repeats, while the other filters count attempts.
-        counts[move] = f"{count:,}" if report.overall.cases == len(report.results) else _count(count, "case")
+        counts[direction] = f"{count:,}" if report.overall.cases == len(report.results) else _count(count, "case")
     filters = "".join(
         f'<input type="radio" name="show" id="{kind}"{" checked" if kind == "all" else ""}>'
         f'<label for="{kind}">{label} <span>{counts[kind]}</span></label>'
@@ -140,27 +156,57 @@ def _cases(report: Scoresheet, comparison: Comparison | None) -> str:
         if kind in counts
     )
     results = sorted(report.results, key=lambda result: _ORDER[result.status])
-    rows = "\n".join(_case(result, report.label(result), moves.get(result.id, "")) for result in results)
+    rows = "\n".join(_case(result, report.label(result), moved.get(result.id)) for result in results)
     return f'{filters}<div class="cases">{rows}</div>'
 
 
-def _case(result: Result, label: str, move: str) -> str:
+def _case(result: Result, label: str, move: Move | None) -> str:
+    direction = move.direction if move else ""
+    fields = []
+    if move:
+        fields.append(("Changed", "".join(map(_change, move.checks))))
     texts = {
         "Input": result.input,
         "Expected": result.expected,
         "Tool calls": "\n".join(result.tool_calls) or None,
         "Output": result.output,
     }
-    fields = [(name, _text(text) or "<i>empty</i>") for name, text in texts.items() if text is not None]
-    for name, score in result.scores.items():
-        value = "" if score.value is None else f"{score.value:.2f} · " if score.reason else f"{score.value:.2f}"
-        fields.append((name, f"{_badge('passed' if score.passed else 'failed')} {value}{_text(score.reason)}"))
-    fields += [(name, f"{_badge('error')} {_text(error)}") for name, error in result.errors.items()]
+    if move:
+        texts["Earlier tool calls"] = "\n".join(move.earlier.tool_calls) or None
+        texts["Earlier output"] = move.earlier.output
+        texts["Earlier error"] = move.earlier.errors.get("target")
+    fields += [(name, _block(text)) for name, text in texts.items() if text is not None]
+    fields += [(name, _score(score)) for name, score in result.scores.items()]
+    fields += [(name, _badge("error") + _block(error)) for name, error in result.errors.items()]
+    listed = "".join(f"<dt>{_isolated(name)}</dt><dd>{value}</dd>" for name, value in fields)
     return (
-        f'<details class="{result.status} {move}"><summary>{_badge(result.status)}<b>{_text(label)}</b>'
-        f'<span class="asked">{_text(result.input[:200])}</span>{_badge(move) if move else ""}</summary>'
-        f"<dl>{''.join(f'<dt>{_text(name)}</dt><dd>{value}</dd>' for name, value in fields)}</dl></details>"
+        f'<details class="{result.status} {direction}"><summary>{_badge(result.status)}<b>{_isolated(label)}</b>'
+        f'<span class="asked" dir="auto">{_own_text(result.input[:200])}</span>{_badge(direction) if move else ""}'
+        f"</summary><dl>{listed}</dl></details>"
     )
+
+
+def _change(change: CheckChange) -> str:
+    return f"<p>{_isolated(change.name)}: {_outcomes(change.before)} before, {_outcomes(change.now)} now</p>"
+
+
+def _outcomes(statuses: list[Status]) -> str:
+    if len(statuses) == 1:
+        return statuses[0]
+    return f"{statuses.count('passed'):,} of {len(statuses):,} passed"
+
+
+def _score(score: Score) -> str:
+    shown = _badge("passed" if score.passed else "failed")
+    if score.grade:
+        shown += f" {_isolated(score.grade)}"
+    elif score.value is not None:
+        shown += f" Scored {score.value:g} on a scale from 0 to 1."
+    if score.reason:
+        shown += _block(score.reason)
+    if score.rubric and not score.passed:
+        shown += f'<div class="rubric"><small>Rubric</small>{_block(score.rubric)}</div>'
+    return shown
 
 
 def _badge(kind: str) -> str:

@@ -71,7 +71,8 @@ class Report(Struct, frozen=True):
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
         if bad := [result for result in self.results if result.status != "passed"]:
-            lines += ["", *(_line(f"{r.status} {self.label(r)}: {' '.join(r.problems)}") for r in bad[:_SHOWN])]
+            lines.append("")
+            lines += [f"{r.status} {_one_line(self.label(r))}: {_line(' '.join(r.problems))}" for r in bad[:_SHOWN]]
             lines += [f"... and {len(bad) - _SHOWN:,} more."] if len(bad) > _SHOWN else []
         if reused := sum(result.reused for result in self.results):
             lines += ["", f"{reused:,} of {len(self.results):,} results were reused from the journal."]
@@ -155,6 +156,10 @@ def report_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
+def _one_line(text: str) -> str:
+    return " ".join(visible(text).split())
+
+
 def _line(text: str) -> str:
-    line = " ".join(visible(text).split())
+    line = _one_line(text)
     return line if len(line) <= 200 else f"{line[:197]}..."

@@ -11,6 +11,7 @@ from roundel.evaluation.checks import Score
 
 Z_95 = 1.959964
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_DIRECTION_MARKS = "\u202a\u202b\u202c\u2066\u2067\u2068\u2069"  # not the two overrides, which reverse letters
 
 Status: TypeAlias = Literal["passed", "failed", "error"]
 
@@ -117,6 +118,14 @@ def percent(share: float) -> str:
     return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
 
 
-def visible(text: str) -> str:
-    """Spells out the characters that would steer a terminal, reorder a page or break XML."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+def visible(text: str, *, is_isolated: bool = False) -> str:
+    """Spells out the characters that would steer a terminal, reorder a page or break XML.
+
+    Text that `is_isolated` from its neighbours keeps the marks that mixed-direction writing needs.
+    """
+    kept = _DIRECTION_MARKS if is_isolated else ""
+
+    def spelled(found: re.Match[str]) -> str:
+        return found[0] if found[0] in kept else ascii(found[0])[1:-1]
+
+    return _UNSAFE.sub(spelled, text.replace("\r\n", "\n"))

@@ -197,7 +197,9 @@ async def _score(evaluator: Evaluator, answer: Attempt) -> Score:
     score = await evaluator.score(answer)
     if not isinstance(score, Score):
         raise UsageError(f"An evaluator returns a Score, not {type(score).__name__}.")
-    return Score(bool(score.passed), _storable(str(score.reason)), None if score.value is None else float(score.value))
+    value = None if score.value is None else float(score.value)
+    reason, grade, rubric = (_storable(str(text)) for text in (score.reason, score.grade, score.rubric))
+    return Score(bool(score.passed), reason, value, grade, rubric)
 
 
 def _tokens(usages: list[Usage]) -> int:
