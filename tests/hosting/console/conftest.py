@@ -7,7 +7,7 @@ from playwright.async_api import async_playwright, expect
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def browser():
     chromium = shutil.which("chromium")
     if not chromium:
@@ -20,7 +20,7 @@ async def browser():
         yield browser
 
 
-@pytest_asyncio.fixture(loop_scope="module")
+@pytest_asyncio.fixture(loop_scope="session")
 async def page(browser):
     """A page that must log no error but those that a test puts in `page.expected`. `page.requested` has its URLs."""
     async with await browser.new_context(viewport={"width": 1280, "height": 800}, reduced_motion="reduce") as context:

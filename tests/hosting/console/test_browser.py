@@ -19,7 +19,7 @@ from roundel.workflows import Flow, workflow
 from tests.hosting.console.driving import answers, button, field, local, opened, repeat_result, say, sign_in
 from tests.support.serving import until
 
-pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="session")]
 
 MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1>"
 PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")

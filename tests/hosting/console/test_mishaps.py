@@ -13,7 +13,7 @@ from roundel.testing import ScriptedClient, call
 from tests.hosting.console.driving import answers, button, field, local, opened, repeat_result, say, sign_in
 from tests.support.serving import until
 
-pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="session")]
 
 
 async def second_click(target):

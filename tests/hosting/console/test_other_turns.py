@@ -11,7 +11,7 @@ from roundel.errors import ProviderError
 from roundel.testing import ScriptedClient
 from tests.hosting.console.driving import answers, button, local, opened, say
 
-pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="session")]
 
 
 async def the_thread(host):

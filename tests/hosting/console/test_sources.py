@@ -5,7 +5,7 @@ from roundel import Citation, Message, Response, as_agent
 from roundel.testing import ScriptedClient
 from tests.hosting.console.driving import local, opened, say
 
-pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="session")]
 
 
 async def test_sources_are_shown_as_text_and_only_web_addresses_are_links(page):

@@ -1,8 +1,9 @@
 """A page for talking to a host's agents. It is a client like any other, with its user's own credentials."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import PurePath
 
 from msgspec import json
@@ -45,11 +46,7 @@ def routes(
         "suggestions": list(suggestions),
         "bodyBytes": gate.runtime.limits.body_bytes,
     }
-    public = {
-        f"_console/{file.name}": (file.read_bytes(), _TYPES[suffix])
-        for file in (files(__name__) / "static").iterdir()
-        if (suffix := PurePath(file.name).suffix) in _TYPES
-    }
+    public = dict(_static_files(files(__name__) / "static", "_console"))
     public[""] = public.pop("_console/index.html")
     public["_console/api/settings"] = (json.encode(settings), "application/json")
     api = f"{mapping.path}/_console/api"
@@ -58,6 +55,16 @@ def routes(
         Route(f"{api}/agents", Endpoint(gate, mapping, partial(list_agents, named=agent_paths)), methods=["GET"]),
         Route(f"{api}/markdown", Endpoint(gate, mapping, render_markdown), methods=["POST"]),
     ]
+
+
+def _static_files(folder: Traversable, path: str) -> Iterator[tuple[str, tuple[bytes, str]]]:
+    """The path of each file in and under a folder, with its content and type."""
+    for file in folder.iterdir():
+        suffix = PurePath(file.name).suffix
+        if file.is_dir():
+            yield from _static_files(file, f"{path}/{file.name}")
+        elif suffix in _TYPES:
+            yield f"{path}/{file.name}", (file.read_bytes(), _TYPES[suffix])
 
 
 async def _send(body: bytes, media_type: str, request: Request) -> Response:
