@@ -185,9 +185,10 @@ def test_openai_has_announced_no_end_for_the_manuals_model():
     assert f'"{models.OPENAI}"' not in deprecated
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    pages = [page.name for page in ROOT.glob("docs/*.md") if page != index]
+    assert [name for name in pages if f"({name})" not in index.read_text()] == []
 
 
 def test_no_lock_file_has_a_download_address():
