@@ -10,11 +10,12 @@ from typer import Argument, Option
 from roundel import Agent
 from roundel.cli import server
 from roundel.cli.targets import DEFAULT_STORE, load
+from roundel.content.caller import READ_THREADS, READ_USAGE
 from roundel.errors import UsageError
 from roundel.hosting import Caller, Host, SingleUser
 from roundel.hosting.auth import nobody
 
-_LOCAL_USER = Caller(user="local")
+_LOCAL_USER = Caller(user="local", scopes=[READ_THREADS, READ_USAGE])
 
 
 def serve(
@@ -66,5 +67,6 @@ def _host_for(agent: Agent, store: str) -> Host:
     host = Host(auth=SingleUser(_LOCAL_USER), store=store)
     host.map_agui("/agent", agent)
     host.map_openai("/v1", agent)
+    host.map_admin("/admin")  # for the console's traces and usage
     host.map_console("/")
     return host

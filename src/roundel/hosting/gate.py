@@ -58,6 +58,7 @@ class Gate:
     media: MediaPolicy
     heartbeat: float
     directory: Directory = field(default_factory=Directory)
+    mappings_without_agents: list[Mapping] = field(default_factory=list)
     knowledge_bases: "dict[str, KnowledgeBase]" = field(default_factory=dict)
 
 

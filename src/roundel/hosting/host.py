@@ -379,16 +379,18 @@ class Host:
         *,
         authorize: Authorize | None = None,
         agent_paths: Sequence[str] = (),
+        admin_paths: Sequence[str] = (),
         suggestions: Sequence[str] = (),
         demo_keys: dict[str, str] | None = None,
     ) -> None:
-        """Serve a page for talking to the agents that are mapped over AG-UI, with its user's own credentials.
+        """Serve a chat with the AG-UI agents, and a back office on `map_admin`, with its user's own credentials.
 
         Args:
             authorize: Who may use the page. It does not narrow what they may do on the agents' own paths.
             agent_paths: AG-UI paths to offer that the host cannot work out, such as "/shops/acme/support".
+            admin_paths: Where to look for an admin API whose path has parameters, such as "/shops/acme/admin".
             suggestions: Prompts to offer in an empty conversation.
-            demo_keys: API keys by label, for a switch between tenants. Anyone who can load the page gets them.
+            demo_keys: API keys by label, for a switch between callers. Anyone who can load the page gets them.
         """
         from roundel.hosting.console import routes
 
@@ -397,6 +399,7 @@ class Host:
             path,
             authorize=authorize,
             agent_paths=agent_paths,
+            admin_paths=admin_paths,
             suggestions=suggestions,
             demo_keys=demo_keys or {},
         )

@@ -109,10 +109,15 @@ class Runs(RunListing):
 
 
 async def find_decidable(runtime: Runtime, answer: Answer, by: Caller) -> InboxRow:
-    """The entry that `by` may give this answer to, or 404."""
-    row = await _find(runtime, answer.id, within_reach(by, "approval"))
-    if row is None and not answer.approved:
-        row = await _find(runtime, answer.id, within_reach(by, "person"))
+    """The entry that `by` may give this answer to, or 404. A request for a person can only be refused."""
+    return await find_entry(runtime, answer.id, by, or_request=not answer.approved)
+
+
+async def find_entry(runtime: Runtime, id: str, by: Caller, *, or_request: bool) -> InboxRow:
+    """The approval, or perhaps the request for a person, that is in the inbox of `by`, or 404."""
+    row = await _find(runtime, id, within_reach(by, "approval"))
+    if row is None and or_request:
+        row = await _find(runtime, id, within_reach(by, "person"))
     if row is None:
         raise RequestError(404, "approval_not_found", "There is no such approval.")
     return row

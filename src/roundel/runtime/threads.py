@@ -138,9 +138,9 @@ class Thread:
         name = str(by.user) if name is None else name
         await self._act("take_over", by, name, [Event("taken_over", {"by": name})])
 
-    async def say(self, text: str, *, by: Caller) -> None:
-        """Write to the user, as whoever has taken the thread over."""
-        await self._act("say", by, text, [])
+    async def say(self, text: str, *, by: Caller, run_id: str | None = None) -> None:
+        """Write to the user, as whoever has taken the thread over. With the same `run_id` again, it is said once."""
+        await self._act("say", by, text, [], run_id)
 
     async def hand_back(self, *, by: Caller) -> None:
         """Let the agent answer again. It sees what was said meanwhile, and by whom."""
@@ -148,7 +148,9 @@ class Thread:
         async with self.access() as access:
             await go_on_with_decisions(access, self.id)
 
-    async def _act(self, action: Action, by: Caller, words: str, events: list[Event]) -> None:
+    async def _act(
+        self, action: Action, by: Caller, words: str, events: list[Event], run_id: str | None = None
+    ) -> None:
         if not isinstance(words, str) or not words.strip():
             raise UsageError(f"{action} needs some text, not {words!r}.")
         await self._refuse_own_thread()
@@ -163,7 +165,7 @@ class Thread:
             return person
 
         errand = Errand(make_request(events, None, (), None), actor=str(by.user), stand_in=stand_in)
-        await StartedRun[None](self._runtime, self.access, self.id, new_id(), errand).response()
+        await StartedRun[None](self._runtime, self.access, self.id, run_id or new_id(), errand).response()
 
     async def rename(self, title: str) -> None:
         """Give the thread a title in place of its first words."""

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from roundel.errors import UsageError
 from roundel.hosting.agents import Mapping as PathMapping
 from roundel.hosting.auth import ApiKeys, Jwt
-from roundel.hosting.console.listing import list_agents
+from roundel.hosting.console.listing import list_offers
 from roundel.hosting.console.markdown import render_markdown
 from roundel.hosting.console.responses import respond
 from roundel.hosting.context import Authorize
@@ -30,13 +30,14 @@ def routes(
     *,
     authorize: Authorize | None,
     agent_paths: Sequence[str],
+    admin_paths: Sequence[str],
     suggestions: Sequence[str],
     demo_keys: Mapping[str, str],
 ) -> list[Route]:
     """The page at `path`, and under `_console/` its files, its settings and the two routes that need a caller."""
-    if isinstance(agent_paths, str) or isinstance(suggestions, str):
-        raise UsageError("agent_paths and suggestions are lists of strings, not one string.")
-    for each in (path, *agent_paths):
+    if any(isinstance(each, str) for each in (agent_paths, admin_paths, suggestions)):
+        raise UsageError("agent_paths, admin_paths and suggestions are lists of strings, not one string.")
+    for each in (path, *agent_paths, *admin_paths):
         if not each.startswith("/") or "{" in each:
             raise UsageError(f'A path for the console begins with "/" and has no parameters, unlike {each!r}.')
     mapping = PathMapping("Console", path.rstrip("/"), authorize=authorize)
@@ -49,10 +50,11 @@ def routes(
     public = dict(_static_files(files(__name__) / "static", "_console"))
     public[""] = public.pop("_console/index.html")
     public["_console/api/settings"] = (json.encode(settings), "application/json")
+    listing = partial(list_offers, agent_paths=agent_paths, admin_paths=admin_paths)
     api = f"{mapping.path}/_console/api"
     return [
         *(Route(f"{mapping.path}/{name}", partial(_send, *content)) for name, content in public.items()),
-        Route(f"{api}/agents", Endpoint(gate, mapping, partial(list_agents, named=agent_paths)), methods=["GET"]),
+        Route(f"{api}/agents", Endpoint(gate, mapping, listing), methods=["GET"]),
         Route(f"{api}/markdown", Endpoint(gate, mapping, render_markdown), methods=["POST"]),
     ]
 

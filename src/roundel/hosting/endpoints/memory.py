@@ -19,6 +19,7 @@ def routes(gate: Gate, path: str, memory: Memory, authorize: Authorize | None) -
     if not isinstance(memory, Memory):
         raise UsageError(f"map_memory takes what host.memory() gives, not {type(memory).__name__}.")
     mapping = Mapping("Memory", path.rstrip("/"), authorize=authorize)
+    gate.mappings_without_agents.append(mapping)
     table = [("GET", "", _list), ("DELETE", "", _forget_all), ("DELETE", "/{roundel_fact}", _forget)]
     return [
         Route(mapping.path + rest, Endpoint(gate, mapping, partial(handler, memory)), methods=[method])

@@ -73,8 +73,10 @@ async def test_a_supervisors_day(store):
         assert refusal(await office.send(SUE, "POST", f"{thread}/say", {"text": "Hi"})) == (409, "not_taken_over")
         assert (await office.get(SUE, "/requests"))["items"][0]["message"] == "They asked."
         await office.post(SUE, f"{thread}/take-over", name="Sue")
-        await office.post(SUE, f"{thread}/say", text="Sue here.")
+        for _ in range(2):
+            await office.post(SUE, f"{thread}/say", text="Sue here.", runId="once")
         read = await office.get(SUE, thread)
+        assert [message.get("content") for message in read["messages"]].count("Sue here.") == 1
         assert (read["takenOver"]["name"], read["messages"][-1]["content"]) == ("Sue", "Sue here.")
         await office.post(SUE, f"{thread}/hand-back")
         assert (await office.get(SUE, thread))["takenOver"] is None

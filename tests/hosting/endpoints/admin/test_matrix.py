@@ -49,7 +49,7 @@ async def take_over(office, shop, by):
 
 
 ABOUT_NOBODY = {"GET /me", "GET /openapi.json"}
-INBOX = {"GET /approvals", "GET /requests", "POST /approvals/{id:path}/decision"}
+INBOX = {"GET /approvals", "GET /requests", "GET /approvals/{id:path}", "POST /approvals/{id:path}/decision"}
 RULES = {
     "GET /threads": listing(READ),
     "GET /runs": listing(READ),
@@ -155,6 +155,8 @@ async def test_only_an_approver_of_the_owners_tenant_sees_and_decides_an_approva
         approvers = [each for each in kinds if each.tenant == shop.tenant and APPROVE in each.scopes]
         for caller in [*kinds, Caller("ada", shop.tenant, EVERY_SCOPE | {ALL_TENANTS})]:
             assert len((await office.get(caller, "/approvals"))["items"]) == (caller in approvers), caller
+            read = await office.send(caller, "GET", f"/approvals/{shop.approval}")
+            assert read.status_code == (200 if caller in approvers else 404), caller
             for approved in () if caller in approvers else (True, False):
                 response = await office.send(caller, "POST", path, {"approved": approved})
                 assert refusal(response) == (404, "approval_not_found"), caller
@@ -171,6 +173,8 @@ async def test_only_those_who_may_take_over_see_and_dismiss_a_request_for_a_pers
             response = await office.send(caller, "GET", "/requests")
             assert response.status_code == (200 if status == 404 else status), caller
             assert (request["id"] in response.text) == (status == 200), caller
+            read = await office.send(caller, "GET", f"/approvals/{request['id']}")
+            assert read.is_success == (status == 200), caller
             if status != 200:
                 assert (await office.send(caller, "POST", path, {"approved": False})).status_code in (401, 404)
         await office.post(shop.staff(WRITE), path, approved=False)

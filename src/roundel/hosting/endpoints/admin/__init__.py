@@ -52,6 +52,7 @@ def _document() -> dict[str, Any]:
 
 def routes(gate: Gate, mapping: Mapping) -> list[Route]:
     """The routes under one path."""
+    gate.mappings_without_agents.append(mapping)
     return [
         Route(mapping.path + each.route, Endpoint(gate, mapping, each.serve), methods=[each.method])
         for each in OPERATIONS

@@ -1,19 +1,21 @@
 """The inbox: approvals, and requests for a person. A caller sees what they may decide, whatever else they may read."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, structs
 
-from roundel.content.approvals import Answer
+from roundel.content.approvals import Answer, ApprovalKind
 from roundel.content.caller import WRITE_THREADS, names_of
+from roundel.errors import RequestError
 from roundel.hosting.endpoints.admin.operations import Body, Operations, Shape
 from roundel.hosting.endpoints.admin.paging import one_page
 from roundel.hosting.endpoints.admin.shapes import Key, Next, Paging, Person
 from roundel.hosting.endpoints.admin.staff import Address, Staff
-from roundel.runtime.decisions import Approvals, find_decidable, listed_at, within_reach
+from roundel.runtime.decisions import Approvals, find_decidable, find_entry, listed_at, within_reach
 from roundel.runtime.inbox import Inbox, hosted_approval
 from roundel.runtime.limits import invalid
 from roundel.runtime.listings import moment
@@ -52,9 +54,14 @@ class Outcome(Shape):
 
 
 class Approval(Shape):
-    """A gated `call`, or a question in `message`. With a `schema` it asks for a value of that shape."""
+    """A gated `call`, or a question in `message`. With a `schema` it asks for a value of that shape.
+
+    One that is neither open nor `decided` has lapsed: its branch was left, or somebody took the thread over.
+    """
 
     id: str
+    kind: ApprovalKind
+    is_open: bool
     owner: Person
     agent: str
     thread: str
@@ -107,6 +114,14 @@ async def list_requests_for_a_person(staff: Staff, query: InboxQuery) -> Approva
     return await _inbox_page(staff, "person", query)
 
 
+@operations.add("GET", "/approvals/{id:path}")
+async def read_approval(staff: Staff, id: str) -> Approval:
+    """Read one approval or request for a person, whether or not it is still open."""
+    row = await find_entry(staff.runtime, id, staff.caller, or_request=True)
+    await staff.check_agent(row.key.agent)
+    return _approval(row)
+
+
 @operations.add("POST", "/approvals/{id:path}/decision")
 async def decide(staff: Staff, id: str, body: Decision) -> Decided:
     """Approve, refuse or answer.
@@ -124,6 +139,17 @@ async def decide(staff: Staff, id: str, body: Decision) -> Decided:
     assert isinstance(inbox, Inbox)
     run = await Approvals(staff.runtime, inbox).decide(answer, by=staff.caller)
     return Decided(run.id, _approval(row).thread_key)
+
+
+async def has_had_approvals(staff: Staff) -> bool:
+    """Whether any was ever in this caller's inbox. A tool may choose its approver as it runs, so nothing else tells."""
+    if not staff.caller.scopes:
+        return False
+    for query in (InboxQuery(status="open"), InboxQuery(status="decided")):
+        with suppress(RequestError):  # with a store for each user there is no inbox to list
+            if (await _inbox_page(staff, "approval", query)).items:
+                return True
+    return False
 
 
 async def _inbox_page(staff: Staff, kind: Literal["approval", "person"], query: InboxQuery) -> ApprovalPage:
@@ -145,6 +171,8 @@ def _approval(row: InboxRow) -> Approval:
     call = approval.call
     return Approval(
         id=approval.id,
+        kind=approval.kind,
+        is_open=row.is_open,
         owner=Person.of(approval.owner),
         agent=approval.agent,
         thread=approval.thread,

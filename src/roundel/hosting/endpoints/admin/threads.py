@@ -37,6 +37,7 @@ Earlier = Annotated[str | None, Meta(description="The `before` of the page befor
 
 
 class ThreadQuery(Listing, kw_only=True):
+    thread: Name | None = None
     search: Annotated[Name, Meta(description="Words that are all in its title or its messages.")] = ""
 
 
@@ -118,7 +119,10 @@ class TakeOver(Body):
 
 
 class Say(Body):
+    """With the same `runId` again it is said once, so a request whose answer was lost can be repeated."""
+
     text: Words
+    run_id: str | None = None
 
 
 class HandBack(Body):
@@ -129,7 +133,8 @@ class HandBack(Body):
 async def list_threads(staff: Staff, query: ThreadQuery) -> ThreadPage:
     """List or search threads, the one with the latest turn first."""
     search = query.search.strip() or None
-    where = Filter(tenant=staff.tenants(query.tenant), user=query.user, agent=query.agent, search=search)
+    tenant = staff.tenants(query.tenant)
+    where = Filter(tenant=tenant, user=query.user, agent=query.agent, thread=query.thread, search=search)
     async with staff.stores(where) as stores:
         sources = [partial(store.find_sessions, where) for store in stores]
         rows, rest = await one_page(sources, query, lambda row: row.updated_at)
@@ -230,7 +235,9 @@ async def take_over(staff: Staff, key: str, body: TakeOver) -> None:
 async def say(staff: Staff, key: str, body: Say) -> None:
     """Write to the user. It gets 409 unless the caller has taken the thread over."""
     found = await staff.find_thread(key)
-    await found.thread.say(body.text, by=staff.caller)
+    if body.run_id is not None:
+        staff.visit.limits.check_id("runId", body.run_id)
+    await found.thread.say(body.text, by=staff.caller, run_id=body.run_id)
 
 
 @operations.add("POST", "/threads/{key}/hand-back", WRITE_THREADS)
