@@ -1,7 +1,7 @@
 """Runs the benchmarks.
 
-    python -m benchmarks                       all the usual parts
-    python -m benchmarks compare imports       only these
+    python -m benchmarks                           all the usual parts
+    python -m benchmarks compare imports           only these
     python -m benchmarks features --jobs state     options go to the parts that are named
 
 Each part is a process of its own. The exit status is 1 if any part failed or missed its goal.
@@ -10,15 +10,17 @@ Each part is a process of its own. The exit status is 1 if any part failed or mi
 import os
 import subprocess
 import sys
+import time
 from itertools import takewhile
 from pathlib import Path
 
 HERE = Path(__file__).parent
 USUAL = {
-    "compare": "features_peers.py cpu",
+    "compare": "compare.py",
     "memory": "compare.py --metric kib_per_stream --workloads open --rounds 1",
     "first-text": "compare.py --metric first_p50_ms --workloads solo",
-    "imports": "features_peers.py imports",
+    "long-thread": "long_thread.py",
+    "imports": "imports.py",
     "features": "features.py",
     "providers": "providers.py",
     "endpoints": "endpoints.py",
@@ -27,9 +29,9 @@ USUAL = {
     "evaluation": "evaluation.py",
 }
 ON_REQUEST = {
-    "hold": "soak.py hold",
-    "soak": "soak.py mixed",
-    "stalls": "soak.py stalls",
+    "hold": "hold.py",
+    "soak": "soak.py",
+    "stalls": "stalls.py",
     "neighbours": "neighbours.py",
     "refusals": "refusals.py",
     "faults": "faults.py",
@@ -38,18 +40,23 @@ ON_REQUEST = {
     "spending": "spending.py",
     "knowledge": "knowledge.py tenants",
     "pgvector": "knowledge.py large",
-    "store-size": "scale.py size",
-    "store-cpu": "scale.py cpu",
+    "store-size": "store_size.py",
+    "store-cpu": "store_cpu.py",
 }
 PARTS = USUAL | ON_REQUEST
 
 
-def run(part: str, options: list[str]) -> int:
+def run(part: str, options: list[str]) -> bool:
+    """Run one part, and return whether it succeeded."""
     script, *arguments = PARTS[part].split()
-    # Some scripts import their neighbours by name, and some through the repository's root.
-    path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    # Some scripts start their databases with the tests' helpers, which they import from the repository's root.
+    import_path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, HERE / script, *arguments, *options]
     print(f"\n== {part}", flush=True)
-    return subprocess.call([sys.executable, HERE / script, *arguments, *options], env=os.environ | {"PYTHONPATH": path})
+    began = time.monotonic()
+    status = subprocess.call(command, env=os.environ | {"PYTHONPATH": import_path})
+    print(f"== {part} took {time.monotonic() - began:.0f} s", flush=True)
+    return status == 0
 
 
 def main(arguments: list[str]) -> None:
@@ -57,8 +64,11 @@ def main(arguments: list[str]) -> None:
     options = arguments[len(parts) :]
     if options and not (parts and options[0].startswith("-")):
         print(f"{__doc__}\nUsual: {', '.join(USUAL)}.\nOn request: {', '.join(ON_REQUEST)}.")
-        raise SystemExit(0 if options[0] in ("-h", "--help") else f"\nExpected a part, not {options[0]!r}.")
-    if failed := [part for part in parts or USUAL if run(part, options)]:
+        if options[0] in ("-h", "--help"):
+            return
+        raise SystemExit(f"\nExpected a part, not {options[0]!r}.")
+    failed = [part for part in parts or USUAL if not run(part, options)]
+    if failed:
         raise SystemExit(f"\nFailed, or short of the goal: {', '.join(failed)}.")
 
 

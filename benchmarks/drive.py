@@ -1,38 +1,37 @@
-"""Load driver for AG-UI, the AI SDK, MCP and OpenAI's two APIs. Verifies every run. Standard library only, Linux.
+"""The load driver: sends runs to a server, checks every answer, and measures what the server's process spent.
 
-The URL's path says which protocol to speak: `.../ai-sdk`, `.../mcp`, `.../chat/completions`, `.../responses`, or else
-AG-UI.
+It speaks HTTP over bare sockets, since a full client would use more CPU than the servers that it measures.
 """
 
-import argparse
 import asyncio
 import json
-import os
 import re
-import signal
-import socket
-import subprocess
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from dataclasses import asdict, dataclass
 
-Json = dict[str, Any]
-MODEL = "support"  # the agent that the OpenAI protocols ask for
+from common import Json
+from dialects import BadRun, dialect_at
+from model_server import tokens
+from servers import Server, process_usage
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A kind of run. Every field but `concurrency` is a word of the script that model_server.py follows."""
+
     tokens: int
     concurrency: int = 8
     pace: int = 0
     tools: int = 0
     prior: int = 0
     gate: int = 0
+
+    def messages(self) -> list[Json]:
+        roles = ("user", "assistant")
+        earlier = [{"role": roles[n % 2], "content": f"{n} " + "some older words " * 23} for n in range(self.prior)]
+        script = " ".join(f"{name}={value}" for name, value in asdict(self).items())
+        return [*earlier, {"role": "user", "content": script}]
 
 
 WORKLOADS = {
@@ -43,265 +42,125 @@ WORKLOADS = {
     "paced10": Workload(100, concurrency=10, pace=10),  # light enough that no peer saturates
     "tools": Workload(50, tools=3),
     "history": Workload(20, prior=200),
-    "open": Workload(20, concurrency=500, gate=500),  # run on a fresh server
+    "open": Workload(20, concurrency=500, gate=500),  # for memory, so only on a server that has not yet grown
 }
+USUAL_WORKLOADS = ["short", "stream", "paced", "tools", "history"]
 
 
-class BadRun(Exception):
-    pass
-
-
-def start_server(stack: ExitStack, command: list[str], env: dict[str, str]) -> tuple[int, int]:
-    """Start a server on a free loopback port and stop it with the stack. Returns its pid and port."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    process = subprocess.Popen(
-        [*command, "--port", str(port)],
-        cwd=Path(__file__).parent,
-        process_group=0,  # in a session of its own, Linux would schedule it apart, whatever `nice` says
-        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"} | env,
-    )
-    stack.callback(process.wait)
-    stack.callback(lambda: process.poll() is None and os.killpg(process.pid, signal.SIGKILL))
-    deadline = time.monotonic() + 60
-    while process.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return process.pid, port
-        time.sleep(0.05)
-    raise SystemExit(f"did not start: {command[-1]}")
-
-
-def usage(pid: int) -> tuple[float, int]:
-    """CPU ms (utime + stime, all threads) and RSS KiB of a process and its descendants."""
-    stats = {}
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            stats[int(path.parent.name)] = path.read_text().rpartition(")")[2].split()
-        except OSError:
-            continue
-    family = [pid]
-    for parent in family:
-        family += [p for p, s in stats.items() if int(s[1]) == parent]
-    ticks = sum(int(stats[p][11]) + int(stats[p][12]) for p in family)
-    pages = sum(int(stats[p][21]) for p in family)
-    return ticks * 1000 / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE") // 1024
-
-
-async def body(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
-    head = await reader.readuntil(b"\r\n\r\n")
-    if head[9:12] != b"200" or b"chunked" not in head.lower():
-        raise BadRun(f"{head[:80]!r} {await reader.read(300)!r}")
-    while size := int(await reader.readline(), 16):
-        yield (await reader.readexactly(size + 2))[:-2]
-    await reader.readline()
-
-
-class Agui:
-    """Each run uses a new thread id."""
-
-    text_marker = b'"TEXT_MESSAGE_CONTENT"'
-
-    def __init__(self, messages: list[Json]) -> None:
-        named = [{"id": f"m{i}", **message} for i, message in enumerate(messages)]
-        self.tail = json.dumps({"messages": named, "state": {}, "tools": [], "context": [], "forwardedProps": {}})[
-            1:
-        ].encode()
-
-    def request(self) -> bytes:
-        return f'{{"threadId":"{uuid.uuid4()}","runId":"{uuid.uuid4()}",'.encode() + self.tail
-
-    def text(self, events: list[Json], load: Workload) -> str:
-        kinds = [e["type"] for e in events]
-        if kinds[:1] != ["RUN_STARTED"] or kinds[-1] != "RUN_FINISHED":
-            raise BadRun(f"ended with {events[-1:]}"[:300])
-        if kinds.count("TOOL_CALL_RESULT") != load.tools:
-            raise BadRun(f"{kinds.count('TOOL_CALL_RESULT')} tool results")
-        return "".join(e["delta"] for e in events if e["type"] == "TEXT_MESSAGE_CONTENT")
-
-
-class AiSdk:
-    """Each run uses a new chat id."""
-
-    text_marker = b'"text-delta"'
-
-    def __init__(self, messages: list[Json]) -> None:
-        named = [
-            {"id": f"m{i}", "role": message["role"], "parts": [{"type": "text", "text": message["content"]}]}
-            for i, message in enumerate(messages)
-        ]
-        self.tail = json.dumps({"messages": named, "trigger": "submit-message"})[1:].encode()
-
-    def request(self) -> bytes:
-        return f'{{"id":"{uuid.uuid4()}",'.encode() + self.tail
-
-    def text(self, events: list[Json], load: Workload) -> str:
-        kinds = [e["type"] for e in events]
-        if kinds[-1:] != ["finish"]:
-            raise BadRun(f"ended with {events[-1:]}"[:300])
-        if kinds.count("tool-output-available") != load.tools:
-            raise BadRun(f"{kinds.count('tool-output-available')} tool results")
-        return "".join(e["delta"] for e in events if e["type"] == "text-delta")
-
-
-class ChatCompletions:
-    """The server's tools are unseen here. The scripted model changes its text if their results are wrong."""
-
-    text_marker = b'"content":"t'
-
-    def __init__(self, messages: list[Json]) -> None:
-        self.body = json.dumps({"model": MODEL, "messages": messages, "stream": True}).encode()
-
-    def request(self) -> bytes:
-        return self.body
-
-    def text(self, events: list[Json], load: Workload) -> str:
-        choices = [choice for e in events for choice in e.get("choices", ())]
-        if not choices or choices[-1]["finish_reason"] != "stop":
-            raise BadRun(f"ended with {events[-1:]}"[:300])
-        return "".join(choice["delta"].get("content") or "" for choice in choices)
-
-
-class Responses:
-    """Each run is a new stored response."""
-
-    text_marker = b'"response.output_text.delta"'
-
-    def __init__(self, messages: list[Json]) -> None:
-        self.body = json.dumps({"model": MODEL, "input": messages, "stream": True}).encode()
-
-    def request(self) -> bytes:
-        return self.body
-
-    def text(self, events: list[Json], load: Workload) -> str:
-        if not events or events[-1]["type"] != "response.completed":
-            raise BadRun(f"ended with {events[-1:]}"[:300])
-        return "".join(e["delta"] for e in events if e["type"] == "response.output_text.delta")
-
-
-class Mcp:
-    """Each run is a new thread, and asks for progress. A call cannot bring a history."""
-
-    text_marker = b'"structuredContent"'
-    headers = f"mcp-protocol-version: 2026-07-28\r\nmcp-method: tools/call\r\nmcp-name: {MODEL}\r\n"
-
-    def __init__(self, messages: list[Json]) -> None:
-        [message] = messages
-        meta = {
-            "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-            "io.modelcontextprotocol/clientCapabilities": {},
-            "progressToken": 1,
-        }
-        params = {"name": MODEL, "arguments": {"message": message["content"]}, "_meta": meta}
-        self.body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).encode()
-
-    def request(self) -> bytes:
-        return self.body
-
-    def text(self, events: list[Json], load: Workload) -> str:
-        if not events or events[-1].get("result", {}).get("isError") is not False:
-            raise BadRun(f"ended with {events[-1:]}"[:300])
-        return events[-1]["result"]["structuredContent"]["text"]
+@dataclass(frozen=True)
+class Result:
+    runs: int
+    cpu_ms: float
+    """The server's, for one run."""
+    first_p50_ms: float
+    """The median time from sending a request to its first text."""
+    first_p99_ms: float
+    kib_per_stream: float | None
+    """Only for a workload with a gate."""
 
 
 class Client:
     """One keep-alive connection."""
 
-    def __init__(self, url: str, load: Workload) -> None:
-        self.url, self.load = urlsplit(url), load
-        self.expected = "".join(f"t{i} " for i in range(load.tokens))
-        messages = [
-            {"role": ("user", "assistant")[i % 2], "content": f"{i} " + "some older words " * 23}
-            for i in range(load.prior)
-        ]
-        messages.append({"role": "user", "content": " ".join(f"{k}={v}" for k, v in vars(load).items())})
-        protocols = {"ai-sdk": AiSdk, "mcp": Mcp, "completions": ChatCompletions, "responses": Responses}
-        self.protocol = protocols.get(self.url.path.rpartition("/")[2], Agui)(messages)
+    def __init__(self, server: Server, path: str, workload: Workload) -> None:
+        self.server = server
+        self.path = path
+        self.workload = workload
+        self.dialect = dialect_at(path)(workload.messages())
+        self.expected_text = "".join(tokens(workload.tokens))
 
     async def connect(self) -> None:
-        self.reader, self.writer = await asyncio.open_connection(self.url.hostname, self.url.port, limit=1 << 22)
+        self.reader, self.writer = await asyncio.open_connection("127.0.0.1", self.server.port, limit=1 << 22)
 
-    async def run(self, first_text: Callable[[float], None]) -> int:
-        """Do one verified run; return the response size."""
-        data = self.protocol.request()
+    async def run(self, on_first_text: Callable[[float], None]) -> None:
+        """Do one run and check it. `on_first_text` gets the milliseconds that the first text took."""
+        request = self._request()
+        began = time.perf_counter()
+        self.writer.write(request)
+        received = bytearray()
+        has_text = False
+        async for chunk in self._response_chunks():
+            received += chunk
+            if not has_text and self.dialect.text_marker in received:
+                has_text = True
+                on_first_text((time.perf_counter() - began) * 1000)
+        self._check(received)
+
+    def _request(self) -> bytes:
+        body = self.dialect.request()
         head = (
-            f"POST {self.url.path or '/'} HTTP/1.1\r\nhost: {self.url.netloc}\r\n"
-            f"accept: application/json, text/event-stream\r\n{getattr(self.protocol, 'headers', '')}"
-            f"authorization: Bearer bench\r\ncontent-type: application/json\r\ncontent-length: {len(data)}\r\n\r\n"
+            f"POST {self.path} HTTP/1.1\r\n"
+            f"host: 127.0.0.1:{self.server.port}\r\n"
+            "accept: application/json, text/event-stream\r\n"
+            "authorization: Bearer bench\r\n"
+            "content-type: application/json\r\n"
+            f"content-length: {len(body)}\r\n"
+            f"{self.dialect.headers}\r\n"
         )
-        start = time.perf_counter()
-        self.writer.write(head.encode() + data)
-        raw, waiting = bytearray(), True
-        async for part in body(self.reader):
-            raw += part
-            if waiting and self.protocol.text_marker in raw:
-                waiting = False
-                first_text((time.perf_counter() - start) * 1000)
-        events = json.loads(b"[%s]" % b",".join(re.findall(rb"(?m)^data: ?(\{.+)", raw)))
-        if (text := self.protocol.text(events, self.load)) != self.expected:
-            raise BadRun(f"wrong text {text[:40]!r}")
-        return len(raw)
+        return head.encode() + body
+
+    async def _response_chunks(self) -> AsyncIterator[bytes]:
+        head = await self.reader.readuntil(b"\r\n\r\n")
+        if not head.startswith(b"HTTP/1.1 200") or b"chunked" not in head.lower():
+            raise BadRun(f"The response was not a stream: {head[:80]!r} {await self.reader.read(300)!r}")
+        while size := int(await self.reader.readline(), 16):
+            chunk = await self.reader.readexactly(size + 2)
+            yield chunk[:-2]
+        await self.reader.readline()
+
+    def _check(self, stream: bytearray) -> None:
+        payloads = re.findall(rb"(?m)^data: ?(\{.+)", stream)
+        if not payloads:
+            raise BadRun("The response had no events.")
+        events = json.loads(b"[%s]" % b",".join(payloads))
+        text = self.dialect.text(events, self.workload.tools)
+        if text != self.expected_text:
+            raise BadRun(f"The text was wrong: {text[:40]!r}")
 
 
-async def measure(url: str, pid: int, load: Workload, seconds: float, max_runs: int) -> dict[str, Any]:
-    """Closed loop: every client runs at least once, then repeats until a bound is hit."""
-    clients = [Client(url, load) for _ in range(load.concurrency)]
-    firsts: list[float] = []
-    sizes: list[int] = []
-    extra: dict[str, float] = {}
+async def measure(server: Server, path: str, workload: Workload, seconds: float, max_runs: int = 20_000) -> Result:
+    """Every client runs at least once, and then again until `seconds` or `max_runs` is reached.
 
-    def first_text(ms: float) -> None:
-        firsts.append(ms)
-        if len(firsts) == load.gate:
-            extra["kib_per_stream"] = round((usage(pid)[1] - rss0) / load.gate, 1)
+    Raises `BadRun` if any run fails.
+    """
+    clients = [Client(server, path, workload) for _ in range(workload.concurrency)]
+    first_text_ms: list[float] = []
+    runs = 0
+    kib_per_stream = None
 
-    async def worker(i: int, client: Client) -> None:
-        await asyncio.sleep(i * 0.0042 if load.pace or load.gate else 0)  # avoid lockstep
+    def on_first_text(milliseconds: float) -> None:
+        nonlocal kib_per_stream
+        first_text_ms.append(milliseconds)
+        if len(first_text_ms) == workload.gate:
+            kib_per_stream = (process_usage(server.pid).resident_kib - before.resident_kib) / workload.gate
+
+    async def keep_running(number: int, client: Client) -> None:
+        nonlocal runs
+        if workload.pace or workload.gate:
+            await asyncio.sleep(number * 0.0042)  # or all the streams would move in lockstep
         await client.connect()
         try:
             while True:
-                sizes.append(await client.run(first_text))
-                if load.gate or len(sizes) >= max_runs or time.perf_counter() - start > seconds:
+                await client.run(on_first_text)
+                runs += 1
+                if workload.gate or runs >= max_runs or time.perf_counter() > deadline:
                     return
         finally:
             client.writer.close()
 
-    cpu0, rss0 = usage(pid)
-    start = time.perf_counter()
-    outcomes = await asyncio.gather(
-        *(asyncio.wait_for(worker(i, c), seconds + 100) for i, c in enumerate(clients)), return_exceptions=True
+    before = process_usage(server.pid)
+    deadline = time.perf_counter() + seconds
+    loops = [asyncio.wait_for(keep_running(number, client), seconds + 100) for number, client in enumerate(clients)]
+    errors = await asyncio.gather(*loops, return_exceptions=True)
+    after = process_usage(server.pid)
+    for error in errors:
+        if error is not None:
+            raise BadRun(f"A run on {path} failed: {error!r}") from error
+    first_text_ms.sort()
+    return Result(
+        runs=runs,
+        cpu_ms=(after.cpu_ms - before.cpu_ms) / runs,
+        first_p50_ms=first_text_ms[runs // 2],
+        first_p99_ms=first_text_ms[int(runs * 0.99)],
+        kib_per_stream=kib_per_stream,
     )
-    wall = time.perf_counter() - start
-    cpu1, rss1 = usage(pid)
-    if errors := [e for e in outcomes if e]:
-        return {"error": repr(errors[0])}
-    firsts.sort()
-    n = len(sizes)
-    return {
-        "runs": n,
-        "cpu_ms": round((cpu1 - cpu0) / n, 3),
-        "runs_per_s": round(n / wall, 1),
-        "first_p50_ms": round(firsts[n // 2], 2),
-        "first_p99_ms": round(firsts[int(n * 0.99)], 2),
-        "bytes": sizes[-1],
-        "rss_before_mib": round(rss0 / 1024, 1),
-        "rss_mib": round(rss1 / 1024, 1),
-        **extra,
-    }
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("url")
-    parser.add_argument("--pid", type=int, required=True)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:-1])
-    parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--max-runs", type=int, default=20_000)
-    args = parser.parse_args()
-    asyncio.run(measure(args.url, args.pid, WORKLOADS["tools"], 0.5, 200))  # warm up
-    report = {
-        name: asyncio.run(measure(args.url, args.pid, WORKLOADS[name], args.seconds, args.max_runs))
-        for name in args.workloads
-    }
-    print(json.dumps(report, indent=1))
-    raise SystemExit(any("error" in r for r in report.values()))

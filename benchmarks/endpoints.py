@@ -1,7 +1,5 @@
 """Server CPU per run over the AI SDK, MCP, Chat Completions and Responses, against AG-UI on the same host. Linux.
 
-    python benchmarks/endpoints.py [--rounds 5] [--most 1.25]
-
 One uvicorn worker authenticates each request, builds its agent, and keeps conversations in a SQLite file.
 Rounds are interleaved, and the medians are printed. The MCP SDK's own cost is that of mcp_alone.py's SDK server, less
 that of sending the same bytes with no SDK.
@@ -10,14 +8,15 @@ that of sending the same bytes with no SDK.
 import argparse
 import asyncio
 import os
-import random
 import statistics
-import sys
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
 
-from drive import MODEL, WORKLOADS, measure, start_server
+from common import argument_parser, shuffled
+from dialects import AGENT
+from drive import USUAL_WORKLOADS, WORKLOADS, measure
+from servers import Server, start_app, start_model
 
 from roundel import Agent, as_agent
 from roundel.hosting import ApiKeys, Caller, Host
@@ -30,8 +29,10 @@ PATHS = {
     "Chat Completions": "/v1/chat/completions",
     "Responses": "/v1/responses",
 }
-ALONE = {"MCP SDK": "/sdk/mcp", "No SDK": "/bare/mcp"}
-UVICORN = ["-m", "uvicorn", "--factory", "--no-access-log", "--log-level", "error", "--host", "127.0.0.1"]
+MCP_ALONE_PATHS = {"MCP SDK": "/sdk/mcp", "No SDK": "/bare/mcp"}
+MCP_ROWS = ("MCP", *MCP_ALONE_PATHS)
+Costs = dict[str, dict[str, float]]
+"""CPU ms per run, by protocol and then by workload."""
 
 
 async def lookup(order_id: str) -> str:
@@ -47,66 +48,77 @@ def app() -> Host:
         redis=os.environ.get("REDIS_URL"),
     )
 
-    @host.agent(MODEL, lifetime="scoped")
+    @host.agent(AGENT, lifetime="scoped")
     def support(caller: Caller) -> Agent:
-        return as_agent(client, name=MODEL, instructions=f"You help {caller.tenant}'s customers.", tools=[lookup])
+        return as_agent(client, name=AGENT, instructions=f"You help {caller.tenant}'s customers.", tools=[lookup])
 
-    host.map_agui("/agui", MODEL)
-    host.map_ai_sdk("/ai-sdk", MODEL)
-    host.map_mcp("/mcp", MODEL)
+    host.map_agui("/agui", AGENT)
+    host.map_ai_sdk("/ai-sdk", AGENT)
+    host.map_mcp("/mcp", AGENT)
     host.map_openai("/v1")
     return host
 
 
-def collect(protocols: list[str], workloads: list[str], rounds: int, seconds: float) -> dict[tuple[str, str], float]:
-    """The median CPU ms per run, by protocol and workload."""
-    samples = defaultdict(list)
-    with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        _, model_port = start_server(stack, [sys.executable, "model_server.py"], {})
-        env = {"MODEL_URL": f"http://127.0.0.1:{model_port}/v1", "STORE_URL": f"sqlite:///{scratch}/threads.db"}
-        servers = dict.fromkeys(protocols, start_server(stack, [sys.executable, *UVICORN, "endpoints:app"], env))
-        if "MCP" in protocols:
-            servers |= dict.fromkeys(ALONE, start_server(stack, [sys.executable, *UVICORN, "mcp_alone:app"], {}))
+def start_all(stack: ExitStack, protocols: list[str]) -> dict[str, Server]:
+    """The server for each protocol."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    env = {"MODEL_URL": start_model(stack), "STORE_URL": f"sqlite:///{folder}/threads.db"}
+    servers = dict.fromkeys(protocols, start_app(stack, "endpoints:app", env))
+    if "MCP" in protocols:
+        servers |= dict.fromkeys(MCP_ALONE_PATHS, start_app(stack, "mcp_alone:app", {}))
+    return servers
 
-        def cost(protocol: str, workload: str) -> float:
-            pid, port = servers[protocol]
-            url = f"http://127.0.0.1:{port}{(PATHS | ALONE)[protocol]}"
-            result = asyncio.run(measure(url, pid, WORKLOADS[workload], seconds, 20_000))
-            if "error" in result:
-                raise SystemExit(f"{protocol} failed {workload}: {result['error']}")
-            return result["cpu_ms"]
 
-        for protocol in servers:
-            cost(protocol, "tools")  # warm up
-        for workload in workloads * rounds:
-            for protocol in random.sample(list(servers), len(servers)):
-                if not (WORKLOADS[workload].prior and protocol in ("MCP", *ALONE)):
-                    samples[protocol, workload].append(cost(protocol, workload))
-    return {key: statistics.median(values) for key, values in samples.items()}
+def collect(servers: dict[str, Server], args: argparse.Namespace) -> Costs:
+    def cost(protocol: str, workload: str) -> float:
+        path = (PATHS | MCP_ALONE_PATHS)[protocol]
+        return asyncio.run(measure(servers[protocol], path, WORKLOADS[workload], args.seconds)).cpu_ms
+
+    for protocol in servers:
+        cost(protocol, "tools")  # warm up
+    samples = {protocol: defaultdict(list) for protocol in servers}
+    for workload in args.workloads * args.rounds:
+        for protocol in shuffled(servers):
+            if WORKLOADS[workload].prior and protocol in MCP_ROWS:
+                continue  # an MCP call cannot bring a history
+            samples[protocol][workload].append(cost(protocol, workload))
+    return {
+        protocol: {workload: statistics.median(figures) for workload, figures in row.items()}
+        for protocol, row in samples.items()
+    }
+
+
+def separate_mcp_sdk(costs: Costs) -> None:
+    """Make the "MCP SDK" row the SDK's own cost, and add a row for what is left of MCP's."""
+    without_sdk = costs.pop("No SDK")
+    sdk = {workload: cost - without_sdk[workload] for workload, cost in costs["MCP SDK"].items()}
+    costs["MCP SDK"] = sdk
+    costs["MCP less its SDK"] = {workload: cost - sdk[workload] for workload, cost in costs["MCP"].items()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    usual = ["short", "stream", "paced", "tools", "history"]
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
+    parser = argument_parser(__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=USUAL_WORKLOADS)
     others = [name for name in PATHS if name != "AG-UI"]
     parser.add_argument("--protocols", nargs="+", choices=others, default=others)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--most", type=float, default=1.25, help="exit 1 above this multiple of AG-UI's cost")
     args = parser.parse_args()
-    costs = collect(["AG-UI", *args.protocols], args.workloads, args.rounds, args.seconds)
-    for load in args.workloads:
-        if ("MCP", load) in costs:
-            costs["MCP SDK", load] -= costs.pop(("No SDK", load))
-            costs["MCP less its SDK", load] = costs["MCP", load] - costs["MCP SDK", load]
-    ratios = {(protocol, load): cost / costs["AG-UI", load] for (protocol, load), cost in costs.items()}
-    print(f"{'CPU ms per run':17}", *(f"{load:>14}" for load in args.workloads))
-    for name in sorted({name for name, _ in costs}):
-        cells = {load: f"{cost:.2f} ({ratios[name, load]:.2f}x)" for (row, load), cost in costs.items() if row == name}
-        print(f"{name:17}", *(f"{cells.get(load, '-'):>14}" for load in args.workloads))
-    if max(ratio for (name, _), ratio in ratios.items() if name not in ("MCP", *ALONE)) > args.most:
+    with ExitStack() as stack:
+        costs = collect(start_all(stack, ["AG-UI", *args.protocols]), args)
+    if "MCP" in costs:
+        separate_mcp_sdk(costs)
+
+    worst = 0.0
+    print(f"{'CPU ms per run':17}", *(f"{workload:>14}" for workload in args.workloads))
+    for protocol, row in sorted(costs.items()):
+        ratios = {workload: cost / costs["AG-UI"][workload] for workload, cost in row.items()}
+        cells = {workload: f"{cost:.2f} ({ratios[workload]:.2f}x)" for workload, cost in row.items()}
+        print(f"{protocol:17}", *(f"{cells.get(workload, '-'):>14}" for workload in args.workloads))
+        if protocol not in MCP_ROWS:
+            worst = max([worst, *ratios.values()])
+    if worst > args.most:
         raise SystemExit(f"Over {args.most}x the cost of AG-UI.")
 
 

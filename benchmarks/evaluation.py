@@ -3,7 +3,6 @@
 Each row is the whole job: read the cases file, run, score, keep the journal, and write the table and all three reports.
 """
 
-import argparse
 import asyncio
 import csv
 import json
@@ -12,6 +11,7 @@ import time
 from pathlib import Path
 
 import yaml
+from common import argument_parser
 
 from roundel import ChatClient, Response, as_agent, as_chat_client
 from roundel.evaluation import Contains, Correctness, Equals, Regex, evaluate
@@ -30,11 +30,14 @@ def write_cases(folder: Path, count: int) -> None:
     (folder / "cases.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (folder / "cases.yaml").write_text(yaml.safe_dump(rows))
     with open(folder / "cases.csv", "w", newline="") as file:
-        csv.writer(file).writerows([list(rows[0]), *(row.values() for row in rows)])
+        writer = csv.DictWriter(file, ["id", "input", "expected"])
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 async def measure(folder: Path, count: int) -> None:
-    agent, exact = as_agent(Instant("On a truck.")), [Equals(), Contains("truck"), Regex(r"\.$")]
+    agent = as_agent(Instant("On a truck."))
+    exact = [Equals(), Contains("truck"), Regex(r"\.$")]
     judge = as_chat_client(as_agent(Instant('{"reason": "It agrees.", "grade": 5}'), instructions="Judge."))
     workloads = {
         "agent, 3 exact checks, JSONL": (agent, "jsonl", exact),
@@ -56,7 +59,7 @@ async def measure(folder: Path, count: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--cases", type=int, default=10_000)
     count = parser.parse_args().cases
     with tempfile.TemporaryDirectory() as scratch:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import aiohttp
-from faults_desk import Json
+from common import Json
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Load:
             raise Stuck
 
     def one_or_two_urls(self) -> list[str]:
-        """Different workers, unless a proxy chooses."""
+        """Where to send a request that is sometimes sent twice: to different workers, unless a proxy chooses."""
         urls = self.urls if len(self.urls) > 1 else [*self.urls, *self.urls]
         return self.chance.sample(urls, self.chance.choice((1, 2)))
 
@@ -75,7 +75,7 @@ def answered_results(thread: Json) -> set[str]:
 
 
 def regenerated_results(thread: Json) -> set[str]:
-    """Those that reached a cut-off turn, and left with it when the customer asked for the export again."""
+    """Results that are only on an old branch: their turn was cut off, and the customer asked for the export again."""
     branches = [each for each in thread.get("branches", ()) if str(each["messages"][0]["content"]).startswith("export")]
     return {outcome.text for branch in branches for outcome in outcomes(branch, "export")} - answered_results(thread)
 
@@ -143,7 +143,8 @@ class Customer:
 
     async def _decide(self) -> None:
         """As the supervisor: click, perhaps twice and both ways, and leave as soon as one click is acknowledged."""
-        load, key = self.load, f"{self.tenant}-supervisor"
+        load = self.load
+        key = f"{self.tenant}-supervisor"
         approval = await self._find_approval(key)
         if approval is None:
             return
@@ -159,7 +160,8 @@ class Customer:
             await load.pause()
 
     async def _find_approval(self, key: str) -> str | None:
-        load, cursor = self.load, ""
+        load = self.load
+        cursor = ""
         while True:
             status, page = await load.ask("GET", f"{load.chance.choice(load.urls)}/admin/approvals?{cursor}", key)
             if status != 200:
@@ -174,13 +176,14 @@ class Customer:
             cursor = f"cursor={page['next']}"
 
     def start_job(self, later_id: str) -> None:
-        """A turn that was cut off and sent again starts a second one."""
+        """Begin an export's job. There can be several, since a turn that was cut off is sent again."""
         result = f"File {len(self.jobs)} of {self.order}"
         self.jobs.append(asyncio.create_task(self._report(later_id, result)))
 
     async def _report(self, later_id: str, result: str) -> None:
         """Give a job's result, half of the time before its tool has returned, until it is acknowledged or refused."""
-        load, body = self.load, {"id": later_id, "result": result}
+        load = self.load
+        body = {"id": later_id, "result": result}
         with suppress(Stuck):
             if load.chance.random() < 0.5:
                 await load.pause()
@@ -196,7 +199,10 @@ class Customer:
                 await load.pause()
 
     async def _await_outcomes(self) -> None:
-        """Only read, which carries nothing out, until all is answered. Some customers first talk on."""
+        """Read the thread until every decision and result has its answer. Some customers first say something more.
+
+        A read starts no run, so the host must get there by itself.
+        """
         if self.load.chance.random() < 0.3:
             await self._say("hello")
         await asyncio.gather(*self.jobs)
@@ -237,7 +243,8 @@ class Customer:
     async def _deliver(self, job: Json) -> Json:
         load = self.load
         while True:
-            url, way = f"{load.chance.choice(load.urls)}/hook", load.chance.choice(("run", "start"))
+            url = f"{load.chance.choice(load.urls)}/hook"
+            way = load.chance.choice(("run", "start"))
             load.counts["deliveries"] += 1
             with suppress(aiohttp.ClientError, TimeoutError):
                 async with load.http.post(url, json=job | {"way": way}) as response:
@@ -265,15 +272,17 @@ class Customer:
             await self.load.pause()
 
     async def _post(self, body: Json) -> list[Json]:
-        load, events = self.load, []
-        url, body = f"{load.chance.choice(load.urls)}/desk", body | {"protocolVersion": "1.0"}
+        load = self.load
+        url = f"{load.chance.choice(load.urls)}/desk"
+        body = body | {"protocolVersion": "1.0"}
+        events = []
         try:
             async with load.http.post(url, json=body, headers=self._headers) as response:
                 previous = b""
                 async for line in response.content:
                     self.heard += line.decode()
                     if line.startswith(b"data: ") and line.endswith(b"\n"):
-                        events.append(json.loads(line[6:]))
+                        events.append(json.loads(line.removeprefix(b"data: ")))
                         if previous.startswith(b"id: "):
                             self.numbered[body["runId"]].append(events[-1])
                     previous = line

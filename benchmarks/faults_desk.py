@@ -1,16 +1,12 @@
-"""The support desk that the fault scripts break, and the processes that serve it."""
+"""The support desk that the fault scripts break."""
 
 import asyncio
-import multiprocessing
 import os
-import socket
-from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
-import uvicorn
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse
 from starlette.routing import Route
@@ -24,8 +20,6 @@ from roundel.runtime import decisions, inbox, turns
 TENANTS = ("acme", "globex")
 RETRY_SECONDS = turns.RETRY_SECONDS
 HUNG_UP = "hung-up"
-
-Json = dict[str, Any]
 
 
 class Setup(NamedTuple):
@@ -56,8 +50,8 @@ class WitnessedModel(OpenAIChat):
 
 
 def build_host(store: SessionStore | str, setup: Setup, **options: Any) -> Host:
-    """A tenant's name is its customer's key. With "-supervisor" after it, it is its supervisor's."""
-    for module in (decisions, inbox, turns):  # it is no setting, but a short run cannot wait for it
+    """The API keys are "acme" for that tenant's customer, "acme-supervisor" for its supervisor, and so on."""
+    for module in (decisions, inbox, turns):  # Roundel has no option for this, and a short run cannot wait so long
         module.RETRY_SECONDS = setup.retry_seconds
     customers = {name: Caller("ada", name) for name in TENANTS}
     supervisors = {f"{name}-supervisor": Caller("sue", name, scopes=["refunds:approve"]) for name in TENANTS}
@@ -161,55 +155,3 @@ async def _usage(host: Host, request: HttpRequest) -> JSONResponse:
     fields = ("tenant", "model", "calls", "estimated_calls", "input_tokens", "output_tokens")
     rows = await host.usage.report(by=["tenant", "model"])
     return JSONResponse([{field: getattr(row, field) for field in fields} for row in rows])
-
-
-def _serve(build: Callable[..., Host], arguments: Sequence[Any], listener: socket.socket) -> None:
-    uvicorn.Server(uvicorn.Config(build(*arguments), log_level="error")).run([listener])
-
-
-class Workers:
-    """Uvicorn processes that each serve `build(*arguments)` on a loopback port of their own.
-
-    `killed` has the ids of those that have been killed.
-    """
-
-    def __init__(self, count: int, build: Callable[..., Host], *arguments: Any) -> None:
-        # Forking from a process that has done the imports makes a restart take milliseconds.
-        self._context = multiprocessing.get_context("forkserver")
-        lazy_imports = [
-            "aiohttp.web",
-            "docstring_parser",
-            "pydantic.fields",
-            "pydantic.type_adapter",
-            "roundel.hosting.endpoints.admin",
-        ]
-        self._context.set_forkserver_preload(["aiohttp", "roundel.providers.openai_chat", "uvicorn", *lazy_imports])
-        self.killed: set[int] = set()
-        self._app = (build, arguments)
-        self._listeners = [socket.create_server(("127.0.0.1", 0), backlog=2048) for _ in range(count)]
-        self.urls = [f"http://127.0.0.1:{each.getsockname()[1]}" for each in self._listeners]
-        self.processes = [self._start(listener) for listener in self._listeners]
-
-    def _start(self, listener: socket.socket) -> Any:
-        process = self._context.Process(target=_serve, args=(*self._app, listener), daemon=True)
-        process.start()
-        return process
-
-    def kill(self, index: int) -> None:
-        """SIGKILL one worker, and start another in its place."""
-        self.processes[index].kill()
-        self.processes[index].join()
-        self.killed.add(self.processes[index].pid)
-        self.processes[index] = self._start(self._listeners[index])
-
-    async def ready(self, http: aiohttp.ClientSession) -> None:
-        """Wait until every worker answers. The ports stay open across a kill, so a request simply waits."""
-        for url in self.urls:
-            async with http.get(url, headers={"connection": "close"}):
-                pass
-
-    def close(self) -> None:
-        for process, listener in zip(self.processes, self._listeners, strict=True):
-            process.kill()
-            process.join()
-            listener.close()

@@ -5,13 +5,13 @@ import json
 import re
 import socket
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Container, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from aiohttp import web
-from faults_desk import TENANTS, Json
+from common import Json
+from faults_desk import TENANTS
 
 _ORDER = re.compile(r"[a-z]+-[0-9a-f]{32}")
 _TOOLS = ("refund", "compensate", "export", "look_up")
@@ -72,7 +72,8 @@ class Services:
         await asyncio.sleep(0.03)
         # It names each tenant in its prompt, so that a leak would show.
         delta: Json = {"content": f"{name}, for {' and '.join(each for each in TENANTS if each in prompt)}."}
-        if function := _function_for(messages[-1]):
+        function = _function_for(messages[-1])
+        if function:
             delta["tool_calls"] = [{"index": 0, "id": name, "type": "function", "function": function}]
         chunk = {
             "model": name,
@@ -87,46 +88,10 @@ def _function_for(message: Json) -> Json | None:
     if message["role"] != "user":
         return None
     text = message["content"]
-    if shipment := re.search(r'{"run_id":"\w+"}', text):
+    shipment = re.search(r'{"run_id":"\w+"}', text)
+    if shipment:
         return {"name": "notify", "arguments": shipment[0]}
     wish, _, order = text.partition(" ")
-    return {"name": wish, "arguments": json.dumps({"order": order})} if wish in _TOOLS else None
-
-
-def audit_usage(
-    calls: Sequence[ModelCall], report: Sequence[Json], stored: set[str], killed: Container[int], hung_up: int
-) -> Counter[str]:
-    """Compare the server's calls with the usage report, one by one. `stored` names those whose answer is in a thread.
-
-    A call was in flight at a kill if its worker was killed, and had saved neither its answer nor a later call in that
-    conversation. A call that its run `hung_up` on is estimated, under no name, so those are matched only by number.
-    """
-    rows = {(row["tenant"], row["model"]): row for row in report if not row["estimated_calls"]}
-    estimates = Counter({row["tenant"]: row["calls"] for row in report if row["estimated_calls"]})
-    billed_names = {name for _, name in rows}
-    last_billed = {(call.pid, call.order): place for place, call in enumerate(calls) if call.name in billed_names}
-    counts = Counter({"model_calls": len(calls), "calls_estimated": estimates.total()})
-    unmatched = Counter[str]()
-    in_flight = Counter[str]()
-    at_crash = Counter[str]()
-    for place, call in enumerate(calls):
-        tenant = call.order.partition("-")[0]
-        if row := rows.pop((tenant, call.name), None):
-            billed = (row["calls"], row["input_tokens"], row["output_tokens"])
-            counts["calls_billed" if billed == (1, call.input_tokens, call.output_tokens) else "misbilled_calls"] += 1
-        elif call.name in stored:
-            counts["unbilled_calls"] += 1
-        elif call.pid in killed and place > last_billed.get((call.pid, call.order), -1):
-            in_flight[tenant] += 1
-        elif call.met_store_crash:
-            at_crash[tenant] += 1
-        else:
-            unmatched[tenant] += 1
-    spare = estimates - unmatched
-    counts["calls_in_flight_at_a_store_crash"] = (at_crash - spare).total()
-    spare -= at_crash
-    counts["calls_in_flight_at_a_kill"] = (in_flight - spare).total()
-    counts["estimates_of_calls_that_never_arrived"] = (spare - in_flight).total()
-    counts["unbilled_calls"] += (unmatched - estimates).total()
-    counts["misbilled_calls"] += len(rows) + max(estimates.total() - hung_up, 0)
-    return counts
+    if wish in _TOOLS:
+        return {"name": wish, "arguments": json.dumps({"order": order})}
+    return None

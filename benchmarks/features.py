@@ -1,6 +1,6 @@
 """CPU of each kind of job through each interface, at its size and at ten times that.
 
-    python benchmarks/features.py [--jobs tools state] [--through AG-UI Anthropic] [--profile]
+    python -m benchmarks features [--jobs tools state] [--through AG-UI Anthropic] [--profile]
 
 The model answers at once, and every answer is checked. "growth" is the second cost over the first: up to 10 is in
 step with the job. A dash is a size past the host's limits. Exits 1 if a growth is over --most, or if ten times a
@@ -14,34 +14,52 @@ import gc
 import pstats
 import statistics
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, nullcontext
+from dataclasses import dataclass
 from functools import partial
 
 import features_hosted
-from features_hosted import HOSTED, STORED, STORES
-from features_jobs import JOBS
+from common import argument_parser
+from features_hosted import HOSTED, STORES
+from features_jobs import JOBS, Action
 from features_local import LOCAL
+from features_stored import STORED
 
-Action = Callable[[], Awaitable[None]]
-Prepare = Callable[[int, AsyncExitStack], Awaitable[Action | None]]
-BULK = ("attachment", "tool result", "upload", "fetch", "state", "turn", "gated calls")
-BULK_GROWTH = 12
+BULK_JOBS = ("attachment", "tool result", "upload", "fetch", "state", "turn", "gated calls")
+MOST_BULK_GROWTH = 12
 
 
-def cases() -> Iterator[tuple[str, str, Prepare]]:
-    for job, make in JOBS.items():
+@dataclass
+class Row:
+    job: str
+    interface: str
+    is_hosted: bool
+    prepare: Callable[[int, AsyncExitStack], Awaitable[Action | None]]
+    """Takes a multiple of the job's size. Gives the action to time, or None if the interface cannot take that job."""
+
+
+def rows() -> Iterator[Row]:
+    def prepare_job(job: str, interface: Callable, times: int, stack: AsyncExitStack) -> Awaitable[Action | None]:
+        return interface(JOBS[job](times), stack)
+
+    for job in JOBS:
         for name, interface in (LOCAL | HOSTED).items():
-            yield job, name, lambda times, stack, make=make, interface=interface: interface(make(times), stack)
+            yield Row(job, name, name in HOSTED, partial(prepare_job, job, interface))
     for job, prepare in STORED.items():
         for store in STORES:
-            yield job, f"AG-UI, {store}", partial(prepare, store)
+            yield Row(job, f"AG-UI, {store}", True, partial(prepare, store))
 
 
-async def cost(prepare: Prepare, times: int, seconds: float, profile: cProfile.Profile | None) -> float | None:
+def mentions(text: str, words: Iterable[str]) -> bool:
+    return any(word in text for word in words)
+
+
+async def cost(row: Row, times: int, seconds: float, profile: cProfile.Profile | None = None) -> float | None:
     """CPU ms of all threads, after one run to warm up. A median would leave out the garbage collections."""
     async with AsyncExitStack() as stack:
-        if (act := await prepare(times, stack)) is None:
+        act = await row.prepare(times, stack)
+        if act is None:
             return None
         await act()
         gc.collect()
@@ -57,25 +75,30 @@ async def cost(prepare: Prepare, times: int, seconds: float, profile: cProfile.P
 async def measure(args: argparse.Namespace) -> list[str]:
     """Print the table, and return the rows that grew too fast."""
     print(f"{'job':19}{'through':19}{'CPU ms':>9}{'at 10x':>9}{'growth':>8}")
-    steep, profile = [], cProfile.Profile(time.thread_time) if args.profile else None
-    for job, name, prepare in cases():
-        if not (any(word in job for word in args.jobs) and any(word in name for word in args.through)):
+    profile = cProfile.Profile(time.thread_time) if args.profile else None
+    steep = []
+    for row in rows():
+        if not (mentions(row.job, args.jobs) and mentions(row.interface, args.through)):
             continue
-        if (small := await cost(prepare, 1, args.seconds, profile)) is None:
+        small = await cost(row, 1, args.seconds, profile)
+        if small is None:
             continue
-        large = None if args.once else await cost(prepare, 10, args.seconds, None)
-        grown = f"{large:9.2f}{large / small:8.1f}" if large else f"{'-':>9}"
-        print(f"{job:19}{name:19}{small:9.2f}{grown}", flush=True)
-        most = BULK_GROWTH if (name in HOSTED or job in STORED) and any(word in job for word in BULK) else args.most
-        if large and large / small > most:
-            steep.append(f"{job} through {name} (over {most:g} times)")
+        line = f"{row.job:19}{row.interface:19}{small:9.2f}"
+        large = None if args.once else await cost(row, 10, args.seconds)
+        if large is None:
+            print(f"{line}{'-':>9}", flush=True)
+            continue
+        print(f"{line}{large:9.2f}{large / small:8.1f}", flush=True)
+        most = MOST_BULK_GROWTH if row.is_hosted and mentions(row.job, BULK_JOBS) else args.most
+        if large / small > most:
+            steep.append(f"{row.job} through {row.interface} (over {most:g} times)")
     if profile:
         pstats.Stats(profile).sort_stats("tottime").print_stats(20)
     return steep
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--jobs", nargs="+", default=[""], metavar="WORD", help="only jobs with one of these words")
     parser.add_argument("--through", nargs="+", default=[""], metavar="WORD", help="the same for interfaces")
     parser.add_argument("--seconds", type=float, default=0.1, help="of CPU for each figure")
@@ -84,8 +107,9 @@ def main() -> None:
     parser.add_argument("--most", type=float, default=25, help="over 10, since large inputs outgrow the CPU's caches")
     args = parser.parse_args()
     with features_hosted.servers:
-        if steep := asyncio.run(measure(args)):
-            raise SystemExit(f"Cost grew too fast for {'; '.join(steep)}.")
+        steep = asyncio.run(measure(args))
+    if steep:
+        raise SystemExit(f"Cost grew too fast for {'; '.join(steep)}.")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 
 import base64
 import random
-from typing import Any
 
-Json = dict[str, Any]
+from common import Json
+
 MB = 1_000_000
 SENTENCE = "Where is my order? It should have come last week. "
 FOREIGN = "Où est ma commande ? 我的订单在哪里 Где мой заказ 📦 "
@@ -20,7 +20,7 @@ def said(content: str | list[Json], id: str = "u") -> Json:
 
 
 def transcript(messages: int) -> list[Json]:
-    """An even number of messages, then a question."""
+    """So many earlier messages, which must be an even number, and then a question."""
     return [
         {"id": f"m{n}", "role": ("user", "assistant")[n % 2], "content": f"{n} {text(200)}"}
         for n in range(messages + 1)

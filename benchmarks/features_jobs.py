@@ -1,19 +1,27 @@
 """The jobs that every interface is given, and the model that answers them."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import features_inputs as inputs
-from features_inputs import FOREIGN, MB, Json
+from common import Json
+from features_inputs import FOREIGN, MB
 
 from roundel import ChatClient, ChatOptions, Media, Message, ReplyBuilder, Text, ToolContext, ToolSpec, as_agent
 from roundel.agents.agent import Agent
 
+Action = Callable[[], Awaitable[object]]
+"""Does a job once, and checks the answer."""
+
 
 @dataclass
 class Job:
-    """One turn. `prior` messages come with the request, and `result` and `state` make the model call a tool."""
+    """One turn, which the model answers with `words`.
+
+    The request brings `prior` earlier messages, so many `tools`, and a `picture` of so many bytes. With a `result` or
+    a `state`, the model first calls a tool, which returns the one or changes the other.
+    """
 
     prompt: str = "Where is my order?"
     words: list[str] = field(default_factory=lambda: [f" t{n}" for n in range(20)])
@@ -55,8 +63,11 @@ class Model(ChatClient):
         self.job = job
 
     async def respond(self, request, emit):
-        job, reply, last = self.job, ReplyBuilder(request, emit, "bench"), request.messages[-1]
-        assert len(request.messages) > job.prior and len(request.options.tools) >= job.tools
+        job = self.job
+        reply = ReplyBuilder(request, emit, "bench")
+        last = request.messages[-1]
+        assert len(request.messages) > job.prior
+        assert len(request.options.tools) >= job.tools
         assert not job.picture or any(type(part) is Media for part in last.parts)
         if (job.result or job.state) and last.role != "tool":
             reply.arguments(reply.call("fetch", None), "{}")

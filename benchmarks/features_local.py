@@ -1,91 +1,127 @@
-"""The interfaces that need no host. Each takes a job, and gives the action to time, or None if the job does not fit."""
+"""The interfaces that need no host. Each takes a job, and gives the action to time, or None if it cannot take it."""
 
-import multiprocessing
-import socket
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 
-from features_jobs import Job
-from providers import serve
+from features_jobs import Action, Job
+from providers import running_server
 
-from roundel import Message, Session, ToolCall, ToolResult, as_agent, as_chat_client
-from roundel import middleware as mw
+from roundel import Agent, Message, Session, ToolCall, ToolResult, as_agent, as_chat_client
 from roundel.evaluation import Case, Equals, evaluate
+from roundel.middleware import Cache, ConcurrencyLimit, RateLimit, Telemetry, TokenBudget, Window
 from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses
 from roundel.workflows import sequential
 
 
-async def run(job: Job, stack: AsyncExitStack, wrap=lambda agent: agent, *, stream: bool = False):
-    agent, messages, options = wrap(job.agent()), job.messages(), job.options()
+def new_session(job: Job) -> Session:
+    session = Session()
+    if job.state:
+        session.state = {"rows": job.state}
+    return session
+
+
+def running(agent: Agent, job: Job) -> Action:
+    messages = job.messages()
+    options = job.options()
 
     async def act() -> None:
-        session = Session()
-        if job.state:
-            session.state = {"rows": job.state}
-        if stream:
-            async with agent.stream(messages, session=session, options=options) as updates:
-                job.check("".join([update.text async for update in updates]))
-        else:
-            job.check((await agent.run(messages, session=session, options=options)).text)
+        reply = await agent.run(messages, session=new_session(job), options=options)
+        job.check(reply.text)
 
     return act
 
 
-async def adapter(job: Job, stack: AsyncExitStack, middleware=lambda: ()):
-    client, messages, options = as_chat_client(job.agent()).use(*middleware()), job.messages(), job.options()
+async def run(job: Job, stack: AsyncExitStack) -> Action:
+    return running(job.agent(), job)
+
+
+async def round_trip(job: Job, stack: AsyncExitStack) -> Action:
+    return running(as_agent(as_chat_client(job.agent())), job)
+
+
+async def window(job: Job, stack: AsyncExitStack) -> Action:
+    return running(job.agent().use(Window(10**9)), job)
+
+
+async def workflow(job: Job, stack: AsyncExitStack) -> Action | None:
+    if job.tools:
+        return None
+    return running(sequential([job.agent()]), job)
+
+
+async def stream(job: Job, stack: AsyncExitStack) -> Action:
+    agent = job.agent()
+    messages = job.messages()
+    options = job.options()
 
     async def act() -> None:
-        job.check((await client.complete(messages, options=options)).text)
+        async with agent.stream(messages, session=new_session(job), options=options) as updates:
+            job.check("".join([update.text async for update in updates]))
 
-    return None if job.state else act
-
-
-async def workflow(job: Job, stack: AsyncExitStack):
-    return None if job.tools else await run(job, stack, lambda agent: sequential([agent]))
+    return act
 
 
-async def evaluation(job: Job, stack: AsyncExitStack):
-    agent, cases = job.agent(), [Case(id="one", input=job.prompt, expected="".join(job.words))]
-
-    async def act() -> None:
-        assert (await evaluate(agent, cases, [Equals()], progress=False)).overall.passed == 1
-
-    return None if job.tools or job.state or job.prior or job.picture else act
-
-
-async def provider(kind: type, job: Job, stack: AsyncExitStack):
+async def adapter(job: Job, stack: AsyncExitStack, middleware: Callable[[], list] = list) -> Action | None:
     if job.state:
         return None
-    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-    server = multiprocessing.Process(target=serve, args=(listener, job.words, 0), daemon=True)
-    server.start()
-    stack.callback(server.kill)
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-    client = await stack.enter_async_context(kind("m", base_url=url, api_key="none"))
-    messages, options = job.messages(), job.options()
+    client = as_chat_client(job.agent()).use(*middleware())
+    messages = job.messages()
+    options = job.options()
+
+    async def act() -> None:
+        reply = await client.complete(messages, options=options)
+        job.check(reply.text)
+
+    return act
+
+
+async def evaluation(job: Job, stack: AsyncExitStack) -> Action | None:
+    if job.tools or job.state or job.prior or job.picture:
+        return None
+    agent = job.agent()
+    cases = [Case(id="one", input=job.prompt, expected="".join(job.words))]
+
+    async def act() -> None:
+        report = await evaluate(agent, cases, [Equals()], progress=False)
+        assert report.overall.passed == 1
+
+    return act
+
+
+async def provider(client_class: type, job: Job, stack: AsyncExitStack) -> Action | None:
+    if job.state:
+        return None
+    url = stack.enter_context(running_server(job.words))
+    client = await stack.enter_async_context(client_class("m", base_url=f"{url}/v1", api_key="none"))
+    messages = job.messages()
+    options = job.options()
     if job.result:
         messages += [Message("assistant", [ToolCall("c", "fetch")]), Message("tool", [ToolResult("c", job.result)])]
 
     async def act() -> None:
-        job.check((await client.complete(messages, options=options)).text)
+        reply = await client.complete(messages, options=options)
+        job.check(reply.text)
 
     return act
 
 
 def limits() -> list:
-    return [mw.ConcurrencyLimit(8), mw.RateLimit(10**9, seconds=1), mw.TokenBudget(10**15, seconds=60)]
+    return [ConcurrencyLimit(8), RateLimit(10**9, seconds=1), TokenBudget(10**15, seconds=60)]
 
 
 LOCAL = {
     "run": run,
-    "stream": partial(run, stream=True),
+    "stream": stream,
     "as_chat_client": adapter,
-    "round trip": lambda job, stack: run(job, stack, lambda agent: as_agent(as_chat_client(agent))),
-    "Cache": partial(adapter, middleware=lambda: [mw.Cache()]),
-    "Telemetry": partial(adapter, middleware=lambda: [mw.Telemetry()]),
+    "round trip": round_trip,
+    "Cache": partial(adapter, middleware=lambda: [Cache()]),
+    "Telemetry": partial(adapter, middleware=lambda: [Telemetry()]),
     "limits": partial(adapter, middleware=limits),
-    "Window": partial(run, wrap=lambda agent: agent.use(mw.Window(10**9))),
+    "Window": window,
     "workflow": workflow,
     "evaluation": evaluation,
-    **{kind.__name__: partial(provider, kind) for kind in (OpenAIChat, OpenAIResponses, Anthropic)},
+    "OpenAIChat": partial(provider, OpenAIChat),
+    "OpenAIResponses": partial(provider, OpenAIResponses),
+    "Anthropic": partial(provider, Anthropic),
 }

@@ -1,24 +1,23 @@
 """What `Redact` adds to a hosted run's CPU, and how its time grows on hostile text. Linux.
 
-    python benchmarks/guards.py [--workloads paced] [--rounds 5] [--most 1.1]
-
 Two uvicorn workers serve a scoped agent over AG-UI, one of them with every kind of value redacted. Both are loaded at
 the same time, so that a busy machine slows them alike, and they swap roles in each round. The medians are printed.
 """
 
-import argparse
 import asyncio
 import os
 import random
 import statistics
 import string
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from typing import NamedTuple
 
-from drive import WORKLOADS, measure, start_server
-from endpoints import UVICORN, lookup
+from common import argument_parser
+from drive import WORKLOADS, measure
+from endpoints import lookup
+from servers import Server, start_app, start_model
 
 from roundel import Agent, ChatClient, ReplyBuilder, as_agent
 from roundel.hosting import ApiKeys, Caller, Host
@@ -57,32 +56,44 @@ def app() -> Host:
     return host
 
 
-def hosted_costs(workloads: list[str], rounds: int, seconds: float) -> dict[str, list[list[float]]]:
-    """For each workload and round, the CPU ms per run without and with `Redact`."""
+class Round(NamedTuple):
+    """CPU ms per run."""
+
+    plain: float
+    redacted: float
+
+
+async def measure_round(servers: list[Server], workload: str, seconds: float) -> Round:
+    plain_costs = []
+    redacted_costs = []
+    for one, other in (servers, reversed(servers)):
+        plain, redacted = await asyncio.gather(
+            measure(one, "/plain", WORKLOADS[workload], seconds),
+            measure(other, "/guard", WORKLOADS[workload], seconds),
+        )
+        plain_costs.append(plain.cpu_ms)
+        redacted_costs.append(redacted.cpu_ms)
+    return Round(statistics.mean(plain_costs), statistics.mean(redacted_costs))
+
+
+def print_hosted_costs(workloads: list[str], round_count: int, seconds: float) -> dict[str, float]:
+    """Returns, for each workload, how many times as much a run costs with `Redact`."""
+    ratios = {}
     with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        _, model_port = start_server(stack, [sys.executable, "model_server.py"], {})
-        servers = []
-        for number in range(2):
-            env = {"MODEL_URL": f"http://127.0.0.1:{model_port}/v1", "STORE_URL": f"sqlite:///{scratch}/{number}.db"}
-            servers.append(start_server(stack, [sys.executable, *UVICORN, "guards:app"], env))
-
-        async def cost(server: tuple[int, int], path: str, workload: str) -> float:
-            pid, port = server
-            result = await measure(f"http://127.0.0.1:{port}{path}", pid, WORKLOADS[workload], seconds, 20_000)
-            if "error" in result:
-                raise SystemExit(f"{workload} failed: {result['error']}")
-            return result["cpu_ms"]
-
-        async def one_round(workload: str) -> list[float]:
-            halves = [
-                await asyncio.gather(cost(one, "/plain", workload), cost(other, "/guard", workload))
-                for one, other in (servers, servers[::-1])
-            ]
-            return [statistics.mean(costs) for costs in zip(*halves, strict=True)]
-
-        asyncio.run(one_round("tools"))  # warm up
-        return {workload: [asyncio.run(one_round(workload)) for _ in range(rounds)] for workload in workloads}
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        model_url = start_model(stack)
+        servers = [
+            start_app(stack, "guards:app", {"MODEL_URL": model_url, "STORE_URL": f"sqlite:///{folder}/{number}.db"})
+            for number in range(2)
+        ]
+        asyncio.run(measure_round(servers, "tools", seconds))  # warm up
+        for name in workloads:
+            rounds = [asyncio.run(measure_round(servers, name, seconds)) for _ in range(round_count)]
+            plain = statistics.median(each.plain for each in rounds)
+            redacted = statistics.median(each.redacted for each in rounds)
+            ratios[name] = statistics.median(each.redacted / each.plain for each in rounds)
+            print(f"{name}: {plain:.2f} ms of CPU a run, and {redacted:.2f} with Redact ({ratios[name]:.2f}x)")
+    return ratios
 
 
 class Echo(ChatClient):
@@ -102,26 +113,24 @@ async def microseconds_a_character(unit: str, size: int, *, streamed: bool) -> f
     # A text that was seen before is not read again. Digits in the mark would now and then set a rule searching.
     mark = "".join(random.choices(string.ascii_lowercase, k=8))
     text = f"{mark}. " + unit * (size // len(unit))
-    client = Echo(text if streamed else "OK").use(Redact())
+    question, answer = ("Go", text) if streamed else (text, "OK")
+    client = Echo(answer).use(Redact())
     began = time.process_time()
-    async with client.stream("Go" if streamed else text) as stream:
+    async with client.stream(question) as stream:
         await stream.response()
     return (time.process_time() - began) * 1e6 / len(text)
 
 
 def print_growth(size: int) -> float:
     """Returns by how much a character's cost grew at worst, in a text ten times as long."""
-    print(
-        f"{'µs a character':16}",
-        *(f"{f'{how} {each:,}':>16}" for how in ("whole", "streamed") for each in (size, 10 * size)),
-    )
+    headings = [f"{how} {length:,}" for how in ("whole", "streamed") for length in (size, 10 * size)]
+    print(f"{'µs a character':16}", *(f"{heading:>16}" for heading in headings))
     worst = 0.0
     for name, unit in TEXTS.items():
         costs = []
         for streamed in (False, True):
-            small, large = (
-                asyncio.run(microseconds_a_character(unit, n, streamed=streamed)) for n in (size, 10 * size)
-            )
+            small = asyncio.run(microseconds_a_character(unit, size, streamed=streamed))
+            large = asyncio.run(microseconds_a_character(unit, 10 * size, streamed=streamed))
             costs += [small, large]
             worst = max(worst, large / small)
         print(f"{name:16}", *(f"{cost:16.2f}" for cost in costs))
@@ -129,7 +138,7 @@ def print_growth(size: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=["paced", "short", "history"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2)
@@ -138,16 +147,15 @@ def main() -> None:
     parser.add_argument("--most", type=float, default=1.1, help="exit 1 above this multiple of a paced run's cost")
     args = parser.parse_args()
     Redact()  # compiles its patterns
-    growth = print_growth(args.size) if args.size else 1
-    ratios = {}
-    for name, rounds in (hosted_costs(args.workloads, args.rounds, args.seconds) if args.workloads else {}).items():
-        plain, redacted = map(statistics.median, zip(*rounds, strict=True))
-        ratios[name] = statistics.median(with_it / without for without, with_it in rounds)
-        print(f"{name}: {plain:.2f} ms of CPU a run, and {redacted:.2f} with Redact ({ratios[name]:.2f}x)")
-    if ratios.get("paced", 0) > args.most:
-        raise SystemExit(f"Redact makes a paced run cost over {args.most}x as much.")
-    if growth > 3:
-        raise SystemExit("Redact's time grows faster than its text.")
+    misses = []
+    if args.size and print_growth(args.size) > 3:
+        misses.append("Redact's time grows faster than its text.")
+    if args.workloads:
+        ratios = print_hosted_costs(args.workloads, args.rounds, args.seconds)
+        if ratios.get("paced", 0) > args.most:
+            misses.append(f"Redact makes a paced run cost over {args.most}x as much.")
+    if misses:
+        raise SystemExit("\n".join(misses))
 
 
 if __name__ == "__main__":

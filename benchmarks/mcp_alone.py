@@ -8,6 +8,7 @@ from typing import Any
 from mcp.server import Server, ServerRequestContext
 from mcp.server.streamable_http_manager import StreamableHTTPASGIApp, StreamableHTTPSessionManager
 from mcp_types import CallToolRequestParams, CallToolResult, TextContent
+from model_server import tokens
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.routing import Route
@@ -16,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 @cache
 def answer(message: str) -> CallToolResult:
-    text = "".join(f"t{i} " for i in range(int(re.findall(r"tokens=(\d+)", message)[0])))
+    text = "".join(tokens(int(re.search(r"tokens=(\d+)", message)[1])))
     content = [TextContent(text=text), TextContent(text="thread_id: t")]
     return CallToolResult(content=content, structured_content={"thread_id": "t", "status": "finished", "text": text})
 

@@ -20,8 +20,8 @@ from pathlib import Path
 from statistics import median
 
 import aiohttp
-from drive import start_server
 from neighbours_noise import NOISES, Noise, events_in, message, run_input, session
+from servers import start_server
 
 MEMORY_MIB = 2048
 MOST_SLOWDOWN = 3

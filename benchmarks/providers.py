@@ -1,28 +1,41 @@
 """CPU per streamed token: each provider against its official SDK, reading the same bytes in one run.
 
-    python benchmarks/providers.py [--tokens 2000] [--rounds 5] [--pace 0]
-
 The server is another process, so only the client's CPU is counted. Both sides iterate over the stream and join its
 text; the SDKs use their cheapest form, `create(stream=True)`, which builds no final message. With `--pace` in
 milliseconds each token arrives alone, and much of the cost is then the event loop's waking up.
 """
 
-import argparse
 import asyncio
 import json
 import multiprocessing
 import socket
+import statistics
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from common import argument_parser
+from model_server import LAST_HTTP_CHUNK, STREAM_HEAD
 
 GOAL = 5
 
 
 def chat_events(words):
-    head = {"id": "chatcmpl-0123456789abcdefghijklmnopqrs", "object": "chat.completion.chunk", "created": 1760000000}
-    head |= {"model": "gpt-4.1-mini-2025-04-14", "service_tier": "default", "system_fingerprint": "fp_0123456789"}
-    for delta, reason in [*(({"content": word}, None) for word in words), ({}, "stop")]:
-        yield head | {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}]}
+    def chunk(delta, finish_reason):
+        return {
+            "id": "chatcmpl-0123456789abcdefghijklmnopqrs",
+            "object": "chat.completion.chunk",
+            "created": 1760000000,
+            "model": "gpt-4.1-mini-2025-04-14",
+            "service_tier": "default",
+            "system_fingerprint": "fp_0123456789",
+            "choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}],
+        }
+
+    for word in words:
+        yield chunk({"content": word}, None)
+    yield chunk({}, "stop")
 
 
 def responses_events(words):
@@ -55,33 +68,51 @@ def http_chunk(event):
 def serve(listener, words, pace):
     """Each event is an HTTP chunk of its own, as from a real server."""
     makers = {b"completions": chat_events, b"responses": responses_events, b"messages": messages_events}
-    streams = {name: [*map(http_chunk, make(words)), b"0\r\n\r\n"] for name, make in makers.items()}
+    streams = {name: [*map(http_chunk, make(words)), LAST_HTTP_CHUNK] for name, make in makers.items()}
 
     async def connection(reader, writer):
         writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while line := await reader.readline():
-            headers = (await reader.readuntil(b"\r\n\r\n")).lower()
-            await reader.readexactly(int(headers.partition(b"content-length:")[2].split()[0]))
-            chunks = streams[line.split()[1].rpartition(b"/")[2]]
-            writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
-            for chunk in chunks if pace else [b"".join(chunks)]:
+        while request_line := await reader.readline():
+            headers = await reader.readuntil(b"\r\n\r\n")
+            length = headers.lower().partition(b"content-length:")[2].split()[0]
+            await reader.readexactly(int(length))
+            path = request_line.split()[1]
+            chunks = streams[path.rpartition(b"/")[2]]
+            writer.write(STREAM_HEAD)
+            if not pace:
+                chunks = [b"".join(chunks)]
+            for chunk in chunks:
                 writer.write(chunk)
                 await asyncio.sleep(pace / 1000)
 
     async def run():
-        await (await asyncio.start_server(connection, sock=listener)).serve_forever()
+        server = await asyncio.start_server(connection, sock=listener)
+        await server.serve_forever()
 
     asyncio.run(run())
 
 
+@contextmanager
+def running_server(words: list[str], pace: float = 0) -> Iterator[str]:
+    """A process that answers all three APIs with these words. Gives its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        process = multiprocessing.Process(target=serve, args=(listener, words, pace), daemon=True)
+        process.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            process.kill()
+
+
 def contestants(url):
-    """For each provider: ours, and the SDK's."""
+    """For each provider, two functions that read an answer: with Roundel, and with the official SDK."""
     from anthropic import AsyncAnthropic
     from openai import AsyncOpenAI
 
     from roundel.providers import Anthropic, OpenAIChat, OpenAIResponses
 
-    openai, anthropic = AsyncOpenAI(base_url=f"{url}/v1", api_key="none"), AsyncAnthropic(base_url=url, api_key="none")
+    openai = AsyncOpenAI(base_url=f"{url}/v1", api_key="none")
+    anthropic = AsyncAnthropic(base_url=url, api_key="none")
     messages = [{"role": "user", "content": "Hello"}]
 
     async def chat():
@@ -120,26 +151,28 @@ async def microseconds_per_token(read, words):
 async def compare(url, words, rounds):
     print(f"{'CPU µs per token':<18}{'Roundel':>9}{'SDK':>9}{'ratio':>8}")
     ratios = []
-    for name, pair in contestants(url).items():
-        # The sides take turns, so that both meet the same load. The first round warms up.
-        runs = [[await microseconds_per_token(read, words) for read in pair] for _ in range(rounds + 1)][1:]
-        ours, sdk = (sorted(side)[rounds // 2] for side in zip(*runs, strict=True))
+    for name, (read_with_roundel, read_with_sdk) in contestants(url).items():
+        our_costs = []
+        sdk_costs = []
+        for _ in range(rounds + 1):  # the sides take turns, so that both meet the same load
+            our_costs.append(await microseconds_per_token(read_with_roundel, words))
+            sdk_costs.append(await microseconds_per_token(read_with_sdk, words))
+        ours = statistics.median(our_costs[1:])  # the first round warms up
+        sdk = statistics.median(sdk_costs[1:])
         ratios.append(sdk / ours)
         print(f"{name:<18}{ours:>9.2f}{sdk:>9.2f}{sdk / ours:>7.1f}x")
     return min(ratios)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--tokens", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--pace", type=float, default=0)
     options = parser.parse_args()
     words = [f" t{n}" for n in range(options.tokens)]
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = multiprocessing.Process(target=serve, args=(listener, words, options.pace), daemon=True)
-        server.start()
-        worst = asyncio.run(compare(f"http://127.0.0.1:{listener.getsockname()[1]}", words, options.rounds))
+    with running_server(words, options.pace) as url:
+        worst = asyncio.run(compare(url, words, options.rounds))
     if worst < GOAL:
         sys.exit(f"The goal is {GOAL}x for each provider.")
 

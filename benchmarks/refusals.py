@@ -1,13 +1,10 @@
 """Measures how fast, and in how much memory, a host refuses bad bodies while it serves other streams.
 
-    python -m benchmarks.refusals [--goal-ms 100] [--memory-mib 100]
-
 Each kind of body goes to a new worker with the default limits. The columns are the median time from the first byte
 sent to the status line, the worker's CPU time for one refusal, how far its peak memory rose, and the longest pause
 in ten streams that get a word every 20 ms. Exits 1 if a body is accepted or a goal is missed.
 """
 
-import argparse
 import asyncio
 import resource
 import socket
@@ -18,12 +15,14 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
+from common import argument_parser
+from faults_workers import Workers
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from benchmarks.faults import Workers
 from roundel import Agent, Emit, Request
 from roundel.chat.updates import TextDelta
 from roundel.hosting import Host, SingleUser
@@ -68,16 +67,19 @@ def build_host() -> Host:
 
 def post(url: str, body: bytes, chunked: bool) -> tuple[int, float]:
     """The status, and the milliseconds it took. On a bare socket, since a host may answer before the body ends."""
-    address = url.removeprefix("http://")
-    framing = "transfer-encoding: chunked" if chunked else f"content-length: {len(body)}"
-    head = f"POST /agui HTTP/1.1\r\nhost: {address}\r\ncontent-type: application/json\r\n{framing}\r\n\r\n".encode()
-    pieces = [head, b"%x\r\n" % len(body), body, b"\r\n0\r\n\r\n"] if chunked else [head, body]
-    with socket.create_connection(("127.0.0.1", int(address.partition(":")[2])), timeout=60) as connection:
+    address = urlsplit(url)
+    head = f"POST /agui HTTP/1.1\r\nhost: {address.netloc}\r\ncontent-type: application/json\r\n".encode()
+    if chunked:
+        pieces = [head + b"transfer-encoding: chunked\r\n\r\n%x\r\n" % len(body), body, b"\r\n0\r\n\r\n"]
+    else:
+        pieces = [head + b"content-length: %d\r\n\r\n" % len(body), body]
+    with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
         began = time.perf_counter()
         with suppress(ConnectionError):
             for piece in pieces:
                 connection.sendall(piece)
-        return int(connection.recv(64).split()[1]), (time.perf_counter() - began) * 1000
+        status = int(connection.recv(64).split()[1])
+        return status, (time.perf_counter() - began) * 1000
 
 
 async def listen(http: aiohttp.ClientSession, url: str, pauses: list[float]) -> None:
@@ -118,10 +120,11 @@ async def measure(url: str, body: bytes, chunked: bool) -> dict[str, float]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--goal-ms", type=float, default=100)
     parser.add_argument("--memory-mib", type=float, default=100)
-    options, missed = parser.parse_args(), False
+    options = parser.parse_args()
+    missed = False
     workers = Workers(1, build_host)
     try:
         for name, body in BODIES.items():

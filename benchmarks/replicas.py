@@ -1,7 +1,5 @@
 """Three replicas behind nginx, on PostgreSQL and Redis, with each of them failing in turn under load.
 
-    python benchmarks/replicas.py [--turns 10000] [--rate 5] [--seed 0]
-
 Each round kills replicas, freezes one until its leases have been taken over, crashes PostgreSQL, and restarts Redis
 empty. The customers are those of faults.py, so turns also come from code. Prints one JSON line. Exits 1 on any of that
 script's faults, or if a stale lease holder wrote, or a rejoin gave other words than its run.
@@ -26,9 +24,11 @@ from typing import Any, NamedTuple
 
 import aiohttp
 import faults
+from common import Json
 from faults_customers import Customer, Load
-from faults_desk import TENANTS, Json, Setup, Workers, build_host
+from faults_desk import TENANTS, Setup, build_host
 from faults_services import Services
+from faults_workers import Workers
 
 from roundel.errors import LeaseLostError
 from roundel.hosting import Host
@@ -131,7 +131,7 @@ class WatchedCustomer(Customer):
         counts["cross_tenant_reads"] += bool(theirs)
         self.heard += mine
         lines = mine.split("\n")[:-1]
-        again = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+        again = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
         live = len(again) == sum(line.startswith("id: ") for line in lines)
         if again and again[-1]["type"] == "RUN_FINISHED":
             counts["rejoins_live" if live else "rejoins_from_store"] += 1
@@ -155,7 +155,8 @@ class Site:
 
     def __init__(self, stack: ExitStack, retry_seconds: float) -> None:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.postgres, self.redis = stack.enter_context(running_postgres()), stack.enter_context(running_redis())
+        self.postgres = stack.enter_context(running_postgres())
+        self.redis = stack.enter_context(running_redis())
         self.database = self.postgres.new_database()
         self.services = Services()
         self.setup = Setup(self.folder / "bank", self.services.url, retry_seconds)
@@ -180,8 +181,10 @@ class Site:
     def _freeze(self, pid: int) -> None:
         deadline = time.monotonic() + 40
         try:
-            while not (held := self._stop_if_busy(pid)) and time.monotonic() < deadline:
+            held = self._stop_if_busy(pid)
+            while not held and time.monotonic() < deadline:
                 time.sleep(0.05)
+                held = self._stop_if_busy(pid)
             stopped = time.monotonic()
             while time.monotonic() < deadline and not self._taken(held, stopped):
                 time.sleep(1)
@@ -189,6 +192,7 @@ class Site:
             os.kill(pid, signal.SIGCONT)
 
     def _stop_if_busy(self, pid: int) -> set[str]:
+        """Returns the threads whose leases the replica holds. If there are none, it is left running."""
         os.kill(pid, signal.SIGSTOP)
         tokens = self.postgres.sql("SELECT token FROM roundel_threads WHERE token IS NOT NULL", self.database).split()
         held = {each.thread for each in self.journal() if each.pid == pid and each.token in tokens}
@@ -197,7 +201,8 @@ class Site:
         return held
 
     def _taken(self, threads: set[str], since: float) -> bool:
-        return any(e.what == "acquired" and e.thread in threads and e.began > since + 5 for e in self.journal())
+        leases = [entry for entry in self.journal() if entry.what == "acquired"]
+        return any(lease.thread in threads and lease.began > since + 5 for lease in leases)
 
     def journal(self) -> list[Entry]:
         return read_journal(self.folder / "journal")
@@ -219,7 +224,8 @@ async def _restart(server: Any) -> None:
 
 @contextmanager
 def _nginx(folder: Path, urls: list[str]) -> Iterator[str]:
-    port, servers = free_port(), " ".join(f"server {url.removeprefix('http://')} fail_timeout=2s;" for url in urls)
+    port = free_port()
+    servers = " ".join(f"server {url.removeprefix('http://')} fail_timeout=2s;" for url in urls)
     (folder / "nginx.conf").write_text(NGINX.format(port=port, servers=servers))
     with listening([program("nginx", "/usr/sbin"), "-p", folder, "-e", "stderr", "-c", "nginx.conf"], port):
         yield f"http://127.0.0.1:{port}"

@@ -1,4 +1,4 @@
-"""The soak's worker (`app`) and its model (run this file).
+"""The worker (`app`) and the model (run this file) of soak.py, hold.py and stalls.py.
 
 The model is `model_server`, with more scripts: "refuse" gets a 400, "cut" hangs up after one word, and "hold" waits
 after one word for SIGUSR1. "hold inside" does the same without leaving the worker.
@@ -16,7 +16,16 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import closing, suppress
 
-from model_server import answer, frames, tokens
+from endpoints import lookup
+from model_server import Reply, answer, streamed_response, tokens
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from roundel import Agent, DelegatingChatClient, Response, as_agent
+from roundel.chat.updates import TextDelta
+from roundel.hosting import ApiKeys, Caller, Host
+from roundel.providers import OpenAIChat
 
 TENANTS = [f"tenant{n}" for n in range(100)]
 LARGE = "large"
@@ -24,77 +33,86 @@ NO_SCRIPT = {"messages": [{"role": "user", "content": ""}], "stream": True}
 REFUSAL = b"HTTP/1.1 400 Bad Request\r\ncontent-length: 2\r\n\r\n{}"
 
 
-def on_release() -> asyncio.Event:
+def release_signal() -> asyncio.Event:
+    """An event that SIGUSR1 sets."""
     released = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, released.set)
     return released
 
 
 class Gauges:
-    """`busy` is the most CPU time that the process spent between two turns of its event loop, once watched."""
+    """What the worker says about itself at /stats."""
 
     def __init__(self) -> None:
-        self.scopes, self.busy, self.watching = 0, 0.0, False
+        self.open_scopes = 0
+        self.is_watching = False
+        self.longest_busy = 0.0  # the most CPU seconds between two turns of the event loop, since the last reading
 
-    def tick(self, wall: float, cpu: float) -> None:
-        now = time.perf_counter(), time.process_time()
-        self.busy = max(self.busy, min(now[0] - wall, now[1] - cpu))
-        asyncio.get_running_loop().call_later(0.002, self.tick, *now)
+    def tick(self, last_wall: float, last_cpu: float) -> None:
+        wall = time.perf_counter()
+        cpu = time.process_time()
+        self.longest_busy = max(self.longest_busy, min(wall - last_wall, cpu - last_cpu))
+        asyncio.get_running_loop().call_later(0.002, self.tick, wall, cpu)
 
-    async def read(self, request):
-        from starlette.responses import JSONResponse
-
+    async def read(self, request: Request) -> JSONResponse:
         if "collect" in request.query_params:
             gc.collect()
-        if "watch" in request.query_params and not self.watching:
-            self.watching = True
+        if "watch" in request.query_params and not self.is_watching:
+            self.is_watching = True
             self.tick(time.perf_counter(), time.process_time())
-        busy, self.busy = self.busy, 0
-        counts = {"tasks": len(asyncio.all_tasks()), "blocks": sys.getallocatedblocks()}
-        return JSONResponse(counts | {"scopes": self.scopes, "busy": busy})
+        stats = {
+            "tasks": len(asyncio.all_tasks()),
+            "blocks": sys.getallocatedblocks(),
+            "scopes": self.open_scopes,
+            "busy": self.longest_busy,
+        }
+        self.longest_busy = 0.0
+        return JSONResponse(stats)
 
 
-def app():
-    from endpoints import lookup
-    from starlette.routing import Route
+class Model(DelegatingChatClient):
+    """The model at `port`, except that it answers "hold inside" itself."""
 
-    from roundel import Agent, DelegatingChatClient, Response, as_agent
-    from roundel.chat.updates import TextDelta
-    from roundel.hosting import ApiKeys, Caller, Host
-    from roundel.providers import OpenAIChat
+    def __init__(self, port: str, released: asyncio.Event) -> None:
+        super().__init__(OpenAIChat("gpt-4o-mini", base_url=f"http://127.0.0.1:{port}/v1", api_key="unused"))
+        self.released = released
 
-    class Model(DelegatingChatClient):
-        async def respond(self, request, emit):
-            if request.messages[-1].text != "hold inside":
-                return await super().respond(request, emit)
-            response, (first, *rest) = Response.of("".join(tokens(20))), tokens(20)
-            emit(TextDelta(response.messages[0].id, first))
-            await released.wait()
-            emit(TextDelta(response.messages[0].id, "".join(rest)))
-            return response
+    async def respond(self, request, emit):
+        if request.messages[-1].text != "hold inside":
+            return await super().respond(request, emit)
+        words = tokens(20)
+        response = Response.of("".join(words))
+        emit(TextDelta(response.messages[0].id, words[0]))
+        await self.released.wait()
+        emit(TextDelta(response.messages[0].id, "".join(words[1:])))
+        return response
 
-    class Account(str):
-        pass
 
+class Account(str):
+    """A scoped service: the caller's tenant."""
+
+
+def app() -> Host:
     logging.getLogger("roundel").addHandler(logging.NullHandler())  # the errors are meant
-    usual, other = (
-        Model(OpenAIChat("gpt-4o-mini", base_url=f"http://127.0.0.1:{port}/v1", api_key="unused"))
-        for port in os.environ["MODEL_PORTS"].split()
-    )
+    released = release_signal()
+    usual_model = Model(os.environ["MODEL_PORT"], released)
+    large_model = Model(os.environ["LARGE_MODEL_PORT"], released)
     keys = ApiKeys({tenant: Caller(user="ada", tenant=tenant) for tenant in (*TENANTS, LARGE)})
-    host, gauges, released = Host(auth=keys, store=os.environ["STORE_URL"]), Gauges(), on_release()
+    host = Host(auth=keys, store=os.environ["STORE_URL"])
+    gauges = Gauges()
 
     @host.service(lifetime="scoped")
     async def account(caller: Caller) -> AsyncIterator[Account]:
-        gauges.scopes += 1
+        gauges.open_scopes += 1
         try:
             yield Account(caller.tenant)
         finally:
-            gauges.scopes -= 1
+            gauges.open_scopes -= 1
 
     @host.agent("support", lifetime="scoped")
     def support(account: Account) -> Agent:
-        return as_agent(other if account == LARGE else usual, instructions=f"You help {account}.", tools=[lookup])
+        model = large_model if account == LARGE else usual_model
+        return as_agent(model, instructions=f"You help {account}.", tools=[lookup])
 
     host.map_agui("/agui", "support")
     host.map_openai("/v1")
@@ -103,12 +121,14 @@ def app():
 
 
 async def serve_model(port: int) -> None:
-    released, (first, *rest) = on_release(), frames(tokens(20), 0)
+    released = release_signal()
+    first, *rest = streamed_response(Reply(tokens(20)))
 
     async def connection(reader: asyncio.StreamReader, out: asyncio.StreamWriter) -> None:
         with closing(out), suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                length = re.search(rb"(?i)content-length: *(\d+)", await reader.readuntil(b"\r\n\r\n"))
+                head = await reader.readuntil(b"\r\n\r\n")
+                length = re.search(rb"(?i)content-length: *(\d+)", head)
                 body = await reader.readexactly(int(length[1]))
                 # Searching megabytes for a script would take far longer than the worker does to send them.
                 request = json.loads(body) if len(body) < 50_000 else NO_SCRIPT
@@ -116,7 +136,8 @@ async def serve_model(port: int) -> None:
                     case "refuse":
                         out.write(REFUSAL)
                     case "cut":
-                        return out.write(first)
+                        out.write(first)
+                        return
                     case "hold":
                         out.write(first)
                         await released.wait()
@@ -124,7 +145,8 @@ async def serve_model(port: int) -> None:
                     case _:
                         await answer(request, out)
 
-    await (await asyncio.start_server(connection, "127.0.0.1", port, backlog=2048)).serve_forever()
+    server = await asyncio.start_server(connection, "127.0.0.1", port, backlog=2048)
+    await server.serve_forever()
 
 
 if __name__ == "__main__":

@@ -1,38 +1,40 @@
 """What reports and budgets cost as the usage table grows, and what a price and a budget add to a short run.
 
-    python -m benchmarks spending [--calls 1000000]
-
 The table is filled in bulk with one month's calls, one for each run. One tenant has the same 2,000 of them at either
 size, spread evenly, and another has half of them all. Rounds are interleaved. Exits 1 above twice the base.
 """
 
-import argparse
 import asyncio
 import random
-import sqlite3
 import statistics
 import tempfile
 import time
 import timeit
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, ExitStack, closing
+from contextlib import AsyncExitStack, ExitStack
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
+
+from common import argument_parser, shuffled
+from databases import DATABASES, Database, start_databases
 
 from roundel import Usage, as_agent
 from roundel.chat.prices import Asked, Prices
 from roundel.hosting import ApiKeys, Caller, Host
 from roundel.middleware import CostBudget
-from roundel.stores import Filter, SqliteStore, UsageRow
+from roundel.stores import Filter, UsageRow
 from roundel.stores.spending import FEW, MANY, TALLIES_IN_A_CHECK
 from roundel.stores.usage import USAGE_COLUMNS
 from roundel.testing import ScriptedClient
-from tests.support.postgres import Postgres, running_postgres
 
-BASE, SAME = 10_000, 2000
-START, END = datetime(2023, 11, 1, tzinfo=UTC), datetime(2023, 12, 1, tzinfo=UTC)
+BASE = 10_000
+SAME = 2000
+"""The calls of the tenant "same", in a table of any size."""
+RUNS_AT_ONCE = 20
+START = datetime(2023, 11, 1, tzinfo=UTC)
+END = datetime(2023, 12, 1, tzinfo=UTC)
 TENTH = START.timestamp() + 9 * 86_400
 COST = Decimal("0.000018")
 ADA = Caller("ada", "acme")
@@ -52,24 +54,17 @@ Job = Callable[[], Awaitable[None]]
 class Filled:
     """A host whose usage table has so many calls, and the jobs that are timed on it. Each checks its answer."""
 
-    def __init__(self, url: str, calls: int) -> None:
-        self.url = url
+    def __init__(self, database: Database, calls: int) -> None:
+        self.database = database
+        self.url = database.new_url()
         self.calls = calls
-        self.host = Host(auth=ApiKeys({"key": ADA}), store=url)
+        self.host = Host(auth=ApiKeys({"key": ADA}), store=self.url)
         self.spent = Decimal(0)
 
-    def fill(self, postgres: Postgres | None) -> None:
+    def fill(self) -> None:
         script = FILL.format(calls=self.calls, every=self.calls // SAME, tenth=TENTH, columns=", ".join(USAGE_COLUMNS))
-        if isinstance(self.host.store, SqliteStore):
-            with closing(sqlite3.connect(self.host.store.path)) as database:
-                database.executescript(f"PRAGMA cache_size = -500000; BEGIN; {script}; COMMIT;")
-        else:
-            postgres.sql(script, self.url)
-
-    def tidy(self, postgres: Postgres | None) -> None:
-        """As autovacuum would."""
-        if not isinstance(self.host.store, SqliteStore):
-            postgres.sql("VACUUM ANALYZE", self.url)
+        self.database.execute(self.url, script)
+        self.database.tidy(self.url)
 
     async def month(self) -> None:
         rows = await self.host.usage.report(tenant="same", by=["user", "model"], since=START, until=END)
@@ -82,6 +77,7 @@ class Filled:
         """Tally the whole backlog, with the checks of a tenant for whom they are cheap."""
         for _ in range(self.calls // (MANY * TALLIES_IN_A_CHECK) + 1):
             await self.host.store.spent(Filter(tenant="nobody", since=START.timestamp()))
+        self.database.tidy(self.url)
 
     async def calls_and_checks(self) -> None:
         """Enough of them to include one tally."""
@@ -93,89 +89,93 @@ class Filled:
 
 
 async def medians(jobs: list[Job], seconds: float, clock: Callable[[], float] = time.perf_counter) -> list[float]:
-    """Of each job's milliseconds."""
+    """Run the jobs in turn for `seconds`, and return the median milliseconds of each."""
     samples = defaultdict(list)
     end = time.monotonic() + seconds
     while not samples or time.monotonic() < end:
-        for job in random.sample(jobs, len(jobs)):
+        for job in shuffled(jobs):
             began = clock()
             await job()
             samples[job].append((clock() - began) * 1000)
     return [statistics.median(samples[job]) for job in jobs]
 
 
-async def compare_sizes(name: str, sizes: list[Filled], postgres: Postgres | None, seconds: float) -> list[float]:
+async def compare_sizes(database: Database, calls: int, seconds: float) -> list[float]:
     """Print one database's rows, and return the ratios that have a goal."""
 
-    def show(what: str, small: float, large: float) -> float:
-        print(f"{name:11}{what:34}{small:10.3f}{large:10.3f}{large / small:7.2f}", flush=True)
+    def print_row(what: str, small: float, large: float) -> float:
+        print(f"{database.name:11}{what:34}{small:10.3f}{large:10.3f}{large / small:7.2f}", flush=True)
         return large / small
 
+    sizes = [Filled(database, BASE), Filled(database, calls)]
     async with AsyncExitStack() as stack:
         for filled in sizes:
             await stack.enter_async_context(filled.host.lifespan())
-            filled.fill(postgres)
-            filled.tidy(postgres)
-        month = show("a tenant's month", *await medians([each.month for each in sizes], seconds))
-        firsts = []
+            filled.fill()
+        months = await medians([filled.month for filled in sizes], seconds)
+        month_ratio = print_row("a tenant's month", *months)
+
+        first_checks = []
         for filled in sizes:
             began = time.perf_counter()
             filled.spent = await filled.check()
-            firsts.append((time.perf_counter() - began) * 1000)
+            first_checks.append((time.perf_counter() - began) * 1000)
             await filled.catch_up()
-            filled.tidy(postgres)
-        show("the first check ever", *firsts)
-        rounds = await medians([each.calls_and_checks for each in sizes], seconds)
-        return [month, show("recording a call, and a check", *(each / (FEW + 1) for each in rounds))]
+        print_row("the first check ever", *first_checks)
+
+        batches = await medians([filled.calls_and_checks for filled in sizes], seconds)
+        check_ratio = print_row("recording a call, and a check", *(batch / (FEW + 1) for batch in batches))
+    return [month_ratio, check_ratio]
 
 
-async def short_runs(folder: str, seconds: float) -> None:
-    """Runs from code on SQLite, twenty at a time."""
+async def run_batch(host: Host) -> None:
+    threads = [host.thread("desk", str(random.random()), owner=ADA) for _ in range(RUNS_AT_ONCE)]
+    replies = await asyncio.gather(*(thread.run("Hi") for thread in threads))
+    assert all(reply.text == "It has shipped." for reply in replies)
 
-    async def twenty(host: Host) -> None:
-        threads = [host.thread("desk", str(random.random()), owner=ADA) for _ in range(20)]
-        assert all(reply.text == "It has shipped." for reply in await asyncio.gather(*(t.run("Hi") for t in threads)))
 
+async def print_short_runs(seconds: float) -> None:
+    """What runs from code cost on SQLite, with and without a price and a budget."""
     prices = {"scripted": {"input": 0.1, "output": 0.4}}
-    setups = {"no price": (None, ()), "a price": (prices, ()), "a CostBudget": (prices, [CostBudget(1000)])}
+    setups = {"no price": (None, []), "a price": (prices, []), "a CostBudget": (prices, [CostBudget(1000)])}
     jobs: list[Job] = []
     async with AsyncExitStack() as stack:
-        for name, (given, middleware) in setups.items():
-            host = Host(auth=ApiKeys({"key": ADA}), store=f"sqlite:///{folder}/{name}.db", prices=given)
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        for name, (given_prices, middleware) in setups.items():
+            host = Host(auth=ApiKeys({"key": ADA}), store=f"sqlite:///{folder}/{name}.db", prices=given_prices)
             agent = as_agent(ScriptedClient(otherwise="It has shipped.")).use(*middleware)
             host.agent("desk")(lambda agent=agent: agent)
             await stack.enter_async_context(host.lifespan())
-            jobs.append(partial(twenty, host))
-        for name, each in zip(setups, await medians(jobs, 3 * seconds, time.process_time), strict=True):
-            print(f"CPU µs for a short run with {name}: {each * 1000 / 20:.0f}")
+            jobs.append(partial(run_batch, host))
+        batches = await medians(jobs, 3 * seconds, time.process_time)
+    for name, batch_ms in zip(setups, batches, strict=True):
+        print(f"CPU µs for a short run with {name}: {batch_ms * 1000 / RUNS_AT_ONCE:.0f}")
 
 
-def pricing() -> None:
-    price = partial(Prices().priced, Usage(1000, 200, 500, model="gpt-4o"), Asked("openai", "gpt-4o", "api.openai.com"))
+def print_pricing() -> None:
+    usage = Usage(1000, 200, 500, model="gpt-4o")
+    price = partial(Prices().priced, usage, Asked("openai", "gpt-4o", "api.openai.com"))
     assert price().cost
-    print(f"µs to price a call from the list: {min(timeit.repeat(price, number=1000, repeat=5)) * 1000:.1f}")
+    seconds_for_1000 = min(timeit.repeat(price, number=1000, repeat=5))
+    print(f"µs to price a call from the list: {seconds_for_1000 * 1000:.1f}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--seconds", type=float, default=2, help="for each row")
-    parser.add_argument("--databases", nargs="*", choices=["SQLite", "PostgreSQL"], default=["SQLite", "PostgreSQL"])
+    parser.add_argument("--databases", nargs="*", choices=DATABASES, default=DATABASES)
     parser.add_argument("--most", type=float, default=2)
     options = parser.parse_args()
     if options.calls <= BASE or options.calls % BASE:
         parser.error(f"--calls must be a multiple of {BASE}, and over it")
+    print_pricing()
+    asyncio.run(print_short_runs(options.seconds))
+    print(f"{'ms, with so many calls':45}{BASE:10,}{options.calls:10,}{'ratio':>7}")
     ratios = []
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        postgres = stack.enter_context(running_postgres()) if "PostgreSQL" in options.databases else None
-        pricing()
-        asyncio.run(short_runs(folder, options.seconds))
-        print(f"{'ms, with so many calls':45}{BASE:10,}{options.calls:10,}{'ratio':>7}")
-        places = {"SQLite": lambda n: f"sqlite:///{folder}/{n}.db", "PostgreSQL": lambda n: postgres.new_database()}
-        for name in options.databases:
-            sizes = [Filled(places[name](calls), calls) for calls in (BASE, options.calls)]
-            ratios += asyncio.run(compare_sizes(name, sizes, postgres, options.seconds))
+        for database in start_databases(stack, options.databases):
+            ratios += asyncio.run(compare_sizes(database, options.calls, options.seconds))
     if any(ratio > options.most for ratio in ratios):
         raise SystemExit(f"A report or a check costs over {options.most:g}x")
 

@@ -1,7 +1,5 @@
 """What a turn costs under `Window` as its thread grows: CPU on SQLite, through AG-UI and from code.
 
-    python benchmarks/turns.py [--turns 20000] [--images 10] [--rounds 7] [--profile]
-
 Every earlier turn is a real run. The window is already full at turn 100, so the model is sent as much in each case.
 Its cut moves in steps, so a sample is the mean of many turns in a row. The medians of interleaved rounds are printed.
 Exits 1 if a turn costs over --most times turn 100.
@@ -12,7 +10,6 @@ import asyncio
 import cProfile
 import gc
 import pstats
-import random
 import statistics
 import time
 from collections import defaultdict
@@ -20,7 +17,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 import features_inputs as inputs
-from features_hosted import NEW_ID, agui, call, serial, start, template
+from common import argument_parser, shuffled
+from features_hosted import NEW_ID, Exchange, agui, new_id, start
 from features_inputs import MB
 from features_jobs import Job, Model
 
@@ -58,9 +56,8 @@ class Conversation:
     def __init__(self, host: Host, chat: Chat) -> None:
         self.host = host
         self.chat = chat
-        self.id = f"thread{next(serial)}"
-        self._path, body, self._ending = agui(chat, self.id)
-        self._body = template(body)
+        self.id = new_id()
+        self._turn = agui(chat, self.id)
 
     @classmethod
     async def of(cls, turns: int, stack: AsyncExitStack) -> "Conversation":
@@ -72,7 +69,7 @@ class Conversation:
         return conversation
 
     async def through_agui(self) -> None:
-        await call(self.host, self._path, self._body, self._ending)
+        await self._turn.send(self.host)
 
     async def from_code(self) -> None:
         reply = await self.host.thread("support", self.id, owner=OWNER).run(self.chat.prompt)
@@ -82,8 +79,8 @@ class Conversation:
         """Send them, and talk on until they have left the window. Returns the CPU ms of each of those later turns."""
         for number in range(count):
             message = inputs.with_picture(5 * MB + number) | {"id": NEW_ID}  # equal ones would be stored once
-            body = template({"threadId": self.id, "runId": NEW_ID, "messages": [message]})
-            await call(self.host, self._path, body, self._ending)
+            body = {"threadId": self.id, "runId": NEW_ID, "messages": [message]}
+            await Exchange.post("/agui", body, b"RUN_FINISHED").send(self.host)
         assert self.chat.has_image()
         costs = []
         while self.chat.has_image():
@@ -114,7 +111,7 @@ async def measure(options: argparse.Namespace, stack: AsyncExitStack) -> list[fl
     for _ in range(options.rounds):
         for name, way in WAYS.items():
             cases = {base: await Conversation.of(BASE - 1, stack), **grown}
-            for case in random.sample(list(cases), len(cases)):
+            for case in shuffled(cases):
                 gc.collect()
                 samples[case, name].append(await cost(cases[case], way, IN_A_ROW))
     costs = {key: statistics.median(values) for key, values in samples.items()}
@@ -143,7 +140,7 @@ async def run(options: argparse.Namespace) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--turns", type=int, default=20_000)
     parser.add_argument("--images", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=7)

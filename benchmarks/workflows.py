@@ -1,22 +1,22 @@
 """CPU for one in-memory workflow step: Roundel, LangGraph and Agent Framework, in one run.
 
 Each runs a loop whose step is an async function that adds one, with its in-memory checkpoints and, for the peers,
-also without. The cost of starting a run is included. Peers are installed on first use, each in its own environment in
-the user's cache folder. Needs uv.
+also without. The cost of starting a run is included. This file runs again in each peer's own environment, so each
+function imports what it needs.
 """
 
-import argparse
 import asyncio
 import json
 import logging
 import os
 import statistics
 import subprocess
-import sys
 import time
 from itertools import count
-from pathlib import Path
 from typing import TypedDict
+
+from common import argument_parser
+from installs import python_for
 
 SIZES = (10, 1000)
 GOAL = 5
@@ -55,8 +55,12 @@ def langgraph(steps: int, checkpoints: bool):
     async def route(state: State) -> str:
         return "add_one" if state["n"] < steps else END
 
-    builder = StateGraph(State).add_node(add_one).add_edge(START, "add_one").add_conditional_edges("add_one", route)
-    graph, threads = builder.compile(checkpointer=InMemorySaver() if checkpoints else None), count()
+    builder = StateGraph(State)
+    builder.add_node(add_one)
+    builder.add_edge(START, "add_one")
+    builder.add_conditional_edges("add_one", route)
+    graph = builder.compile(checkpointer=InMemorySaver() if checkpoints else None)
+    threads = count()
 
     async def run() -> int:
         config = {"recursion_limit": steps + 10, "configurable": {"thread_id": str(next(threads))}}
@@ -88,7 +92,10 @@ def maf(steps: int, checkpoints: bool):
 
     @executor(id="add_one")
     async def add_one(n: int, ctx: WorkflowContext[int, int]) -> None:
-        await (ctx.send_message if n + 1 < steps else ctx.yield_output)(n + 1)
+        if n + 1 < steps:
+            await ctx.send_message(n + 1)
+        else:
+            await ctx.yield_output(n + 1)
 
     storage = InMemoryCheckpointStorage() if checkpoints else None
     builder = WorkflowBuilder(start_executor=add_one, max_iterations=steps + 10, checkpoint_storage=storage)
@@ -125,8 +132,11 @@ TARGETS = {each.__name__: each for each in (roundel, langgraph, langgraph_functi
 
 async def measure(target: str, steps: int, checkpoints: bool, seconds: float) -> float:
     """The median CPU microseconds per step, over as many runs as fit in `seconds`."""
-    await TARGETS[target](SIZES[0], checkpoints)()
-    run, samples = TARGETS[target](steps, checkpoints), []
+    build = TARGETS[target]
+    warm_up = build(SIZES[0], checkpoints)
+    await warm_up()
+    run = build(steps, checkpoints)
+    samples = []
     while sum(samples) < seconds:
         began = time.process_time()
         result = await run()
@@ -137,35 +147,53 @@ async def measure(target: str, steps: int, checkpoints: bool, seconds: float) ->
 
 
 def figures(target: str, seconds: float) -> dict[str, list[float]]:
-    modes = {"checkpoints": True} | ({} if target == "roundel" else {"no checkpoints": False})
-    return {mode: [asyncio.run(measure(target, n, on, seconds)) for n in SIZES] for mode, on in modes.items()}
+    """For each mode, the cost at each size. Roundel always keeps checkpoints."""
+    modes = {"checkpoints": True}
+    if target != "roundel":
+        modes["no checkpoints"] = False
+    return {
+        mode: [asyncio.run(measure(target, steps, checkpoints, seconds)) for steps in SIZES]
+        for mode, checkpoints in modes.items()
+    }
+
+
+def figures_in_own_environment(target: str, seconds: float) -> dict[str, list[float]]:
+    python = python_for(target.removesuffix("_functional"))
+    command = [python, "-W", "ignore", __file__, "--only", target, "--seconds", str(seconds)]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"LANGSMITH_TRACING": "false"}))
+
+
+def print_row(label: str, cells: list[str]) -> None:
+    print(f"{label:40}" + "".join(f"{cell:>12}" for cell in cells), flush=True)
+
+
+def compare(seconds: float) -> None:
+    print_row("CPU µs per step", [f"{steps} steps" for steps in SIZES])
+    costs = {}
+    for target in TARGETS:
+        costs[target] = figures_in_own_environment(target, seconds)
+        for mode, row in costs[target].items():
+            print_row(f"{target}, {mode}", [f"{cost:.1f}" for cost in row])
+    ours = costs.pop("roundel")["checkpoints"]
+    for mode in ("checkpoints", "no checkpoints"):
+        leads = []
+        for column, own in enumerate(ours):
+            best = min(modes[mode][column] for modes in costs.values())
+            leads.append(f"{best / own:.1f}x")
+        print_row(f"best peer with {mode} / roundel", leads)
+    print(f"The goal is {GOAL}x.")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="of CPU for each figure")
     parser.add_argument("--only", choices=TARGETS, help="measure one target in this interpreter, and print JSON")
     args = parser.parse_args()
     if args.only:
         logging.disable(logging.WARNING)  # Agent Framework warns of every loop in a graph
-        return print(json.dumps(figures(args.only, args.seconds)))
-    from compare import environment
-
-    rows = {}
-    print(f"{'CPU µs per step':40}" + "".join(f"{f'{n} steps':>12}" for n in SIZES))
-    for target in TARGETS:
-        python = sys.executable if target == "roundel" else environment(target.partition("_")[0])
-        command = [python, "-W", "ignore", Path(__file__), "--only", target, "--seconds", str(args.seconds)]
-        output = subprocess.check_output(command, env=os.environ | {"LANGSMITH_TRACING": "false"})
-        for mode, row in json.loads(output).items():
-            rows[target, mode] = row
-            print(f"{f'{target}, {mode}':40}" + "".join(f"{each:12.1f}" for each in row), flush=True)
-    ours = rows.pop(("roundel", "checkpoints"))
-    for mode in ("checkpoints", "no checkpoints"):
-        best = map(min, zip(*(row for (_, its), row in rows.items() if its == mode), strict=True))
-        leads = [peer / own for peer, own in zip(best, ours, strict=True)]
-        print(f"{f'best peer with {mode} / roundel':40}" + "".join(f"{lead:11.1f}x" for lead in leads))
-    print(f"The goal is {GOAL}x.")
+        print(json.dumps(figures(args.only, args.seconds)))
+    else:
+        compare(args.seconds)
 
 
 if __name__ == "__main__":

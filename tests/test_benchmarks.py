@@ -1,6 +1,7 @@
 """The benchmark scripts still run, and check their answers. Nothing here looks at a time."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -59,6 +60,13 @@ def test_the_comparison_is_saved_and_drawn(tmp_path):
     output_of("compare --against --workloads paced10 --rounds 1 --seconds 0.1", "--save", medians, "--chart", chart)
     assert list(json.loads(medians.read_text())["roundel"]) == ["paced10"]
     assert {"Roundel", "paced10"} <= set(ElementTree.parse(chart).getroot().itertext())
+
+
+def test_a_long_thread_is_sent_whole_by_default_and_in_part_under_a_window():
+    printed = output_of("long-thread --against --turns 50 --rounds 1")
+    sent = dict(re.findall(r"^(\w+ \w+) +Roundel +(\d+)", printed, re.MULTILINE))
+    assert int(sent["whole thread"]) == 101  # the mean of turns 50, 51 and 52
+    assert 2 < int(sent["recent turns"]) < 30
 
 
 def test_redaction_is_measured_against_a_plain_host():

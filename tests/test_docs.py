@@ -192,7 +192,8 @@ def test_the_index_lists_every_page():
 
 
 def test_no_lock_file_has_a_download_address():
-    locks = [*ROOT.glob("examples/*/package-lock.json"), *ROOT.glob("tests/node/*/package-lock.json")]
+    folders = ["examples/*", "tests/node/*", "benchmarks/peers/*"]
+    locks = [lock for folder in folders for lock in ROOT.glob(f"{folder}/package-lock.json")]
     assert locks
     assert [lock for lock in locks if '"resolved"' in lock.read_text()] == []
 

@@ -10,9 +10,9 @@ import pytest
 from tests.support.programs import ROOT
 
 sys.path.append(str(ROOT / "benchmarks"))
-from faults import FAULTS, audit, audit_decision, audit_results
+from faults_audit import FAULTS, audit, audit_decision, audit_results, audit_usage
 from faults_customers import Customer
-from faults_services import ModelCall, audit_usage
+from faults_services import ModelCall
 
 ANSWER = {"role": "assistant", "content": "Done."}
 

@@ -1,36 +1,29 @@
-"""What a store costs as it grows, and what a run costs on it, for SQLite and PostgreSQL. Linux.
+"""What reads cost as a store grows, on SQLite and PostgreSQL. Linux.
 
-    python benchmarks/scale.py size [--threads 1000000]    listing, reporting and loading, against a thousand threads;
-                                                           the inbox, against ten thousand
-    python benchmarks/scale.py cpu [--rounds 5]            the host's CPU per run, against SQLite's
-
+Listing, reporting and loading are compared with a store of a thousand threads, and the inbox with one of ten thousand.
 Rounds are interleaved. Exits 1 above twice the base, or if a query's plan reads a whole table. Each read is made
 twice, and the second is judged. The first's median is shown for the largest store: it depends on how much of that the
 machine keeps in memory, while a small store is always there whole.
 
-It starts its own servers on loopback, and needs the development dependencies, PostgreSQL, PgBouncer and Redis.
+It starts its own PostgreSQL on loopback.
 """
 
 import argparse
 import asyncio
 import random
 import re
-import sqlite3
 import statistics
-import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, ExitStack, aclosing, closing
+from contextlib import AsyncExitStack, ExitStack, aclosing
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from drive import WORKLOADS, measure, start_server, usage
-from endpoints import UVICORN
+from common import argument_parser, shuffled
+from databases import DATABASES, Database, start_databases
 
 from roundel import SessionKey, as_agent, tool
 from roundel.hosting import ApiKeys, Caller, Host
@@ -39,16 +32,11 @@ from roundel.stores.statements import digest
 from roundel.stores.usage import USAGE_COLUMNS
 from roundel.testing import ScriptedClient, call
 
-sys.path.append(str(Path(__file__).parents[1]))
-from tests.support.postgres import Postgres, running_postgres
-from tests.support.redis import running_redis
-
 BASE = 1000
 INBOX_BASE = 10_000
 SMALL = 100
 """The threads of a small tenant. Half of a store's threads are of such tenants, and half of one large one."""
 PAGE = 50
-DATABASES = ["SQLite", "PostgreSQL"]
 EPOCH = 1_700_000_000
 APPROVER = "refunds:approve"
 RARE_APPROVER = "credit:approve"
@@ -92,11 +80,12 @@ def refund(amount: int) -> str:
 class Filled:
     """A host whose store has so many threads, and the reads that are timed on it. Each checks its answer."""
 
-    def __init__(self, url: str, threads: int) -> None:
-        self.url = url
+    def __init__(self, database: Database, threads: int) -> None:
+        self.database = database
+        self.url = database.new_url()
         self.threads = threads
         self.tenants = threads // 2 // SMALL
-        self.store = store_from_url(url)
+        self.store = store_from_url(self.url)
         self.host = Host(auth=ApiKeys({"key": Caller("ada")}), store=self.store)
         self.host.map_agui("/agui", as_agent(ScriptedClient(otherwise="It has shipped."), name="support"))
         clerk = as_agent(ScriptedClient(call("refund", amount=500), otherwise="Done."), name="clerk", tools=[refund])
@@ -105,13 +94,14 @@ class Filled:
         self.key = SessionKey("", "", "")
         self.small_tenant = ""
 
-    async def fill(self, postgres: Postgres) -> None:
+    async def fill(self) -> None:
         """In bulk: a million runs would take half an hour."""
         await self.host.thread("support", "first", owner=Caller("ada", "first")).run("Where is my order?")
         await self.host.thread("clerk", "second", owner=Caller("ada", "first")).run("Refund it.")
         sue = Caller("sue", "first", {APPROVER})
         [approval] = [each async for each in self.host.approvals.list(by=sue)]
-        await (await self.host.approvals.decide(approval.approve(), by=sue)).response()
+        resumed = await self.host.approvals.decide(approval.approve(), by=sue)
+        await resumed.response()
         await asyncio.gather(*self.host.runtime.tasks)  # their last writes would wait for the fill's
         sizes = {"threads": self.threads, "tenants": self.tenants, "epoch": EPOCH, "rare_approver": RARE_APPROVER}
         script = FILL.format(**sizes, padding="0" * 30, usage_columns=", ".join(USAGE_COLUMNS))
@@ -120,16 +110,11 @@ class Filled:
             key = SessionKey("large", "support", f"thread {number}")
             self.keys.append(key)
             script += f"UPDATE roundel_threads SET digest = '{digest(key)}' WHERE name = '{key.thread}';"
-        if isinstance(self.store, SqliteStore):
-            with closing(sqlite3.connect(self.store.path)) as database:
-                database.executescript(f"PRAGMA cache_size = -500000; BEGIN; {script} COMMIT;")
-        else:
-            postgres.sql(script, self.url)
-            postgres.sql("VACUUM ANALYZE", self.url)  # as autovacuum would have, and now will not during the rounds
-            postgres.sql("CHECKPOINT")
+        self.database.execute(self.url, script)
+        self.database.tidy(self.url)
 
     def choose(self) -> None:
-        """What the next reads are of."""
+        """Pick the small tenant and the thread that the next reads ask for."""
         self.small_tenant = f"small {random.randrange(self.tenants)}"
         self.key = random.choice(self.keys)
 
@@ -226,94 +211,69 @@ INBOX_READS: dict[str, Read] = {
 }
 
 
-async def time_read(read: Read, sizes: list[Filled], seconds: float) -> list[float]:
-    """The milliseconds that the caller waits: for a second read at each size, and for a first read at the last.
+class Timing(NamedTuple):
+    """The milliseconds that the caller waits."""
 
-    A busy machine adds whole time slices to half of the reads, so second reads give their fastest tenth's bound.
-    """
-    samples = defaultdict(list)
+    base: float
+    large: float
+    large_first_read: float
+
+
+def fastest_tenth(samples: list[float]) -> float:
+    """A busy machine adds whole time slices to half of the reads, so a median would mostly measure that."""
+    return sorted(samples)[len(samples) // 10]
+
+
+async def time_read(read: Read, base: Filled, large: Filled, seconds: float) -> Timing:
+    first_reads = defaultdict(list)
+    second_reads = defaultdict(list)
     end = time.monotonic() + seconds
-    while not samples or time.monotonic() < end:
-        for filled in random.sample(sizes, len(sizes)):
+    while not first_reads or time.monotonic() < end:
+        for filled in shuffled([base, large]):
             filled.choose()
-            for attempt in ("first", "second"):
+            for samples in (first_reads, second_reads):
                 began = time.perf_counter()
                 await read(filled)
-                samples[filled, attempt].append((time.perf_counter() - began) * 1000)
-    warm = [sorted(samples[filled, "second"]) for filled in sizes]
-    return [*(each[len(each) // 10] for each in warm), statistics.median(samples[sizes[-1], "first"])]
+                samples[filled].append((time.perf_counter() - began) * 1000)
+    return Timing(
+        base=fastest_tenth(second_reads[base]),
+        large=fastest_tenth(second_reads[large]),
+        large_first_read=statistics.median(first_reads[large]),
+    )
 
 
-async def compare_sizes(name: str, sizes: list[Filled], postgres: Postgres, options: argparse.Namespace) -> list[str]:
+async def compare_sizes(database: Database, options: argparse.Namespace) -> list[str]:
     """Print one database's rows, and return what missed its goal."""
+    small = Filled(database, BASE)
+    medium = Filled(database, INBOX_BASE)
+    large = Filled(database, options.threads)
     misses = []
     async with AsyncExitStack() as stack:
-        for filled in sizes:
+        for filled in (small, medium, large):
             stack.push_async_callback(filled.store.aclose)
             await stack.enter_async_context(filled.host.lifespan())
-            await filled.fill(postgres)
+            await filled.fill()
         for what, read in (READS | INBOX_READS).items():
-            base = sizes[1] if what in INBOX_READS else sizes[0]
-            small, large, first = await time_read(read, [base, sizes[-1]], options.seconds)
-            times = f"{small:10.3f}{large:10.3f}{large / small:7.2f}{first:10.3f}"
-            print(f"{name:11}{what:30}{base.threads:7,}{times}", flush=True)
-            if large / small > options.most:
-                misses.append(f"{what} on {name} is over {options.most:g}x")
-            plan = await sizes[-1].plan_of(read)
+            base = medium if what in INBOX_READS else small
+            timing = await time_read(read, base, large, options.seconds)
+            ratio = timing.large / timing.base
+            times = f"{timing.base:10.3f}{timing.large:10.3f}{ratio:7.2f}{timing.large_first_read:10.3f}"
+            print(f"{database.name:11}{what:30}{base.threads:7,}{times}", flush=True)
+            if ratio > options.most:
+                misses.append(f"{what} on {database.name} is over {options.most:g}x")
+            plan = await large.plan_of(read)
             reads_all = reads_whole_table(plan)
             if reads_all:
-                misses.append(f"{what} on {name} reads a whole table")
+                misses.append(f"{what} on {database.name} reads a whole table")
             if reads_all or options.plans:
                 print(*(f"    {step}" for step in plan), sep="\n")
     return misses
 
 
-def size(postgres: Postgres, folder: str, options: argparse.Namespace) -> list[str]:
-    places = {"SQLite": lambda n: f"sqlite:///{folder}/{n}.db", "PostgreSQL": lambda n: postgres.new_database()}
-    print(f"{'ms':41}{'base':>7}{'at base':>10}{options.threads:10,}{'ratio':>7}{'first':>10}")
-    misses = []
-    for name in options.databases:
-        sizes = [Filled(places[name](threads), threads) for threads in (BASE, INBOX_BASE, options.threads)]
-        misses += asyncio.run(compare_sizes(name, sizes, postgres, options))
-    return misses
-
-
-def cpu(stack: ExitStack, postgres: Postgres, folder: str, workloads: list[str], rounds: int) -> list[float]:
-    _, model_port = start_server(stack, [sys.executable, "model_server.py"], {})
-    setups = {
-        "SQLite": {"STORE_URL": f"sqlite:///{folder}/threads.db"},
-        "PostgreSQL": {"STORE_URL": postgres.new_database()},
-        "with PgBouncer": {"STORE_URL": stack.enter_context(postgres.pgbouncer(postgres.new_database(), 10))},
-        "with Redis": {"STORE_URL": postgres.new_database(), "REDIS_URL": stack.enter_context(running_redis()).url},
-    }
-    model, command = {"MODEL_URL": f"http://127.0.0.1:{model_port}/v1"}, [sys.executable, *UVICORN, "endpoints:app"]
-    servers = {name: start_server(stack, command, model | env) for name, env in setups.items()}
-    samples = defaultdict(list)
-    for workload in workloads * (rounds + 1):
-        for name in random.sample(list(servers), len(servers)):
-            (pid, port), before = servers[name], usage(postgres.pid)[0]
-            result = asyncio.run(measure(f"http://127.0.0.1:{port}/agui", pid, WORKLOADS[workload], 5, 400))
-            if "error" in result:
-                raise SystemExit(f"{name} failed {workload}: {result['error']}")
-            samples[name, workload].append(result["cpu_ms"])
-            if name == "PostgreSQL":
-                samples["its server", workload].append((usage(postgres.pid)[0] - before) / result["runs"])
-    costs = {key: statistics.median(values[1:]) for key, values in samples.items()}  # the first round warms up
-    ratios = {(name, load): cost / costs["SQLite", load] for (name, load), cost in costs.items()}
-    print(f"{'CPU ms per run':17}", *(f"{load:>14}" for load in workloads))
-    for name in setups:
-        print(f"{name:17}", *(f"{costs[name, load]:6.2f} ({ratios[name, load]:.2f}x)" for load in workloads))
-    print(f"{'database server':17}", *(f"{costs['its server', load]:6.2f}        " for load in workloads))
-    return [ratios[name, load] for name in setups for load in workloads]
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["size", "cpu"])
+    parser = argument_parser(__doc__)
     parser.add_argument("--threads", type=int, default=1_000_000)
     parser.add_argument("--databases", nargs="+", choices=DATABASES, default=DATABASES)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "paced", "tools", "history"])
-    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2, help="for each read")
     parser.add_argument("--plans", action="store_true", help="print each read's query plan")
     parser.add_argument("--shared-buffers", default="128MB", help="PostgreSQL's cache; this is its own default")
@@ -321,14 +281,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.threads <= INBOX_BASE or options.threads % BASE:
         parser.error(f"--threads must be a multiple of {BASE}, and over {INBOX_BASE}")
+    print(f"{'ms':41}{'base':>7}{'at base':>10}{options.threads:10,}{'ratio':>7}{'first':>10}")
+    misses = []
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        postgres = stack.enter_context(running_postgres(shared_buffers=options.shared_buffers))
-        if options.what == "size":
-            misses = size(postgres, folder, options)
-        else:
-            ratios = cpu(stack, postgres, folder, options.workloads, options.rounds)
-            misses = [f"A store costs over {options.most:g}x"] if max(ratios) > options.most else []
+        for database in start_databases(stack, options.databases, shared_buffers=options.shared_buffers):
+            misses += asyncio.run(compare_sizes(database, options))
     if misses:
         raise SystemExit("\n".join(misses))
 
