@@ -1,6 +1,7 @@
 """Runs the manual's examples in an empty folder, in front of a scripted model."""
 
 import asyncio
+import importlib
 import inspect
 import json
 import os
@@ -8,7 +9,10 @@ import re
 import subprocess
 import sys
 import sysconfig
+import typing
+from collections import Counter
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -20,6 +24,7 @@ from starlette.routing import Route
 
 from tests.providers.upstream import Responses
 from tests.support import models
+from tests.support.pages import run_page
 from tests.support.programs import ROOT, free_port, listening, program
 from tests.support.serving import serve
 
@@ -27,13 +32,7 @@ WALKTHROUGHS = [ROOT / "README.md", ROOT / "docs/tutorial.md"]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SERVERS = ("scripts/demo", "roundel serve ", "uvicorn ")
-RUN = """
-import ast, asyncio, sys, types
-page = sys.modules["page"] = types.ModuleType("page")
-code = compile(open("page.py").read(), "page.py", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-if coroutine := eval(code, vars(page)):
-    asyncio.run(coroutine)
-"""
+REFERENCE = ROOT / "docs/reference.md"
 
 
 def instance_of(schema, root):
@@ -105,7 +104,7 @@ def python_of(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if python_of(p) and p not in WALKTHROUGHS], ids=lambda p: p.name)
 async def test_examples_run(page, env, tmp_path):
     (tmp_path / "page.py").write_text(python_of(page))
-    await asyncio.to_thread(run, [sys.executable, "-c", RUN], tmp_path, env)
+    assert await asyncio.to_thread(run_page, tmp_path / "page.py", env) == 0
 
 
 def commands_in(language, code):
@@ -157,9 +156,15 @@ async def test_a_reader_can_follow_every_block(page, env, tmp_path):
     await asyncio.to_thread(follow, page, tmp_path, env | scratch_environment(tmp_path / ".venv"))
 
 
+def headings(page):
+    return re.findall(r"(?m)^#+ (.+)", BLOCK.sub("", page.read_text()))
+
+
+@cache
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.+)", BLOCK.sub("", page.read_text()))
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    """As GitHub makes them: a heading that comes again is numbered."""
+    counts = Counter(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings(page))
+    return {*counts, *(f"{anchor}-{number}" for anchor, count in counts.items() for number in range(1, count))}
 
 
 def test_links_reach_their_pages_and_headings():
@@ -200,3 +205,24 @@ def test_no_lock_file_has_a_download_address():
 
 def test_the_reference_is_current():
     run([sys.executable, ROOT / "scripts/reference", "--check"], ROOT, None)
+
+
+def test_every_name_of_a_package_that_the_manual_imports_has_a_reference_entry():
+    imports = re.findall(r"(?m)^from (roundel[\w.]*) import (.+)", "\n".join(map(python_of, PAGES)))
+    public = set()
+    for module, names in imports:
+        if not module.startswith("roundel.cli.demo"):  # an application to copy, and no part of the API
+            public.update(names.split(", "), getattr(importlib.import_module(module), "__all__", []))
+    assert "Host" in public
+    assert public - set(headings(REFERENCE)) == set()
+
+
+def test_every_type_in_a_public_signature_has_a_reference_entry():
+    source = "\n".join(path.read_text() for path in ROOT.glob("src/roundel/**/*.py"))
+    defined = re.findall(r"(?m)^(?:class )?([A-Z]\w+)(?=\(|:$|: TypeAlias)", source)
+    type_variables = re.findall(r"(?m)^(\w+) = TypeVar", source)
+    ours = set(defined) - set(type_variables) - set(dir(typing))
+    signatures = re.findall(r"(?m)^(?:- )?`([^`]+)`\\?$", REFERENCE.read_text())
+    named = set(re.findall(r"(?<![\w.'])[A-Z]\w+", " ".join(signatures)))
+    assert "EarlierCall" in named & ours
+    assert (named & ours) - set(headings(REFERENCE)) == set()
