@@ -6,10 +6,12 @@ from roundel._util import lazy_exports
 from roundel.errors import UsageError
 from roundel.sessions.feedback import FeedbackPage, FeedbackRow
 from roundel.sessions.format1 import rows_from_records
+from roundel.sessions.inbox import AuditPage, AuditRow, InboxFilter, InboxPage, InboxRow
 from roundel.sessions.rows import (
     BudgetRow,
     Changes,
     Filter,
+    InboxEntry,
     Lease,
     Mark,
     Row,
@@ -32,11 +34,17 @@ else:
     __getattr__ = lazy_exports(__name__, {"PostgresStore": "postgres"})
 
 __all__ = [
+    "AuditPage",
+    "AuditRow",
     "BudgetRow",
     "Changes",
     "FeedbackPage",
     "FeedbackRow",
     "Filter",
+    "InboxEntry",
+    "InboxFilter",
+    "InboxPage",
+    "InboxRow",
     "Lease",
     "Mark",
     "MemoryStore",
