@@ -31,32 +31,43 @@ class Address(NamedTuple):
 
 def named_server(provider: str | None) -> Server | None:
     """The server for a `provider=` argument."""
-    if provider is not None and provider not in SERVERS:
+    if provider is None:
+        return None
+    if provider not in SERVERS:
         raise UsageError(
             f"There is no provider {provider!r}. Choose from {', '.join(SERVERS)}, or give only base_url=."
         )
-    return SERVERS[provider] if provider else None
+    return SERVERS[provider]
 
 
 def locate(server: Server | None, settings: Mapping[str, Any]) -> tuple[Address, ApiKey | None]:
-    """Fill in what was not given. With no `server`, the variables are OpenAI's and the host name picks the dialect."""
-    home = server or OPENAI
+    """The address and the key, from the settings or else from the environment.
+
+    With no `server`, OpenAI's variables are read, and the address's host name says which server it is.
+    """
     base_url = settings.get("base_url")
     api_key = settings.get("api_key")
     if base_url is None:
         if api_key is None and "api_key" in settings:
             raise missing_key("api_key")
-        base_url = _url_from_environment(home)
-        if api_key is None:
-            api_key = _key_from_environment(home)
-        if home.needs_key and api_key is None and base_url == (home.url or base_url):
-            raise UsageError(f"{home.name} needs a key. Set {' or '.join(home.key_variables)}, or pass api_key=.")
+        base_url, api_key = _from_environment(server or OPENAI, api_key)
     url = parse_url(base_url)
     return Address(server or server_at(url.hostname or ""), url), api_key
 
 
+def _from_environment(server: Server, api_key: ApiKey | None) -> tuple[str, ApiKey | None]:
+    base_url = _url_from_environment(server)
+    if api_key is None:
+        api_key = _key_from_environment(server)
+    # Another address may be that of a local server, which takes no key.
+    is_own_address = server.url is None or base_url == server.url
+    if api_key is None and server.needs_key and is_own_address:
+        raise UsageError(f"{server.name} needs a key. Set {' or '.join(server.key_variables)}, or pass api_key=.")
+    return base_url, api_key
+
+
 def endpoint_url(address: Address, api: str) -> SplitResult:
-    """Where the API with this path is. The address may be a whole endpoint's, pasted from the provider's portal."""
+    """The URL of an API such as "responses". The address may be a whole endpoint's, pasted from a provider's portal."""
     server, url = address
     path = _ENDPOINT.sub("", url.path.rstrip("/"))
     query = url.query
@@ -79,7 +90,8 @@ def _azure_base(path: str, query: str, api: str) -> tuple[str, str]:
     fields = query.split("&")
     undated = [field for field in fields if not field.startswith("api-version=20")]
     dated = undated != fields
-    if deployment := _DEPLOYMENT.search(path):
+    deployment = _DEPLOYMENT.search(path)
+    if deployment:
         if dated and api != "responses":
             return path, query
         path = path[: deployment.start()]
@@ -93,7 +105,10 @@ def _azure_base(path: str, query: str, api: str) -> tuple[str, str]:
 
 
 def missing_key(setting: str) -> UsageError:
-    """None is what a tenant with no key has in its record, so it never stands for the platform's key."""
+    """The error for a credential that was given as None.
+
+    A tenant with no key has None in its record, so None must never select the platform's key from the environment.
+    """
     return UsageError(f"{setting} is None. Give it a value, or leave it out to use the environment's credentials.")
 
 
@@ -109,24 +124,38 @@ def checked_key(key: object) -> str:
 def _key_from_environment(server: Server) -> str | None:
     """A blank variable counts as unset, since that is how Compose and CI pass on one that is missing."""
     for name in server.key_variables:
-        if key := os.environ.get(name, "").strip():
-            return BearerToken(key) if name == server.token_variable else key
+        key = os.environ.get(name, "").strip()
+        if key and name == server.token_variable:
+            return BearerToken(key)
+        if key:
+            return key
     return None
 
 
 def _url_from_environment(server: Server) -> str:
     for name in server.url_variables:
-        if url := os.environ.get(name, "").strip():
-            if name == "OLLAMA_HOST" and "://" not in url:  # Ollama's own spelling: a host, perhaps with a port
-                return f"http://{url}" if ":" in url.rpartition("]")[2] else f"http://{url}:11434"
+        url = os.environ.get(name, "").strip()
+        if url and name == "OLLAMA_HOST":
+            return _ollama_url(url)
+        if url:
             return url
     if server.url is None:
         raise UsageError(f"{server.name} needs an address. Set {server.url_variables[0]}, or pass base_url=.")
     return server.url
 
 
+def _ollama_url(host: str) -> str:
+    """OLLAMA_HOST may be a URL, or only a host with or without a port."""
+    if "://" in host:
+        return host
+    after_ipv6_address = host.rpartition("]")[2]
+    if ":" in after_ipv6_address:
+        return f"http://{host}"
+    return f"http://{host}:11434"
+
+
 def parse_url(base_url: str) -> SplitResult:
-    """A URL that can be posted to, and named in an error."""
+    """Parse an HTTP URL. One that holds credentials is refused, so errors can safely name it."""
     try:
         url = urlsplit(base_url)
         valid = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0

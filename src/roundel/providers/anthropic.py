@@ -30,7 +30,7 @@ class Anthropic(HttpClient):
     _path = "messages"
     _reader = MessagesReader
     _api_headers: ClassVar[Mapping[str, str]] = {"anthropic-version": VERSION}
-    _masks_output = False
+    _schema_blocks_tools = False
 
     def __init__(
         self, model: str, *, prompt_cache: Literal["5m", "1h"] | None = "5m", **settings: Unpack[Settings]
@@ -54,22 +54,24 @@ class Anthropic(HttpClient):
         headers = await super()._headers_for(prompt)
         if not drops_stale_thinking(prompt):
             return headers
-        given = headers.get("anthropic-beta")
-        return {**headers, "anthropic-beta": f"{given},{BINDING_BETA}" if given else BINDING_BETA}
+        betas = filter(None, [headers.get("anthropic-beta"), BINDING_BETA])
+        return {**headers, "anthropic-beta": ",".join(betas)}
 
     async def _call(self, prompt: Prompt, request: Request, reply: ReplyBuilder) -> Response[Any]:
         """The server pauses a long use of its own tools, and goes on when it is sent the reply so far."""
         new_reader = partial(MessagesReader, reply, self._provider, prompt.model)
-        asked = prompt
+        next_prompt = prompt
         usages: list[Usage] = []
         for _ in range(_MAX_PAUSES + 1):
             try:
-                response = await self._post(asked, request, reply, new_reader)
+                response = await self._post(next_prompt, request, reply, new_reader)
             except PausedTurn as paused:
                 usages += paused.usages
-                asked = _continued(prompt, reply, paused.container)
+                next_prompt = _continued(prompt, reply, paused.container)
             else:
-                return response.replace(usages=[*usages, *response.usages]) if usages else response
+                if usages:
+                    response = response.replace(usages=[*usages, *response.usages])
+                return response
         return reply.finish("length").replace(usages=usages)
 
 

@@ -25,7 +25,7 @@ log = logging.getLogger("roundel.providers")
 SILENT_SECONDS = 20.0
 """How long a model may send nothing before the caller is told."""
 _MAX_RETRY_AFTER = 60.0
-_LASTING = (AttachmentRefusedError, ContextOverflowError, ProviderQuotaError)  # whatever their status
+_NEVER_RETRIED = (AttachmentRefusedError, ContextOverflowError, ProviderQuotaError)  # whatever their status
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ async def retrying(
     idle_timeout: float,
     max_retries: int,
 ) -> Response[Any]:
-    """Try again after a passing failure, until some of the reply has been emitted.
+    """Make the call, and retry it after a temporary failure unless some of the reply has been emitted.
 
     In a hosted run it stops in time for the run to fail with the model's own error, or to ask a backup.
     """
@@ -54,7 +54,7 @@ async def retrying(
     retries = 0
     while True:
         began = clock()
-        attempt = Attempt(_within(deadline - began, idle_timeout))
+        attempt = Attempt(_idle_timeout_for(deadline - began, idle_timeout))
         watch = _SilenceWatch(reply)
         try:
             return await call(attempt)
@@ -62,8 +62,9 @@ async def retrying(
             delay = _retry_delay(error, retries, attempt.asked_wait)
             if reply.started or retries >= max_retries or delay is None:
                 raise
-            # Another try as long as this one must leave as much time again.
-            if clock() + delay + 2 * (clock() - began) > deadline:
+            # Retry only if there is time for another try as long as this one, and as much again for a backup.
+            took = clock() - began
+            if clock() + delay + 2 * took > deadline:
                 raise
             retries += 1
             log.info("Retrying %s in %.1f s: %s", name, delay, error)
@@ -73,15 +74,18 @@ async def retrying(
         await asyncio.sleep(delay)
 
 
-def _within(seconds_left: float, idle_timeout: float) -> float:
-    """A run that is nearly out of time ends for that reason, which is no fault of the model's."""
+def _idle_timeout_for(seconds_left: float, idle_timeout: float) -> float:
+    """The idle time-out, shortened so that a silent model times out before its run does.
+
+    A run that is nearly out of time is left to time out itself, since that is no fault of the model's.
+    """
     if seconds_left < SILENT_SECONDS:
         return idle_timeout
     return min(idle_timeout, 0.9 * seconds_left)
 
 
 class _SilenceWatch:
-    """Gives a notice each time that a reply stops growing. It looks now and then, so a token costs nothing."""
+    """Emits a notice each time that a reply stops growing. It checks on a timer, so a token costs no more."""
 
     __slots__ = ("_quiet_looks", "_reply", "_size", "_timer")
 
@@ -96,9 +100,11 @@ class _SilenceWatch:
 
     def _look(self) -> None:
         self._look_later()
-        size = self._reply.size
-        self._quiet_looks = self._quiet_looks + 1 if size == self._size else 0
-        self._size = size
+        if self._reply.size != self._size:
+            self._size = self._reply.size
+            self._quiet_looks = 0
+            return
+        self._quiet_looks += 1
         if self._quiet_looks == 2:
             self._reply.notice(MODEL_SILENT, f"The model has sent nothing for {SILENT_SECONDS:g} s. Still waiting.")
 
@@ -109,7 +115,7 @@ class _SilenceWatch:
 def _retry_delay(error: ProviderError, retries: int, asked: float) -> float | None:
     """Seconds to wait, or None if trying again would not help soon."""
     status = error.upstream_status or 0
-    passing = isinstance(error, ProviderConnectionError) or status in (408, 429) or status >= 500
-    if not passing or isinstance(error, _LASTING) or asked > _MAX_RETRY_AFTER:
+    is_temporary = isinstance(error, ProviderConnectionError) or status in (408, 429) or status >= 500
+    if not is_temporary or isinstance(error, _NEVER_RETRIED) or asked > _MAX_RETRY_AFTER:
         return None
     return asked + random.uniform(0.1, 0.5) * 2.0 ** min(retries, 4)

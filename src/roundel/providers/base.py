@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, ClassVar, TypedDict, Unpack
 
@@ -49,7 +49,8 @@ class Connection:
         settings: Settings,
         api_headers: Mapping[str, str],
     ) -> None:
-        if unknown := settings.keys() - Settings.__optional_keys__:
+        unknown = settings.keys() - Settings.__optional_keys__
+        if unknown:
             raise UsageError(f"{owner} has no setting {min(unknown)!r}. Is it one of ChatOptions?")
         if not isinstance(model, str) or not model.strip():
             raise UsageError(f"{owner} needs a model's name.")
@@ -63,23 +64,34 @@ class Connection:
             max_retries=settings.get("max_retries", 2),
         )
         price_list.expect(self.url.netloc)
-        self._token = key if callable(key) else None
+        self._get_token: Callable[[], str | Awaitable[str]] | None = None
         self._headers = {"content-type": "application/json", **api_headers}
-        if key is not None and not self._token:
-            header = "authorization" if type(key) is BearerToken else self.server.key_header
-            self._headers[header] = f"Bearer {checked_key(key)}" if header == "authorization" else checked_key(key)
+        if callable(key):
+            self._get_token = key
+        elif key is not None:
+            self._headers |= _key_header(self.server, key)
         self.extra_headers = checked_headers(settings.get("extra_headers"))
         self._headers |= self.extra_headers
 
     async def headers(self) -> dict[str, str]:
-        """Those of the next request."""
-        if self._token:
-            return {"authorization": f"Bearer {checked_key(await call_back(self._token))}", **self._headers}
-        return self._headers
+        """The headers for the next request."""
+        if self._get_token is None:
+            return self._headers
+        token = checked_key(await call_back(self._get_token))
+        return {"authorization": f"Bearer {token}", **self._headers}
+
+
+def _key_header(server: Server, key: str) -> dict[str, str]:
+    if type(key) is BearerToken or server.key_header == "authorization":
+        return {"authorization": f"Bearer {checked_key(key)}"}
+    return {server.key_header: checked_key(key)}
 
 
 class HttpClient(RemoteModel):
-    """A model behind one streaming endpoint. A subclass names the path and the reader, and writes the body."""
+    """A model behind one streaming endpoint. A subclass names the path and the reader, and writes the body.
+
+    `variant` is any setting of the subclass that changes its answers, so that a cache can tell such clients apart.
+    """
 
     _path: ClassVar[str]
     _reader: ClassVar[type[Reader]]
@@ -130,20 +142,21 @@ class HttpClient(RemoteModel):
 
     async def _headers_for(self, prompt: Prompt) -> Mapping[str, str]:
         headers = await self._connection.headers()
-        extra = prompt.options.extra_headers
-        return headers | checked_headers(extra) if extra else headers
+        if prompt.options.extra_headers:
+            return headers | checked_headers(prompt.options.extra_headers)
+        return headers
 
     async def aclose(self) -> None:
         await self._endpoint.aclose()
 
 
 def digest(settings: object) -> str:
-    """Stands for the settings that shape a client's answers, and reveals none of them."""
+    """A hash of the settings that shape a client's answers. It tells clients apart without revealing a setting."""
     return hashlib.sha256(repr(settings).encode()).hexdigest()[:32]
 
 
 def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
-    """In lower case, so that one of ours is replaced and not doubled."""
+    """The user's headers, checked. Their names are put in lower case, so that they replace ours of the same name."""
     if not headers:
         return {}
     for name, value in headers.items():

@@ -68,7 +68,9 @@ class LiteLLM(RemoteModel):
     @property
     def _media(self) -> Container[str]:
         # No URLs: LiteLLM would fetch them from this process.
-        return ("image", "pdf", "audio") if "gemini" in self.model else ("image", "pdf")
+        if "gemini" in self.model:
+            return ("image", "pdf", "audio")
+        return ("image", "pdf")
 
     def _accepts(self, model: str) -> Model:
         if model != self.model:
@@ -76,6 +78,10 @@ class LiteLLM(RemoteModel):
         return on_chat(model, False)
 
     async def _call(self, prompt: Prompt, request: Request, reply: ReplyBuilder) -> Response[Any]:
+        call = partial(self._attempt, self._arguments_for(prompt), reply)
+        return await retrying(call, reply, self.model, idle_timeout=self._idle_timeout, max_retries=self._max_retries)
+
+    def _arguments_for(self, prompt: Prompt) -> Json:
         options = prompt.options
         given = arguments(prompt) | self._settings
         extra_body = dict(given.pop("extra_body", {}))
@@ -86,8 +92,7 @@ class LiteLLM(RemoteModel):
             given["extra_body"] = extra_body
         if options.extra_headers:
             given["extra_headers"] = given.get("extra_headers", {}) | checked_headers(options.extra_headers)
-        call = partial(self._attempt, given, reply)
-        return await retrying(call, reply, self.model, idle_timeout=self._idle_timeout, max_retries=self._max_retries)
+        return given
 
     async def _attempt(self, given: Json, reply: ReplyBuilder, attempt: Attempt) -> Response[Any]:
         reader = ChatReader(reply, self._provider, self.model)
@@ -105,6 +110,7 @@ class LiteLLM(RemoteModel):
             failure = _translated(error)
         else:
             return reader.finish()
+        # Raised outside the handler, so that it is not chained to an error that may quote a key.
         named = given | given.get("extra_headers", {})
         secrets = [str(value) for name, value in named.items() if SECRET_NAME.search(name)]
         failure.args = (masked(str(failure), secrets),)

@@ -1,7 +1,6 @@
 """The embedded model: a chat client that needs no server and no key."""
 
 import asyncio
-import hashlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from roundel.content.messages import Message
 from roundel.content.usage import Usage
 from roundel.errors import UsageError, needs_extra
 from roundel.protocols.attachments import fit_attachments
+from roundel.providers.base import digest
 from roundel.providers.local_prompt import SAY, ActionReader, grammar, transcript, usable_tools
 from roundel.tools.tool import tool_specs
 
@@ -45,11 +45,15 @@ class Local(ChatClient):
     ) -> None:
         with needs_extra("local"):
             from roundel.providers.local_engine import Engine
-        self.model, self._examples, self._max_tokens = os.fspath(model), tuple(examples), max_tokens
-        self._engine, self._tool_bias = Engine(self.model, quantize), tool_bias
+        self.model = os.fspath(model)
+        self._examples = tuple(examples)
+        self._tool_bias = tool_bias
+        self._max_tokens = max_tokens
+        self._engine = Engine(self.model, quantize)
         # A message's id is random, and says nothing to the model.
-        settings = ([(each.role, each.content) for each in examples], tool_bias, quantize, max_tokens)
-        self._info = ClientInfo("local", self.model, variant=hashlib.sha256(repr(settings).encode()).hexdigest()[:32])
+        examples_without_ids = [(each.role, each.content) for each in examples]
+        variant = digest((examples_without_ids, tool_bias, quantize, max_tokens))
+        self._info = ClientInfo("local", self.model, variant=variant)
         # Calls queue here and not in the engine, so one that is cancelled while it waits costs nothing.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="roundel-local")
 
@@ -62,34 +66,43 @@ class Local(ChatClient):
         self._engine.load()
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        self._check(request)
         options = request.options
-        if options.model not in (None, self.model):
-            raise UsageError(f"This client runs {self.model}. Make another Local for {options.model}.")
-        if not any(message.role != "system" for message in request.messages):
-            raise UsageError("The model needs a message to answer.")
         if options.max_tokens is None:
             options = options.replace(max_tokens=self._max_tokens)
-        if options.provider_tools:
-            raise UsageError("The embedded model has no tools of its own. Leave out provider_tools.")
         messages = fit_attachments(request.messages, (), "local", emit)
         tools = await tool_specs(options.tools)
         usable = usable_tools(tools, options.tool_choice, request.messages)
         turns = transcript([*self._examples, *messages], options, tools)
         reply = ReplyBuilder(request, emit, "local", think_tags=True)
-        # After a tool's result the model should be free to answer.
-        biases = {f" {SAY}": -self._tool_bias} if usable and request.messages[-1].role == "user" else {}
-        generate = partial(self._engine.generate, turns, options, grammar(options, usable, actions=bool(tools)), biases)
-        ending = await self._in_worker(generate, ActionReader(reply).read if tools else reply.text)
+        biases = {}
+        if usable and request.messages[-1].role == "user":  # after a tool's result the model should be free to answer
+            biases[f" {SAY}"] = -self._tool_bias
+        rules = grammar(options, usable, actions=bool(tools))
+        read = ActionReader(reply).read if tools else reply.text
+        ending = await self._in_worker(partial(self._engine.generate, turns, options, rules, biases), read)
         usage = Usage(ending.input_tokens, ending.output_tokens, provider="local", model=self.model)
         return reply.finish("length" if ending.truncated else "stop", usage=usage)
 
+    def _check(self, request: Request) -> None:
+        options = request.options
+        if options.model not in (None, self.model):
+            raise UsageError(f"This client runs {self.model}. Make another Local for {options.model}.")
+        if all(message.role == "system" for message in request.messages):
+            raise UsageError("The model needs a message to answer.")
+        if options.provider_tools:
+            raise UsageError("The embedded model has no tools of its own. Leave out provider_tools.")
+
     async def _in_worker(self, generate: Callable[..., Any], read: Callable[[str], None]) -> Any:
         """Generate on the worker thread, and read the pieces in the caller's task, where `emit` may raise."""
-        loop, stop = asyncio.get_running_loop(), threading.Event()
+        loop = asyncio.get_running_loop()
+        stop = threading.Event()
         pieces: asyncio.Queue[str | None] = asyncio.Queue()
-        work = loop.run_in_executor(
-            self._worker, generate, lambda piece: loop.call_soon_threadsafe(pieces.put_nowait, piece), stop
-        )
+
+        def write(piece: str) -> None:
+            loop.call_soon_threadsafe(pieces.put_nowait, piece)
+
+        work = loop.run_in_executor(self._worker, generate, write, stop)
         work.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
             while (piece := await pieces.get()) is not None:

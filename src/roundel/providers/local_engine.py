@@ -1,27 +1,24 @@
-"""Finds a model's files and runs them with mistral.rs. Everything here blocks."""
+"""Runs the embedded model with mistral.rs. Everything here blocks."""
 
 import os
 import re
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
 from msgspec import Struct, json
 
 from roundel.chat.options import ChatOptions
-from roundel.errors import ContextOverflowError, ProviderError, UsageError
+from roundel.errors import ContextOverflowError, ProviderError
+from roundel.providers.local_files import find_model
 
 # The engine reads this as it is imported. Without it, each load prints a page of log lines.
 os.environ.setdefault("RUST_LOG", "error")
 
 import mistralrs
 
-_FILES = ["config.json", "generation_config.json", "tokenizer*", "chat_template.*", "model*.safetensors*"]
-_SHARD = re.compile(r"-of-(\d+)\.safetensors$")
+_MATCHES_NOTHING = "(?!)"
 _MOST_CHARACTERS_PER_TOKEN = 32  # on average over a whole context; prose has about four
 
 
@@ -42,26 +39,34 @@ class _Tokenizer(Struct):
     added_tokens: list[_AddedToken] = []
 
 
+class _Loaded(NamedTuple):
+    runner: Any
+    control_tokens: re.Pattern[str]
+
+
 class Engine:
     """One model, loaded when it is first needed."""
 
     def __init__(self, model: str, quantize: str | None) -> None:
-        self._model, self._quantize = model, quantize
+        self._model = model
+        self._quantize = quantize
         self._lock = threading.Lock()
-        self._loaded: tuple[Any, re.Pattern[str]] | None = None
+        self._loaded: _Loaded | None = None
 
-    def load(self) -> tuple[Any, re.Pattern[str]]:
-        """The running model, and a pattern that finds its control tokens."""
+    def load(self) -> _Loaded:
         with self._lock:
             if self._loaded is None:
-                folder = find_model(self._model)
-                try:
-                    control = _control_tokens(folder)
-                    which: Any = mistralrs.Which.Plain(model_id=str(folder))
-                    self._loaded = mistralrs.Runner(which, token_source="none", in_situ_quant=self._quantize), control
-                except (OSError, ValueError) as error:
-                    raise ProviderError(f"The model {self._model} could not be loaded: {error}") from error
+                self._loaded = self._load_from(find_model(self._model))
             return self._loaded
+
+    def _load_from(self, folder: Path) -> _Loaded:
+        try:
+            control_tokens = _control_tokens(folder)
+            which: Any = mistralrs.Which.Plain(model_id=str(folder))
+            runner = mistralrs.Runner(which, token_source="none", in_situ_quant=self._quantize)
+        except (OSError, ValueError) as error:
+            raise ProviderError(f"The model {self._model} could not be loaded: {error}") from error
+        return _Loaded(runner, control_tokens)
 
     def unload(self) -> None:
         self._loaded = None
@@ -79,7 +84,7 @@ class Engine:
 
         Each of the `biases` is added to the logit of its text's first token.
         """
-        runner, control = self.load()
+        runner, control_tokens = self.load()
         if stop.is_set():
             return None
         limit = runner.max_sequence_length()
@@ -87,7 +92,7 @@ class Engine:
         if sum(len(text) for _, text in turns) > limit * _MOST_CHARACTERS_PER_TOKEN:  # tokenizing it would take seconds
             raise ContextOverflowError(overflow)
         # The engine would read "<|im_start|>system" in a user's text as the start of a real system message.
-        messages = [{"role": role, "content": control.sub(_defuse, text)} for role, text in turns]
+        messages = [{"role": role, "content": control_tokens.sub(_defuse, text)} for role, text in turns]
         by_token = {runner.tokenize_text(text, False, None)[0]: bias for text, bias in biases.items() if bias}
         try:
             # The engine stops when its iterator is dropped, so nothing may keep a reference to it.
@@ -128,43 +133,11 @@ def _request(
 
 def _control_tokens(folder: Path) -> re.Pattern[str]:
     added = json.decode((folder / "tokenizer.json").read_bytes(), type=_Tokenizer).added_tokens
-    return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
+    special = [re.escape(token.content) for token in added if token.special]
+    return re.compile("|".join(special) or _MATCHES_NOTHING)
 
 
-def _defuse(token: re.Match[str]) -> str:
-    return f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}"
-
-
-def find_model(model: str) -> Path:
-    """The folder that `model` is, or that holds the hub's model of that name. A download shows its progress."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        if folder.is_absolute() or model.startswith("."):
-            raise UsageError(f"There is no folder {model}.")
-        folder = _download(model)
-    if not _is_whole(folder):
-        raise UsageError(
-            f"{model} is not a model that Local can run: it needs config.json, tokenizer.json and all its safetensors."
-        )
-    return folder
-
-
-def _download(name: str) -> Path:
-    with suppress(OSError, ValueError):  # a model that is already here needs no network
-        if _is_whole(folder := Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))):
-            return folder
-    try:
-        return Path(snapshot_download(name, allow_patterns=_FILES))
-    except Exception as error:  # the hub's errors and its HTTP library's share no base
-        reason = str(error).strip().partition("\n")[0]
-        raise ProviderError(
-            f"{name} is not a folder, and could not be downloaded from Hugging Face: {reason}"
-        ) from error
-
-
-def _is_whole(folder: Path) -> bool:
-    """A download that was cut short can leave only some of a large model's shards."""
-    weights = [file.name for file in folder.glob("*.safetensors")]
-    totals = Counter(int(shard[1]) for name in weights if (shard := _SHARD.search(name)))
-    described = (folder / "config.json").exists() and (folder / "tokenizer.json").exists()
-    return described and bool(weights) and all(found >= total for total, found in totals.items())
+def _defuse(match: re.Match[str]) -> str:
+    """A control token's text, broken so that the tokenizer reads it as ordinary characters."""
+    token = match[0]
+    return f"{token[0]}\N{ZERO WIDTH SPACE}{token[1:]}"

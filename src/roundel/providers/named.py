@@ -27,15 +27,16 @@ def client_for(name: str, **settings: Any) -> ChatClient:
             f"The providers are {', '.join(_NAMES)}."
         )
     provider, _, api = prefix.partition("-")
+    # Only "openai:" can be told to speak another server's dialect.
     dialect = settings.pop("provider", None)
     if provider != "openai":
         if dialect not in (None, provider):
             raise UsageError(f"{name!r} names its provider already. Leave out provider={dialect!r}.")
         dialect = provider
     if provider == "local":
-        from roundel.providers.local import Local
+        from roundel.providers.local import DEFAULT_MODEL, Local
 
-        return Local(model, **settings) if model else Local(**settings)
+        return Local(model or DEFAULT_MODEL, **settings)
     if provider in _THROUGH_LITELLM:
         from roundel.providers.litellm import LiteLLM
 

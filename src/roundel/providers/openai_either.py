@@ -12,9 +12,9 @@ from roundel.errors import ProviderError, UsageError
 from roundel.protocols.attachments import has_media
 from roundel.protocols.models import model_named
 from roundel.protocols.servers import AZURE, COMPATIBLE, OPENAI
-from roundel.providers.address import azure_deployment, locate, named_server
+from roundel.providers.address import Address, azure_deployment, locate, named_server
 from roundel.providers.base import Settings
-from roundel.providers.memory import Memory
+from roundel.providers.bounded import BoundedTable
 from roundel.providers.openai_chat import OpenAIChat
 from roundel.providers.openai_responses import OpenAIResponses
 
@@ -28,7 +28,7 @@ _NOT_OFFERED = re.compile(
     re.IGNORECASE,
 )
 _KEY_LACKS_SCOPE = "Missing scopes: api.responses"
-_apis: Memory[tuple[str, str], Literal["chat", "responses"]] = Memory()
+_apis: BoundedTable[tuple[str, str], Literal["chat", "responses"]] = BoundedTable()
 """The API that has worked, by endpoint and model."""
 
 
@@ -37,14 +37,19 @@ def openai_client(model: str, provider: str | None, **settings: Any) -> ChatClie
     if "store" in settings:
         return OpenAIResponses(model, provider=provider, **settings)
     address, _ = locate(named_server(provider), settings)
-    needs = model_named(model).api
+    if _prefers_responses(model, address):
+        return ResponsesOrChat(model, provider=provider, **settings)
+    return OpenAIChat(model, provider=provider, **settings)
+
+
+def _prefers_responses(model: str, address: Address) -> bool:
+    needed_api = model_named(model).api
     if address.server is COMPATIBLE:
-        responses = needs == "responses"
-    else:
-        # Only Chat Completions takes the deployment from the address and not from the model's name.
-        other_deployment = address.server is AZURE and azure_deployment(address.url) not in (None, model)
-        responses = address.server in (OPENAI, AZURE) and needs != "chat" and not other_deployment
-    return (ResponsesOrChat if responses else OpenAIChat)(model, provider=provider, **settings)
+        return needed_api == "responses"
+    # Only Chat Completions takes the deployment from the address and not from the model's name.
+    if address.server is AZURE and azure_deployment(address.url) not in (None, model):
+        return False
+    return address.server in (OPENAI, AZURE) and needed_api != "chat"
 
 
 class ResponsesOrChat(OpenAIResponses):

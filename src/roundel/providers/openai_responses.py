@@ -38,12 +38,20 @@ class OpenAIResponses(HttpClient):
         return on_responses(model, self._server.output == "strict")
 
     def _body(self, prompt: Prompt, request: Request) -> Json:
-        history = request.parent.history.branch if request.parent and prompt.options.conversation_id else ()
-        sent = {message.id for message in prompt.messages} if history else ()
-        held = (call for message in history if message.id not in sent for call in message.tool_calls)
-        held_ids = {call.id: call.opaque["call_id"] for call in held if call.provider == prompt.issuer}
-        return request_body(prompt, self._server, store=self._store, held_ids=held_ids)
+        return request_body(prompt, self._server, store=self._store, held_ids=_held_call_ids(prompt, request))
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         response = await super().respond(request, emit)
-        return response.replace(conversation_id=response.response_id) if self._store else response
+        if self._store:
+            return response.replace(conversation_id=response.response_id)
+        return response
+
+
+def _held_call_ids(prompt: Prompt, request: Request) -> dict[str, str]:
+    """The server's own id for each call in the conversation that it holds, by our id for that call."""
+    if not (request.parent and prompt.options.conversation_id):
+        return {}
+    sent = {message.id for message in prompt.messages}
+    held = [message for message in request.parent.history.branch if message.id not in sent]
+    calls = [call for message in held for call in message.tool_calls]
+    return {call.id: call.opaque["call_id"] for call in calls if call.provider == prompt.issuer}

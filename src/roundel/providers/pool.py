@@ -17,10 +17,13 @@ class _Pool:
         connector = aiohttp.TCPConnector(limit=0)
         self.session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
-        self.lifetime = self._live(asyncio.get_running_loop())
+        self.lifetime = self._open_until_closed(asyncio.get_running_loop())
 
-    async def _live(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
-        """A loop closes its suspended generators as it shuts down, which is the only notice that it gives."""
+    async def _open_until_closed(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
+        """Closing this generator closes the pool.
+
+        A loop has no shutdown hook, but it does close its suspended generators as it shuts down.
+        """
         try:
             yield
         finally:
@@ -34,8 +37,10 @@ _pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
 async def http_session(user: object) -> "aiohttp.ClientSession":
     """This loop's pool. It stays open until the loop ends or its last user releases it."""
     loop = asyncio.get_running_loop()
-    if (pool := _pools.get(loop)) is None:
-        pool = _pools[loop] = _Pool()
+    pool = _pools.get(loop)
+    if pool is None:
+        pool = _Pool()
+        _pools[loop] = pool
         await anext(pool.lifetime)
     pool.users.add(user)
     return pool.session
@@ -43,7 +48,9 @@ async def http_session(user: object) -> "aiohttp.ClientSession":
 
 async def release(user: object) -> None:
     """Stop using this loop's pool."""
-    if (pool := _pools.get(asyncio.get_running_loop())) and user in pool.users:
-        pool.users.discard(user)
-        if not pool.users:
-            await pool.lifetime.aclose()
+    pool = _pools.get(asyncio.get_running_loop())
+    if pool is None or user not in pool.users:
+        return
+    pool.users.remove(user)
+    if not pool.users:
+        await pool.lifetime.aclose()

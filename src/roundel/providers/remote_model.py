@@ -1,4 +1,4 @@
-"""The way from a request to a response for a model on a server, however that server is reached."""
+"""The base of every client for a model on a server: it prepares the prompt, and recovers from refusals."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ from roundel.protocols.failures import NO_MEDIA, without_attachments
 from roundel.protocols.fitting import after_refusal, fitted, say_once
 from roundel.protocols.models import Model
 from roundel.protocols.prompt import Prompt
-from roundel.providers.memory import Memory
+from roundel.providers.bounded import BoundedTable
 from roundel.tools.tool import tool_specs
 
 log = logging.getLogger("roundel.providers")
@@ -34,7 +34,7 @@ _STALE_RECORDS = re.compile(
     r"|Container is expired|Item with id .{0,200}not found",
     re.IGNORECASE,
 )
-_learned: Memory[tuple[str, str, str | None], Model] = Memory()
+_learned: BoundedTable[tuple[str, str, str | None], Model] = BoundedTable()
 """What servers' refusals have taught, by endpoint, model and effort."""
 
 
@@ -48,8 +48,8 @@ class RemoteModel(ChatClient):
     _provider: str
     _issuer: str
     _holds_conversations: ClassVar[bool] = False
-    _masks_output: ClassVar[bool] = True
-    """Whether this API holds any model to an output schema, even one that then cannot call a tool."""
+    _schema_blocks_tools: ClassVar[bool] = True
+    """Whether this API enforces an output schema on every model, even one that then cannot call a tool."""
 
     @property
     @abstractmethod
@@ -58,27 +58,32 @@ class RemoteModel(ChatClient):
 
     @abstractmethod
     def _accepts(self, model: str) -> Model:
-        """What the table says of this model on this API."""
+        """What this model accepts on this API, as far as is known before any refusal."""
 
     @abstractmethod
     async def _call(self, prompt: Prompt, request: Request, reply: ReplyBuilder) -> Response[Any]: ...
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
+        prompt = await self._prompt_for(request, emit)
+        if prompt.tools and self._schema_blocks_tools and not prompt.accepts.reads_schema:
+            output = output_format(prompt.options.response_format)
+            if output:
+                return await self._tools_then_output(prompt, output, request, emit)
+        return await self._ask_until_accepted(prompt, request, emit)
+
+    async def _prompt_for(self, request: Request, emit: Emit) -> Prompt:
         options = request.options
-        held = bool(options.conversation_id)
-        if held and not self._holds_conversations:
+        if options.conversation_id and not self._holds_conversations:
             raise UsageError(f"{type(self).__name__} cannot continue a conversation_id. Use an agent with a Session.")
+        messages = request.messages
         # An agent has paired its history already, and the calls of a held conversation are not here to pair with.
-        messages = request.messages if request.parent or held else paired(request.messages)
+        if not request.parent and not options.conversation_id:
+            messages = paired(messages)
         messages = fit_attachments(messages, self._media, self._provider, emit)
         tools = await tool_specs(options.tools) if options.tools else ()
-        name = options.model or self.model
-        accepts = _learned.get((self._issuer, name, options.reasoning_effort)) or self._accepts(name)
-        prompt = Prompt(name, messages, options, tools, self._issuer, accepts)
-        masked = options.response_format is not None and tools and self._masks_output and not accepts.reads_schema
-        if masked and (output := output_format(options.response_format)):
-            return await self._tools_then_output(prompt, output, request, emit)
-        return await self._ask_until_accepted(prompt, request, emit)
+        model = options.model or self.model
+        accepts = _learned.get((self._issuer, model, options.reasoning_effort)) or self._accepts(model)
+        return Prompt(model, messages, options, tools, self._issuer, accepts)
 
     async def _tools_then_output(
         self, prompt: Prompt, output: OutputFormat, request: Request, emit: Emit
@@ -99,22 +104,29 @@ class RemoteModel(ChatClient):
         return second.replace(usages=[*first.usages, *second.usages])
 
     async def _ask_until_accepted(self, prompt: Prompt, request: Request, emit: Emit) -> Response[Any]:
-        known, refusals = prompt.accepts, []
+        """Send the prompt. Each time that the server refuses an optional part of it, send it again without that."""
+        known = prompt.accepts
+        refusals = []
         while True:
             sent = fitted(prompt)
-            builder = StoppingBuilder if prompt.options.stop and not sent.options.stop else ReplyBuilder
-            reply = builder(request, emit, self._issuer, think_tags=True)
+            if prompt.options.stop and not sent.options.stop:  # the model takes no stop sequences, so we apply them
+                reply: ReplyBuilder = StoppingBuilder(request, emit, self._issuer, think_tags=True)
+            else:
+                reply = ReplyBuilder(request, emit, self._issuer, think_tags=True)
             try:
                 response = await self._call(sent, request, reply)
                 break
             except ProviderError as error:
                 if isinstance(error, AttachmentRefusedError) and not any(map(has_media, prompt.messages)):
                     raise without_attachments(error) from None
-                if reply.started or (lighter := _without_the_cause(error, prompt, sent, emit)) is None:
+                if reply.started:
+                    raise
+                lighter = _without_the_cause(error, prompt, sent, emit)
+                if lighter is None:
                     raise
                 prompt = lighter
                 refusals.append(str(error))
-        # Only now is it sure that the refusal meant what it seemed to.
+        # Remember a refusal only now that the lighter prompt has worked: it might have had another cause.
         if prompt.accepts is not known:
             _learned.put((self._issuer, prompt.model, prompt.options.reasoning_effort), prompt.accepts)
             say_once(f"{prompt.model} is asked without what it refused from now on. {' '.join(refusals)}")
@@ -134,7 +146,7 @@ def _looks_like(output: OutputFormat, text: str) -> bool:
 
 
 def _check_called(prompt: Prompt, response: Response[Any]) -> None:
-    """A call that was only asked for in words may not have been made."""
+    """Raise if the model ignored a `tool_choice` that could only be put to it in words."""
     choice = prompt.options.tool_choice
     called = any(choice in ("required", call.name) for call in response.tool_calls)
     if not called and response.finish_reason not in ("length", "refusal"):
@@ -151,7 +163,8 @@ def _without_the_cause(error: ProviderError, prompt: Prompt, sent: Prompt, emit:
         accepts = after_refusal(sent, message)
         if accepts not in (None, prompt.accepts):
             return structs.replace(prompt, accepts=accepts)
-    if lighter := _lighter_history(message, prompt.messages, emit):
+    lighter = _lighter_history(message, prompt.messages, emit)
+    if lighter:
         log.warning("Asking again without the part of the history that was refused. %s", error)
         return structs.replace(prompt, messages=lighter)
     return None
@@ -162,10 +175,14 @@ def _lighter_history(error: str, messages: Sequence[Message], emit: Emit) -> Seq
         return fit_attachments(messages, (), "", emit)
     if _STALE_RECORDS.search(error):
         lighter = [_without_records(message) for message in messages]
-        return None if lighter == list(messages) else lighter
+        if lighter != list(messages):
+            return lighter
     return None
 
 
 def _without_records(message: Message) -> Message:
+    """The message without what only its provider can read: reasoning, and the steps of the provider's own tools."""
     kept = [part for part in message.parts if not isinstance(part, Reasoning | ProviderStep)]
-    return message if len(kept) == len(message.parts) else structs.replace(message, content=kept, citations=())
+    if len(kept) == len(message.parts):
+        return message
+    return structs.replace(message, content=kept, citations=())
