@@ -1,4 +1,4 @@
-"""The way to Redis that the relay and the middleware share. Nothing in Roundel waits long for Redis."""
+"""The Redis connection that the relay and the middleware share. Nothing in Roundel waits long for Redis."""
 
 import asyncio
 import logging
@@ -19,8 +19,8 @@ T = TypeVar("T")
 log = logging.getLogger("roundel.redis")
 
 Refused = ResponseError
-_TIMEOUT = 2.0
-_REST = 1.0
+_TIMEOUT_SECONDS = 2.0
+_PAUSE_SECONDS = 1.0
 
 
 class RedisUnavailableError(RoundelError):
@@ -35,42 +35,46 @@ class RedisLink:
             parse_url(url)
         except (ValueError, AttributeError):
             raise UsageError("A Redis URL is redis://host:6379/0, rediss://host:6379/0 or unix:///path.") from None
-        self._url, self._connections = url, connections
+        self._url = url
+        self._connections = connections
         self._clients: dict[asyncio.AbstractEventLoop, Redis] = {}
-        self._rest_until = 0.0
+        self._paused_until = 0.0
 
     async def call(self, work: Callable[[Any], Awaitable[T]]) -> T:
         """Give `work` the client. It is not tried again: a command whose answer was lost may have run."""
-        if time.monotonic() < self._rest_until:
+        if time.monotonic() < self._paused_until:
             raise RedisUnavailableError("Redis failed a moment ago.")
         try:
-            async with asyncio.timeout(_TIMEOUT):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 value = await work(self._client())
         except (RedisError, OSError) as error:
             reason = str(error) or "it did not answer in time"
-            if not self._rest_until:
+            if not self._paused_until:
                 log.warning("Going on without Redis until it is back: %s", reason)
-            self._rest_until = time.monotonic() + _REST
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
             raise RedisUnavailableError(f"Cannot use Redis: {reason}") from error
-        self._rest_until = 0.0
+        self._paused_until = 0.0
         return value
 
     async def for_keys(self, prefix: str, work: Callable[[list[bytes], Any], Awaitable[object]]) -> None:
         """Give `work` all keys with this prefix, some at a time. This goes through the whole of Redis."""
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*"
 
-        async def step(cursor: int, redis: Any) -> int:
+        async def scan_from(cursor: int, redis: Any) -> int:
             cursor, keys = await redis.scan(cursor, pattern, 1000)
             if keys:
                 await work(keys, redis)
             return int(cursor)
 
         cursor = 0
-        while cursor := await self.call(partial(step, cursor)):
-            pass
+        while True:
+            cursor = await self.call(partial(scan_from, cursor))
+            if cursor == 0:
+                return
 
     async def aclose(self) -> None:
-        if client := self._clients.pop(asyncio.get_running_loop(), None):
+        client = self._clients.pop(asyncio.get_running_loop(), None)
+        if client is not None:
             await client.aclose()
 
     def _client(self) -> Redis:

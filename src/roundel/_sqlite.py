@@ -22,7 +22,7 @@ def connect_private(path: str) -> sqlite3.Connection:
 
 @contextmanager
 def briefly_patient(connection: sqlite3.Connection, seconds: float = 0.1) -> Iterator[None]:
-    """For work that can be tried again, and must not keep other work waiting for long."""
+    """Wait only briefly for locks in this block. It is for work that can be tried again later."""
     connection.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
     try:
         yield
@@ -31,7 +31,10 @@ def briefly_patient(connection: sqlite3.Connection, seconds: float = 0.1) -> Ite
 
 
 def use_wal(connection: sqlite3.Connection) -> None:
-    """Changing the journal mode ignores the busy time-out, and workers that start together all try it."""
+    """Switch to write-ahead logging, and try again while the file is busy.
+
+    SQLite ignores the busy time-out for this statement, and workers that start together all run it.
+    """
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:

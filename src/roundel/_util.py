@@ -52,7 +52,7 @@ async def on_thread(pool: ThreadPoolExecutor, function: Callable[..., T], /, *ar
 
 @contextmanager
 def clock_stopped(deadline: asyncio.Timeout | None) -> Iterator[None]:
-    """A block that does not count towards a time-out."""
+    """Pause a time-out, so that the time spent in this block does not count."""
     when = deadline.when() if deadline else None
     if deadline is None or when is None or deadline.expired():
         yield
@@ -68,7 +68,10 @@ def clock_stopped(deadline: asyncio.Timeout | None) -> Iterator[None]:
 
 
 def parsed(decode: Callable[[Data], T], data: Data) -> T:
-    """Decode JSON that may be large. It makes no garbage, yet its objects would set off collection after collection."""
+    """Decode JSON that may be large, with the garbage collector paused.
+
+    Decoding leaves no garbage, but making so many objects would start the collector again and again.
+    """
     if not gc.isenabled():
         return decode(data)
     gc.disable()
@@ -92,7 +95,8 @@ async def uninterrupted(work: "asyncio.Future[T]") -> T:
         except asyncio.CancelledError as error:
             cancelled = error
     if cancelled:
-        raise cancelled from (None if work.cancelled() else work.exception())
+        cause = None if work.cancelled() else work.exception()
+        raise cancelled from cause
     return work.result()
 
 

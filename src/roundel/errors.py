@@ -41,7 +41,8 @@ class Blocked(ToolError):
 
     def __init__(self, words: str) -> None:
         super().__init__(words)
-        self.words = self.public = words
+        self.words = words
+        self.public = words
 
 
 class OutputError(RoundelError):
@@ -199,7 +200,9 @@ class RunError(RoundelError):
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
-        self.status, self.code, self.public = status, code, message
+        self.status = status
+        self.code = code
+        self.public = message
 
 
 class RequestError(RoundelError):
@@ -207,7 +210,9 @@ class RequestError(RoundelError):
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
-        self.status, self.code, self.public = status, code, message
+        self.status = status
+        self.code = code
+        self.public = message
 
 
 @contextmanager
