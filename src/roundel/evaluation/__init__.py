@@ -2,10 +2,11 @@
 
 from roundel.evaluation.attempts import Attempt
 from roundel.evaluation.cases import Case
-from roundel.evaluation.checks import Check, Contains, Equals, Evaluator, Regex, Schema, Score, ToolCalls
+from roundel.evaluation.checks import Contains, Equals, Evaluator, Regex, Schema, Score, ToolCalls
 from roundel.evaluation.comparison import Comparison
 from roundel.evaluation.errors import CasesError, ThresholdError
 from roundel.evaluation.files import load_cases
+from roundel.evaluation.function_check import Check
 from roundel.evaluation.judges import Coherence, Correctness, Groundedness, Judged, Relevance, Rubric
 from roundel.evaluation.report import Report, assert_passes
 from roundel.evaluation.results import Rate, Result

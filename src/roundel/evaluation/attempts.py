@@ -22,7 +22,7 @@ from roundel.errors import UsageError
 from roundel.evaluation.cases import Case, as_text
 from roundel.evaluation.errors import EvaluationError
 from roundel.evaluation.hosted import HostedTarget
-from roundel.evaluation.work import Work
+from roundel.evaluation.recorder import ToolRecorder
 from roundel.sessions.session import Session
 
 Target: TypeAlias = Agent | ChatClient | Callable[[Any], Any]
@@ -67,11 +67,11 @@ async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: A
     """Call a user's function. A sync one runs on a thread, since it may block."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    work = partial(contextvars.copy_context().run, _without_stop, partial(function, *args, **kwargs))
+    work = partial(contextvars.copy_context().run, _without_stop_iteration, partial(function, *args, **kwargs))
     return await resolved(await asyncio.get_running_loop().run_in_executor(_threads, work))
 
 
-def _without_stop(work: Callable[[], Any]) -> Any:
+def _without_stop_iteration(work: Callable[[], Any]) -> Any:
     try:
         return work()
     except StopIteration as error:  # a future cannot carry it, and would never finish
@@ -79,7 +79,7 @@ def _without_stop(work: Callable[[], Any]) -> Any:
 
 
 def refuse_shared_session(client: object) -> None:
-    """Cases must not see each other."""
+    """Raise for a client that is bound to a session, since cases must not see each other."""
     while isinstance(client, DelegatingChatClient):
         client = client.inner
     if isinstance(client, AgentClient) and client.session is not None:
@@ -107,19 +107,21 @@ def _answered(case: Case, response: Response[Any], work: Sequence[Message] = ())
     return Attempt(case, response.text, value, response.messages, response.usage, work)
 
 
-def _messages(given: Any) -> list[Message]:
+def _input_messages(given: Any) -> list[Message]:
     items = given if isinstance(given, list | tuple) else [given]
     if not items or not all(map(_is_message, items)):
         return [Message("user", as_text(given))]
-    return [each if isinstance(each, Message) else _message(each) for each in items]
+    return [_as_message(item) for item in items]
 
 
 def _is_message(given: object) -> bool:
     return isinstance(given, Message) or (isinstance(given, Mapping) and "role" in given and "content" in given)
 
 
-def _message(given: Mapping[str, Any]) -> Message:
-    """What cannot be sent as it was written is refused: the model would be scored on another question."""
+def _as_message(given: Message | Mapping[str, Any]) -> Message:
+    """Raises for a message that cannot be sent as written, since the model would be scored on another question."""
+    if isinstance(given, Message):
+        return given
     content = given["content"]
     if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
         content = "\n".join(part["text"] for part in content)
@@ -129,11 +131,12 @@ def _message(given: Mapping[str, Any]) -> Message:
 
 
 async def _converse(target: Agent | ChatClient | Hosted, case: Case, approve: Approve) -> Attempt:
+    """Run the target, and resume it after each pause for approval until it has answered."""
     if approve is not None and isinstance(target, ChatClient) and target.info.provider == AGENT_PROVIDER:
         target = as_agent(target)  # a stateless agent can be resumed only from an outer agent's session
-    asked = _messages(case.input)
+    asked = _input_messages(case.input)
     session = Session()
-    work = Work()
+    recorder = ToolRecorder()
     messages: list[Message] = []
     usages: list[Usage] = []
     answers: list[Answer] = []
@@ -141,23 +144,24 @@ async def _converse(target: Agent | ChatClient | Hosted, case: Case, approve: Ap
     for _ in range(_MOST_PAUSES + 1):
         new = [] if answers else asked
         if isinstance(target, Hosted):
-            response = await target.agent.run(Request(new, session=session, resume=answers), work)
+            response = await target.agent.run(Request(new, session=session, resume=answers), recorder)
         elif isinstance(target, Agent):
-            response = await target.use(work).run(new, session=session, resume=answers)
+            response = await target.use(recorder).run(new, session=session, resume=answers)
         else:
-            client = target.use(work) if target.info.provider == AGENT_PROVIDER else target
+            client = target.use(recorder) if target.info.provider == AGENT_PROVIDER else target
             response = await client.complete([*asked, *messages], resume=answers)
         messages += response.messages
         usages += response.usages
         for message in response.messages:
-            work.add(message)
+            recorder.add(message)
         if not response.approvals:
-            return _answered(case, response.replace(messages=messages, usages=usages), work.messages)
+            return _answered(case, response.replace(messages=messages, usages=usages), recorder.messages)
         answers = [await _answer(approval, approve) for approval in response.approvals]
     raise EvaluationError(f"The target paused for approval {_MOST_PAUSES} times without finishing.")
 
 
 async def _answer(approval: Approval, approve: Approve) -> Answer:
+    """What `approve` says to this approval."""
     if approve is None:
         what = approval.call.name if approval.call else repr(approval.message)
         raise EvaluationError(
@@ -166,4 +170,6 @@ async def _answer(approval: Approval, approve: Approve) -> Answer:
     verdict = await resolved(approve(approval)) if callable(approve) else approve
     if isinstance(verdict, Answer):
         return verdict
-    return approval.approve() if verdict is True else approval.refuse()
+    if verdict is True:
+        return approval.approve()
+    return approval.refuse()

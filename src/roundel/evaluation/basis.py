@@ -26,7 +26,9 @@ class _Definition(Fingerprint):
     def _parts(self, value: Any) -> Iterable[object]:
         if isinstance(value, ChatClient):
             agent = value.get_service(ChatAgent)
-            return [agent.instructions, agent.client] if agent else [value.info.model]
+            if agent is None:
+                return [value.info.model]
+            return [agent.instructions, agent.client]
         if type(value) is Schema:
             return [value.name, value.settings]
         if isinstance(value, Evaluator):
@@ -43,8 +45,11 @@ class _Definition(Fingerprint):
         module = type(value).__module__
         if is_library(module) and module.partition(".")[0] not in sys.stdlib_module_names:
             # Its plain settings, such as a threshold, and not its connections or weights.
-            attributes = getattr(value, "__dict__", {}).items()
-            return [(name, each) for name, each in attributes if name[0] != "_" and isinstance(each, str | int | float)]
+            return [
+                (name, setting)
+                for name, setting in getattr(value, "__dict__", {}).items()
+                if not name.startswith("_") and isinstance(setting, str | int | float)
+            ]
         return super()._instance(value)
 
 
@@ -58,7 +63,7 @@ def field_digests(case: Case) -> dict[str, str]:
     """A digest of each field that the case has, and of each entry in its metadata."""
     values = {"input": without_ids(case.input)}
     values |= {name: getattr(case, name) for name in SCORED_FIELDS}
-    values |= {_entry(name): value for name, value in case.metadata.items()}
+    values |= {_metadata_field(name): value for name, value in case.metadata.items()}
     return {name: _digest(value) for name, value in values.items() if value is not None}
 
 
@@ -69,16 +74,16 @@ def _digest(value: object) -> str:
         return definition_of(value)
 
 
-def _entry(name: object) -> str:
+def _metadata_field(name: object) -> str:
     return f"metadata.{name!a}"
 
 
 def watched(case: Case, reads: set[str]) -> Case:
-    """The case for one check to score. Each entry of its metadata that the check reads is added to `reads`."""
+    """A copy of the case that adds to `reads` each entry of its metadata that is read."""
     if not case.metadata:
         return case
     if type(case.metadata) is not dict:  # a mapping of the user's own cannot be stood in for
-        reads.update(map(_entry, case.metadata))
+        reads.update(map(_metadata_field, case.metadata))
         return case
     metadata = _WatchedMetadata(case.metadata)
     metadata.reads = reads
@@ -86,20 +91,20 @@ def watched(case: Case, reads: set[str]) -> Case:
 
 
 class _WatchedMetadata(dict[str, Any]):
-    """Nothing else can tell a column that a check uses from a column of notes."""
+    """Records which keys are read. That is the only way to tell a column that a check uses from a column of notes."""
 
     reads: set[str]
 
     def __getitem__(self, name: str) -> Any:
-        self.reads.add(_entry(name))
+        self.reads.add(_metadata_field(name))
         return super().__getitem__(name)
 
     def __contains__(self, name: object) -> bool:
-        self.reads.add(_entry(name))
+        self.reads.add(_metadata_field(name))
         return super().__contains__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        self.reads.add(_entry(name))
+        self.reads.add(_metadata_field(name))
         return super().get(name, default)
 
     def __iter__(self) -> Iterator[str]:
@@ -115,4 +120,4 @@ class _WatchedMetadata(dict[str, Any]):
         return super().values()
 
     def _read_all(self) -> None:
-        self.reads.update(map(_entry, self.keys()))
+        self.reads.update(map(_metadata_field, self.keys()))

@@ -1,7 +1,7 @@
 """A case, and the names that its fields go by in files."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
@@ -30,7 +30,9 @@ class Case(Struct, frozen=True):
     metadata: Mapping[str, Any] = {}
 
     def __post_init__(self) -> None:
-        if self.tools is not None and not (isinstance(self.tools, list | tuple) and all(map(_is_call, self.tools))):
+        if self.tools is None:
+            return
+        if not isinstance(self.tools, list | tuple) or not all(map(_is_call, self.tools)):
             raise UsageError('tools is a list. Each item is a name, or {"name": ..., "arguments": {...}}.')
 
 
@@ -43,7 +45,7 @@ def _is_call(call: object) -> bool:
     )
 
 
-_NAMES = {
+_ALIASES = {
     "input": ("inputs", "question", "prompt", "query", "messages", "userinput"),
     "expected": ("expectedoutput", "expectedanswer", "reference", "referenceanswer", "groundtruth", "answer"),
     "id": ("caseid",),
@@ -52,41 +54,50 @@ _NAMES = {
     "rubric": (),
     "metadata": (),
 }
-_FIELDS = {name: field for field, others in _NAMES.items() for name in (field, *others)}
-_SHORT_NAME = 10
+_FIELDS = {name: field for field, others in _ALIASES.items() for name in (field, *others)}
+_LONGEST_SHORT_ALIAS = 10
 
 
 @lru_cache(maxsize=1024)
-def _bare(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
 def field_named(name: str) -> str | None:
     """The field that a key or a column stands for, whatever its letter case and spacing."""
-    return _FIELDS.get(_bare(name))
+    return _FIELDS.get(_normalised(name))
 
 
 @lru_cache(maxsize=256)
-def _assign(names: tuple[str, ...]) -> dict[str, str]:
-    """Which name fills each field. A field's own name wins over its other names."""
+def _keys_by_field(keys: tuple[str, ...]) -> dict[str, str]:
+    """Which of a row's keys fills each field. A field's own name wins over its aliases."""
     chosen = {}
-    for field in _NAMES:
-        found = [n for n in names if _bare(n) == field] or [n for n in names if field_named(n) == field]
+    for field in _ALIASES:
+        found = [key for key in keys if _normalised(key) == field]
+        if not found:
+            found = [key for key in keys if field_named(key) == field]
         if len(found) > 1:
             raise UsageError(f"Both {found[0]!r} and {found[1]!r} give the {field}. Rename one.")
         if found:
             chosen[field] = found[0]
-    # A misspelt field would pass for metadata, and its check would silently leave the case out.
-    # Of the other names only the long ones count, as ordinary columns come near the short: preference, answerer.
-    absent = [
-        name for name, field in _FIELDS.items() if field not in chosen and (name == field or len(name) > _SHORT_NAME)
-    ]
-    for name in names:
-        if field_named(name) or _bare(name).endswith(("id", "ids")):  # context_id is about the context
-            continue
-        if close := get_close_matches(_bare(name), absent, 1, 0.87):
-            raise UsageError(f"{name!r} looks like {close[0]!r}. Correct it, or give it a name that differs more.")
+    _refuse_misspelt_fields(keys, filled=chosen)
     return chosen
+
+
+def _refuse_misspelt_fields(keys: Iterable[str], filled: Container[str]) -> None:
+    """A misspelt field would pass for metadata, and its check would silently leave the case out."""
+    # Short aliases do not count, since ordinary columns come close to them: preference, answerer.
+    absent = [
+        name
+        for name, field in _FIELDS.items()
+        if field not in filled and (name == field or len(name) > _LONGEST_SHORT_ALIAS)
+    ]
+    for key in keys:
+        if field_named(key) or _normalised(key).endswith(("id", "ids")):  # context_id is about the context
+            continue
+        close = get_close_matches(_normalised(key), absent, n=1, cutoff=0.87)
+        if close:
+            raise UsageError(f"{key!r} looks like {close[0]!r}. Correct it, or give it a name that differs more.")
 
 
 def case_from(row: object) -> Case:
@@ -96,27 +107,33 @@ def case_from(row: object) -> Case:
     if not isinstance(row, Mapping):
         raise UsageError(f"A case is a mapping with an 'input', not {type(row).__name__}.")
     rest = {str(name): value for name, value in row.items()}
-    fields = {field: rest.pop(name) for field, name in _assign(tuple(rest)).items()}
-    fields = {field: value for field, value in fields.items() if not _blank(value)}
+    fields = {field: rest.pop(key) for field, key in _keys_by_field(tuple(rest)).items()}
+    fields = {field: value for field, value in fields.items() if not _is_blank(value)}
     if "input" not in fields:
         raise UsageError("The case has no input. Fill it in, or remove the case.")
     given = fields.pop("metadata", {})
-    metadata = {name: value for name, value in rest.items() if not _blank(value)}
-    metadata |= given if isinstance(given, Mapping) else {"metadata": given}
+    metadata = {name: value for name, value in rest.items() if not _is_blank(value)}
+    if isinstance(given, Mapping):
+        metadata |= given
+    else:
+        metadata["metadata"] = given
     if isinstance(fields.get("tools"), str):
-        fields["tools"] = _tools(fields["tools"].strip())
+        fields["tools"] = _parse_tools(fields["tools"].strip())
     for name in fields.keys() & {"id", "rubric"}:
         fields[name] = as_text(fields[name]).strip()
     return Case(**fields, metadata=metadata)
 
 
-def _blank(value: object) -> bool:
+def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _tools(text: str) -> Any:
-    if text[0] not in "[{":
-        return [] if text.lower() == "none" else re.findall(r"[^\s,;|]+", text)
+def _parse_tools(text: str) -> Any:
+    """The calls in a cell, which holds "none", a list of names, or JSON."""
+    if text.lower() == "none":
+        return []
+    if not text.startswith(("[", "{")):
+        return re.findall(r"[^\s,;|]+", text)
     try:
         calls = json.decode(text)
     except DecodeError as error:
@@ -127,9 +144,12 @@ def _tools(text: str) -> Any:
 def as_cases(given: Iterable[Case | Mapping[str, Any] | str]) -> list[Case]:
     """Cases from what a program passed."""
     cases = []
-    for number, each in enumerate(given, 1):
+    for number, row in enumerate(given, 1):
+        if isinstance(row, Case):
+            cases.append(row)
+            continue
         try:
-            cases.append(each if isinstance(each, Case) else case_from(each))
+            cases.append(case_from(row))
         except UsageError as error:
             raise UsageError(f"Case {number}: {error}") from None
     return cases

@@ -1,12 +1,9 @@
 """What an evaluator is, and those that need no model."""
 
-import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from numbers import Real
-from operator import attrgetter
 from typing import Any
 
 from msgspec import DecodeError, Struct, json
@@ -14,7 +11,7 @@ from msgspec import DecodeError, Struct, json
 from roundel.chat.output import describe_problems
 from roundel.content.messages import ToolCall
 from roundel.errors import UsageError, needs_extra
-from roundel.evaluation.attempts import Attempt, call_function
+from roundel.evaluation.attempts import Attempt
 from roundel.evaluation.cases import SCORED_FIELDS, Case, as_text
 from roundel.evaluation.errors import EvaluationError
 
@@ -66,16 +63,21 @@ class OneFieldEvaluator(Evaluator):
 
 
 class _Comparison(OneFieldEvaluator):
+    """Compares the answer with a value of its own, or else with the case's `expected`."""
+
     def __init__(self, expected: Any = None, *, ignore_case: bool = False, name: str | None = None) -> None:
         super().__init__(name)
-        self.expected, self.ignore_case = expected, ignore_case
+        self.expected = expected
+        self.ignore_case = ignore_case
         self.needs = "expected" if expected is None else None
 
     def _expected(self, attempt: Attempt) -> Any:
         return attempt.case.expected if self.expected is None else self.expected
 
     def _fold(self, text: str) -> str:
-        return text.strip().casefold() if self.ignore_case else text.strip()
+        if self.ignore_case:
+            text = text.casefold()
+        return text.strip()
 
 
 class Equals(_Comparison):
@@ -83,25 +85,32 @@ class Equals(_Comparison):
 
     async def score(self, attempt: Attempt) -> Score:
         expected = self._expected(attempt)
-        passed = self._fold(attempt.text) == self._fold(as_text(expected))
-        if not passed and not (isinstance(expected, str) and isinstance(attempt.value, str)):
-            try:
-                passed = _same(json.decode(as_text(expected)), json.decode(attempt.text))
-            except DecodeError:
-                passed = False
-        return _PASS if passed else Score(False, f"Expected {as_text(expected)!r}, and got {attempt.text[:200]!r}")
+        expected_text = as_text(expected)
+        if self._fold(attempt.text) == self._fold(expected_text):
+            return _PASS
+        both_are_text = isinstance(expected, str) and isinstance(attempt.value, str)
+        if not both_are_text:
+            with suppress(DecodeError):
+                if _same_json(json.decode(expected_text), json.decode(attempt.text)):
+                    return _PASS
+        return Score(False, f"Expected {expected_text!r}, and got {attempt.text[:200]!r}")
 
 
 class Contains(_Comparison):
     """The answer contains `expected`, by default the case's. Of a list, it contains every item."""
 
     async def score(self, attempt: Attempt) -> Score:
-        expected, text = self._expected(attempt), self._fold(attempt.text)
-        wanted = [as_text(each) for each in (expected if isinstance(expected, list | tuple) else [expected])]
+        expected = self._expected(attempt)
+        if not isinstance(expected, list | tuple):
+            expected = [expected]
+        wanted = [as_text(item) for item in expected]
         if not wanted or not all(map(str.strip, wanted)):
             raise EvaluationError("The expected text is empty, and every answer contains that.")
-        missing = [each for each in wanted if self._fold(each) not in text]
-        return Score(False, f"Lacks {', '.join(map(repr, missing))}.") if missing else _PASS
+        answer = self._fold(attempt.text)
+        missing = [text for text in wanted if self._fold(text) not in answer]
+        if missing:
+            return Score(False, f"Lacks {', '.join(map(repr, missing))}.")
+        return _PASS
 
 
 class Regex(_Comparison):
@@ -115,15 +124,22 @@ class Regex(_Comparison):
             self._compile(pattern)
 
     def _compile(self, pattern: Any) -> re.Pattern[str]:
-        source, flags = (pattern.pattern, pattern.flags) if isinstance(pattern, re.Pattern) else (as_text(pattern), 0)
+        flags = re.IGNORECASE if self.ignore_case else re.NOFLAG
+        if isinstance(pattern, re.Pattern):
+            source = pattern.pattern
+            flags |= pattern.flags
+        else:
+            source = as_text(pattern)
         try:
-            return re.compile(source, flags | (re.IGNORECASE if self.ignore_case else 0))
+            return re.compile(source, flags)
         except re.error as error:
             raise UsageError(f"{source!r} is not a regular expression: {error}.") from None
 
     async def score(self, attempt: Attempt) -> Score:
         pattern = self._compile(self._expected(attempt))
-        return _PASS if pattern.search(attempt.text) else Score(False, f"No match for {pattern.pattern}")
+        if pattern.search(attempt.text):
+            return _PASS
+        return Score(False, f"No match for {pattern.pattern}")
 
 
 class Schema(OneFieldEvaluator):
@@ -147,7 +163,9 @@ class Schema(OneFieldEvaluator):
 
     async def score(self, attempt: Attempt) -> Score:
         problem = self._problem(attempt.text)
-        return Score(False, problem) if problem else _PASS
+        if problem:
+            return Score(False, problem)
+        return _PASS
 
 
 def _type_checker(kind: Any) -> Callable[[str], str | None]:
@@ -185,7 +203,9 @@ def _schema_checker(schema: dict[str, Any]) -> Callable[[str], str | None]:
             error = next(validator.iter_errors(json.decode(text)), None)
         except DecodeError as malformed:
             return str(malformed)
-        return None if error is None else f"{error.json_path}: {error.message}"
+        if error is None:
+            return None
+        return f"{error.json_path}: {error.message}"
 
     return problem
 
@@ -201,31 +221,44 @@ class ToolCalls(OneFieldEvaluator):
         self, *calls: str | Mapping[str, Any], exact: bool = False, ordered: bool = False, name: str | None = None
     ) -> None:
         super().__init__(name)
-        self.calls, self.exact, self.ordered = Case("", tools=calls).tools, exact, ordered
+        self.calls = Case("", tools=calls).tools  # a case checks their form
+        self.exact = exact
+        self.ordered = ordered
         self.needs = None if calls else "tools"
 
     async def score(self, attempt: Attempt) -> Score:
-        wanted, made = self.calls or attempt.case.tools or (), attempt.tool_calls
-        if self.ordered:
-            rest = iter(made)
-            passed = all(any(_fits(each, call) for call in rest) for each in wanted)
-        else:
-            passed = _can_pair([[n for n, call in enumerate(made) if _fits(each, call)] for each in wanted])
-        if passed and (len(made) == len(wanted) or (wanted and not self.exact)):
+        wanted = self.calls or attempt.case.tools or ()
+        made = attempt.tool_calls
+        allows_others = bool(wanted) and not self.exact
+        if self._all_were_made(wanted, made) and (allows_others or len(made) == len(wanted)):
             return _PASS
-        got = ", ".join(f"{call.name} {call.arguments_json}" for call in made)
-        return Score(False, f"Expected {', '.join(map(as_text, wanted)) or 'no call'}, and got {got or 'none'}.")
+        expected = ", ".join(map(as_text, wanted)) or "no call"
+        got = ", ".join(f"{call.name} {call.arguments_json}" for call in made) or "none"
+        return Score(False, f"Expected {expected}, and got {got}.")
+
+    def _all_were_made(self, wanted: Sequence[str | Mapping[str, Any]], made: list[ToolCall]) -> bool:
+        if self.ordered:
+            remaining = iter(made)  # each search goes on from the last match
+            return all(any(_fits(expectation, call) for call in remaining) for expectation in wanted)
+        candidates = []
+        for expectation in wanted:
+            candidates.append([index for index, call in enumerate(made) if _fits(expectation, call)])
+        return _can_pair(candidates)
 
 
 def _fits(wanted: str | Mapping[str, Any], call: ToolCall) -> bool:
     if isinstance(wanted, str):
         return wanted == call.name
-    given = wanted.get("arguments", {})
-    # A tool takes 12 and "12" for one argument, and a cases file can have either.
-    return wanted["name"] == call.name and all(
-        name in call.arguments and (_same(each, call.arguments[name]) or as_text(each) == as_text(call.arguments[name]))
-        for name, each in given.items()
-    )
+    if wanted["name"] != call.name:
+        return False
+    for name, expected in wanted.get("arguments", {}).items():
+        if name not in call.arguments:
+            return False
+        actual = call.arguments[name]
+        # A tool takes 12 and "12" for one argument, and a cases file can have either.
+        if not _same_json(expected, actual) and as_text(expected) != as_text(actual):
+            return False
+    return True
 
 
 def _can_pair(candidates: list[list[int]]) -> bool:
@@ -244,63 +277,10 @@ def _can_pair(candidates: list[list[int]]) -> bool:
     return all(place(wanted, set()) for wanted in range(len(candidates)))
 
 
-def _same(expected: Any, actual: Any) -> bool:
+def _same_json(expected: Any, actual: Any) -> bool:
     """Equality of JSON values, in which true is not 1."""
     if isinstance(expected, dict) and isinstance(actual, dict):
-        return expected.keys() == actual.keys() and all(_same(each, actual[key]) for key, each in expected.items())
+        return expected.keys() == actual.keys() and all(_same_json(expected[key], actual[key]) for key in expected)
     if isinstance(expected, list | tuple) and isinstance(actual, list):
-        return len(expected) == len(actual) and all(map(_same, expected, actual))
+        return len(expected) == len(actual) and all(map(_same_json, expected, actual))
     return isinstance(expected, bool) == isinstance(actual, bool) and bool(expected == actual)
-
-
-_OFFERED: dict[str, Callable[[Attempt], Any]] = {
-    "output": attrgetter("value"),
-    "text": attrgetter("text"),
-    "input": attrgetter("case.input"),
-    "expected": attrgetter("case.expected"),
-    "case": attrgetter("case"),
-    "attempt": lambda attempt: attempt,
-}
-
-
-class Check(Evaluator):
-    """A function as an evaluator. Its parameters ask by name for output, text, input, expected, case or attempt.
-
-    It returns a bool, a `Score`, or a number from 0 to 1, which passes from `at_least`. A failed `assert` fails.
-    """
-
-    def __init__(self, function: Callable[..., Any], *, at_least: float = 0.5, name: str | None = None) -> None:
-        super().__init__(name or getattr(function, "__name__", type(function).__name__).strip("<>"))
-        self.function, self.at_least = function, at_least
-        self._first, self._names = False, []
-        for position, each in enumerate(inspect.signature(function).parameters.values()):
-            if each.name in _OFFERED and each.kind is not each.POSITIONAL_ONLY:
-                self._names.append(each.name)
-                if each.name == "expected" and each.default is each.empty:
-                    self.needs = "expected"
-            elif position == 0:
-                self._first = True
-            elif each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
-                raise UsageError(f"The check {self.name} asks for {each.name!r}. It can have: {', '.join(_OFFERED)}.")
-
-    @property
-    def reads(self) -> Collection[str]:
-        if "case" in self._names or "attempt" in self._names:
-            return SCORED_FIELDS
-        return [name for name in self._names if name in SCORED_FIELDS]
-
-    async def score(self, attempt: Attempt) -> Score:
-        named = {name: _OFFERED[name](attempt) for name in self._names}
-        try:
-            verdict = await call_function(self.function, *[attempt.value][: self._first], **named)
-        except AssertionError as error:
-            return Score(False, str(error))
-        if isinstance(verdict, Score):
-            return verdict
-        if isinstance(verdict, bool):
-            return Score(verdict)
-        if isinstance(verdict, Real) and 0 <= float(verdict) <= 1:
-            value = float(verdict)
-            grade = f"Scored {value:g} of 1, and {self.at_least:g} passes."
-            return Score(value >= self.at_least, value=value, grade=grade)
-        raise EvaluationError(f"It returned {verdict!r:.80}. Return a bool, a number from 0 to 1, or a Score.")

@@ -84,14 +84,17 @@ def compare(now: Scoresheet, earlier: Scoresheet) -> Comparison:
     checks = _shared_checks(now, earlier)
     cases = _same_cases(now, earlier, checks)
 
-    changes: dict[str, float] = {}
+    changes: dict[str, float] = {}  # in each case's share of passes
     unchecked: list[str] = []
     for attempts, before in cases.pairs():
         applying = _applying(checks, attempts, before)
         if applying:
-            changes[attempts[0].id] = _share(attempts, applying.keys()) - _share(before, applying.values())
+            share_now = _share_passed(attempts, applying.keys())
+            share_before = _share_passed(before, applying.values())
+            changes[attempts[0].id] = share_now - share_before
         else:
             unchecked.append(attempts[0].id)
+    # What still matches by its input or its id alone is the same case, asked or scored differently.
     changed = cases.match(lambda case: case.input) + cases.match(lambda case: case.id)
 
     change, low, high = _interval(list(changes.values()))
@@ -143,7 +146,11 @@ def moves(now: Scoresheet, earlier: Scoresheet, comparison: Comparison) -> dict[
             CheckChange(name, [each.outcome(old) for each in before], [each.outcome(name) for each in attempts])
             for name, old in applying.items()
         ]
-        changed = [each for each in changes if _share(attempts, [each.name]) != _share(before, [applying[each.name]])]
+        changed = [
+            change
+            for change in changes
+            if _share_passed(attempts, [change.name]) != _share_passed(before, [applying[change.name]])
+        ]
         is_worse = id in worse
         telling = next(each for each in before if _passes(each, applying.values()) == is_worse)
         # Among repeats, each check can keep its rate while fewer attempts pass them all.
@@ -217,7 +224,8 @@ def _by_case(results: Sequence[Result]) -> dict[str, list[Result]]:
 def _is_same_case(attempts: Attempts, before: Attempts, checks: Mapping[str, str]) -> bool:
     """Whether two cases with one input agree in every field that a shared check read in either run."""
     read = _fields_read(attempts, checks.keys()) | _fields_read(before, checks.values())
-    new, old = attempts[0], before[0]
+    new = attempts[0]
+    old = before[0]
     if new.fields and old.fields:
         return all(new.fields.get(name) == old.fields.get(name) for name in ("input", *read))
     # A report from version 0.1 holds only the input and the expected text, so no other field can be vouched for.
@@ -229,7 +237,7 @@ def _fields_read(attempts: Attempts, checks: Collection[str]) -> set[str]:
     return {field for result in attempts for name in checks for field in result.reads.get(name, ())}
 
 
-def _share(attempts: Attempts, checks: Collection[str]) -> float:
+def _share_passed(attempts: Attempts, checks: Collection[str]) -> float:
     """The share of attempts that passed all of these checks."""
     return sum(_passes(result, checks) for result in attempts) / len(attempts)
 

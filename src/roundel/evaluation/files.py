@@ -16,7 +16,7 @@ from roundel.evaluation.yaml_rows import yaml_rows
 
 _HEADER_WITHIN = 50
 _GAP = re.compile(r"(?:[\s,]+|(?:#|//).*)*+")
-_OPENING = re.compile(r'(\{\s*"cases"\s*:\s*)?\[', re.IGNORECASE)
+_OPENING = re.compile(r'(?P<wrapper>\{\s*"cases"\s*:\s*)?\[', re.IGNORECASE)
 # What a chat model puts around a file that it writes.
 _FENCED = re.compile(r"(\s*)```\w*[ ]*(\n.*\n)```\s*", re.DOTALL)
 
@@ -24,12 +24,12 @@ _FENCED = re.compile(r"(\s*)```\w*[ ]*(\n.*\n)```\s*", re.DOTALL)
 def load_cases(path: str | os.PathLike[str], *, encoding: str = "utf-8-sig") -> list[Case]:
     """The cases in a file, whose extension gives its format. Raises `CasesError` with the line of a bad row."""
     path = Path(path)
-    if (read := _READERS.get(path.suffix.lower())) is None:
+    read_rows = _READERS.get(path.suffix.lower())
+    if read_rows is None:
         raise CasesError(f"{path}: the name of a cases file ends in one of {', '.join(_READERS)}.")
     try:
-        text = _text(path, encoding)
-        fenced = _FENCED.fullmatch(text)
-        cases = list(_cases(read(fenced[1] + fenced[2] if fenced else text)))
+        text = _without_fence(_read_text(path, encoding))
+        cases = list(_cases(read_rows(text)))
     except RowError as error:
         raise CasesError(f"{path}, {error}") from None
     if not cases:
@@ -37,7 +37,15 @@ def load_cases(path: str | os.PathLike[str], *, encoding: str = "utf-8-sig") -> 
     return cases
 
 
-def _text(path: Path, encoding: str) -> str:
+def _without_fence(text: str) -> str:
+    """The text inside a Markdown code fence, on the same line numbers."""
+    fenced = _FENCED.fullmatch(text)
+    if fenced is None:
+        return text
+    return fenced[1] + fenced[2]
+
+
+def _read_text(path: Path, encoding: str) -> str:
     try:
         return path.read_text(encoding)
     except UnicodeDecodeError as error:
@@ -68,15 +76,17 @@ def _json_rows(text: str) -> Iterator[tuple[int, Any]]:
     Comment lines are skipped.
     """
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-    if opening := _OPENING.match(text, start):
-        closer = "}" if opening[1] else ""
-        inner = text[:end].removesuffix(closer).rstrip()
-        if text.endswith(closer, 0, end) and inner.endswith("]"):
-            start, end = opening.end(), len(inner) - 1
-    line, counted = 1, 0
-    while (gap := _GAP.match(text, start)) and (start := gap.end()) < end:
-        line, counted = line + text.count("\n", counted, start), start
+    start, end = _span_of_rows(text)
+    line = 1
+    counted_to = 0
+    while True:
+        gap = _GAP.match(text, start)
+        if gap:
+            start = gap.end()
+        if start >= end:
+            return
+        line += text.count("\n", counted_to, start)
+        counted_to = start
         try:
             row, start = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -87,6 +97,23 @@ def _json_rows(text: str) -> Iterator[tuple[int, Any]]:
         except ValueError as error:
             raise RowError(line, error) from None
         yield line, row
+
+
+def _span_of_rows(text: str) -> tuple[int, int]:
+    """Where the rows start and end: inside the array, if the whole text is one."""
+    start = len(text) - len(text.lstrip())
+    body = text.rstrip()
+    end = len(body)
+    opening = _OPENING.match(text, start)
+    if opening is None:
+        return start, end
+    if opening["wrapper"]:
+        if not body.endswith("}"):
+            return start, end
+        body = body.removesuffix("}").rstrip()
+    if not body.endswith("]"):
+        return start, end
+    return opening.end(), len(body) - 1
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -107,24 +134,29 @@ def _csv_rows(text: str) -> Iterator[tuple[int, Any]]:
     records = _records(lines, top, separator)
     _, header = next(records)
     names = [name.lower() for name in header]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    twice = [name for name in names if name and names.count(name) > 1]
+    if twice:
         raise RowError(top + 1, f"Two columns are named {twice[0]!r}. Rename one.")
     rows = [(line, cells) for line, cells in records if any(cells) and cells != header]
     # Some programs end every row with a separator. One row that is longer than the rest has an unquoted one.
-    width = max(len(names), min((len(cells) for _, cells in rows), default=0))
+    shortest_row = min((len(cells) for _, cells in rows), default=0)
+    width = max(len(names), shortest_row)
+    named_columns = len([name for name in names if name])
+    keys = [name or f"column {number}" for number, name in enumerate(names, 1)]
     for line, cells in rows:
         if any(cells[len(names) :]) or len(cells) > width:
             cause = f"The row has {len(cells)} cells, and the header has {len(names)}."
             raise RowError(line, f"{cause} Put double quotes around text that contains {separator!r}.")
-        if len(cells) == 1 < sum(map(bool, names)):
+        if len(cells) == 1 and named_columns > 1:
             cause = f"The row has one cell, and the header has {len(names)}."
             raise RowError(line, f"{cause} If it is a case, separate its cells with {separator!r}; if not, remove it.")
-        yield line, {name or f"column {n}": cell for n, (name, cell) in enumerate(zip(names, cells, strict=False), 1)}
+        yield line, dict(zip(keys, cells, strict=False))
 
 
 def _records(lines: list[str], top: int, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Each record's first line and its cells."""
-    reader, line = csv.reader(lines[top:], delimiter=separator, skipinitialspace=True, strict=True), top + 1
+    reader = csv.reader(lines[top:], delimiter=separator, skipinitialspace=True, strict=True)
+    line = top + 1
     try:
         for cells in reader:
             yield line, [cell.strip() for cell in cells]
@@ -135,14 +167,15 @@ def _records(lines: list[str], top: int, separator: str) -> Iterator[tuple[int, 
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
-    """The first line, and its separator, that names the input and another field, or else the input alone.
+    """The header's index and separator. It is the first line to name the input and another field, or else the input.
 
     What is above is a title. A later line never wins, since a cell can hold a table of its own.
     """
     best = None
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
         for separator in ",;\t|":
-            fields = set(map(field_named, next(csv.reader([line], delimiter=separator), []))) - {None}
+            cells = next(csv.reader([line], delimiter=separator), [])
+            fields = {field_named(cell) for cell in cells} - {None}
             if "input" in fields and len(fields) > 1:
                 return index, separator
             if "input" in fields:

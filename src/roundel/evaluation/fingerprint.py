@@ -1,6 +1,7 @@
 """A digest of a target or an evaluator, so that a result is never reused after either has changed.
 
-It follows code, and the values that the code holds or names. In doubt it differs: that costs only a rerun.
+It follows code, and the values that the code holds or names. When in doubt it gives a new digest, which costs only a
+rerun.
 """
 
 import asyncio
@@ -34,9 +35,9 @@ _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[
 
 
 class Fingerprint:
-    """`state` covers code and values, and `files` the files that the code names and reads.
+    """Two digests of an object: `state` of its code and values, and `files` of the files that its code names and reads.
 
-    `unseen` says what can change without either changing, if anything is known to.
+    `unseen` is set if the object can change while both digests stay the same, and says why.
     """
 
     def __init__(self, root: object) -> None:
@@ -47,21 +48,27 @@ class Fingerprint:
             self._follow(root)
         except Exception as error:  # a lazy proxy runs its own code as soon as it is looked at
             self.unseen = f"looking into it raised {type(error).__name__}"
-        self.state, self.files = self._state.hexdigest(), self._files.hexdigest()
+        self.state = self._state.hexdigest()
+        self.files = self._files.hexdigest()
 
     def _follow(self, root: object) -> None:
-        state, stack, left = self._state, [root], _MOST_VALUES
+        state = self._state
+        stack = [root]
+        left = _MOST_VALUES
         seen: dict[int, tuple[int, object]] = {}  # holds each object, so that its id is not given to another
         while stack:
             value = stack.pop()
-            left -= 1 + (len(value) // _BYTES_PER_VALUE if type(value) is str or type(value) is bytes else 0)
+            left -= 1
+            if type(value) is str or type(value) is bytes:
+                left -= len(value) // _BYTES_PER_VALUE
             if left < 0:
                 self.unseen = "it holds too much data to compare"
                 return
             if type(value) in _SCALARS:
                 state.update(f"{value!a},".encode())
             elif id(value) in seen:
-                state.update(b"@%d," % seen[id(value)][0])
+                number, _ = seen[id(value)]
+                state.update(b"@%d," % number)
             else:
                 if type(value) is not tuple:  # whether equal tuples are one object is up to the compiler
                     seen[id(value)] = (len(seen), value)
@@ -70,6 +77,7 @@ class Fingerprint:
                 stack += parts
 
     def _parts(self, value: Any) -> Iterable[object]:
+        """The values that this one is made of."""
         kind = type(value)
         if kind in (list, tuple):
             return list(value)
@@ -86,14 +94,19 @@ class Fingerprint:
         if isinstance(value, staticmethod | classmethod | property | cached_property):
             return [getattr(value, name, None) for name in ("__func__", "fget", "func")]
         if isinstance(value, types.ModuleType):
-            return [value.__name__, _source(value.__name__)] if is_library(value.__name__) else _members(value)
+            if is_library(value.__name__):
+                return [value.__name__, _library_digest(value.__name__)]
+            return _members(value)
         if isinstance(value, type):
             if is_library(value.__module__):
-                return [value.__qualname__, _source(value.__module__)]
+                return [value.__qualname__, _library_digest(value.__module__)]
             return [value.__qualname__, value.__bases__, *_members(value)]
-        return [] if isinstance(value, _MACHINERY) else [kind, *self._instance(value)]
+        if isinstance(value, _MACHINERY):
+            return []
+        return [kind, *self._instance(value)]
 
     def _instance(self, value: Any) -> list[object]:
+        """An object's state: what shapes its answers if it is Roundel's, and otherwise what pickle would keep."""
         module = type(value).__module__
         if module.startswith("roundel.remote."):
             self.unseen = "a remote agent can change while nothing changes here"
@@ -115,26 +128,27 @@ class Fingerprint:
         return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
 
     def _function(self, function: types.FunctionType) -> list[object]:
+        """A function's code, and the values, files and environment variables that it refers to."""
         held = held_by(function)
         parts = [function.__code__, function.__defaults__, function.__kwdefaults__, *held]
         module = function.__globals__.get("__name__", "")
         if is_library(module):
-            return [*parts, _source(module)]
+            return [*parts, _library_digest(module)]
         codes = list(_codes(function.__code__))
-        steps = [step for code in codes for step in dis.get_instructions(code)]
-        names = dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        instructions = [op for code in codes for op in dis.get_instructions(code)]
+        names = dict.fromkeys(op.argval for op in instructions if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
         named = [function.__globals__.get(name) for name in names]
-        for step in steps:
-            if step.opname == "IMPORT_NAME" and not is_library(step.argval.partition(".")[0]):
+        for op in instructions:
+            if op.opname == "IMPORT_NAME" and not is_library(op.argval.partition(".")[0]):
                 self.unseen = f"{function.__qualname__} imports your own code only when it runs"
         constants = [constant for code in codes for constant in code.co_consts]
-        words = [each for each in (*constants, *named, *held) if isinstance(each, str | Path)]
+        strings = [each for each in (*constants, *named, *held) if isinstance(each, str | Path)]
         used = {name for code in codes for name in code.co_names}
         if used & _READS:
-            for word in filter(os.path.isfile, words):
-                self._files.update(_digest(word).encode())
+            for path in filter(os.path.isfile, strings):
+                self._files.update(_file_digest(path).encode())
         if used & {"environ", "getenv"}:
-            parts += [os.environ.get(str(word)) for word in words]
+            parts += [os.environ.get(str(variable)) for variable in strings]
         return [*parts, *named]
 
 
@@ -168,30 +182,37 @@ def _members(owner: object) -> list[object]:
 def _file(module: str) -> str | None:
     if module in sys.modules:
         return getattr(sys.modules[module], "__file__", None)
-    spec = find_spec(module) if module.isidentifier() else None
+    if not module.isidentifier():
+        return None
+    spec = find_spec(module)
     return spec.origin if spec else None
 
 
 def is_library(module: str) -> bool:
     """Whether a module is Python's, Roundel's or installed, and not the user's own."""
-    if (file := _file(module)) in (None, "built-in", "frozen"):
+    file = _file(module)
+    if file in (None, "built-in", "frozen"):
         return module.partition(".")[0] in sys.stdlib_module_names
     return str(file).startswith(_LIBRARIES) or "site-packages" in str(file) or "dist-packages" in str(file)
 
 
-def _source(module: str) -> str:
-    """Stands for all of a library's code, since your own package may be installed like any other."""
+def _library_digest(module: str) -> str:
+    """A digest of all of a library's code, since your own package may be installed like any other."""
     top = module.partition(".")[0]
-    return sys.version if top in sys.stdlib_module_names else _package_digest(_file(top) or _file(module) or "")
+    if top in sys.stdlib_module_names:
+        return sys.version
+    return _package_digest(_file(top) or _file(module) or "")
 
 
 @cache  # a running process keeps the code that it loaded
 def _package_digest(file: str) -> str:
-    paths = sorted(Path(file).parent.rglob("*.py")) if file.endswith("__init__.py") else [Path(file)]
-    return hashlib.sha256("".join(map(_digest, paths)).encode()).hexdigest()
+    paths = [Path(file)]
+    if file.endswith("__init__.py"):
+        paths = sorted(Path(file).parent.rglob("*.py"))
+    return hashlib.sha256("".join(map(_file_digest, paths)).encode()).hexdigest()
 
 
-def _digest(path: str | Path) -> str:
+def _file_digest(path: str | Path) -> str:
     try:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

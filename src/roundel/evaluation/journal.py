@@ -15,7 +15,7 @@ _HEADER = b'{"roundel_evaluation_journal":1}\n'
 
 
 class _Line(Struct, omit_defaults=True):
-    """A result of one set-up, or what that set-up `became` by being run."""
+    """A result of one set-up, or else the fingerprint that this set-up `became` when running it changed its state."""
 
     setup: str
     result: Result | None = None
@@ -23,7 +23,10 @@ class _Line(Struct, omit_defaults=True):
 
 
 class Journal:
-    """The results of one set-up. Those of others stay in the file, so going back to one costs nothing."""
+    """The results of one set-up, which is a target with its evaluators.
+
+    Other set-ups' results stay in the file, so going back to one costs nothing.
+    """
 
     def __init__(self, file: BinaryIO, setup: str) -> None:
         self._file = file
@@ -40,7 +43,8 @@ class Journal:
                 f"{self._file.name} is not an evaluation's journal, so it was left alone. Name a new file."
             )
         self._write(_HEADER[len(start) :])
-        decoder, text = json.Decoder(_Line), b"\n"
+        decoder = json.Decoder(_Line)
+        text = b"\n"
         for text in self._file:
             try:
                 yield decoder.decode(text)
@@ -72,15 +76,15 @@ def open_journal(path: str | os.PathLike[str], setup: object, version: str | Non
     except OSError as error:
         raise JournalError(f"The journal {path} cannot be opened: {error.strerror}.") from None
     with file:
-        journal = Journal(file, _name(before))
+        journal = Journal(file, _setup_id(before))
         try:
             yield journal
         finally:
             # Counters and pools change by being used. That is still the same target to a rerun in this process.
             after = Fingerprint((setup, version))
             if after.state != before.state and (after.files, after.unseen) == (before.files, before.unseen):
-                journal.add(became=_name(after))
+                journal.add(became=_setup_id(after))
 
 
-def _name(fingerprint: Fingerprint) -> str:
+def _setup_id(fingerprint: Fingerprint) -> str:
     return fingerprint.state[:32] + fingerprint.files[:32]

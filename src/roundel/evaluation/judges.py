@@ -49,14 +49,12 @@ class Judged(Evaluator):
         if at_least not in (2, 3, 4, 5):
             raise UsageError(f"at_least is the lowest grade that passes, from 2 to 5, not {at_least!r}.")
         refuse_shared_session(judge)
-        self.judge, self.at_least = judge, at_least
+        self.judge = judge
+        self.at_least = at_least
 
     def material(self, attempt: Attempt) -> dict[str, Any]:
         """What the judge is shown. It holds no ids or times, so that a cache can answer a repeat."""
-        asked = attempt.case.input
-        if isinstance(asked, list | tuple):
-            asked = [{"role": each.role, "content": each.text} if isinstance(each, Message) else each for each in asked]
-        return {"question": asked.text if isinstance(asked, Message) else as_text(asked), "answer": attempt.text}
+        return {"question": _question(attempt.case.input), "answer": attempt.text}
 
     def _criterion(self, attempt: Attempt) -> str:
         return self.criterion
@@ -71,6 +69,14 @@ class Judged(Evaluator):
         grade = reply.value.grade
         in_words = f"Graded {grade} of 5, and {self.at_least} passes."
         return Score(grade >= self.at_least, reply.value.reason, (grade - 1) / 4, in_words, criterion)
+
+
+def _question(asked: Any) -> str:
+    if isinstance(asked, Message):
+        return asked.text
+    if isinstance(asked, list | tuple):
+        asked = [{"role": item.role, "content": item.text} if isinstance(item, Message) else item for item in asked]
+    return as_text(asked)
 
 
 class Relevance(Judged, OneFieldEvaluator):
@@ -98,9 +104,10 @@ class Groundedness(Judged):
         return ["context"]
 
     def material(self, attempt: Attempt) -> dict[str, Any]:
-        given = [] if attempt.case.context is None else [as_text(attempt.case.context)]
-        results = [result.content for result in attempt.tool_results]
-        return super().material(attempt) | {"evidence": given + results}
+        evidence = [result.content for result in attempt.tool_results]
+        if attempt.case.context is not None:
+            evidence.insert(0, as_text(attempt.case.context))
+        return super().material(attempt) | {"evidence": evidence}
 
 
 class Correctness(Judged, OneFieldEvaluator):
@@ -120,7 +127,8 @@ class Rubric(Judged, OneFieldEvaluator):
         self, judge: ChatClient, rubric: str | None = None, *, at_least: int = 4, name: str | None = None
     ) -> None:
         super().__init__(judge, at_least=at_least, name=name)
-        self.criterion, self.needs = rubric or "", None if rubric else "rubric"
+        self.criterion = rubric or ""
+        self.needs = None if rubric else "rubric"
 
     def _criterion(self, attempt: Attempt) -> str:
         return self.criterion or attempt.case.rubric or ""

@@ -12,7 +12,7 @@ from roundel.evaluation.errors import ThresholdError
 from roundel.evaluation.page import page
 from roundel.evaluation.results import Rate, Result, percent, rate_of, visible
 
-_SHOWN = 10
+_PROBLEMS_SHOWN = 10
 
 
 class Report(Struct, frozen=True):
@@ -52,7 +52,8 @@ class Report(Struct, frozen=True):
 
     def verdict(self, threshold: float = 1) -> str:
         """`passes`, in words."""
-        overall, passes = self.overall, self.passes(threshold)
+        overall = self.overall
+        passes = self.passes(threshold)
         if overall.passed + overall.failed == 0:
             return "Nothing could be scored, which reaches no threshold."
         word = "reaches" if passes else "is under"
@@ -64,26 +65,45 @@ class Report(Struct, frozen=True):
 
     def table(self, baseline: "Report | None" = None) -> str:
         """The rates and the first problems, as text that is safe to print."""
+        lines = self._rate_lines()
+        problems = self._problem_lines()
+        if problems:
+            lines += ["", *problems]
+        reused = sum(result.reused for result in self.results)
+        if reused:
+            lines += ["", f"{reused:,} of {len(self.results):,} results were reused from the journal."]
+        if baseline:
+            lines += ["", str(self.compare(baseline))]
+        return "\n".join(lines)
+
+    def _rate_lines(self) -> list[str]:
         rows = [["CHECK", "PASSED", "FAILED", "ERRORS", "RATE", "95% INTERVAL"]]
         for name, rate in [*self.rates.items(), ("overall", self.overall)]:
-            figures = [percent(rate.rate), f"{percent(rate.low)} to {percent(rate.high)}"] if rate.cases else ["-", "-"]
-            rows.append([_line(name), str(rate.passed), str(rate.failed), str(rate.errors), *figures])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
-        if bad := [result for result in self.results if result.status != "passed"]:
-            lines.append("")
-            lines += [f"{r.status} {_one_line(self.label(r))}: {_line(' '.join(r.problems))}" for r in bad[:_SHOWN]]
-            lines += [f"... and {len(bad) - _SHOWN:,} more."] if len(bad) > _SHOWN else []
-        if reused := sum(result.reused for result in self.results):
-            lines += ["", f"{reused:,} of {len(self.results):,} results were reused from the journal."]
-        return "\n".join(lines + (["", str(self.compare(baseline))] if baseline else []))
+            figures = ["-", "-"]
+            if rate.cases:
+                figures = [percent(rate.rate), f"{percent(rate.low)} to {percent(rate.high)}"]
+            rows.append([_short_line(name), str(rate.passed), str(rate.failed), str(rate.errors), *figures])
+        name_width, *widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return ["  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+
+    def _problem_lines(self) -> list[str]:
+        not_passed = [result for result in self.results if result.status != "passed"]
+        lines = []
+        for result in not_passed[:_PROBLEMS_SHOWN]:
+            problems = _short_line(" ".join(result.problems))
+            lines.append(f"{result.status} {_one_line(self.label(result))}: {problems}")
+        if len(not_passed) > _PROBLEMS_SHOWN:
+            lines.append(f"... and {len(not_passed) - _PROBLEMS_SHOWN:,} more.")
+        return lines
 
     def __str__(self) -> str:
         return self.table()
 
     def label(self, result: Result) -> str:
         """A result's case, and its repeat if there are several."""
-        return f"{result.id} #{result.repeat}" if self.results[-1].repeat > 1 else result.id
+        if self.results[-1].repeat > 1:
+            return f"{result.id} #{result.repeat}"
+        return result.id
 
     def to_json(self) -> str:
         """Everything, with the rates. `Report.load` reads it back."""
@@ -101,16 +121,17 @@ class Report(Struct, frozen=True):
 
     def to_junit(self) -> str:
         """JUnit XML, with a test for each attempt."""
-        overall, name = self.overall, visible(self.name)
+        overall = self.overall
+        name = visible(self.name)
         counts = {"tests": str(len(self.results)), "failures": str(overall.failed), "errors": str(overall.errors)}
         root = ElementTree.Element("testsuites", counts)
         suite = ElementTree.SubElement(root, "testsuite", counts, name=name, time=f"{self.seconds:.3f}")
         for result in self.results:
-            label, seconds = visible(self.label(result)), f"{result.seconds:.3f}"
-            test = ElementTree.SubElement(suite, "testcase", classname=name, name=label, time=seconds)
+            label = visible(self.label(result))
+            test = ElementTree.SubElement(suite, "testcase", classname=name, name=label, time=f"{result.seconds:.3f}")
             if result.status != "passed":
                 tag = "failure" if result.status == "failed" else "error"
-                problem = ElementTree.SubElement(test, tag, message=_line(" ".join(result.problems)))
+                problem = ElementTree.SubElement(test, tag, message=_short_line(" ".join(result.problems)))
                 lines = [*result.problems, f"Input: {result.input}", f"Output: {result.output or ''}"]
                 problem.text = visible("\n".join(lines))
         ElementTree.indent(root)
@@ -123,8 +144,13 @@ class Report(Struct, frozen=True):
     def save(self, path: str | os.PathLike[str], *, baseline: "Report | None" = None) -> None:
         """Write a .json, .xml or .html file. An earlier file is replaced only by a whole new one."""
         path = report_path(path)
-        suffix = path.suffix.lower()
-        text = self.to_json() if suffix == ".json" else self.to_junit() if suffix == ".xml" else self.to_html(baseline)
+        match path.suffix.lower():
+            case ".json":
+                text = self.to_json()
+            case ".xml":
+                text = self.to_junit()
+            case _:
+                text = self.to_html(baseline)
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -160,6 +186,8 @@ def _one_line(text: str) -> str:
     return " ".join(visible(text).split())
 
 
-def _line(text: str) -> str:
+def _short_line(text: str) -> str:
     line = _one_line(text)
-    return line if len(line) <= 200 else f"{line[:197]}..."
+    if len(line) > 200:
+        return f"{line[:197]}..."
+    return line

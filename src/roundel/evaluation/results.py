@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias
 
@@ -44,7 +45,9 @@ class Result(Struct, frozen=True, omit_defaults=True):
     def status(self) -> Status:
         if self.errors or not self.scores:
             return "error"
-        return "passed" if all(score.passed for score in self.scores.values()) else "failed"
+        if all(score.passed for score in self.scores.values()):
+            return "passed"
+        return "failed"
 
     def has(self, check: str) -> bool:
         """Whether a check applies to the case, even if there was no answer for it to score."""
@@ -104,18 +107,29 @@ def rate_of(outcomes: Sequence[tuple[str, str]]) -> Rate:
     A case's share of passes varies no more than one pass or failure would, so this holds however alike repeats are.
     """
     if not outcomes:
-        return Rate(0, 0, 0, 0, 0, 0, 1)
-    statuses, n = [status for _, status in outcomes], len({key for key, _ in outcomes})
-    passed, failed = statuses.count("passed"), statuses.count("failed")
-    p, k = passed / len(statuses), Z_95**2 / n
-    middle, reach = (p + k / 2) / (1 + k), math.sqrt(k * p * (1 - p) + k * k / 4) / (1 + k)
-    low, high = max(0, min(p, middle - reach)), min(1, max(p, middle + reach))
-    return Rate(passed, failed, len(statuses) - passed - failed, n, p, low, high)
+        return Rate(passed=0, failed=0, errors=0, cases=0, rate=0, low=0, high=1)
+    cases = len({key for key, _ in outcomes})
+    counts = Counter(status for _, status in outcomes)
+    rate = counts["passed"] / len(outcomes)
+    low, high = _wilson_interval(rate, cases)
+    return Rate(counts["passed"], counts["failed"], counts["error"], cases, rate, low, high)
+
+
+def _wilson_interval(rate: float, sample_size: int) -> tuple[float, float]:
+    weight = Z_95**2 / sample_size
+    middle = (rate + weight / 2) / (1 + weight)
+    reach = math.sqrt(weight * rate * (1 - rate) + weight * weight / 4) / (1 + weight)
+    # Rounding must not put the rate outside its own interval.
+    low = min(rate, middle - reach)
+    high = max(rate, middle + reach)
+    return max(0, low), min(1, high)
 
 
 def percent(share: float) -> str:
-    """Never 100% or 0% by rounding."""
-    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
+    """A share as a percentage, which is never rounded to 100% or 0%."""
+    if 0 < share < 1:
+        share = min(max(share, 0.001), 0.999)
+    return f"{share:.1%}"
 
 
 def visible(text: str, *, is_isolated: bool = False) -> str:

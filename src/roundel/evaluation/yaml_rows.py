@@ -12,7 +12,7 @@ from roundel.evaluation.errors import RowError
 _DEEPEST = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LITERAL = re.compile(r"true|false|0|-?[1-9][0-9]{0,14}|-?(0|[1-9][0-9]{0,6})\.[0-9]{0,6}[1-9]")
-_CUT = re.compile(r"\s+#[^\s#]")
+_COMMENT_WITHOUT_SPACE = re.compile(r"\s+#[^\s#]")
 
 
 def yaml_rows(text: str) -> Iterator[tuple[int, Any]]:
@@ -23,9 +23,11 @@ def yaml_rows(text: str) -> Iterator[tuple[int, Any]]:
         cause = f"This is not valid YAML: {error.problem}. Indent with plain spaces, and quote text with ': ' in it."
         # What was never closed is noticed only later, so the line where it began is the one to look at.
         unclosed = re.search("quoted|flow|simple key", error.context or "")
-        raise RowError((error.context_mark if unclosed else error.problem_mark).line + 1, cause) from None
+        mark = error.context_mark if unclosed else error.problem_mark
+        raise RowError(mark.line + 1, cause) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
+        position = max(text.find(chr(error.character)), 0)
+        line = text.count("\n", 0, position) + 1
         raise RowError(line, f"This is not valid YAML: {error.reason}.") from None
 
 
@@ -35,8 +37,8 @@ class _Items(list[Any]):
     lines: list[int]
 
 
-class _Bare(str):
-    """An unquoted scalar that JSON would write in just this way."""
+class _Literal(str):
+    """An unquoted number, `true` or `false`, written just as JSON would write it."""
 
 
 class _Reader:
@@ -44,7 +46,7 @@ class _Reader:
         self._events = yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
         self._lines = text.splitlines()
         self._anchors: dict[str, Any] = {}
-        self._budget = 1_000_000 + 10 * len(text)
+        self._values_left = 1_000_000 + 10 * len(text)
 
     def rows(self) -> Iterator[tuple[int, Any]]:
         for event in self._events:
@@ -53,10 +55,13 @@ class _Reader:
             document = self._node(event, 0)
             if isinstance(document, dict):
                 document = next((value for key, value in document.items() if key.lower() == "cases"), document)
-            items = (
-                zip(document.lines, document, strict=True) if type(document) is _Items else [(_line(event), document)]
-            )
-            yield from ((line, self._plain(item, 0, line)) for line, item in items if item is not None)
+            if type(document) is _Items:
+                items = list(zip(document.lines, document, strict=True))
+            else:
+                items = [(_line(event), document)]
+            for line, item in items:
+                if item is not None:
+                    yield line, self._plain(item, 0, line)
 
     def _node(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
@@ -82,20 +87,25 @@ class _Reader:
         return value
 
     def _children(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+        """The event that starts each child of the sequence or mapping that has just begun."""
+        for event in self._events:
+            if isinstance(event, yaml.CollectionEndEvent):
+                return
             yield event
 
     def _scalar(self, event: Any) -> Any:
         if event.style or event.tag:
             return event.value
         end = event.end_mark
-        if end.line < len(self._lines) and _CUT.match(self._lines[end.line], end.column):
+        if end.line < len(self._lines) and _COMMENT_WITHOUT_SPACE.match(self._lines[end.line], end.column):
             raise RowError(
                 end.line + 1, "YAML drops the text from ' #' on. Quote the text, or write '# ' for a comment."
             )
         if event.value in _NULLS:
             return None
-        return _Bare(event.value) if _LITERAL.fullmatch(event.value) else event.value
+        if _LITERAL.fullmatch(event.value):
+            return _Literal(event.value)
+        return event.value
 
     def _mapping(self, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
@@ -109,7 +119,8 @@ class _Reader:
             if event.value != "<<":
                 own[event.value] = value
                 continue
-            for each in value if isinstance(value, list) else [value]:
+            mappings = value if isinstance(value, list) else [value]
+            for each in mappings:
                 if not isinstance(each, dict):
                     raise RowError(_line(event), "<< merges only mappings.")
                 merged = each | merged
@@ -117,15 +128,16 @@ class _Reader:
 
     def _plain(self, value: Any, depth: int, line: int) -> Any:
         """A copy with aliases expanded. A case's own fields are text; inside data, `12` and `true` are values."""
-        self._budget -= 1
-        if self._budget < 0 or depth > _DEEPEST:
+        self._values_left -= 1
+        if self._values_left < 0 or depth > _DEEPEST:
             raise RowError(line, "The aliases expand to far more than the file holds.")
         if isinstance(value, dict):
             return {key: self._plain(each, depth + 1, line) for key, each in value.items()}
         if isinstance(value, list):
             return [self._plain(each, depth + 1, line) for each in value]
-        if type(value) is _Bare:
-            return json.loads(value) if depth > 1 else str(value)
+        if type(value) is _Literal:
+            is_inside_data = depth > 1
+            return json.loads(value) if is_inside_data else str(value)
         return value
 
 

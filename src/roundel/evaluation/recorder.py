@@ -10,23 +10,25 @@ from roundel.content.messages import Message, ToolCall
 from roundel.tools.context import ToolContext
 
 
-class Work(Middleware):
-    """Goes around an agent. Updates show what models asked for, and a hook shows the calls that code made."""
+class ToolRecorder(Middleware):
+    """Middleware for an agent. It finds models' calls in the updates, and the calls that code made with a tool hook."""
 
     cache_key = ()
 
     def __init__(self) -> None:
         self._messages: dict[str, Message] = {}
-        self._by_hook: dict[str, ToolCall] = {}
+        self._seen_by_hook: dict[str, ToolCall] = {}  # by the id of the message that was made up for each
 
     @property
     def messages(self) -> list[Message]:
         """Those with calls or results, in the order in which they were made."""
-        asked = {
-            call.id for id, message in self._messages.items() if id not in self._by_hook for call in message.tool_calls
-        }
-        repeats = {id for id, call in self._by_hook.items() if call.id in asked}
-        return [message for id, message in self._messages.items() if id not in repeats]
+        asked_by_models: set[str] = set()
+        for message in self._messages.values():
+            if message.id not in self._seen_by_hook:
+                asked_by_models.update(call.id for call in message.tool_calls)
+        # The hook sees a model's calls too.
+        repeats = {message_id for message_id, call in self._seen_by_hook.items() if call.id in asked_by_models}
+        return [message for message in self._messages.values() if message.id not in repeats]
 
     def add(self, message: Message) -> None:
         if message.tool_calls or message.tool_results:
@@ -44,7 +46,7 @@ class Work(Middleware):
         return await call_next(request.replace(hooks=(*request.hooks, self._note_call)), listen)
 
     def _note_call(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
-        id = f"call of {ctx.result_id}"
-        self._by_hook[id] = ctx.call
-        self.add(Message("assistant", [ctx.call], id))
+        message_id = f"call of {ctx.result_id}"
+        self._seen_by_hook[message_id] = ctx.call
+        self.add(Message("assistant", [ctx.call], message_id))
         return call_next()
