@@ -11,8 +11,8 @@ from roundel.content.money import to_picodollars
 from roundel.middleware.lasting import Lasting
 from roundel.sessions.rows import BudgetRow, BudgetUnit, Filter
 
-_NOTE_SECONDS = 3600
-_MOST_NOTES = 10_000
+_REPORT_EVERY_SECONDS = 3600
+_MOST_REMEMBERED = 10_000
 
 
 class BudgetStore(ABC):
@@ -26,23 +26,28 @@ class BudgetStore(ABC):
         """
 
 
+class _Count(NamedTuple):
+    tokens: int
+    expires: float
+
+
 class MemoryBudgets(BudgetStore):
     """This process's own counts."""
 
     def __init__(self) -> None:
-        self._lasting = Lasting(OrderedDict[str, tuple[int, float]]())
+        self._counts = Lasting(OrderedDict[str, _Count]())  # oldest first
 
     async def add(self, key: str, tokens: int, seconds: float) -> int:
-        counts = self._lasting.get()
+        counts = self._counts.get()
         now = time.monotonic()
-        while counts and next(iter(counts.values()))[1] <= now:
+        while counts and next(iter(counts.values())).expires <= now:
             counts.popitem(last=False)
-        count, ends = counts.get(key, (0, now))
-        if ends <= now:
-            count, ends = 0, now + seconds
-            counts.pop(key, None)
-        counts[key] = (count := max(0, count + tokens), ends)
-        return count
+        count = counts.get(key)
+        if count is None or count.expires <= now:
+            counts.pop(key, None)  # so that the new count goes at the end
+            count = _Count(0, now + seconds)
+        counts[key] = _Count(max(0, count.tokens + tokens), count.expires)
+        return counts[key].tokens
 
 
 class Account(ABC):
@@ -52,7 +57,7 @@ class Account(ABC):
 
     @abstractmethod
     async def spent(self) -> int:
-        """With what other calls hold."""
+        """What has been spent, including what calls in flight have set aside."""
 
     @abstractmethod
     async def hold(self, amount: int) -> int:
@@ -83,33 +88,38 @@ class StoreAccount(Account):
         await self._store.add(self._key, used - self.held, self._seconds)
 
 
-class _Pot(NamedTuple):
+class _Spender(NamedTuple):
+    """Whose spending is counted, and in what. None stands for every tenant, or every user."""
+
     unit: BudgetUnit
     tenant: str | None
     user: str | None
 
 
 @dataclass
-class _Worker:
+class _WorkerState:
     """What one worker's calls in flight hold, and when it last told the store of each budget."""
 
-    held: dict[_Pot, int] = field(default_factory=dict)
-    noted: dict[tuple[object, ...], tuple[BudgetRow, float]] = field(default_factory=dict)
+    held: dict[_Spender, int] = field(default_factory=dict)
+    reported: dict[tuple[object, ...], tuple[BudgetRow, float]] = field(default_factory=dict)
 
 
 class TableAccount(Account):
-    """Counts all the calls in the usage table that `where` selects, whichever agent or worker made them."""
+    """Counts all the calls in the usage table that `where` selects, whichever agent or worker made them.
 
-    def __init__(self, run: HostedRun, unit: BudgetUnit, where: Filter, shown: BudgetRow | None) -> None:
+    `reported_budget` is written to the store, for usage reports to show.
+    """
+
+    def __init__(self, run: HostedRun, unit: BudgetUnit, where: Filter, reported_budget: BudgetRow | None) -> None:
         assert run.bill and run.host_memory
         self._bill = run.bill
-        self._worker: _Worker = run.host_memory.kept.setdefault(_Worker, _Worker())
-        self._pot = _Pot(unit, where.tenant, where.user)
+        self._worker: _WorkerState = run.host_memory.kept.setdefault(_WorkerState, _WorkerState())
+        self._spender = _Spender(unit, where.tenant, where.user)
         self._where = where
-        self._shown = shown
+        self._reported_budget = reported_budget
         # Another budget around the same call, such as a month's around a day's, holds for both.
         enclosing = [each for each in current_context().held if type(each) is TableAccount]
-        self._held_outside: int = sum(each.held for each in enclosing if each._pot == self._pot)
+        self._held_outside: int = sum(each.held for each in enclosing if each._spender == self._spender)
 
     async def spent(self) -> int:
         return await self.hold(0)
@@ -117,33 +127,36 @@ class TableAccount(Account):
     async def hold(self, amount: int) -> int:
         # Holds are read before the table. The other way round, a call that ended in between would be in neither.
         holds = self._worker.held
-        by_others = holds.get(self._pot, 0) - self._held_outside
+        by_others = holds.get(self._spender, 0) - self._held_outside
         if amount and not self._held_outside:
-            holds[self._pot] = by_others + amount
+            holds[self._spender] = by_others + amount
             self.held = amount
         await self._bill.write()
         spent = await self._bill.store.spent(self._where)
-        if self._shown:
-            await self._note(self._shown)
-        return max(by_others, 0) + (spent.tokens if self._pot.unit == "tokens" else to_picodollars(spent.cost))
+        if self._reported_budget:
+            await self._report_budget(self._reported_budget)
+        in_table = spent.tokens if self._spender.unit == "tokens" else to_picodollars(spent.cost)
+        return in_table + max(by_others, 0)
 
     async def settle(self, used: int) -> None:
         try:
             await self._bill.write()
         finally:
             holds = self._worker.held
-            if still_held := holds.pop(self._pot, 0) - self.held:
-                holds[self._pot] = still_held
+            still_held = holds.pop(self._spender, 0) - self.held
+            if still_held:
+                holds[self._spender] = still_held
             self.held = 0
 
-    async def _note(self, budget: BudgetRow) -> None:
-        """A factory may give each tenant its own limit, so the host knows of a budget only once it has met it."""
-        noted, now = self._worker.noted, time.monotonic()
+    async def _report_budget(self, budget: BudgetRow) -> None:
+        """Tell the store of a budget. A factory may give each tenant its own, so only a run can know it."""
+        reported = self._worker.reported
+        now = time.monotonic()
         name = (budget.tenant, budget.agent, budget.unit, budget.period)
-        last, due = noted.get(name, (None, now))
+        last, due = reported.get(name, (None, now))
         if last == budget and now < due:
             return
         await self._bill.store.put_budget(budget)
-        if len(noted) >= _MOST_NOTES:
-            noted.clear()
-        noted[name] = (budget, now + _NOTE_SECONDS)
+        if len(reported) >= _MOST_REMEMBERED:
+            reported.clear()
+        reported[name] = (budget, now + _REPORT_EVERY_SECONDS)

@@ -43,7 +43,9 @@ class ModelMiddleware(Middleware):
     reaches_tools = True
 
     def bind(self, target: Responder) -> Handler:
-        return self.bind_model(target) if is_model(target) else self.around_run
+        if is_model(target):
+            return self.bind_model(target)
+        return self.around_run
 
     def bind_model(self, client: ChatClient) -> Handler:
         """The handler for one model's calls."""
@@ -54,17 +56,17 @@ class ModelMiddleware(Middleware):
         return other is self
 
     async def around_run(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
-        reach = Reach(self)
+        layer = ModelLayer(self)
         if not self.reaches_tools:
-            request = request.replace(hooks=(*request.hooks, reach.leave_for_tool))
+            request = request.replace(hooks=(*request.hooks, layer.tool_call_without_it))
         chain = current_context().model_middleware
-        outer = [each for each in chain if not (type(each) is Reach and self.duplicates(each.owner))]
-        with within(model_middleware=(*outer, reach)):
+        outer = [each for each in chain if not (type(each) is ModelLayer and self.duplicates(each.owner))]
+        with within(model_middleware=(*outer, layer)):
             return await call_next(request, emit)
 
 
-class Reach(Middleware):
-    """An agent's `ModelMiddleware`, as the model calls of one run meet it."""
+class ModelLayer(Middleware):
+    """Stands for an agent's `ModelMiddleware` in the run's context, from where it wraps each model call of the run."""
 
     def __init__(self, owner: ModelMiddleware) -> None:
         self.owner = owner
@@ -74,7 +76,11 @@ class Reach(Middleware):
         if self.owner.duplicates(target.get_service(type(self.owner))):
             return self
         handler = self.owner.bind_model(target)
-        return lambda request, emit, call_next: self(request, emit, lambda r, e: handler(r, e, call_next))
+
+        def handle(request: Request, emit: Emit, call_next: Respond) -> Awaitable[Response[Any]]:
+            return self(request, emit, lambda request, emit: handler(request, emit, call_next))
+
+        return handle
 
     def get_service(self, service_type: Class[T]) -> T | None:
         return self.owner.get_service(service_type)
@@ -86,20 +92,26 @@ class Reach(Middleware):
         with within(model_middleware=further_in):
             return await call_next(request, emit)
 
-    async def leave_for_tool(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
+    async def tool_call_without_it(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
+        """A tool hook that keeps this layer off the model calls that the tool makes."""
         others = tuple(each for each in current_context().model_middleware if each is not self)
         with within(model_middleware=others):
             return await call_next()
 
 
 class Effects:
-    """Notes what a call has done that cannot be taken back. Pass on its `request` and `emit`."""
+    """Notes whether a call has shown output or run a tool, after which it cannot simply be tried again.
+
+    Make the call with this object's `request` and `emit`.
+    """
 
     __slots__ = ("_emit", "emitted", "request", "tool_ran")
 
     def __init__(self, request: Request, emit: Emit) -> None:
-        self.request, self._emit = request.replace(hooks=(*request.hooks, self._note_tool)), emit
-        self.emitted = self.tool_ran = False
+        self.request = request.replace(hooks=(*request.hooks, self._note_tool))
+        self.emitted = False
+        self.tool_ran = False
+        self._emit = emit
 
     def emit(self, update: Update) -> None:
         if type(update) is not Notice:

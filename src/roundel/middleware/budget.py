@@ -44,8 +44,8 @@ class _Budget(ModelMiddleware):
 
     cache_key = ()
     _unit: ClassVar[BudgetUnit]
-    _demands: ClassVar[tuple[object, ...]] = ()
-    """What model calls inside it find held."""
+    _markers: ClassVar[tuple[object, ...]] = ()
+    """Added to the context's `held` around each model call, to tell inner layers what this budget requires."""
 
     def __init__(self, period: Period | float, per: Per, reserve: int, store: BudgetStore | None, name: str) -> None:
         self._uses_table = isinstance(period, str) and store is None
@@ -59,22 +59,27 @@ class _Budget(ModelMiddleware):
         self._period = period
         self._per = per
         self._reserve = reserve
-        self._allowance = Allowance(f"{name}/{period if isinstance(period, str) else format(period, 'g')}", per)
+        period_name = period if isinstance(period, str) else f"{period:g}"
+        self._allowance = Allowance(f"{name}/{period_name}", per)
         self._store = store or MemoryBudgets()
 
     @property
     @abstractmethod
-    def _limit(self) -> int: ...
+    def _limit(self) -> int:
+        """The amount that may be spent in a period."""
 
     @abstractmethod
-    def _amount(self, usage: Usage) -> int: ...
+    def _amount(self, usage: Usage) -> int:
+        """The amount that a finished call used."""
 
     @abstractmethod
     async def _estimate(self, asked: Asked, usage: Usage) -> int:
         """The amount of a call that has yet to be made."""
 
     def _in_units(self, amount: int) -> Decimal:
-        return Decimal(amount) if self._unit == "tokens" else to_dollars(amount)
+        if self._unit == "tokens":
+            return Decimal(amount)
+        return to_dollars(amount)
 
     def bind_model(self, client: ChatClient) -> Handler:
         return partial(self._around_call, client.info)
@@ -86,11 +91,14 @@ class _Budget(ModelMiddleware):
         metered: list[Usage] = []
         with metering(metered.append):
             response = await super().around_run(request, emit, call_next)
-        if elsewhere := unmetered(response.usages, metered):  # as by an agent with an SDK of its own
+        # An agent that calls a model through an SDK of its own reports that usage only in its response.
+        elsewhere = unmetered(response.usages, metered)
+        if elsewhere:
             await self._settle_reported(self._account(), report_usage(elsewhere))
         return response
 
     async def _settle_reported(self, account: Account, usages: Sequence[Usage]) -> None:
+        """Charge for calls that were not made through Roundel."""
         await self._settle(account, usages)
 
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
@@ -98,20 +106,21 @@ class _Budget(ModelMiddleware):
 
     async def _around_call(self, info: ClientInfo, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         options = request.options
-        sent = sum(map(message_tokens, request.messages)) + await options_tokens(options)
+        input_tokens = sum(map(message_tokens, request.messages)) + await options_tokens(options)
         # A request can name any max_tokens, and a negative one must not be a refund.
-        made = max(0, options.max_tokens or self._reserve)
+        output_tokens = max(0, options.max_tokens or self._reserve)
         asked = Asked(info.provider, options.model or info.model, info.address)
-        most = min(await self._estimate(asked, Usage(sent, made)), self._limit)
+        estimate = await self._estimate(asked, Usage(input_tokens, output_tokens))
         account = self._account()
         used: list[Usage] = []
         context = current_context()
         try:
-            if await account.hold(most) >= self._limit:
+            spent_before = await account.hold(min(estimate, self._limit))
+            if spent_before >= self._limit:
                 raise self._refusal()
-            with within(meters=(*context.meters, used.append), held=(*context.held, account, *self._demands)):
+            with within(meters=(*context.meters, used.append), held=(*context.held, account, *self._markers)):
                 response = await call_next(request, emit)
-                report_usage(unmetered(response.usages, used))  # as by middleware that answers through an SDK
+                report_usage(unmetered(response.usages, used))  # middleware may answer through an SDK of its own
                 return response
         finally:
             await self._settle(account, used)
@@ -134,18 +143,20 @@ class _Budget(ModelMiddleware):
         run = current_run()
         if run and self._uses_table:
             return self._table_account(run, period, start.timestamp())
-        return StoreAccount(self._store, f"{self._allowance.key()}{start:%Y%m%d}", end.timestamp() - time.time() + 1)
+        seconds_left = end.timestamp() - time.time() + 1
+        return StoreAccount(self._store, f"{self._allowance.key()}{start:%Y%m%d}", seconds_left)
 
     def _table_account(self, run: HostedRun, period: Period, since: float) -> Account:
-        tenant, shown = run.caller.tenant or "", None
+        tenant = run.caller.tenant or ""
+        reported_budget = None
         if self._per == "all":
             where = Filter(since=since)
         elif self._per == "tenant" and tenant:
             where = Filter(tenant=tenant, since=since)
-            shown = BudgetRow(tenant, run.key.agent, self._unit, period, self._in_units(self._limit))
+            reported_budget = BudgetRow(tenant, run.key.agent, self._unit, period, self._in_units(self._limit))
         else:  # a caller with no tenant is one of their own
             where = Filter(tenant=tenant, user=str(run.caller.user), since=since)
-        return TableAccount(run, self._unit, where, shown)
+        return TableAccount(run, self._unit, where, reported_budget)
 
     def _refusal(self) -> BudgetError:
         period = self._period
@@ -182,7 +193,8 @@ class TokenBudget(_Budget):
         self.tokens = tokens
         self.seconds = 86_400 if seconds is None else seconds
         require_positive(tokens=tokens, seconds=self.seconds)
-        super().__init__(self.seconds if period is None else _checked(period), per, reserve, store, name)
+        span = self.seconds if period is None else _checked_period(period)
+        super().__init__(span, per, reserve, store, name)
 
     async def remaining(self) -> int:
         """The tokens that the current run's caller has left."""
@@ -208,7 +220,7 @@ class CostBudget(_Budget):
     """
 
     _unit = "dollars"
-    _demands = (PRICE_REQUIRED,)
+    _markers = (PRICE_REQUIRED,)
 
     def __init__(
         self,
@@ -222,7 +234,7 @@ class CostBudget(_Budget):
         if amount is None or amount < 0:
             raise UsageError(f"A CostBudget is a number of dollars, zero or more, not {dollars!r}.")
         self.dollars = amount
-        super().__init__(_checked(period), per, reserve, None, "cost")
+        super().__init__(_checked_period(period), per, reserve, None, "cost")
 
     async def remaining(self) -> Decimal:
         """The dollars that the current run's caller has left."""
@@ -233,7 +245,7 @@ class CostBudget(_Budget):
         return to_picodollars(self.dollars)
 
     def _amount(self, usage: Usage) -> int:
-        return to_picodollars(usage.cost) if usage.cost else 0
+        return to_picodollars(usage.cost or Decimal(0))
 
     async def _estimate(self, asked: Asked, usage: Usage) -> int:
         prices = prices_in_use(current_context()) or LIST_PRICES
@@ -241,7 +253,7 @@ class CostBudget(_Budget):
         return rates.cost(usage)
 
     async def _settle_reported(self, account: Account, usages: Sequence[Usage]) -> None:
-        """Such an agent names its model only afterwards. Letting its answer through would hide that nothing counts."""
+        """Also fails the run if a call has no price, which could not be known sooner. It would otherwise be free."""
         await super()._settle_reported(account, usages)
         for usage in usages:
             if usage.cost is None:
@@ -249,11 +261,14 @@ class CostBudget(_Budget):
 
 
 def _only_brings_decisions(request: Request) -> bool:
-    """A refund that a supervisor has approved must not wait for next month. Model calls after it are still refused."""
+    """Whether the run only carries out other people's decisions, which a spent budget does not stop.
+
+    A refund that a supervisor has approved must not wait for next month. Model calls after it are still refused.
+    """
     return bool(request.resume) and not request.messages and not from_owner(request)
 
 
-def _checked(period: Period) -> Period:
+def _checked_period(period: Period) -> Period:
     if period not in get_args(Period):
         raise UsageError(f'period is "day", "week" or "month", not {period!r}.')
     return period

@@ -33,11 +33,11 @@ class _Entry(Struct):
     model: str | None
 
 
-class _Flight:
-    """A request that others are waiting for."""
+class _Pending:
+    """A request in progress, which identical ones wait for."""
 
     def __init__(self) -> None:
-        self.landed = asyncio.Event()
+        self.done = asyncio.Event()
         self.entry: _Entry | None = None
         self.cancelled = False
 
@@ -55,9 +55,12 @@ class Cache(Middleware):
         require_positive(ttl=ttl)
         if isinstance(store, str | os.PathLike):
             store = SqliteCache(store)
-        self.store, self.ttl = MemoryCache() if store is None else store, ttl
-        self.hits = self.misses = self.bypassed = 0
-        self._flights: dict[tuple[asyncio.AbstractEventLoop, str], _Flight] = {}
+        self.store = MemoryCache() if store is None else store
+        self.ttl = ttl
+        self.hits = 0
+        self.misses = 0
+        self.bypassed = 0
+        self._pending: dict[tuple[asyncio.AbstractEventLoop, str], _Pending] = {}
         # The default store would end with a scoped agent's request, so the first such cache serves for the later ones.
         self._first = Lasting(self, apart=ttl) if store is None else None
         track(self.store)
@@ -75,23 +78,31 @@ class Cache(Middleware):
             owner = await current_owner(cache.store, cache.ttl)
         except UncacheableError as reason:
             self.bypassed += 1
-            (_warn_once if reason.lasting else log.debug)(f"Not cached, because {reason}.")
+            if reason.is_permanent:
+                _warn_once(f"Not cached, because {reason}.")
+            else:
+                log.debug("Not cached, because %s.", reason)
         except StoreError as error:
             self.bypassed += 1
             log.warning("Not cached, because the host's store cannot say what was erased: %s", error)
         else:
             if owner:
                 key += ":" + hashlib.blake2s(json.encode(owner.erasures), digest_size=8).hexdigest()
-            return await cache._share(key, owner, offers_tools, request, emit, call_next)
+            return await cache._answer(key, owner, offers_tools, request, emit, call_next)
         return await call_next(request, emit)
 
-    async def _share(
+    async def _answer(
         self, key: str, owner: Owner | None, offers_tools: bool, request: Request, emit: Emit, call_next: Respond
     ) -> Response[Any]:
-        """Let identical requests wait for the first. With tools on offer its answer may be of no use to them."""
-        place, mine = (asyncio.get_running_loop(), key), _Flight()
-        while not offers_tools and (first := self._flights.setdefault(place, mine)) is not mine:
-            await first.landed.wait()
+        """Answer from the store, from an identical request that is in progress, or else by making the call."""
+        place = (asyncio.get_running_loop(), key)
+        mine = _Pending()
+        # With tools on offer there is no waiting: an answer for which a tool ran cannot be shared.
+        while not offers_tools:
+            first = self._pending.setdefault(place, mine)
+            if first is mine:
+                break
+            await first.done.wait()
             if first.entry:
                 return self._replay(first.entry, emit)
             if not first.cancelled:  # it failed: the rest try side by side, not each after the other's time-out
@@ -111,14 +122,16 @@ class Cache(Middleware):
             mine.cancelled = True
             raise
         finally:
-            if self._flights.get(place) is mine:
-                del self._flights[place]
-            mine.landed.set()
+            if self._pending.get(place) is mine:
+                del self._pending[place]
+            mine.done.set()
 
     async def _read(self, key: str) -> _Entry | None:
         try:
             data = await self.store.get(key)
-            return None if data is None else json.decode(data, type=_Entry)
+            if data is None:
+                return None
+            return json.decode(data, type=_Entry)
         except Exception as error:
             log.warning("The cache could not be read: %s", error)
             return None
@@ -141,20 +154,25 @@ class Cache(Middleware):
 
 
 async def _is_whole_answer(request: Request, response: Response[Any]) -> bool:
+    """Whether the response is finished text that depends on nothing else, and so can be replayed."""
     if response.finish_reason != "stop" or response.approvals or response.conversation_id or not response.text:
         return False
-    if response.pending or any(m.role != "assistant" or m.cut_short or m.tool_calls for m in response.messages):
+    if response.pending:
         return False
-    kind = request.options.response_format
-    if kind is None:
+    if any(message.role != "assistant" or message.cut_short or message.tool_calls for message in response.messages):
+        return False
+    output_type = request.options.response_format
+    if output_type is None:
         return True
 
     async def answer(_: Request) -> Response[Any]:
         return response
 
+    if isinstance(output_type, dict | OutputFormat):
+        output_type = dict
     # An answer that does not parse is a failure too. Stored, it would make every retry fail in the same way.
     try:
-        await respond_typed(answer, request, dict if isinstance(kind, dict | OutputFormat) else kind, retries=0)
+        await respond_typed(answer, request, output_type, retries=0)
     except OutputError:
         return False
     return True

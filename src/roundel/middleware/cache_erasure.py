@@ -1,4 +1,4 @@
-"""Takes an owner's answers out of caches, of which a host may know only through marks in its store.
+"""Erases an owner's answers from every worker's caches. Workers tell each other through marks in the host's store.
 
 Each erasure leaves a mark that becomes part of the owner's cache keys, so at once no worker finds an earlier answer.
 Removing the answers themselves can then take a moment, or be tried again.
@@ -36,7 +36,7 @@ _stores: "WeakValueDictionary[int, CacheStore]" = WeakValueDictionary()
 
 
 class _InUse(Struct, frozen=True):
-    """That some worker caches answers for `ttl` seconds, and in which file if it is one."""
+    """A mark which says that some worker caches answers for `ttl` seconds. `file` is a SQLite cache's path."""
 
     ttl: float
     file: str | None
@@ -63,16 +63,18 @@ class HostCaches:
     def __init__(self, marks: SessionStore) -> None:
         self._marks = marks
         self._renew_at: dict[_InUse, float] = {}
-        self._noted: set[tuple[str, str, str, float]] = set()
+        self._noted_owners: set[tuple[str, str, str, float]] = set()
         self._noted_until = 0.0
-        self._met: set[object] = set()
+        self._known_places: set[object] = set()
         self._held: dict[object, CacheStore] = {}  # a scoped agent's store would be forgotten with its request
         self._waiting: list[_Removal] = []
-        self._removed: set[tuple[object, str]] = set()  # erasures' ids, done in places that no run has met yet
+        # Each (place, erasure id) that was carried out before any run had used that place.
+        self._removed: set[tuple[object, str]] = set()
 
     async def use(self, store: CacheStore, ttl: float) -> None:
         """Note that a run is about to use a store."""
-        in_use = _InUse(min(ttl, _LONGEST_TTL), store.path if isinstance(store, SqliteCache) else None)
+        file = store.path if isinstance(store, SqliteCache) else None
+        in_use = _InUse(min(ttl, _LONGEST_TTL), file)
         now = time.monotonic()
         if self._renew_at.get(in_use, now) <= now:
             with suppress(UsageError):
@@ -82,25 +84,30 @@ class HostCaches:
         if isinstance(store, MemoryCache):
             return
         place = store.address or type(store)
-        if place not in self._met:  # it may have missed erasures while no worker knew of it
-            missed = [name.split() for name in await self._find(_ERASED, "")]
-            self._waiting += [_Removal(store, prefix, id) for prefix, id in missed if (place, id) not in self._removed]
-            self._met.add(place)
-        if in_use.file is None:  # a file is found by its mark, and need not stay open
+        if place not in self._known_places:  # it may have missed erasures while no worker knew of it
+            for name in await self._find(_ERASED, ""):
+                prefix, id = name.split()
+                if (place, id) not in self._removed:
+                    self._waiting.append(_Removal(store, prefix, id))
+            self._known_places.add(place)
+        if file is None:  # a file is found by its mark, and need not stay open
             self._held[place] = store
 
     async def note_owner(self, tenant: str, user: str, prefix: str, ttl: float) -> None:
-        """Let a tenant's erasure find a prefix: a caller may have no thread, and a key that only a request gives."""
+        """Record that a user has answers under a prefix, so that erasing them or their tenant finds it.
+
+        Nothing else records it: the user may have no thread, and their isolation key may come from the request.
+        """
         now = time.monotonic()
         if self._noted_until <= now:
-            self._noted.clear()
+            self._noted_owners.clear()
             self._noted_until = now + _RENEW_SECONDS
-        if (tenant, user, prefix, ttl) not in self._noted:
+        if (tenant, user, prefix, ttl) not in self._noted_owners:
             name = key_prefix(user)
             mark = Mark(_USED_BY, key_prefix(tenant) + name[:2], f"{name} {prefix} {ttl}")
             with suppress(UsageError):
                 await self._marks.put_mark(mark, min(ttl, _LONGEST_TTL) + 2 * _RENEW_SECONDS)
-            self._noted.add((tenant, user, prefix, ttl))
+            self._noted_owners.add((tenant, user, prefix, ttl))
 
     async def owners_of(self, tenant: str, user: str | None) -> set[str]:
         """The prefixes under which a user, or with None any of a tenant's, may have answers."""
@@ -109,8 +116,13 @@ class HostCaches:
         name = None if user is None else key_prefix(user)
         # A tenant's marks are in 256 groups, since writing one looks through its group for those that have expired.
         groups = [name[:2]] if name else [f"{number:02x}" for number in range(256)]
-        marks = [mark.split() for group in groups for mark in await self._find(_USED_BY, key_prefix(tenant) + group)]
-        return {prefix for whose, prefix, _ in marks if name in (None, whose)}
+        prefixes = set()
+        for group in groups:
+            for mark in await self._find(_USED_BY, key_prefix(tenant) + group):
+                whose, prefix, _ttl = mark.split()
+                if name is None or whose == name:
+                    prefixes.add(prefix)
+        return prefixes
 
     async def erasures(self, prefix: str) -> list[str]:
         """The ids of an owner's erasures, for as long as an answer from before one could last."""
@@ -127,7 +139,7 @@ class HostCaches:
         """Remove the answers from every store that this process can reach. A failure is logged, and tried again."""
         files = [SqliteCache(each.file) for each in await self._in_use() if each.file]
         for store in _distinct([*_stores.values(), *files]):
-            await self._try(_Removal(store, prefix, id))
+            await self._try_removal(_Removal(store, prefix, id))
 
     async def catch_up(self) -> None:
         """Do the removals that failed or were missed."""
@@ -135,12 +147,13 @@ class HostCaches:
         due = [each for each in self._waiting if each.due <= now]
         self._waiting = [each for each in self._waiting if each.due > now]
         for removal in due:
-            await self._try(removal)
+            await self._try_removal(removal)
 
-    async def _try(self, removal: _Removal) -> None:
+    async def _try_removal(self, removal: _Removal) -> None:
         try:
             await removal.store.erase_once(removal.prefix, removal.id)
-            if (place := removal.store.address) and place not in self._met:
+            place = removal.store.address
+            if place and place not in self._known_places:
                 self._removed.add((place, removal.id))
         except Exception as error:
             if removal.attempt == 1:
@@ -173,8 +186,10 @@ class Owner(NamedTuple):
 async def current_owner(store: CacheStore, ttl: float) -> Owner | None:
     """The owner of the run that is about to use a store. None outside a host."""
     run = current_run()
-    caches: HostCaches | None = run.host_memory.kept.get(HostCaches) if run and run.host_memory else None
-    if run is None or caches is None:
+    if run is None or run.host_memory is None:
+        return None
+    caches: HostCaches | None = run.host_memory.kept.get(HostCaches)
+    if caches is None:
         return None
     await caches.use(store, ttl)
     prefix = key_prefix(run.key.isolation)

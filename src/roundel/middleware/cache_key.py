@@ -19,21 +19,23 @@ from roundel.chat.responder import Responder
 from roundel.content.messages import Message, Part, ToolCall, ToolResult
 from roundel.content.pairing import unanswered
 from roundel.errors import RoundelError
-from roundel.middleware.base import Reach, is_model
+from roundel.middleware.base import ModelLayer, is_model
 from roundel.tools.tool import tool_specs
 
 _FORMAT = 1  # raise it when the key or the entry changes shape
+# Their `respond` reads nothing but what `add_target` describes.
+_TRANSPARENT = (ChatAgent, DelegatingAgent, DelegatingChatClient, AgentClient)
 
 
 class UncacheableError(RoundelError):
-    """The answer depends on something that a key cannot hold. `lasting` says that it always will for this target."""
+    """The answer depends on something that a key cannot hold. With `is_permanent`, it always will for this target."""
 
-    def __init__(self, reason: str, *, lasting: bool = False) -> None:
+    def __init__(self, reason: str, *, is_permanent: bool = False) -> None:
         super().__init__(reason)
-        self.lasting = lasting
+        self.is_permanent = is_permanent
 
 
-class Description:
+class _Description:
     """All that a target, and the layers inside it, bring to an answer."""
 
     def __init__(self) -> None:
@@ -49,7 +51,7 @@ class Description:
             raise UncacheableError("the client is bound to a session")
         elif isinstance(target, ChatClient) and not isinstance(target, AgentClient | DelegatingChatClient):
             await self._add_model(target)
-        elif not any(respond is kind.respond for kind in _KNOWN):
+        elif not any(respond is kind.respond for kind in _TRANSPARENT):
             await self.add_declared(target)
         if isinstance(target, DelegatingAgent | DelegatingChatClient):
             await self.add_target(target.inner)
@@ -73,15 +75,18 @@ class Description:
             raise UncacheableError(
                 f"the key cannot see what {_name(owner)} adds to the answer. "
                 "Move the Cache inside it, or give it a `cache_key` that covers all that it reads",
-                lasting=True,
+                is_permanent=True,
             )
-        if declared != ():
-            self.parts.append(_name(owner))
-            for each in declared if type(declared) is tuple else (declared,):
-                if isinstance(each, Responder):
-                    await self.add_target(each)
-                else:
-                    self.parts.append([each])
+        if declared == ():
+            return
+        self.parts.append(_name(owner))
+        if type(declared) is not tuple:
+            declared = (declared,)
+        for each in declared:
+            if isinstance(each, Responder):
+                await self.add_target(each)
+            else:
+                self.parts.append([each])
 
     async def add_options(self, options: ChatOptions) -> None:
         if options.conversation_id:
@@ -92,30 +97,29 @@ class Description:
         self.parts.append(options.replace(tools=tools, response_format=output_format(options.response_format)))
 
 
-_KNOWN = (ChatAgent, DelegatingAgent, DelegatingChatClient, AgentClient)
-
-
 async def cache_key(target: Responder, request: Request) -> tuple[str, bool]:
     """The key of a request, and whether it offers tools. Raises `UncacheableError`."""
     if request.session is not None or request.resume:
         raise UncacheableError("the call belongs to a session")
-    described = Description()
+    described = _Description()
     if not is_model(target):
         if unanswered(request.messages):
             raise UncacheableError("the agent has calls open")
-        for each in current_context().model_middleware:  # put there by outer layers, and yet to act
-            await described.add_declared(each.owner if type(each) is Reach else each)
+        for layer in current_context().model_middleware:  # put there by outer layers, and yet to act
+            middleware = layer.owner if type(layer) is ModelLayer else layer
+            await described.add_declared(middleware)
     await described.add_target(target)
     await described.add_options(request.options)
     run = current_run()
     # The tenant too, because an isolation key of the operator's own might repeat across tenants.
     owner = run and (run.key.isolation, run.caller.tenant)
     prefix = key_prefix(run.key.isolation) if run else ""
+    conversation = [_without_ids(request.background), _without_ids(request.messages)]
     try:
         # Not sorted: the order of a schema's fields is the order in which the model writes them.
-        text = json.encode([_FORMAT, owner, described.parts, _plain(request.background), _plain(request.messages)])
+        text = json.encode([_FORMAT, owner, described.parts, *conversation])
     except (TypeError, ValueError) as error:
-        raise UncacheableError(f"part of the request is not JSON: {error}", lasting=True) from error
+        raise UncacheableError(f"part of the request is not JSON: {error}", is_permanent=True) from error
     return prefix + hashlib.sha256(text).hexdigest(), described.offers_tools
 
 
@@ -124,7 +128,7 @@ def key_prefix(isolation: str) -> str:
     return f"{hashlib.blake2s(isolation.encode(), digest_size=12).hexdigest()}:"
 
 
-def _plain(messages: Sequence[Message]) -> list[Any]:
+def _without_ids(messages: Sequence[Message]) -> list[Any]:
     """Messages without their random ids. Calls are numbered instead."""
     numbers: dict[str, str] = {}
 
@@ -135,10 +139,13 @@ def _plain(messages: Sequence[Message]) -> list[Any]:
             return structs.replace(part, call_id=numbers.setdefault(part.call_id, str(len(numbers))))
         return part
 
-    return [
-        (m.role, m.author, m.cut_short, m.content if isinstance(m.content, str) else [*map(renumbered, m.content)])
-        for m in messages
-    ]
+    described = []
+    for message in messages:
+        content: object = message.content
+        if not isinstance(content, str):
+            content = [renumbered(part) for part in message.parts]
+        described.append((message.role, message.author, message.cut_short, content))
+    return described
 
 
 def _name(owner: object) -> str:

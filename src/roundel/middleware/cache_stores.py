@@ -8,7 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from roundel._sqlite import connect_private, use_wal
 from roundel._util import on_thread, thread_pool
@@ -16,7 +16,7 @@ from roundel.errors import StoreError, UsageError
 from roundel.middleware.base import require_positive
 
 T = TypeVar("T")
-_files = thread_pool(8, "roundel-cache")
+_threads = thread_pool(8, "roundel-cache")
 
 
 class CacheStore(ABC):
@@ -44,29 +44,36 @@ class CacheStore(ABC):
         await self.erase(prefix)
 
 
+class _Entry(NamedTuple):
+    value: bytes
+    expires: float
+
+
 class MemoryCache(CacheStore):
     """This process's own cache. Past either bound, the entries used longest ago go."""
 
     def __init__(self, *, max_entries: int = 10_000, max_bytes: int = 64 << 20) -> None:
         require_positive(max_entries=max_entries, max_bytes=max_bytes)
-        self._max_entries, self._max_bytes, self._bytes = max_entries, max_bytes, 0
-        self._entries: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._lock = threading.Lock()  # `run_sync` in several threads means several event loops
 
     async def get(self, key: str) -> bytes | None:
         with self._lock:
             entry = self._entries.get(key)
-            if entry is None or entry[1] <= time.monotonic():
+            if entry is None or entry.expires <= time.monotonic():
                 self._remove(key)
                 return None
             self._entries.move_to_end(key)
-            return entry[0]
+            return entry.value
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
         with self._lock:
             self._remove(key)
             if len(value) <= self._max_bytes:
-                self._entries[key] = (value, time.monotonic() + ttl)
+                self._entries[key] = _Entry(value, time.monotonic() + ttl)
                 self._bytes += len(value)
             while len(self._entries) > self._max_entries or self._bytes > self._max_bytes:
                 self._remove(next(iter(self._entries)))
@@ -77,8 +84,9 @@ class MemoryCache(CacheStore):
                 self._remove(key)
 
     def _remove(self, key: str) -> None:
-        if entry := self._entries.pop(key, None):
-            self._bytes -= len(entry[0])
+        entry = self._entries.pop(key, None)
+        if entry:
+            self._bytes -= len(entry.value)
 
 
 class SqliteCache(CacheStore):
@@ -89,16 +97,18 @@ class SqliteCache(CacheStore):
 
     def __init__(self, path: str | os.PathLike[str], *, max_entries: int = 100_000) -> None:
         require_positive(max_entries=max_entries)
-        if "://" in (path := os.fspath(path).removeprefix("sqlite:///")):
+        path = os.fspath(path).removeprefix("sqlite:///")
+        if "://" in path:
             raise UsageError("A cache takes a file's path, a sqlite:/// URL or a CacheStore, and no other URL.")
-        self.path, self._max_entries = os.path.abspath(path), max_entries
+        self.path = os.path.abspath(path)
         self.address = self.path
+        self._max_entries = max_entries
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
 
     async def get(self, key: str) -> bytes | None:
         query = "SELECT value FROM roundel_cache WHERE key = ? AND expires > ?"
-        rows = await on_thread(_files, self._transact, lambda db: db.execute(query, (key, time.time())).fetchall())
+        rows = await on_thread(_threads, self._transact, lambda db: db.execute(query, (key, time.time())).fetchall())
         return rows[0][0] if rows else None
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
@@ -108,7 +118,7 @@ class SqliteCache(CacheStore):
             db.execute("DELETE FROM roundel_cache WHERE expires <= ?", (now,))
             db.execute("DELETE FROM roundel_cache WHERE rowid <= ? - ?", (newest, self._max_entries))
 
-        await on_thread(_files, self._transact, write)
+        await on_thread(_threads, self._transact, write)
 
     async def erase(self, prefix: str) -> None:
         def delete(db: sqlite3.Connection) -> None:
@@ -118,8 +128,8 @@ class SqliteCache(CacheStore):
             if is_blocked:
                 raise StoreError(f"Another process is using {self.path}, so its log was not emptied.")
 
-        if await on_thread(_files, os.path.exists, self.path):  # erasing must not create the file
-            await on_thread(_files, self._transact, delete)
+        if await on_thread(_threads, os.path.exists, self.path):  # erasing must not create the file
+            await on_thread(_threads, self._transact, delete)
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self._lock, self._connection or self._connect() as db:

@@ -1,4 +1,4 @@
-"""Asks a guard's functions and judges about text. One that cannot answer has said no."""
+"""Asks a guard's functions and judges about text. A check that fails blocks the text."""
 
 import logging
 import traceback
@@ -20,7 +20,7 @@ FAILED = "This could not be checked, so it was stopped. Please try again."
 
 
 class CheckFailed(Blocked):
-    """The text is blocked for want of a verdict."""
+    """The text is blocked because a check failed to give a verdict."""
 
     def __init__(self) -> None:
         super().__init__(FAILED)
@@ -34,7 +34,7 @@ class Verdict:
 
 
 class Checker:
-    """Runs checks for one run, in the context that their guard has, however deep in the run the text comes up."""
+    """Runs a guard's checks during one run. They always run in the guard's context, wherever the text comes up."""
 
     def __init__(self, words: str) -> None:
         self.usages: list[Usage] = []
@@ -43,11 +43,13 @@ class Checker:
 
     async def ask(self, checks: Sequence[Check], texts: Sequence[str]) -> None:
         """Raises `Blocked` unless every check allows every text."""
+        if not texts:
+            return
         context = self._context
         meters = (*context.meters, self.usages.append)
         try:
             with within(watches=(), is_judging=True, model_middleware=context.model_middleware, meters=meters):
-                for check in checks if texts else ():
+                for check in checks:
                     if not await _allows(check, texts):
                         raise Blocked(self._words)
             return
@@ -81,13 +83,14 @@ class _BadVerdictError(UsageError):
 def log_failure(error: Exception) -> None:
     """Say where a guard failed, but not what the error says, which may quote the text."""
     what = str(error) if isinstance(error, _BadVerdictError) else type(error).__name__
-    log.error(
-        "A guard failed, so its text was blocked: %s\n%s", what, "".join(traceback.format_tb(error.__traceback__))
-    )
+    where = "".join(traceback.format_tb(error.__traceback__))
+    log.error("A guard failed, so its text was blocked: %s\n%s", what, where)
 
 
 def as_checks(given: Check | Sequence[Check] | None, name: str) -> tuple[Check, ...]:
-    checks = () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
+    if given is None:
+        return ()
+    checks = tuple(given) if isinstance(given, list | tuple) else (given,)
     for check in checks:
         if not isinstance(check, Agent) and not callable(check):
             raise UsageError(f"{name} takes a function of the text, a judge agent, or a list of those, not {check!r}.")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from msgspec import Struct, structs
@@ -44,12 +45,15 @@ class Window(ModelMiddleware, HistoryLimit):
 
     def __init__(self, max_tokens: int, *, count: Callable[[Message], int] | None = None) -> None:
         require_positive(max_tokens=max_tokens)
-        self.max_tokens, self._count = max_tokens, count or message_tokens
+        self.max_tokens = max_tokens
+        self._count = count or message_tokens
         self.cache_key: tuple[Any, ...] | None = None if count else (max_tokens,)
 
     def bind_model(self, client: ChatClient) -> Handler:
         # To the tool loop a remote agent is a model, but it keeps its own history and fits it to its own model.
-        return _unchanged if client.info.provider == REMOTE_PROVIDER else self
+        if client.info.provider == REMOTE_PROVIDER:
+            return _unchanged
+        return self
 
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         if request.options.conversation_id:  # the provider holds the history, and we see only its end
@@ -57,26 +61,42 @@ class Window(ModelMiddleware, HistoryLimit):
         room = self.max_tokens - await options_tokens(request.options)
         if room <= 0:
             raise UsageError(f"The instructions and tools alone exceed {self.max_tokens} tokens. Raise max_tokens.")
-        size, retries = 0, _OVERFLOW_RETRIES
-        for message in request.messages:
-            if (size := size + self._count(message)) > room:
-                break
+        size = self._size(request.messages, up_to=room)
         usages: list[Usage] = []
-        refused, effects = None, Effects(request, emit)
+        effects = Effects(request, emit)
+        retries_left = _OVERFLOW_RETRIES
+        messages = request.messages
+        if size > room:
+            messages = await self._compact(request, room, call_next, usages)
         while True:
-            messages = request.messages if size <= room else await self._compact(request, room, call_next, usages)
-            if refused and messages == refused[0]:
-                raise refused[1]
             try:
                 response = await call_next(request.replace(messages=messages), effects.emit)
-            except ContextOverflowError as error:
-                if effects.emitted or (retries := retries - 1) < 0:
+                break
+            except ContextOverflowError:
+                if effects.emitted or not retries_left:
                     raise
-                refused, room = (messages, error), min(room, size) // 2
-            else:
-                return response.replace(usages=[*usages, *response.usages]) if usages else response
+                retries_left -= 1
+                room = min(room, size) // 2
+                refused = messages
+                if size > room:
+                    messages = await self._compact(request, room, call_next, usages)
+                if messages == refused:  # nothing more can be left out
+                    raise
+        if usages:
+            return response.replace(usages=[*usages, *response.usages])
+        return response
+
+    def _size(self, messages: Sequence[Message], up_to: int) -> int:
+        """The messages' tokens. Counting stops once they are over `up_to`."""
+        size = 0
+        for message in messages:
+            size += self._count(message)
+            if size > up_to:
+                break
+        return size
 
     async def _compact(self, request: Request, room: int, call_next: Respond, usages: list[Usage]) -> list[Message]:
+        """The messages to send, in `room` tokens. The usage of any model call that this takes is added to `usages`."""
         blocks = Blocks(request.messages, request.parent, self._count)
         messages = blocks.messages(blocks.cut_for(room), room)
         if request.parent:
@@ -110,19 +130,27 @@ class Summarize(Window):
         count: Callable[[Message], int] | None = None,
     ) -> None:
         super().__init__(max_tokens, count=count)
-        self._client, self._instructions = client, instructions
-        self.cache_key = self.cache_key and (*self.cache_key, client, instructions)
+        self._client = client
+        self._instructions = instructions
+        if self.cache_key is not None:
+            self.cache_key = (*self.cache_key, client, instructions)
 
     async def _compact(self, request: Request, room: int, call_next: Respond, usages: list[Usage]) -> list[Message]:
-        session, share, slot = request.parent, room // 4, _SUMMARY[self.max_tokens]
+        session = request.parent
+        summary_room = room // 4
+        slot = _SUMMARY[self.max_tokens]
         history = [message for message in request.messages if message.id != SUMMARY_ID]
         follows_summary = len(history) < len(request.messages)
         thread = Blocks(history, session, self._count)
         saved = session.read(slot) if session else None
-        # A summary of another branch ends on a message that this one lacks.
-        covered = next((i + 1 for i, head in enumerate(thread.heads) if saved and head.id == saved.through), 0)
-        text = saved.text if saved and (covered or follows_summary) else ""
-        cut = max(covered, thread.cut_for(room - share))
+        text = ""
+        covered = 0
+        if saved:
+            covered = _blocks_through(thread, saved.through)
+            # A summary of another branch ends on a message that this one lacks.
+            if covered or follows_summary:
+                text = saved.text
+        cut = max(covered, thread.cut_for(room - summary_room))
         try:
             for batch in _batches(thread, range(covered, cut), room // 2):
                 messages = [message for index in batch for message in thread.block(index)]
@@ -130,7 +158,7 @@ class Summarize(Window):
                 usages += response.usages
                 if not response.text or response.finish_reason in ("refusal", "length"):
                     raise EmptyReplyError("the model wrote no whole one")
-                text = clipped(response.text, share)
+                text = clipped(response.text, summary_room)
                 if session:
                     session.write(slot, _Summary(text, thread.heads[batch[-1]].id))
         except ProviderError as error:
@@ -139,10 +167,11 @@ class Summarize(Window):
         if not text:
             return thread.messages(cut, room)
         # It was written from users' and tools' text, so it must not speak with the operator's authority.
-        note = labelled_data("A summary of the earlier conversation", clipped(text, share))
+        note = labelled_data("A summary of the earlier conversation", clipped(text, summary_room))
         note = structs.replace(note, id=SUMMARY_ID)
         messages = thread.messages(cut, room - self._count(note))
-        messages.insert(next((i for i, m in enumerate(messages) if m.role != "system"), len(messages)), note)
+        instructions = list(takewhile(lambda message: message.role == "system", messages))
+        messages.insert(len(instructions), note)
         if session:
             remember_cut(session, messages, self.max_tokens)
         return messages
@@ -150,13 +179,21 @@ class Summarize(Window):
     async def _summarize(
         self, request: Request, notes: str, batch: Sequence[Message], room: int, call_next: Respond
     ) -> Response[Any]:
-        lines = (f"{m.role}: {_in_words(part)}" for m in batch for part in m.parts)
+        lines = (f"{message.role}: {_in_words(part)}" for message in batch for part in message.parts)
         said = labelled_data("Notes so far, and new messages", [notes, clipped("\n".join(lines), room // 2)])
         options = ChatOptions(instructions=f"{self._instructions} Use at most {max(room // 10, 20)} words.")
         if self._client:
             return await self._client.complete(said, options=options)
         options = options.replace(model=request.options.model, extra_headers=request.options.extra_headers)
         return await call_next(Request([said], options), discard)
+
+
+def _blocks_through(thread: Blocks, message_id: str) -> int:
+    """How many blocks there are up to and including the one that this message heads, or 0 if it heads none."""
+    for count, head in enumerate(thread.heads, 1):
+        if head.id == message_id:
+            return count
+    return 0
 
 
 def _batches(thread: Blocks, blocks: range, tokens: int) -> list[list[int]]:
@@ -180,4 +217,6 @@ def _in_words(part: Part) -> str:
         return part.content
     if isinstance(part, Media):
         return f"[{part.name or part.kind}]"
-    return part.text if isinstance(part, Text) else "[thinks]"
+    if isinstance(part, Text):
+        return part.text
+    return "[thinks]"

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 from msgspec import Struct, structs
@@ -57,14 +56,16 @@ class ContextProviders(Middleware):
         if request.parent and any(type(as_tool(each)) is not ToolSpec for each in options.tools):
             raise UsageError("An agent cannot run tools that were added on its client. Use the provider on the agent.")
         messages = with_background(request.messages, background)
-        return await call_next(
-            request.replace(messages=messages, options=request.options.merge(options), background=()), emit
-        )
+        request = request.replace(messages=messages, options=request.options.merge(options), background=())
+        return await call_next(request, emit)
 
     async def _gather(self, request: Request) -> tuple[ChatOptions, list[Message]]:
-        options, background = ChatOptions(), list(request.background)
+        """The options that the providers add, and the request's background with their messages."""
+        options = ChatOptions()
+        background = list(request.background)
         # Each is waited for, so that none is still using the request's services when a failure ends the run.
-        for context in await asyncio.gather(*map(partial(_ask, request), self._providers), return_exceptions=True):
+        asking = [_ask(request, provider) for provider in self._providers]
+        for context in await asyncio.gather(*asking, return_exceptions=True):
             if isinstance(context, BaseException):
                 raise context
             options = options.merge(ChatOptions(instructions=context.instructions, tools=context.tools))

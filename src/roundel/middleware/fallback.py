@@ -36,7 +36,8 @@ class Fallback(ModelMiddleware):
         self._clients = [backup for backup in backups if isinstance(backup, ChatClient)]
         if self._clients and len(self._clients) < len(backups):
             raise UsageError("Fallback takes either clients or agents. Wrap the agents in as_chat_client().")
-        self._backups, self._on = backups, on
+        self._backups = backups
+        self._on = on
         self.cache_key = backups
 
     def bind(self, target: Responder) -> Handler:
@@ -47,28 +48,35 @@ class Fallback(ModelMiddleware):
             return super().bind(target)
         if is_model(target):
             raise UsageError("An agent cannot stand in for a model. Wrap the backup in as_chat_client().")
-        return partial(self._first_to_answer, [backup.respond for backup in self._backups], False)
+        return partial(self._first_to_answer, [backup.respond for backup in self._backups])
 
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         backups = [partial(_ask_backup, client) for client in self._clients]
         # Half a model's answer that nobody saw has left no trace. An agent's may be in its session.
-        unseen = emit is discard and all(map(is_model, self._clients))
-        return await self._first_to_answer(backups, unseen, request, emit, call_next)
+        output_is_unseen = emit is discard and all(map(is_model, self._clients))
+        return await self._first_to_answer(backups, request, emit, call_next, output_is_unseen=output_is_unseen)
 
     async def _first_to_answer(
-        self, backups: Sequence[Respond], unseen: bool, request: Request, emit: Emit, call_next: Respond
+        self,
+        backups: Sequence[Respond],
+        request: Request,
+        emit: Emit,
+        call_next: Respond,
+        *,
+        output_is_unseen: bool = False,
     ) -> Response[Any]:
         # No backup has the history that a provider holds, or the calls that are being approved.
         if request.options.conversation_id or request.resume:
             return await call_next(request, emit)
         effects = Effects(request, emit)
-        attempt, remaining = effects.request, list(backups)
+        attempt = effects.request
+        remaining = list(backups)
         while True:
             try:
                 response = checked(await call_next(attempt, effects.emit), self)
                 break
             except self._on as error:
-                if not remaining or effects.tool_ran or (effects.emitted and not unseen):
+                if not remaining or effects.tool_ran or (effects.emitted and not output_is_unseen):
                     raise
                 log.warning("Falling back after %s: %s", type(error).__name__, error)
             call_next = remaining.pop(0)
@@ -80,7 +88,7 @@ class Fallback(ModelMiddleware):
 
 
 def _for_any_provider(options: ChatOptions) -> ChatOptions:
-    """Headers may hold the first provider's key, and so may a tool in its own format."""
+    """The options without those meant for the first provider. Its key may be in a header, or in a tool's dict."""
     named = tuple(tool for tool in options.provider_tools if isinstance(tool, str))
     return options.replace(model=None, extra_body=None, extra_headers=None, provider_tools=named)
 

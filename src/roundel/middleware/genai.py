@@ -25,14 +25,14 @@ _PROVIDERS = {
 _SETTINGS = ("temperature", "top_p", "max_tokens", "seed", "frequency_penalty", "presence_penalty")
 
 
-def present(attributes: Attributes) -> Attributes:
+def without_none(attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
 def of_model(info: ClientInfo, options: ChatOptions) -> Attributes:
     """What names a model call. These go on its metrics too."""
-    host, port = _server(info.address) if info.address else (None, None)
-    return present(
+    host, port = _server(info.address)
+    return without_none(
         {
             "gen_ai.operation.name": "chat",
             "gen_ai.provider.name": _PROVIDERS.get(info.provider, info.provider),
@@ -44,10 +44,15 @@ def of_model(info: ClientInfo, options: ChatOptions) -> Attributes:
 
 
 @lru_cache(maxsize=256)
-def _server(address: str) -> tuple[str | None, int | None]:
+def _server(address: str | None) -> tuple[str | None, int | None]:
+    """The host and the port in a client's address."""
+    if not address:
+        return None, None
+    url = address if "//" in address else f"//{address}"
     try:
-        parts = urlsplit(address if "//" in address else f"//{address}")
-        return parts.hostname, parts.port or (80 if parts.scheme == "http" else 443)
+        parts = urlsplit(url)
+        default_port = 80 if parts.scheme == "http" else 443
+        return parts.hostname, parts.port or default_port
     except ValueError:  # a custom client's address can be any text
         return address, None
 
@@ -55,13 +60,15 @@ def _server(address: str) -> tuple[str | None, int | None]:
 def of_request(request: Request, content: bool) -> Attributes:
     options = request.options
     attributes = {f"gen_ai.request.{name}": getattr(options, name) for name in _SETTINGS}
-    attributes["gen_ai.request.stop_sequences"] = tuple(options.stop) if options.stop else None
-    attributes["gen_ai.output.type"] = None if options.response_format is None else "json"
+    if options.stop:
+        attributes["gen_ai.request.stop_sequences"] = tuple(options.stop)
+    if options.response_format is not None:
+        attributes["gen_ai.output.type"] = "json"
     if content:
         attributes["gen_ai.input.messages"] = _messages(request.messages)
         if options.instructions:
             attributes["gen_ai.system_instructions"] = _json([{"type": "text", "content": options.instructions}])
-    return present(attributes)
+    return without_none(attributes)
 
 
 def of_response(response: Response[Any], content: bool) -> Attributes:
@@ -76,7 +83,7 @@ def of_response(response: Response[Any], content: bool) -> Attributes:
     if content:
         # Each output message stands for one candidate answer, and a response has one.
         attributes["gen_ai.output.messages"] = _messages(response.messages[-1:])
-    return present(attributes)
+    return without_none(attributes)
 
 
 def reported_usage(response: Response[Any]) -> Usage:
@@ -107,8 +114,10 @@ def _part(part: Part) -> Attributes:
     if isinstance(part, ProviderStep):
         return {"type": "server_tool_call", "name": part.name, "server_tool_call": {"type": part.name}}
     if isinstance(part, Media):  # named only: its bytes would swamp a trace, and its URL may be signed
-        return present({"type": "media", "modality": part.kind, "mime_type": part.media_type})
-    return {"type": "reasoning" if isinstance(part, Reasoning) else "text", "content": part.text}
+        return without_none({"type": "media", "modality": part.kind, "mime_type": part.media_type})
+    if isinstance(part, Reasoning):
+        return {"type": "reasoning", "content": part.text}
+    return {"type": "text", "content": part.text}
 
 
 def _json(value: object) -> str:

@@ -32,11 +32,11 @@ __all__ = ["Blocked", "Guard", "guarded"]
 log = logging.getLogger("roundel.middleware")
 
 BLOCKED = "[blocked]"
-_REMEMBERED = 50_000
+_MOST_VERDICTS = 50_000
 
 
 class _Admission(Struct):
-    """What the guards made of input before it was queued. It was blocked with `words`, or its texts were `allowed`."""
+    """The guards' verdict on input before it was queued: the `words` that blocked it, or digests of `allowed` texts."""
 
     run_id: str | None
     allowed: list[str] = []
@@ -110,16 +110,17 @@ class Guard(BaseGuard):
             request = await self._allowed_input(request, Checker(self._words))
             admission = _Admission(_run_id(), allowed=[_digest(text) for text in _latest_texts(request)])
         except Blocked as blocked:
-            request = request.replace(messages=_withheld(latest_input(request.messages)), background=(), resume=())
+            request = request.replace(messages=_withheld_input(request), background=(), resume=())
             admission = _Admission(_run_id(), words=blocked.words)
         if session:
             session.write(_ADMISSION, admission)
         return request
 
     async def _allowed_input(self, request: Request, checker: Checker, admission: _Admission | None = None) -> Request:
-        """Raises `Blocked` for the latest input. What is blocked earlier in a transcript gives way to a mark.
+        """The request with only allowed input. Raises `Blocked` if the latest input is not allowed.
 
-        What a context provider added is left out if it is blocked, since it would come again with every turn.
+        A blocked message earlier in a transcript is replaced by a mark. What a context provider added is left out if it
+        is blocked, since it would come again with every turn.
         """
         if admission and admission.words is not None:
             raise Blocked(admission.words)
@@ -138,16 +139,17 @@ class Guard(BaseGuard):
                 self._remember(latest, is_allowed=False)
             raise
         self._remember(latest, is_allowed=True)
-        stopped = await self._stopped_among([each for each in earlier if each.role == "user"], checker)
+        stopped = await self._blocked_among([each for each in earlier if each.role == "user"], checker)
         if stopped:
-            request = request.replace(messages=[*_withheld(earlier, stopped), *latest])
-        left_out = await self._stopped_among(list(filter(is_provided, request.background)), checker)
+            earlier = [_withheld(message) if message.id in stopped else message for message in earlier]
+            request = request.replace(messages=[*earlier, *latest])
+        left_out = await self._blocked_among(list(filter(is_provided, request.background)), checker)
         if left_out:
             log.warning("A guard blocked what a context provider added, so the model was not shown it.")
             request = request.replace(background=[each for each in request.background if each.id not in left_out])
         return request
 
-    async def _stopped_among(self, messages: Sequence[Message], checker: Checker) -> set[str]:
+    async def _blocked_among(self, messages: Sequence[Message], checker: Checker) -> set[str]:
         """The ids of the blocked ones. Those with no known verdict are checked together, and then by halves."""
         verdicts = self._verdicts.get()
         known = [(message, verdicts.get(_digest(tuple(message.parts)))) for message in messages]
@@ -161,7 +163,8 @@ class Guard(BaseGuard):
                 raise
             except Blocked:
                 if len(batch) > 1:
-                    batches += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+                    half = len(batch) // 2
+                    batches += [batch[:half], batch[half:]]
                 else:
                     stopped.add(batch[0].id)
                     self._remember(batch, is_allowed=False)
@@ -171,46 +174,55 @@ class Guard(BaseGuard):
 
     def _remember(self, messages: Sequence[Message], *, is_allowed: bool) -> None:
         verdicts = self._verdicts.get()
-        if len(verdicts) > _REMEMBERED:
+        if len(verdicts) > _MOST_VERDICTS:
             verdicts.clear()
         verdicts.update({_digest(tuple(message.parts)): is_allowed for message in messages})
 
 
 def answer_for(blocked: Blocked, request: Request) -> Response[Any]:
     """The answer to a request that was stopped. If its input is not yet stored, only its place will be."""
-    turn = request.session.turn if request.session else None
-    if turn:
-        turn.arrive(_withheld(latest_input(request.messages)), Stage.IN_MIDDLEWARE)
+    session = request.session
+    if session and session.turn:
+        session.turn.arrive(_withheld_input(request), Stage.IN_MIDDLEWARE)
     return Response([blocked_reply(blocked.words)], "refusal")
 
 
-def _withheld(messages: Sequence[Message], ids: set[str] | None = None) -> list[Message]:
-    """With a mark in the place of each of these ids, or of every message. A tool's result keeps no place."""
-    return [
-        Message(message.role, BLOCKED, message.id) if ids is None or message.id in ids else message
-        for message in messages
-        if ids is not None or message.role != "tool"
-    ]
+def _withheld_input(request: Request) -> list[Message]:
+    """A mark in the place of each message of the latest input. A tool's result keeps no place."""
+    return [_withheld(message) for message in latest_input(request.messages) if message.role != "tool"]
+
+
+def _withheld(message: Message) -> Message:
+    return Message(message.role, BLOCKED, message.id)
 
 
 def _latest_texts(request: Request) -> list[str]:
-    """What the user has sent. A stored decision comes again with each run, so blocking one would end the thread."""
+    """The texts that the user has just sent.
+
+    Other people's decisions are not among them. They come again with each run, so blocking one would end the thread.
+    """
     context = [message for message in request.background if not is_provided(message)]
     messages = (*context, *latest_input(request.messages))
     answers = [[answer.reason, answer.value] for answer in from_owner(request)]
-    return [*(text for message in messages for text in texts_in(message)), *text_of_data(answers)]
+    texts = [text for message in messages for text in texts_in(message)]
+    return texts + text_of_data(answers)
 
 
 def _digest(content: object) -> str:
-    """A verdict holds only for the same owner and agent, since a check may depend on either."""
+    """The key of a verdict. It covers the owner and the agent too, since a check may depend on either."""
     run = current_run()
     owner = run and (run.key.isolation, run.caller.tenant, run.key.agent)
     return hashlib.blake2s(repr((owner, content)).encode(), digest_size=16).hexdigest()
 
 
 def _admission(request: Request) -> _Admission | None:
-    admission = request.session.read(_ADMISSION) if request.session else None
-    return admission if admission and admission.run_id == _run_id() else None
+    """The verdict on this run's input, if it was checked before it was queued."""
+    if request.session is None:
+        return None
+    admission = request.session.read(_ADMISSION)
+    if admission and admission.run_id == _run_id():
+        return admission
+    return None
 
 
 def _run_id() -> str | None:

@@ -40,7 +40,7 @@ _WITHHELD = "The tool ran, but a guard withheld its result."
 
 
 class OutputWatch(Watch):
-    """One `Guard` in one run. Each text is checked once. Once one is `blocked`, no model or tool is called."""
+    """One `Guard` in one run. It checks each text once. After a text is `blocked`, no model or tool is called."""
 
     def __init__(self, guard: BaseGuard, checks: Sequence[Check], checker: Checker, session: Session | None) -> None:
         super().__init__(guard)
@@ -55,7 +55,7 @@ class OutputWatch(Watch):
         return [text for text in texts if text not in self._allowed]
 
     async def check_texts(self, texts: Sequence[str]) -> None:
-        self._go_on()
+        self._raise_if_blocked()
         try:
             await self._ask(texts)
         except Blocked as blocked:
@@ -68,38 +68,42 @@ class OutputWatch(Watch):
     async def model_call(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         if not self._checks:
             return await call_next(request, emit)
-        self._go_on()
-        gate = Gate(self, emit)
+        self._raise_if_blocked()
+        queue = _UpdateQueue(self, emit)
+        if emit is not discard:
+            emit = queue.emit
         try:
-            response = checked(await call_next(request, emit if emit is discard else gate.emit), call_next)
-            await gate.emptied()
+            response = checked(await call_next(request, emit), call_next)
+            await queue.drain()
             texts = [text for message in response.messages for text in texts_in(message)]
-            await self.check_texts([*texts, *(each.message for each in response.approvals if each.message)])
+            texts += [approval.message for approval in response.approvals if approval.message]
+            await self.check_texts(texts)
         except Exception:
-            await gate.emptied()  # what ran before the failure is still shown
+            await queue.drain()  # what ran before the failure is still shown
             raise
         finally:
-            gate.close()
+            queue.close()
         return response
 
     async def tool_call(self, call: ToolCall, call_next: Callable[[], Awaitable[Any]]) -> Any:
         if not self._checks:
             return await call_next()
-        self._go_on()
+        self._raise_if_blocked()
         try:
             value = await self._with_allowed_state(call_next)
         except ToolError as error:
             if str(error) == _WITHHELD or await self._allows([f"Error: {error}"]):
                 raise
         else:
-            value = list(value) if isinstance(value, Iterator) else value
+            if isinstance(value, Iterator):
+                value = list(value)
             if await self._allows(texts_in(Message("tool", [to_result(call, value)]))):
                 return value
         self._allowed.add(error_result(call, f"Error: {_WITHHELD}").content)
         raise ToolError(_WITHHELD)
 
     async def _with_allowed_state(self, call_next: Callable[[], Awaitable[Any]]) -> Any:
-        """Clients are shown the state, so a tool's change to it is undone if it is blocked."""
+        """Run a tool, and undo its change to the session's state if that is blocked: clients are shown the state."""
         session = self._session
         if session is None:
             return await call_next()
@@ -134,12 +138,12 @@ class OutputWatch(Watch):
         await self._checker.ask(self._checks, redacted(new))
         self._allowed.update(new)
 
-    def _go_on(self) -> None:
+    def _raise_if_blocked(self) -> None:
         if self.blocked:
             raise Blocked(self.blocked.words)
 
 
-class Gate:
+class _UpdateQueue:
     """Lets updates out in their order, each once its text is allowed. A message is spelled out when it is whole."""
 
     def __init__(self, watch: OutputWatch, emit: Emit) -> None:
@@ -159,7 +163,7 @@ class Gate:
         if len(self._waiting) == 1:
             self._task = asyncio.create_task(self._work())
 
-    async def emptied(self) -> None:
+    async def drain(self) -> None:
         while self._task and self._waiting:
             await self._task
 
@@ -179,7 +183,7 @@ class Gate:
 
 
 def _encoded(state: object) -> bytes:
-    """What is not JSON is reported when it is published."""
+    """The state as JSON. A value that is not JSON is no error here: publishing the state reports it."""
     return json.encode(state, enc_hook=repr)
 
 
@@ -205,4 +209,6 @@ def _texts_of(update: Update) -> list[str]:
         return text_of_data([update.message, update.data])
     if type(update) is Custom:
         return text_of_data(update.value)
-    return text_of_data(update.state) if type(update) is StateChanged else []
+    if type(update) is StateChanged:
+        return text_of_data(update.state)
+    return []

@@ -1,4 +1,4 @@
-"""Lets middleware that is built for each request count on from where the last one stopped."""
+"""Keeps the state of middleware, such as a limit's counts, when its agent is built anew for each request."""
 
 import inspect
 import time
@@ -16,9 +16,9 @@ T = TypeVar("T")
 class Lasting(Generic[T]):
     """A middleware's state, which in a host outlives the request that built it.
 
-    An object that was built before the host started has its own. All that are built later by the same code share
-    the first one's, as if that code had run once. So a host keeps one value for each such place in the program,
-    and for each value of `apart`.
+    An object that was built before the host started has state of its own. Objects that are built later, by the same
+    lines of the program, all share the first one's, as if those lines had run once. Those that were given different
+    values of `apart` do not share.
     """
 
     __slots__ = ("_built_at", "_own", "_place")
@@ -41,7 +41,7 @@ class Lasting(Generic[T]):
 def _calling_code() -> Hashable:
     """The program's calls that led here, from the factory or other function that Roundel called.
 
-    The nearest call alone would take all limits that one helper or subclass builds for the same one.
+    The nearest call is not enough: all the limits that one helper or subclass builds would count as one.
     """
     frame = inspect.currentframe()
     while frame and _is_ours(frame):

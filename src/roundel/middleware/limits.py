@@ -20,10 +20,16 @@ from roundel.middleware.lasting import Lasting
 Per: TypeAlias = Literal["all", "tenant", "caller"] | Callable[[HostedRun], str]
 """Who shares one allowance. Outside a host there is no caller, and all calls share one."""
 
+
+def _tenant_of(run: HostedRun) -> object:
+    if run.caller.tenant:
+        return [run.caller.tenant]
+    return [None, run.caller.user]  # a caller with no tenant is one of their own
+
+
 _SHARERS: dict[str, Callable[[HostedRun], object]] = {
     "all": lambda run: None,
-    # A caller with no tenant is one of their own.
-    "tenant": lambda run: [run.caller.tenant] if run.caller.tenant else [None, run.caller.user],
+    "tenant": _tenant_of,
     "caller": lambda run: [run.caller.tenant, run.caller.user],
 }
 
@@ -34,7 +40,8 @@ class Allowance:
     def __init__(self, name: str, per: Per) -> None:
         if not callable(per) and per not in _SHARERS:
             raise UsageError(f'per is "all", "tenant", "caller" or a function of the hosted run, not {per!r}.')
-        self._name, self._sharer = name, per if callable(per) else _SHARERS[per]
+        self._name = name
+        self._sharer = per if callable(per) else _SHARERS[per]
 
     def key(self) -> str:
         run = current_run()
@@ -50,6 +57,8 @@ class RateLimitError(LimitError):
 
 
 class _Slots:
+    """One allowance's slots. `users` counts the calls that hold one or wait for one."""
+
     def __init__(self, limit: int) -> None:
         self.free = asyncio.Semaphore(limit)
         self.users = 0
@@ -67,13 +76,17 @@ class ConcurrencyLimit(Middleware):
         self, limit: int, *, per: Per = "all", max_wait: float | None = None, name: str = "concurrency"
     ) -> None:
         require_positive(limit=limit)
-        self.limit, self._allowance, self._max_wait = limit, Allowance(name, per), max_wait
+        self.limit = limit
+        self._allowance = Allowance(name, per)
+        self._max_wait = max_wait
         self._lasting = Lasting(dict[tuple[asyncio.AbstractEventLoop, str], _Slots]())
 
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         in_use = self._lasting.get()
         place = (asyncio.get_running_loop(), self._allowance.key())
-        slots = in_use.get(place) or in_use.setdefault(place, _Slots(self.limit))
+        if place not in in_use:
+            in_use[place] = _Slots(self.limit)
+        slots = in_use[place]
         if is_held(slots):
             return await call_next(request, emit)
         slots.users += 1
@@ -112,22 +125,25 @@ class MemoryRates(RateStore):
     """This process's own record of starts."""
 
     def __init__(self) -> None:
-        self._lasting = Lasting(OrderedDict[str, deque[float]]())  # as the times at which each stops counting
+        # For each key, the times at which its starts stop counting. The key that was used longest ago comes first.
+        self._lasting = Lasting(OrderedDict[str, deque[float]]())
 
     async def reserve(self, key: str, limit: int, seconds: float, max_wait: float | None) -> float | None:
-        starts = self._lasting.get()
+        by_key = self._lasting.get()
         now = time.monotonic()
-        while starts and next(iter(starts.values()))[-1] <= now:
-            starts.popitem(last=False)
-        ends = starts.get(key) or deque()
+        while by_key and next(iter(by_key.values()))[-1] <= now:
+            by_key.popitem(last=False)
+        ends = by_key.get(key) or deque()
         while ends and ends[0] <= now:
             ends.popleft()
-        wait = ends[-limit] - now if len(ends) >= limit else 0.0
+        wait = 0.0
+        if len(ends) >= limit:
+            wait = ends[-limit] - now
         if max_wait is not None and wait > max_wait:
             return None
         ends.append(now + wait + seconds)
-        starts[key] = ends
-        starts.move_to_end(key)
+        by_key[key] = ends
+        by_key.move_to_end(key)
         return wait
 
 
@@ -153,8 +169,11 @@ class RateLimit(Middleware):
         require_positive(limit=limit, seconds=seconds)
         if limit != int(limit):
             raise UsageError("limit counts whole calls. For a slower rate, raise seconds.")
-        self.limit, self.seconds, self._max_wait = int(limit), seconds, max_wait
-        self._allowance, self._store = Allowance(f"{name}/{seconds:g}", per), store or MemoryRates()
+        self.limit = int(limit)
+        self.seconds = seconds
+        self._max_wait = max_wait
+        self._allowance = Allowance(f"{name}/{seconds:g}", per)
+        self._store = store or MemoryRates()
 
     async def __call__(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         wait = await self._store.reserve(self._allowance.key(), self.limit, self.seconds, self._max_wait)

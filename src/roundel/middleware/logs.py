@@ -24,7 +24,9 @@ class Logging(Observer):
     """
 
     def __init__(self, logger: logging.Logger | None = None, *, level: int = logging.INFO, content: bool = False):
-        self._log, self._level, self._content = logger or logging.getLogger("roundel.calls"), level, content
+        self._log = logger or logging.getLogger("roundel.calls")
+        self._level = level
+        self._content = content
 
     async def run(self, agent: Agent | None, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         return await self._exchange("run", {"agent": agent and agent.name}, request, emit, call_next)
@@ -35,7 +37,7 @@ class Logging(Observer):
 
     async def tool_call(self, ctx: ToolContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
         fields: dict[str, Any] = {"tool": ctx.call.name, "call_id": ctx.call.id}
-        with self._line("tool call", fields):
+        with self._logged("tool call", fields):
             if self._content:
                 fields["arguments"] = ctx.call.arguments
             result = await call_next()
@@ -47,7 +49,7 @@ class Logging(Observer):
     async def _exchange(
         self, kind: str, fields: dict[str, Any], request: Request, emit: Emit, call_next: Respond
     ) -> Response[Any]:
-        with self._line(kind, fields):
+        with self._logged(kind, fields):
             if self._content and request.messages:
                 fields["input"] = request.messages[-1].text
             response = await call_next(request, emit)
@@ -60,12 +62,17 @@ class Logging(Observer):
             return response
 
     @contextmanager
-    def _line(self, kind: str, fields: dict[str, Any]) -> Iterator[None]:
-        level, began = self._level, time.perf_counter()
+    def _logged(self, kind: str, fields: dict[str, Any]) -> Iterator[None]:
+        """Log one line when the block ends, with `fields` as they are then."""
+        level = self._level
+        began = time.perf_counter()
         try:
             yield
-        except (asyncio.CancelledError, Paused) as stop:
-            fields["outcome"] = "approval" if isinstance(stop, Paused) else "cancelled"
+        except Paused:
+            fields["outcome"] = "approval"
+            raise
+        except asyncio.CancelledError:
+            fields["outcome"] = "cancelled"
             raise
         except Exception as error:
             level = max(level, logging.WARNING)
@@ -74,7 +81,8 @@ class Logging(Observer):
         finally:
             if self._log.isEnabledFor(level):
                 fields["ms"] = round((time.perf_counter() - began) * 1000)
-                if run := current_run():
+                run = current_run()
+                if run:
                     fields.update(tenant=run.caller.tenant, user=run.caller.user, thread=run.key.thread, run=run.run_id)
                 # As reprs, so that a newline in a user's text cannot begin a line of its own.
                 text = " ".join(f"{name}={value!r}" for name, value in fields.items() if value is not None)

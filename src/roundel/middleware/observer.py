@@ -61,9 +61,10 @@ class Observer(ModelMiddleware):
 def _reported(
     report: Handler, guards: Sequence[BaseGuard], request: Request, emit: Emit, call_next: Respond
 ) -> Awaitable[Response[Any]]:
-    """Input that a guard further in may yet block is not shown to `report`."""
+    """Make the call inside `report`, which is not shown input that a guard further in may yet block."""
     context = current_context()
-    at_work = [watch.guard for watch in context.watches]
-    if context.is_judging or any(guard.may_stop_input and guard not in at_work for guard in guards):
+    already_checking = [watch.guard for watch in context.watches]
+    may_be_blocked = any(guard.may_stop_input and guard not in already_checking for guard in guards)
+    if context.is_judging or may_be_blocked:
         return report(request.replace(messages=()), emit, lambda _, emit: call_next(request, emit))
     return report(request, emit, call_next)

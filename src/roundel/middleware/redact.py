@@ -62,7 +62,9 @@ class Redact(BaseGuard):
         self.scanner = scanner_for(patterns, frozenset(keep))
         self.functions = [rule for rule in rules if callable(rule)]
         self.reveal_to = frozenset(reveal_to)
-        self._key = (key.encode() if isinstance(key, str) else key) if reveal_to else None
+        if isinstance(key, str):
+            key = key.encode()
+        self._key = key if reveal_to else None
         # A cache keeps answers as they were redacted, so they are of no use under other rules.
         names = [getattr(rule, "__qualname__", None) or repr(rule) for rule in rules]
         self.cache_key = [names, sorted(keep), sorted(reveal_to)]
@@ -80,20 +82,21 @@ class Redact(BaseGuard):
             except Blocked as blocked:
                 return answer_for(blocked, request)
             finally:
-                watch.let_go()
+                watch.release()
 
     async def admit(self, request: Request) -> Request:
         return await self._watch(request.session).request(request)
 
     async def admit_data(self, data: T, session: Session | None) -> T:
-        redacted: T = await _sparing_the_loop(len(json.encode(data)), self._watch(session).redact_data, data)
+        redacted: T = await _off_the_loop_if_long(len(json.encode(data)), self._watch(session).redact_data, data)
         return redacted
 
-    def _watch(self, session: Session | None) -> "_Redacting":
-        return _Redacting(self, session, Vault(self._key, session) if self._key else None)
+    def _watch(self, session: Session | None) -> "_RedactWatch":
+        vault = Vault(self._key, session) if self._key else None
+        return _RedactWatch(self, session, vault)
 
 
-class _Redacting(Watch):
+class _RedactWatch(Watch):
     """One `Redact` in one run."""
 
     def __init__(self, redact: Redact, session: Session | None, vault: Vault | None) -> None:
@@ -102,15 +105,17 @@ class _Redacting(Watch):
         self._session = session
         self._vault = vault
         self._replace = vault.put if vault else _placeholder
-        self._results: set[int] = set()  # as hashes. Text comes by many times, and is redacted once.
+        self._already_redacted: set[int] = set()  # as hashes: the same text comes by many times
         self._latest_request: Request | None = None
         self._rewriter = Rewriter(self._text)
         self._streams = Redaction(self._rewriter, self._new_stream)
 
-    def let_go(self) -> None:
-        """This object refers to itself, so what it holds would wait for the garbage collector."""
-        self._latest_request = self._session = self._streams.latest = None
-        self._results.clear()
+    def release(self) -> None:
+        """Drop what the run held. This object is in a reference cycle, so it would wait for the garbage collector."""
+        self._latest_request = None
+        self._session = None
+        self._streams.latest = None
+        self._already_redacted.clear()
 
     def redact_message(self, message: Message) -> Message:
         return self._rewriter.message(message)
@@ -122,7 +127,7 @@ class _Redacting(Watch):
         if request is self._latest_request:
             return request
         size = size_of(request.messages) + size_of(request.background) + len(request.options.instructions or "")
-        self._latest_request = await _sparing_the_loop(size, self._request, request)
+        self._latest_request = await _off_the_loop_if_long(size, self._request, request)
         return self._latest_request
 
     def _request(self, request: Request) -> Request:
@@ -139,10 +144,13 @@ class _Redacting(Watch):
 
     async def model_call(self, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         stream = getattr(emit, "__self__", None)
-        if not (isinstance(stream, RedactedStream) and stream.serves(self._streams)):  # or nothing lies between the two
+        # If `emit` is already this run's redacted stream, one more would do the same work again.
+        if not (isinstance(stream, RedactedStream) and stream.serves(self._streams)):
             stream = RedactedStream(self._streams, emit)
+        if emit is not discard:
+            emit = stream.emit
         try:
-            response = await call_next(await self.request(request), emit if emit is discard else stream.emit)
+            response = await call_next(await self.request(request), emit)
         except Exception as error:
             self._raise_redacted(error)
             raise
@@ -163,9 +171,11 @@ class _Redacting(Watch):
             raise
         finally:
             self._redact_state()
-        value = list(value) if isinstance(value, Iterator) else value
+        if isinstance(value, Iterator):
+            value = list(value)
         result = to_result(call, value)
-        return await _sparing_the_loop(size_of([Message("tool", [result])]), self._result, call, value, result)
+        size = size_of([Message("tool", [result])])
+        return await _off_the_loop_if_long(size, self._result, call, value, result)
 
     def arguments(self, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
         if self._vault and tool in self._redact.reveal_to:
@@ -175,20 +185,20 @@ class _Redacting(Watch):
         return arguments
 
     def _refuse_placeholder(self, text: str, label: str) -> str:
-        """A tool would otherwise save "[email]" as somebody's address."""
+        """Raises for an argument that is a placeholder. A tool would otherwise save "[email]" as an address."""
         placeholder = PLACEHOLDER.fullmatch(text)
         if placeholder and placeholder[1] in self._redact.scanner.kinds:
             raise ToolError(f"The call was not run: {text} stands for a redacted value, which this tool cannot have.")
         return text
 
     def _text(self, text: str, label: str = "") -> str:
-        if hash((label, text)) in self._results:
+        if hash((label, text)) in self._already_redacted:
             return text
         try:
             text = self._redact.scanner.redact(text, self._replace, label)
             for function in self._redact.functions:
                 text = _checked_text(function(text))
-            self._results.add(hash((label, text)))
+            self._already_redacted.add(hash((label, text)))
             return text
         except Exception as error:
             log_failure(error)
@@ -200,8 +210,8 @@ class _Redacting(Watch):
         return StreamScanner(self._redact.scanner, self._replace)
 
     def _result(self, call: ToolCall, value: Any, result: ToolResult) -> Any:
-        """Data stays data, since a workflow or a model's code may go on to use it."""
-        plain = result.content if isinstance(value, str) else _parsed(result)
+        """A tool's value, redacted. Data stays data, since a workflow or a model's code may go on to use it."""
+        plain = result.content if isinstance(value, str) else _result_data(result)
         new = self._rewriter.data(plain)
         media = tuple(map(self._rewriter.media, result.media))
         if new != plain or media != result.media:
@@ -236,11 +246,13 @@ class _Redacting(Watch):
             error.args = tuple(self._rewriter.data(error.args))
             vars(error).update(self._rewriter.data(vars(error)))
             raise error from None
-        raise (TimeoutError if isinstance(error, TimeoutError) else RuntimeError)(redacted) from None
+        if isinstance(error, TimeoutError):
+            raise TimeoutError(redacted) from None
+        raise RuntimeError(redacted) from None
 
 
 class _WholeText:
-    """There is no telling what a function might find, so all is held until the text ends."""
+    """A stream that holds back all of a text until it ends, since there is no telling what a function might find."""
 
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
@@ -254,8 +266,8 @@ class _WholeText:
         return self._redact("".join(self._pieces))
 
 
-async def _sparing_the_loop(size: int, function: Callable[..., T], *arguments: Any) -> T:
-    """A long text can take seconds, in which the event loop must go on serving others."""
+async def _off_the_loop_if_long(size: int, function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function`, on a thread if its text is long. That can take seconds, and others need the event loop."""
     if size <= LONG_TEXT:
         return function(*arguments)
     return await on_thread(_threads, function, *arguments)
@@ -265,7 +277,7 @@ def _placeholder(kind: str, value: str) -> str:
     return f"[{kind}]"
 
 
-def _parsed(result: ToolResult) -> Any:
+def _result_data(result: ToolResult) -> Any:
     try:
         return json.decode(result.content)
     except DecodeError:  # text parts

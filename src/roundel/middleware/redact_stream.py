@@ -36,9 +36,13 @@ _FIELDS_WITH_TEXT: dict[type[Update], tuple[str, ...]] = {
 
 
 class TextStream(Protocol):
-    def feed(self, piece: str) -> str: ...
+    """Redacts one text that arrives in pieces."""
 
-    def end(self) -> str: ...
+    def feed(self, piece: str) -> str:
+        """Take a piece, and return what can be let out now."""
+
+    def end(self) -> str:
+        """Return the rest."""
 
 
 class Redaction:
@@ -77,11 +81,14 @@ class RedactedStream:
                 self._end_thought(update.message_id)
             stream = self._texts.get(update.message_id) or self._stream(self._texts, update.message_id)
             text = stream.feed(update.text)
-            if text:  # as `_send` does, without a call for each token
-                self._run.latest = update = update if text == update.text else structs.replace(update, text=text)
+            if text:
+                if text != update.text:
+                    update = structs.replace(update, text=text)
+                self._run.latest = update  # as `_send` does, without a call for each token
                 self._emit(update)
         elif type(update) is ReasoningDelta:
-            if text := self._stream(self._thoughts, update.message_id).feed(update.delta):
+            text = self._stream(self._thoughts, update.message_id).feed(update.delta)
+            if text:
                 self._send(structs.replace(update, delta=text))
         elif type(update) is CallStarted:
             self._calls.add(update.call_id)
@@ -95,7 +102,8 @@ class RedactedStream:
             if type(update) is SubagentFinished:
                 self._subagents.pop(update.subagent_id, None)
             names = _FIELDS_WITH_TEXT.get(type(update), ())
-            self._send(changed(update, **{name: self._run.rewriter.data(getattr(update, name)) for name in names}))
+            fields = {name: self._run.rewriter.data(getattr(update, name)) for name in names}
+            self._send(changed(update, **fields))
 
     def serves(self, run: Redaction) -> bool:
         return self._run is run
@@ -103,8 +111,8 @@ class RedactedStream:
     def end_message(self, message: Message) -> None:
         """Let out what was held of a message, which is given here as it was redacted."""
         self._end_thought(message.id)
-        stream = self._texts.pop(message.id, None)
-        if stream and (text := stream.end()):
+        text = _end(self._texts, message.id)
+        if text:
             self._send(TextDelta(message.id, text))
         for call in message.tool_calls:
             if call.id in self._calls:
@@ -113,8 +121,8 @@ class RedactedStream:
                 self._send(CallDelta(call.id, call.arguments_json))
 
     def _end_thought(self, message_id: str) -> None:
-        stream = self._thoughts.pop(message_id, None)
-        if stream and (text := stream.end()):
+        text = _end(self._thoughts, message_id)
+        if text:
             self._send(ReasoningDelta(message_id, text))
 
     def _stream(self, streams: dict[str, TextStream], message_id: str) -> TextStream:
@@ -130,3 +138,10 @@ class RedactedStream:
     def _send(self, update: Update) -> None:
         self._run.latest = update
         self._emit(update)
+
+
+def _end(streams: dict[str, TextStream], message_id: str) -> str:
+    """Remove a message's stream, and return what it still held."""
+    if message_id not in streams:
+        return ""
+    return streams.pop(message_id).end()

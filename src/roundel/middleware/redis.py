@@ -10,11 +10,11 @@ from roundel.middleware.limits import MemoryRates, RateStore
 
 # The list holds the times at which the latest starts stop counting, in microseconds of Redis's own clock.
 _RESERVE = """
-local limit, span, patience = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+local limit, span, max_wait = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
 local clock = redis.call('TIME')
 local now = clock[1] * 1000000 + clock[2]
 local wait = math.max(0, tonumber(redis.call('LINDEX', KEYS[1], -limit) or 0) - now)
-if patience and wait > patience then return false end
+if max_wait and wait > max_wait then return false end
 redis.call('RPUSH', KEYS[1], string.format('%.0f', now + wait + span))
 redis.call('LTRIM', KEYS[1], -limit, -1)
 redis.call('PEXPIRE', KEYS[1], math.ceil((wait + span) / 1000))
@@ -30,7 +30,8 @@ return count
 
 class _InRedis:
     def __init__(self, url: str, prefix: str) -> None:
-        self._link, self._prefix = RedisLink(url), prefix
+        self._link = RedisLink(url)
+        self._prefix = prefix
 
     async def aclose(self) -> None:
         """Close this event loop's connections."""
@@ -69,14 +70,17 @@ class RedisRates(_InRedis, RateStore):
 
     def __init__(self, url: str, *, prefix: str = "roundel:rate:") -> None:
         super().__init__(url, prefix)
-        self._own = MemoryRates()
+        self._local = MemoryRates()
 
     async def reserve(self, key: str, limit: int, seconds: float, max_wait: float | None) -> float | None:
+        max_wait_microseconds = "" if max_wait is None else max_wait * 1e6
         try:
-            wait = await self._run(_RESERVE, key, limit, seconds * 1e6, "" if max_wait is None else max_wait * 1e6)
+            wait = await self._run(_RESERVE, key, limit, seconds * 1e6, max_wait_microseconds)
         except RedisUnavailableError:
-            return await self._own.reserve(key, limit, seconds, max_wait)
-        return None if wait is None else float(wait) / 1e6
+            return await self._local.reserve(key, limit, seconds, max_wait)
+        if wait is None:
+            return None
+        return float(wait) / 1e6
 
 
 class RedisBudgets(_InRedis, BudgetStore):
@@ -84,14 +88,16 @@ class RedisBudgets(_InRedis, BudgetStore):
 
     def __init__(self, url: str, *, prefix: str = "roundel:budget:") -> None:
         super().__init__(url, prefix)
-        self._own = MemoryBudgets()
+        self._local = MemoryBudgets()
 
     async def add(self, key: str, tokens: int, seconds: float) -> int:
         try:
             count: int = await self._run(_ADD, key, tokens, _milliseconds(seconds))
         except RedisUnavailableError:
-            return await self._own.add(key, tokens, seconds)
-        await self._own.add(key, count - await self._own.add(key, 0, seconds), seconds)
+            return await self._local.add(key, tokens, seconds)
+        # Keep the local count level with Redis's, to go on from if Redis fails.
+        local_count = await self._local.add(key, 0, seconds)
+        await self._local.add(key, count - local_count, seconds)
         return count
 
 

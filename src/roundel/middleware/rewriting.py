@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ from roundel.content.messages import (
 S = TypeVar("S", bound=Struct)
 _DATA_URL = re.compile(r"data:[^,]*;base64,")
 _PDF_START = "JVBERi"  # "%PDF-" in base64
-_SHORTEST_NUMBER = 10**6
+_SMALLEST_NUMBER = 10**6
 
 
 class Rewriter:
@@ -36,33 +37,36 @@ class Rewriter:
         return self._change(text, label) if text else text
 
     def data(self, value: Any, label: str = "") -> Any:
-        """A number that is changed becomes a string, and a struct an object."""
+        """Rewrite plain data. A number that is changed becomes a string, and a struct that is changed a dict."""
         if isinstance(value, str):
             return self.text(value, label)
         if value is None:
             return None
+        plain: Any
         new: Any
         if isinstance(value, dict):
+            plain = value
             new = {self.data(key): self.data(item, f"{key}: ") for key, item in value.items()}
         elif isinstance(value, list | tuple):
+            plain = list(value)
             new = [self.data(item, label) for item in value]
-            return value if new == list(value) else new
         elif isinstance(value, Struct):
             plain = to_builtins(value)
             new = self.data(plain)
-            return value if new is plain else new
-        elif type(value) is int and value >= _SHORTEST_NUMBER:
-            new = self.text(str(value), label)
-            return value if new == str(value) else new
+        elif type(value) is int and value >= _SMALLEST_NUMBER:
+            plain = str(value)
+            new = self.text(plain, label)
         else:
             return value
-        return value if new == value else new
+        return value if new == plain else new
 
     def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
         if not messages:
             return messages
         new = [self.message(message) for message in messages]
-        return messages if all(a is b for a, b in zip(new, messages, strict=True)) else new
+        if all(map(operator.is_, new, messages)):
+            return messages
+        return new
 
     def message(self, message: Message) -> Message:
         if isinstance(message.content, str):
@@ -82,16 +86,20 @@ class Rewriter:
         new = self.text(joined)
         if new != joined:
             first = next(place for place, part in enumerate(parts) if type(part) is Text)
-            parts = [*parts[:first], Text(new), *(part for part in parts[first:] if type(part) is not Text)]
-        return message.content if parts == list(message.parts) else parts  # type: ignore[return-value]
+            parts = [part for part in parts if type(part) is not Text]
+            parts.insert(first, Text(new))
+        if parts == list(message.parts):
+            return message.parts
+        return parts
 
     def part(self, part: Part) -> Part:
         if isinstance(part, Text):
             return changed(part, text=self.text(part.text))
         if isinstance(part, Reasoning):
             text = self.text(part.text)
-            # Its signature would no longer fit, and may hold a copy of the text.
-            return part if text == part.text else Reasoning(text)
+            if text == part.text:
+                return part
+            return Reasoning(text)  # without its signature, which would no longer fit and may hold a copy of the text
         if isinstance(part, ToolCall):
             return changed(part, arguments=self.data(part.arguments), unparsed=self.data(part.unparsed))
         if isinstance(part, ToolResult):
@@ -101,15 +109,17 @@ class Rewriter:
         return self.media(part)
 
     def media(self, media: Media) -> Media:
-        url, data = media.url, media.data
+        url = media.url
+        data = media.data
         if data:
             data = self._file(data, media)
-        if url and (inline := _DATA_URL.match(url)):
+        inline = _DATA_URL.match(url or "")
+        if url and inline:
             url = inline[0] + self._file(url[inline.end() :], media)
         return changed(media, data=data, url=url, name=self.data(media.name))
 
     def _file(self, data: str, media: Media) -> str:
-        """Browsers label text files in many ways, a CSV as a spreadsheet for one, so a document's bytes decide."""
+        """Rewrite a file in base64, if it is text. Its bytes decide that: browsers label a CSV as a spreadsheet."""
         if not _may_be_text(media) or data.startswith(_PDF_START):
             return data
         try:
@@ -117,19 +127,24 @@ class Rewriter:
         except ValueError:
             return data
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding, errors = "utf-16", "replace"
+            encoding = "utf-16"
+            errors = "replace"
         elif _is_labelled_text(media) or b"\0" not in content[:1024]:
-            encoding, errors = "utf-8", "surrogateescape"  # which keeps the bytes of any other encoding
+            encoding = "utf-8"
+            errors = "surrogateescape"  # which keeps the bytes of any other encoding
         else:
             return data
         text = content.decode(encoding, errors)
         new = self.text(text)
-        return data if new == text else base64.b64encode(new.encode(encoding, errors)).decode()
+        if new == text:
+            return data
+        return base64.b64encode(new.encode(encoding, errors)).decode()
 
     def _citation(self, citation: Citation, text: str) -> Citation:
         span = citation.span
         if span and self.text(text) != text:
-            span = (len(self.text(text[: span[0]])), len(self.text(text[: span[1]])))
+            start, end = span
+            span = (len(self.text(text[:start])), len(self.text(text[:end])))
         fields = {name: self.data(getattr(citation, name)) for name in ("title", "url", "quote", "opaque")}
         return changed(citation, span=span, **fields)
 
@@ -145,21 +160,23 @@ def changed(struct: S, **fields: Any) -> S:
 def texts_in(message: Message) -> list[str]:
     """What a person or a model could read in a message: its text, and that of each other part."""
     texts = [message.text]
-    for part in () if isinstance(message.content, str) else message.content:
+    for part in message.parts:
         if isinstance(part, Reasoning):
             texts.append(part.text)
         elif isinstance(part, ToolCall):
             texts += text_of_data([part.arguments, part.unparsed])
         elif isinstance(part, ToolResult | Media):
-            texts += _found(Rewriter.part, part)
+            texts += _texts_found_by(Rewriter.part, part)
     texts += text_of_data([[each.title, each.url, each.quote] for each in message.citations])
     return [text for text in texts if text]
 
 
 def text_of_data(data: Any) -> list[str]:
     """The strings in plain data as one text, a line for each. Empty if there are none."""
-    lines = _found(Rewriter.data, data)
-    return ["\n".join(lines)] if lines else []
+    lines = _texts_found_by(Rewriter.data, data)
+    if not lines:
+        return []
+    return ["\n".join(lines)]
 
 
 def size_of(messages: Sequence[Message]) -> int:
@@ -169,9 +186,8 @@ def size_of(messages: Sequence[Message]) -> int:
         if isinstance(message.content, str):
             size += len(message.content)
         else:
-            size += len(
-                json.encode([part for part in message.content if type(part) is not Media or _may_be_text(part)])
-            )
+            readable = [part for part in message.content if type(part) is not Media or _may_be_text(part)]
+            size += len(json.encode(readable))
     return size
 
 
@@ -183,7 +199,7 @@ def _is_labelled_text(media: Media) -> bool:
     return (media.media_type or "").lower().startswith("text/")
 
 
-def _found(visit: Callable[[Rewriter, Any], object], thing: Any) -> list[str]:
+def _texts_found_by(visit: Callable[[Rewriter, Any], object], thing: Any) -> list[str]:
     found: list[str] = []
 
     def note(text: str, label: str) -> str:

@@ -20,12 +20,15 @@ _NOTHING = re.compile("(?!)")
 _LOOK_BACK = 128
 _SHORT_HOLD = 256
 _PATTERN_SECONDS = 1.0
-_REMEMBERED = 50_000
+_MOST_REMEMBERED = 50_000
 _FLAGS = {re.IGNORECASE: regex.I, re.MULTILINE: regex.M, re.DOTALL: regex.S, re.VERBOSE: regex.X, re.ASCII: regex.A}
 
 
 class _Rule(NamedTuple):
-    """One with no `kind` finds text that is to stay. `seconds` bounds a search that may not be linear."""
+    """A pattern to search for. With no `kind`, what it finds is left as it is.
+
+    `seconds` is the time-out for a user's pattern, whose search may not take linear time.
+    """
 
     kind: str | None
     pattern: "regex.Pattern[str]"
@@ -33,15 +36,24 @@ class _Rule(NamedTuple):
     hint: re.Pattern[str] | None = None
     seconds: float | None = None
 
-    def find(self, text: str, start: int) -> tuple[int, int] | None:
+    def find(self, text: str, start: int) -> "_Found | None":
+        """The first value from `start` on."""
         seconds = self.seconds and self.seconds * (1 + len(text) / 1e6)
-        while match := self.pattern.search(text, start, concurrent=len(text) > LONG_TEXT, timeout=seconds):
-            if length := self.length(match[0]):
-                return match.start(), match.start() + length
-            start = match.start() + 1
-            if start > len(text):
+        while start <= len(text):
+            match = self.pattern.search(text, start, concurrent=len(text) > LONG_TEXT, timeout=seconds)
+            if match is None:
                 break
+            length = self.length(match[0])
+            if length:
+                return _Found(self, match.start(), match.start() + length)
+            start = match.start() + 1
         return None
+
+
+class _Found(NamedTuple):
+    rule: _Rule
+    start: int
+    end: int
 
 
 class Scanner:
@@ -57,55 +69,65 @@ class Scanner:
         if own:  # they might match the placeholders that an earlier pass left
             self._rules.append(_Rule(None, regex.compile(PLACEHOLDER.pattern)))
             sources.append(PLACEHOLDER.pattern)
-        self._unfinished: list[tuple[regex.Pattern[str], float | None]] = (
-            [(_unfinished("|".join(sources), 0), None)] if sources else []
-        )
+        # The patterns that find a value which a text ends in the middle of, each with its time-out.
+        self._unfinished: list[tuple[regex.Pattern[str], float | None]] = []
+        if sources:
+            self._unfinished.append((_unfinished("|".join(sources), 0), None))
         for pattern in own:
             flags = sum(theirs for ours, theirs in _FLAGS.items() if pattern.flags & ours)
             self._rules.append(_Rule(OWN_KIND, regex.compile(pattern.pattern, flags), seconds=_PATTERN_SECONDS))
             self._unfinished.append((_unfinished(pattern.pattern, flags), _PATTERN_SECONDS))
         self.kinds = {rule.kind for rule in self._rules}
-        self.prose = (_NOTHING if own else prose_for(kinds)).fullmatch
-        self._keep = {_plain(value) for value in keep}
+        prose = _NOTHING if own else prose_for(kinds)
+        self.match_prose = prose.fullmatch
+        self._keep = {_normalised(value) for value in keep}
         self._clean: set[int] = set()  # hashes, so that no conversation's text is kept here
 
     def redact(self, text: str, replace: Replace, label: str = "") -> str:
-        """`label` is what comes before the text, such as its key in an object. It says what kind a number is."""
+        """The text with its values replaced.
+
+        `label` is what comes before the text, such as its key in an object. It can tell a phone number from an id.
+        """
         whole = label + text
-        mark = hash(whole)
-        if mark in self._clean:  # a thread's history comes by again with each model call
+        digest = hash(whole)
+        if digest in self._clean:  # a thread's history comes by again with each model call
             return text
-        pieces, done = [], len(label)
+        pieces = []
+        done = len(label)
         for kind, start, end in self.values(whole, done):
             pieces += [whole[done:start], self.stand_in(kind, whole[start:end], replace)]
             done = end
         if pieces:
             return "".join([*pieces, whole[done:]])
-        if len(self._clean) >= _REMEMBERED:
+        if len(self._clean) >= _MOST_REMEMBERED:
             self._clean.clear()
-        self._clean.add(mark)
+        self._clean.add(digest)
         return text
 
     def stand_in(self, kind: str | None, value: str, replace: Replace) -> str:
-        return value if kind is None or _plain(value) in self._keep else replace(kind, value)
+        """What goes in a value's place, which is the value itself if it is to be kept."""
+        if kind is None or _normalised(value) in self._keep:
+            return value
+        return replace(kind, value)
 
     def values(self, text: str, start: int) -> Iterator[tuple[str | None, int, int]]:
         """The kind, start and end of each value."""
         is_long = len(text) > LONG_TEXT  # other threads go on while `regex` searches, but not while `re` does
-        upcoming = [
-            (span, rule)
-            for rule in self._rules
-            if (rule.hint is None or is_long or rule.hint.search(text, start)) and (span := rule.find(text, start))
-        ]
+        upcoming = []  # each rule's next value
+        for rule in self._rules:
+            if rule.hint is None or is_long or rule.hint.search(text, start):
+                found = rule.find(text, start)
+                if found:
+                    upcoming.append(found)
         while upcoming:
-            (start, end), first = min(upcoming, key=lambda each: (each[0][0], -each[0][1]))
-            yield first.kind, start, end
-            upcoming = [
-                (later, rule) for span, rule in upcoming if (later := span if span[0] >= end else rule.find(text, end))
-            ]
+            first = min(upcoming, key=lambda found: (found.start, -found.end))
+            yield first.rule.kind, first.start, first.end
+            # A rule whose value overlaps the one just taken searches again from its end.
+            later = [found if found.start >= first.end else found.rule.find(text, first.end) for found in upcoming]
+            upcoming = [found for found in later if found]
 
     def undecided_from(self, text: str, start: int) -> int:
-        """The first place at which it depends on text yet to come whether a value begins, or where it ends."""
+        """The first place where a value may begin that the text ends in the middle of, or else the text's end."""
         place = len(text)
         for pattern, seconds in self._unfinished:
             match = pattern.search(text, start, partial=True, concurrent=False, timeout=seconds)
@@ -116,7 +138,7 @@ class Scanner:
 
 @lru_cache(maxsize=256)
 def scanner_for(rules: tuple[str | re.Pattern[str], ...], keep: frozenset[str]) -> Scanner:
-    """A scoped agent builds its `Redact` for each request, and compiling takes far longer than a request."""
+    """A shared scanner. A scoped agent builds its `Redact` for each request, and compiling takes far longer."""
     return Scanner(rules, keep)
 
 
@@ -138,10 +160,13 @@ class StreamScanner:
         if self._unread is not None:
             self._unread.append(piece)
             self._wait -= len(piece)
-            return "" if self._wait > 0 else self._release(is_last=False)
+            if self._wait > 0:
+                return ""
+            return self._release(is_last=False)
         start = self._start
-        text = self._text = self._text + piece
-        prose = self._scanner.prose(text, start)
+        text = self._text + piece
+        self._text = text
+        prose = self._scanner.match_prose(text, start)
         if prose is None:
             return self._release(is_last=False)
         cut = prose.end("clear")
@@ -162,11 +187,14 @@ class StreamScanner:
             raise CheckFailed from None
 
     def _scan(self, *, is_last: bool) -> str:
-        scanner, done = self._scanner, self._start
-        text = self._text = self._text + "".join(self._unread or ())
+        scanner = self._scanner
+        self._text += "".join(self._unread or ())
+        text = self._text
+        done = self._start
         cut = len(text) if is_last else scanner.undecided_from(text, done)
+        values = scanner.values(text, done) if cut > done else ()
         out = ""
-        for kind, start, end in scanner.values(text, done) if cut > done else ():
+        for kind, start, end in values:
             if start >= cut:
                 break
             out += text[done:start] + scanner.stand_in(kind, text[start:end], self._replace)
@@ -191,5 +219,5 @@ def _unfinished(source: str, flags: int) -> "regex.Pattern[str]":
     return regex.compile(f"(?:{source}{line_end})(?s:.)(?!)", flags)
 
 
-def _plain(value: str) -> str:
+def _normalised(value: str) -> str:
     return re.sub(r"[\s()-]", "", value).casefold()

@@ -50,12 +50,13 @@ _NETWORKS = [
 
 
 def _card_length(text: str) -> int:
-    """An expiry date or a security code often follows, so the number may end after any group."""
-    digits, length = "", 0
+    """How much of the text is a card number. An expiry date or a code often follows, so any group may be the last."""
+    digits = ""
+    length = 0
     for group in _DIGITS.finditer(text):
         if len(group[0]) > 4 and text[group.start() - 1 : group.start()] == ".":
             break  # a decimal fraction
-        digits += group[0] if group[0].isascii() else "".join(str(int(each)) for each in group[0])
+        digits += _in_ascii(group[0])
         if len(digits) >= 14 and _is_card(digits):
             length = group.end()
         if len(group[0]) < 4:
@@ -63,7 +64,14 @@ def _card_length(text: str) -> int:
     return length
 
 
+def _in_ascii(digits: str) -> str:
+    if digits.isascii():
+        return digits
+    return "".join(str(int(digit)) for digit in digits)
+
+
 def _is_card(digits: str) -> bool:
+    """Whether a network issues such numbers, and this one passes the Luhn check."""
     if not any(len(digits) in lengths and start.match(digits) for start, lengths in _NETWORKS):
         return False
     doubled = sum(sum(divmod(2 * int(digit), 10)) for digit in digits[-2::-2])
@@ -103,7 +111,9 @@ def _iban_length(text: str) -> int:
     if 2 * sum(map(str.isdigit, plain)) < len(plain):  # words, such as "at 10 we open the shop door"
         return 0
     number = "".join(str(int(each, 36)) for each in plain[4:] + plain[:4])
-    return len(text) if int(number) % 97 == 1 else 0
+    if int(number) % 97 != 1:  # the check digits do not fit
+        return 0
+    return len(text)
 
 
 # Not every script's letters: in Chinese or Thai, no space parts an address from the words around it.
@@ -147,12 +157,13 @@ _AMOUNT = re.compile(r"\+ ?\d+\.\d+")
 
 
 def _phone_length(text: str) -> int:
-    """As many groups as a number can have. With any more, the rest is the next thing in the sentence."""
+    """How much of the text is a phone number: as many groups as one can have. The rest belongs to the sentence."""
     if _DATE_OR_HOURS.match(text) or (_AMOUNT.fullmatch(text) and not re.match(r"\+\d\d?\.\d{9,}", text)):
         return 0
     fewest = 8 if "+" in text[:2] else 7
     most = 12 if re.match(r"\(?0[1-9]", text) else 15
-    count = length = 0
+    count = 0
+    length = 0
     for group in _DIGITS.finditer(text):
         count += len(group[0])
         if fewest <= count <= most:

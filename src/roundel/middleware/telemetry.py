@@ -59,8 +59,12 @@ class _Instruments:
         self._output_per_call.record(usage.output_tokens, labels)
         with_modality = {**labels, "gen_ai.token.modality": "unknown"}
         for kind, count in genai.token_counts(usage).items():
-            if count:
-                self._totals[kind].add(count, labels if kind.startswith("reasoning") else with_modality)
+            if not count:
+                continue
+            if kind.startswith("reasoning"):
+                self._totals[kind].add(count, labels)
+            else:
+                self._totals[kind].add(count, with_modality)
 
 
 # Made once: until an SDK is set up, the API keeps every meter and instrument that it is asked for.
@@ -81,31 +85,34 @@ class Telemetry(Observer):
         meter_provider: metrics.MeterProvider | None = None,
         content: bool = False,
     ) -> None:
-        self._tracer, self._content = trace.get_tracer("roundel", tracer_provider=tracer_provider), content
+        self._tracer = trace.get_tracer("roundel", tracer_provider=tracer_provider)
+        self._content = content
         self._metrics = _Instruments(meter_provider.get_meter("roundel")) if meter_provider else _GLOBAL
 
     async def run(self, agent: Agent | None, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
         name = agent.name if agent else None
         labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
-        with self._span(name, SpanKind.INTERNAL, genai.present(labels), self._metrics.run_duration) as span:
+        with self._span(name, SpanKind.INTERNAL, genai.without_none(labels), self._metrics.run_duration) as span:
             if agent and agent.description:
                 span.set_attribute("gen_ai.agent.description", agent.description)
             return await self._exchange(span, request, emit, call_next)
 
     async def model_call(self, info: ClientInfo, request: Request, emit: Emit, call_next: Respond) -> Response[Any]:
-        labels, began, first = genai.of_model(info, request.options), time.perf_counter(), 0.0
+        labels = genai.of_model(info, request.options)
+        began = time.perf_counter()
+        first_update_at = 0.0
 
         def timed(update: Update) -> None:
-            nonlocal first
-            if not first:
-                first = time.perf_counter()
+            nonlocal first_update_at
+            if not first_update_at:
+                first_update_at = time.perf_counter()
             emit(update)
 
         model = labels.get("gen_ai.request.model")
         usage = Usage()
         try:
             with self._span(model, SpanKind.CLIENT, labels, self._metrics.model_duration) as span:
-                response = await self._exchange(span, request, timed, partial(self._as_sent, span, call_next))
+                response = await self._exchange(span, request, timed, partial(self._record_as_sent, span, call_next))
                 usage = genai.reported_usage(response)
                 served_by = response.usage.model
                 if served_by:
@@ -114,15 +121,16 @@ class Telemetry(Observer):
                 if span.is_recording():
                     counts = genai.token_counts(usage).items()
                     span.set_attributes({f"gen_ai.usage.{kind}": count for kind, count in counts if count})
-                if first:
-                    span.set_attribute("gen_ai.response.time_to_first_chunk", first - began)
-                    self._metrics.first_chunk.record(first - began, labels)
+                if first_update_at:
+                    wait = first_update_at - began
+                    span.set_attribute("gen_ai.response.time_to_first_chunk", wait)
+                    self._metrics.first_chunk.record(wait, labels)
                 return response
         finally:
             self._metrics.record_tokens(usage, labels)
 
-    async def _as_sent(self, span: Span, call_next: Respond, request: Request, emit: Emit) -> Response[Any]:
-        """Middleware further in, such as a `Window`, may send the model another request than the one that we saw."""
+    async def _record_as_sent(self, span: Span, call_next: Respond, request: Request, emit: Emit) -> Response[Any]:
+        """Make the call, and record the request as the model got it. Inner middleware may have changed it."""
         if not span.is_recording():
             return await call_next(request, emit)
         with spans.Span() as inside:
@@ -142,11 +150,12 @@ class Telemetry(Observer):
         }
         with self._span(call.name, SpanKind.INTERNAL, labels, self._metrics.tool_duration) as span:
             span.set_attribute("gen_ai.tool.call.id", call.id)
-            if content := self._content and span.is_recording():
+            records_content = self._content and span.is_recording()
+            if records_content:
                 span.set_attribute("gen_ai.tool.call.arguments", call.arguments_json)
             result = await call_next()
             # Writing out an iterator would use it up, and leave the model nothing.
-            if content and not isinstance(result, Iterator):
+            if records_content and not isinstance(result, Iterator):
                 span.set_attribute("gen_ai.tool.call.result", to_result(call, result).content)
             return result
 
@@ -154,7 +163,8 @@ class Telemetry(Observer):
         if not span.is_recording():
             return await call_next(request, emit)
         span.set_attributes(genai.of_request(request, self._content))
-        if (run := current_run()) and run.key.thread:
+        run = current_run()
+        if run and run.key.thread:
             span.set_attribute("gen_ai.conversation.id", run.key.thread)
         response = await call_next(request, emit)
         span.set_attributes(genai.of_response(response, self._content))
@@ -165,7 +175,8 @@ class Telemetry(Observer):
         self, subject: str | None, kind: SpanKind, labels: Attributes, duration: metrics.Histogram
     ) -> Iterator[Span]:
         """A span and its duration metric, which gets `labels` as they are at the end."""
-        name, began = f"{labels['gen_ai.operation.name']} {subject or ''}".rstrip(), time.perf_counter()
+        name = f"{labels['gen_ai.operation.name']} {subject or ''}".rstrip()
+        began = time.perf_counter()
         with self._tracer.start_as_current_span(
             name, _incoming_trace(), kind, labels, record_exception=False, set_status_on_exception=False
         ) as span:
@@ -181,9 +192,11 @@ class Telemetry(Observer):
                 labels["error.type"] = type(error).__qualname__
                 span.set_attribute("error.type", labels["error.type"])
                 # An error's text can quote the prompt, or a secret.
-                span.set_status(StatusCode.ERROR, str(error) if self._content else None)
                 if self._content:
+                    span.set_status(StatusCode.ERROR, str(error))
                     span.record_exception(error)
+                else:
+                    span.set_status(StatusCode.ERROR)
                 raise
             finally:
                 duration.record(time.perf_counter() - began, labels)

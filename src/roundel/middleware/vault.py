@@ -23,7 +23,8 @@ class Vault:
 
     def __init__(self, key: bytes, session: Session | None) -> None:
         run = current_run()
-        self._key = hmac.digest(key, repr(tuple(run.key) if run else ()).encode(), "sha256")
+        conversation = tuple(run.key) if run else ()
+        self._key = hmac.digest(key, repr(conversation).encode(), "sha256")
         self._cipher = Fernet(base64.urlsafe_b64encode(hmac.digest(self._key, b"cipher", "sha256")))
         self._session = session.root if session else Session()
         self._loop = asyncio.get_running_loop()
