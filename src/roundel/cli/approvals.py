@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from msgspec import UNSET, DecodeError, json
 from typer import Argument, Option, Typer
 
+from roundel.cli.filters import Tenant, User
 from roundel.cli.output import note, plain, table
 from roundel.cli.targets import DEFAULT_STORE, Store, opened_store
-from roundel.cli.threads import Tenant, User
 from roundel.content.approvals import Answer, Approval
 from roundel.content.caller import names_of
 from roundel.errors import UsageError
@@ -37,7 +37,8 @@ def list_approvals(store: Store = DEFAULT_STORE, tenant: Tenant = None, user: Us
 
     approvals = [hosted_approval(row) for row in asyncio.run(read())]
     if not approvals:
-        return note("No open approvals.")
+        note("No open approvals.")
+        return
     table(["ID", "TENANT", "USER", "AGENT", "THREAD", "APPROVER", "ASKED", "WHAT"], map(_cells, approvals))
 
 
@@ -55,7 +56,8 @@ def approve(
         given = UNSET if value is None else json.decode(value)
     except DecodeError as error:
         raise UsageError(f"--value is JSON, so text needs its double quotes: {error}") from None
-    asyncio.run(_decide(store, InboxFilter(kind="approval", ids=[id], tenant=tenant), user, by, True, value=given))
+    where = InboxFilter(kind="approval", ids=[id], tenant=tenant)
+    asyncio.run(_decide(store, where, user, by, approved=True, value=given))
 
 
 @app.command()
@@ -68,7 +70,8 @@ def refuse(
     user: User = None,
 ) -> None:
     """Say no."""
-    asyncio.run(_decide(store, InboxFilter(kind="approval", ids=[id], tenant=tenant), user, by, False, reason=reason))
+    where = InboxFilter(kind="approval", ids=[id], tenant=tenant)
+    asyncio.run(_decide(store, where, user, by, approved=False, reason=reason))
 
 
 async def _decide(
@@ -76,8 +79,8 @@ async def _decide(
     where: InboxFilter,
     user: str | None,
     by: str,
-    approved: bool,
     *,
+    approved: bool,
     reason: str | None = None,
     value: Any = UNSET,
 ) -> None:
@@ -87,9 +90,11 @@ async def _decide(
         tenant, owner = names_of(approval.owner)
         if not by.strip() or by == owner:
             raise UsageError(f"--by names whoever decides, who cannot be the approval's owner, {owner!r}.")
-        if (approved and approval.schema is not None) == (value is UNSET):
+        needs_value = approved and approval.schema is not None
+        has_value = value is not UNSET
+        if needs_value != has_value:
             raise UsageError("--value is needed for a question that asks for one, and is taken for nothing else.")
-        answer = Answer(row.id, approved, reason, None if value is UNSET else value)
+        answer = Answer(row.id, approved, reason, value if has_value else None)
         if decode_record(row.body).is_guarded and (answer.reason or answer.value is not None):
             raise UsageError(
                 "This agent has guards, which only a host can apply to --reason and --value. "
@@ -100,13 +105,18 @@ async def _decide(
         row = await reread(store, row)
         check_is_first(answer, row)
         await audit_decision(store, row)
-    print(f"{'Approved' if approved else 'Refused'}: {_what(approval)}")
+    verdict = "Approved" if approved else "Refused"
+    print(f"{verdict}: {_describe(approval)}")
     note("A running worker carries it out, or else the next one that starts.")
 
 
 async def _find(store: SessionStore, where: InboxFilter, user: str | None) -> list[InboxRow]:
-    rows = [row async for row in paged(store.find_inbox, where)]
-    return [row for row in rows if user in (None, names_of(hosted_approval(row).owner)[1])]
+    rows = []
+    async for row in paged(store.find_inbox, where):
+        _, owner = names_of(hosted_approval(row).owner)
+        if user is None or user == owner:
+            rows.append(row)
+    return rows
 
 
 def _only(rows: list[InboxRow]) -> InboxRow:
@@ -128,13 +138,15 @@ def _cells(approval: HostedApproval) -> list[object]:
         approval.thread,
         approval.approver,
         asked,
-        _what(approval),
+        _describe(approval),
     ]
 
 
-def _what(approval: Approval) -> str:
-    """All of it, since this is what is decided."""
-    parts = [f"{approval.call.name}({approval.call.arguments_json})"] if approval.call else []
+def _describe(approval: Approval) -> str:
+    """What is being asked. Nothing is cut, since a person decides on it."""
+    parts = []
+    if approval.call:
+        parts.append(f"{approval.call.name}({approval.call.arguments_json})")
     if approval.message:
         parts.append(approval.message)
     parts += [f"Already ran: {each.tool}({json.encode(each.arguments).decode()})" for each in approval.already_ran]

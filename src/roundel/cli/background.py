@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Background:
-    """Keeps servers and connections alive while the main thread waits for the keyboard, as only it can do well."""
+    """Runs servers and connections on another thread, so that the main one is free to wait for input and Ctrl-C."""
 
     def __enter__(self) -> Self:
         started: Future[asyncio.AbstractEventLoop] = Future()
@@ -38,12 +38,18 @@ class Background:
             started.append(asyncio.ensure_future(work))
             started[0].add_done_callback(lambda _: done.set())
 
+        def cancel() -> None:
+            if started:
+                started[0].cancel()
+            else:
+                done.set()
+
         try:  # Ctrl-C can come at any point, also before `start` has been scheduled
             self._loop.call_soon_threadsafe(start)
             while not done.wait(0.2):  # a signal that reaches another thread does not end an untimed wait
                 pass
         except KeyboardInterrupt:
-            self._loop.call_soon_threadsafe(lambda: started[0].cancel() if started else done.set())
+            self._loop.call_soon_threadsafe(cancel)
             done.wait()
             raise
         return started[0].result()

@@ -32,17 +32,21 @@ def chat(
         if found is None:
             converse_over_agui(target, headers, background, thread)
         elif isinstance(found, Host):
-            path = f"/{path.lstrip('/')}" if path else _first_path(found)
+            path = "/" + (path or _first_path(found)).lstrip("/")
             with server.running(found, server.listen(0), background) as url:
                 converse_over_agui(url + path, headers, background, thread)
         elif thread:
             raise UsageError(f"--thread needs a URL or a Host, since {target} keeps no threads by itself.")
+        elif isinstance(found, Agent):
+            converse(found, background)
         else:
-            converse(found if isinstance(found, Agent) else as_agent(found), background)
+            converse(as_agent(found), background)
 
 
 def _headers(key: str | None, lines: list[str]) -> dict[str, str]:
-    headers = {"authorization": f"Bearer {key.strip()}"} if key else {}
+    headers = {}
+    if key:
+        headers["authorization"] = f"Bearer {key.strip()}"
     for line in lines:
         name, colon, value = line.partition(":")
         if not (colon and name.strip()):
@@ -57,6 +61,7 @@ def _first_path(host: Host) -> str:
     paths = [mapping.path or "/" for mapping in host.gate.directory.mappings if mapping.protocol == "AG-UI"]
     if not paths:
         raise UsageError("This host has no AG-UI endpoint. Add one with host.map_agui().")
-    if fixed := [path for path in paths if "{" not in path]:
-        return fixed[0]
+    for path in paths:
+        if "{" not in path:
+            return path
     raise UsageError(f"Fill in {paths[0]} and pass it as --path.")

@@ -19,8 +19,10 @@ def check(target: Annotated[str, Argument(help="module:object, for a Host.")]) -
     """
     host: Host = load(target, Host)
     host.check()
-    mappings, registrations = host.gate.directory.mappings, host.runtime.services.registrations
-    table(["PATH", "PROTOCOL", "AGENT", "LIFETIME"], [(m.path or "/", m.protocol, *_agent(host, m)) for m in mappings])
+    mappings = host.gate.directory.mappings
+    registrations = host.runtime.services.registrations
+    endpoints = [(mapping.path or "/", mapping.protocol, *_agent_and_lifetime(host, mapping)) for mapping in mappings]
+    table(["PATH", "PROTOCOL", "AGENT", "LIFETIME"], endpoints)
     if registrations:
         print()
         rows = [
@@ -28,13 +30,18 @@ def check(target: Annotated[str, Argument(help="module:object, for a Host.")]) -
             for each in registrations.values()
         ]
         table(["KIND", "NAME", "LIFETIME", "NEEDS"], rows)
-    print(f"\n{target} passes its start-up checks{'' if mappings else ', but maps no endpoint'}.")
+    if mappings:
+        print(f"\n{target} passes its start-up checks.")
+    else:
+        print(f"\n{target} passes its start-up checks, but maps no endpoint.")
 
 
-def _agent(host: Host, mapping: Mapping) -> tuple[str, str]:
+def _agent_and_lifetime(host: Host, mapping: Mapping) -> tuple[str, str]:
     target = mapping.target
+    if target is None and mapping.select:
+        return "(chosen by a selector)", "-"
     if target is None:
-        return "(chosen by a selector)" if mapping.select else "(named by the request)", "-"
+        return "(named by the request)", "-"
     if isinstance(target, Agent):
         return target.name or "(unnamed)", "instance"
     name = target if isinstance(target, str) else target.name
@@ -42,4 +49,5 @@ def _agent(host: Host, mapping: Mapping) -> tuple[str, str]:
 
 
 def _name(key: Key) -> str:
-    return key[1] or type_name(key[0])
+    service_type, name = key
+    return name or type_name(service_type)

@@ -57,7 +57,8 @@ def check_model(model: Annotated[str, Argument(help="provider:name, such as open
     """
     rows = asyncio.run(_run_steps(providers.client_for(model)))
     table(["STEP", "RESULT", "SECONDS", "DETAIL"], rows)
-    if failed := [step for step, result, *_ in rows if result == "FAIL"]:
+    failed = [step for step, result, *_ in rows if result == "FAIL"]
+    if failed:
         complain(f"{model} failed at: {', '.join(failed)}.")
         raise Exit(1)
 

@@ -66,26 +66,29 @@ def evaluate(
     if fresh and journal:
         raise UsageError("Give --fresh or --journal, not both. To start a journal again, delete its file.")
     paths = [report_path(path) for path in report or ()]
-    if taken := {path.resolve() for path in paths} & {path.resolve() for path in (cases, journal) if path}:
-        raise UsageError(f"A report would replace {taken.pop().name}. Give it another name.")
+    inputs = {path.resolve() for path in (cases, journal) if path}
+    for path in paths:
+        if path.resolve() in inputs:
+            raise UsageError(f"A report would replace {path.resolve().name}. Give it another name.")
     earlier = evaluation.Report.load(baseline) if baseline else None
     loaded = evaluation.load_cases(cases, encoding=encoding)
-    found, judging = load(target, Agent, ChatClient, _FUNCTION), _judge(judge, judge_model)
+    found = load(target, Agent, ChatClient, _FUNCTION)
+    judge_client = _judge(judge, judge_model)
     host = found if isinstance(found, Host) else None
     if host and not (agent and user):
         raise UsageError(f"{target} is a Host. Say which agent to ask, and as whom, with --agent and --user.")
     if not host and (agent or user or tenant or scope):
         raise UsageError(f"--agent, --user, --tenant and --scope are for a Host, and {target} is not one.")
     caller = Caller(user, tenant, scope or ()) if user else None
-    evaluators = [evaluator for each in check for evaluator in _evaluators(each, judging)]
+    evaluators = [evaluator for each in check for evaluator in _evaluators(each, judge_client)]
     name = f"{target} {agent}" if host else target
-    unfinished = Path(f".roundel-eval-{hashlib.sha256(repr((name, cases.resolve())).encode()).hexdigest()[:12]}")
+    unfinished = _automatic_journal(name, cases)
     if fresh:
         unfinished.unlink(missing_ok=True)
 
     async def run() -> evaluation.Report:
         async with AsyncExitStack() as clients:
-            for each in (found, judging):
+            for each in (found, judge_client):
                 if isinstance(each, ChatClient):
                     await clients.enter_async_context(each)
             start = partial(
@@ -102,22 +105,31 @@ def evaluate(
                 version=target_version,
                 name=name,
             )
-            return await (start(journal=journal) if journal else _continuing(start, unfinished))
+            if journal:
+                return await start(journal=journal)
+            return await _continuing(start, unfinished)
 
     outcome = run_blocking(run)
     print(outcome.table(earlier))
     for path in paths:
         outcome.save(path, baseline=earlier)
-    passes, overall = outcome.passes(threshold), outcome.overall
+    passes = outcome.passes(threshold)
     if not journal and unfinished.exists():
-        # No journal can see a database or a server change, so one that nobody asked for must not outlive its run.
-        if passes or not 0 < overall.errors < len(outcome.results):
-            unfinished.unlink(missing_ok=True)
-        else:
+        some_are_errors = 0 < outcome.overall.errors < len(outcome.results)
+        if some_are_errors and not passes:
             note("The same command will try only the errors again. Add --fresh to ask every case.")
+        else:
+            # No journal can see a database or a server change, so one that nobody asked for must not outlive its run.
+            unfinished.unlink(missing_ok=True)
     if not passes:
         complain(outcome.verdict(threshold))
         raise Exit(1)
+
+
+def _automatic_journal(name: str, cases: Path) -> Path:
+    """Where a run without --journal keeps its results until it has finished."""
+    digest = hashlib.sha256(repr((name, cases.resolve())).encode()).hexdigest()
+    return Path(f".roundel-eval-{digest[:12]}")
 
 
 async def _continuing(start: Callable[..., Awaitable[evaluation.Report]], file: Path) -> evaluation.Report:
@@ -131,10 +143,14 @@ async def _continuing(start: Callable[..., Awaitable[evaluation.Report]], file: 
 def _judge(named: str | None, model: str | None) -> ChatClient | None:
     if named and model:
         raise UsageError("Give --judge or --judge-model, not both.")
+    if model:
+        return providers.client_for(model)
     if not named:
-        return providers.client_for(model) if model else None
+        return None
     found: Agent | ChatClient = load(named, Agent, ChatClient)
-    return as_chat_client(found) if isinstance(found, Agent) else found
+    if isinstance(found, Agent):
+        return as_chat_client(found)
+    return found
 
 
 def _evaluators(given: str, judge: ChatClient | None) -> list[Any]:
@@ -151,4 +167,6 @@ def _evaluators(given: str, judge: ChatClient | None) -> list[Any]:
     if ":" not in name:
         raise UsageError(f"There is no check {name!r}. {_CHECKS}")
     found = load(given, evaluation.Evaluator, list, tuple, _FUNCTION)
-    return list(found) if isinstance(found, list | tuple) else [found]
+    if isinstance(found, list | tuple):
+        return list(found)
+    return [found]

@@ -5,13 +5,11 @@ import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Exit, Option, Typer
 
-from roundel.cli.output import complain, note, one_line, table
+from roundel.cli.output import complain, note, one_line, progress_bars, table
 from roundel.cli.targets import load
 from roundel.errors import UsageError
 from roundel.hosting import Caller, Host, SingleUser
@@ -26,7 +24,8 @@ Target = Annotated[str, Argument(help="module:object for knowledge, such as desk
 Tenant = Annotated[str | None, Option(help='Whose documents. "" is for callers who have no tenant.')]
 User = Annotated[str | None, Option(help="Whose documents, if each user has their own.")]
 Name = Annotated[str, Option(help="The name of the knowledge, with a store's URL.")]
-_SHOWN = 100
+_CHARACTERS_SHOWN = 100
+_OWNER_OPTIONS = {"tenant": ["--tenant"], "user": ["--tenant", "--user"]}
 
 
 @app.command()
@@ -44,8 +43,9 @@ def add(
         raise UsageError("Nothing is fetched from a URL. Download it, and add the file.")
 
     async def work(knowledge: "Knowledge") -> None:
-        with _bar() as bar:
-            files, passages = bar.add_task("Files", total=None), bar.add_task("Passages", total=None)
+        with progress_bars() as bar:
+            files = bar.add_task("Files", total=None)
+            passages = bar.add_task("Passages", total=None)
 
             def show(added: "Added") -> None:
                 bar.update(files, completed=added.done, total=added.total)
@@ -58,12 +58,15 @@ def add(
         for id, cause in result.failed.items():
             complain(f"{id} {cause}")
         if result.skipped:
-            note(f"Skipped, as not documents: {', '.join(result.skipped[:10])}{' ...' * (len(result.skipped) > 10)}")
+            skipped = ", ".join(result.skipped[:10])
+            if len(result.skipped) > 10:
+                skipped += " ..."
+            note(f"Skipped, as not documents: {skipped}")
         print(f"{len(result.added):,} added, {len(result.unchanged):,} unchanged, {len(result.failed):,} failed.")
         if result.failed:
             raise Exit(1)
 
-    _run(work, _find(target, name, tenant, user, may_be_new=True), tenant, user)
+    _run(work, target, name, tenant, user, may_be_new=True)
 
 
 @app.command("list")
@@ -71,12 +74,16 @@ def list_documents(target: Target, tenant: Tenant = None, user: User = None, nam
     """Show the documents."""
 
     async def work(knowledge: "Knowledge") -> None:
-        rows = [(d.id, d.passages, f"{d.added_at:%Y-%m-%d %H:%M}", d.title or "") async for d in knowledge.list()]
-        if not rows:
-            return note("No documents.")
-        return table(["DOCUMENT", "PASSAGES", "ADDED (UTC)", "TITLE"], rows)
+        rows = [
+            (document.id, document.passages, f"{document.added_at:%Y-%m-%d %H:%M}", document.title or "")
+            async for document in knowledge.list()
+        ]
+        if rows:
+            table(["DOCUMENT", "PASSAGES", "ADDED (UTC)", "TITLE"], rows)
+        else:
+            note("No documents.")
 
-    _run(work, _find(target, name, tenant, user), tenant, user)
+    _run(work, target, name, tenant, user)
 
 
 @app.command()
@@ -92,15 +99,16 @@ def search(
 
     async def work(knowledge: "Knowledge") -> None:
         hits = await knowledge.search(query, limit=limit)
-        if not hits:
-            return note("Nothing was found.")
-        rows = [
-            (f"{hit.score:.2f}", hit.document_id, hit.page or "", hit.heading or "", one_line(hit.text)[:_SHOWN])
-            for hit in hits
-        ]
-        return table(["SCORE", "DOCUMENT", "PAGE", "HEADING", "TEXT"], rows)
+        rows = []
+        for hit in hits:
+            text = one_line(hit.text)[:_CHARACTERS_SHOWN]
+            rows.append((f"{hit.score:.2f}", hit.document_id, hit.page or "", hit.heading or "", text))
+        if rows:
+            table(["SCORE", "DOCUMENT", "PAGE", "HEADING", "TEXT"], rows)
+        else:
+            note("Nothing was found.")
 
-    _run(work, _find(target, name, tenant, user), tenant, user)
+    _run(work, target, name, tenant, user)
 
 
 @app.command()
@@ -114,12 +122,13 @@ def remove(
     """Delete documents for good."""
 
     async def work(knowledge: "Knowledge") -> None:
-        count, asked = await knowledge.remove(*ids), len(set(ids))
+        count = await knowledge.remove(*ids)
         print(f"{count:,} removed.")
-        if count < asked:
-            raise UsageError(f"{asked - count:,} were not there. `roundel knowledge list` shows the ids.")
+        missing = len(set(ids)) - count
+        if missing > 0:
+            raise UsageError(f"{missing:,} were not there. `roundel knowledge list` shows the ids.")
 
-    _run(work, _find(target, name, tenant, user), tenant, user)
+    _run(work, target, name, tenant, user)
 
 
 @app.command()
@@ -132,16 +141,19 @@ def reembed(
     found = load(target, Knowledge, KnowledgeBase, Memory)
 
     async def work() -> None:
-        owned = [found] if isinstance(found, Knowledge) else [found.of(each) for each in await found.owners()]
+        owned = [found]
+        if not isinstance(found, Knowledge):
+            owned = [found.of(owner) for owner in await found.owners()]
         count = 0
-        with _bar() as bar:
-            owners, passages = bar.add_task("Owners", total=len(owned)), bar.add_task("Passages", total=None)
+        with progress_bars() as bar:
+            owners = bar.add_task("Owners", total=len(owned))
+            passages = bar.add_task("Passages", total=None)
             for each in owned:
                 count += await each.reembed(lambda done, total: bar.update(passages, completed=done, total=total))
                 bar.advance(owners)
         print(f"{count:,} passages were embedded again.")
 
-    asyncio.run(_opened(found, work))
+    asyncio.run(_run_and_close(found, work))
 
 
 @app.command()
@@ -149,26 +161,23 @@ def index(target: Target, tenant: Tenant = None, user: User = None, name: Name =
     """Have PostgreSQL search one large owner's documents, with pgvector."""
 
     async def work(knowledge: "Knowledge") -> None:
-        with _bar() as bar:
+        with progress_bars() as bar:
             task = bar.add_task("Passages", total=None)
             await knowledge.build_index(lambda done, total: bar.update(task, completed=done, total=total))
         print("The index is in use.")
 
-    _run(work, _find(target, name, tenant, user), tenant, user)
+    _run(work, target, name, tenant, user)
 
 
-def _bar() -> Progress:
-    return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
-
-
-def _find(target: str, name: str, tenant: str | None, user: str | None, *, may_be_new: bool = False) -> Any:
+def _find(target: str, name: str, tenant: str | None, user: str | None, *, may_be_new: bool) -> Any:
+    """The `Knowledge` or the `KnowledgeBase` that the target names."""
     from roundel.knowledge import Knowledge, KnowledgeBase
 
-    if "://" not in target:
-        found = load(target, KnowledgeBase, Knowledge)
-    else:
+    if "://" in target:
         host = Host(auth=SingleUser(), store=target)
-        found = host.knowledge(name, per="user" if user is not None else "all" if tenant is None else "tenant")
+        found = host.knowledge(name, per=_implied_per(tenant, user))
+    else:
+        found = load(target, KnowledgeBase, Knowledge)
     store = found._setup.store
     if isinstance(store, MemoryStore):
         raise UsageError("A store in memory ends with this command. Name a file, as in sqlite:///desk.db.")
@@ -177,18 +186,37 @@ def _find(target: str, name: str, tenant: str | None, user: str | None, *, may_b
     return found
 
 
-def _run(work: Callable[["Knowledge"], Awaitable[None]], found: Any, tenant: str | None, user: str | None) -> None:
+def _implied_per(tenant: str | None, user: str | None) -> Literal["all", "tenant", "user"]:
+    if user is not None:
+        return "user"
+    if tenant is not None:
+        return "tenant"
+    return "all"
+
+
+def _run(
+    work: Callable[["Knowledge"], Awaitable[None]],
+    target: str,
+    name: str,
+    tenant: str | None,
+    user: str | None,
+    *,
+    may_be_new: bool = False,
+) -> None:
+    """Do the work on the documents of the owner whom the options name."""
+    found = _find(target, name, tenant, user, may_be_new=may_be_new)
     per = getattr(found, "per", None)
-    needed = {"tenant": ["--tenant"], "user": ["--tenant", "--user"]}.get(per or "", [])
+    needed = _OWNER_OPTIONS.get(per or "all", [])
     given = [option for option, value in (("--tenant", tenant), ("--user", user)) if value is not None]
+    if given and not needed:
+        raise UsageError(f"The documents of {found.name!r} are shared by all. Name no owner.")
     if given != needed:
-        whose = f"kept for each {per}. Pass {' and '.join(needed)}" if needed else "shared by all. Name no owner"
-        raise UsageError(f"The documents of {found.name!r} are {whose}.")
+        raise UsageError(f"The documents of {found.name!r} are kept for each {per}. Pass {' and '.join(needed)}.")
     knowledge = found.of(Caller(user or "", tenant or None)) if per else found
-    asyncio.run(_opened(found, partial(work, knowledge)))
+    asyncio.run(_run_and_close(found, partial(work, knowledge)))
 
 
-async def _opened(found: Any, work: Callable[[], Awaitable[None]]) -> None:
+async def _run_and_close(found: Any, work: Callable[[], Awaitable[None]]) -> None:
     setup = found._setup
     try:
         await setup.store.refuse_earlier_format()

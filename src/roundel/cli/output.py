@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable, Sequence
 
 import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from roundel._util import plain as plain
 
@@ -16,7 +18,7 @@ class _PlainFormatter(logging.Formatter):
 
 
 def prepare() -> None:
-    """Set up the log and the standard streams, whose encoding may lack a character that a model or a file has."""
+    """Set up the log, and keep the standard streams from failing on a character that their encoding lacks."""
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter("%(levelname)s: %(message)s"))
     logging.basicConfig(handlers=[handler])
@@ -56,6 +58,10 @@ def ask(prompt: str) -> str | None:
 
 def is_yes(answer: str | None) -> bool:
     return (answer or "").strip().lower() in ("y", "yes")
+
+
+def progress_bars() -> Progress:
+    return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -7,9 +7,9 @@ from typing import Annotated, Any, get_args
 from msgspec import json
 from typer import Argument, Option, echo
 
+from roundel.cli.filters import AgentName, Tenant, User
 from roundel.cli.output import note, one_line, plain, table
 from roundel.cli.targets import DEFAULT_STORE, Store, opened_store
-from roundel.cli.threads import AgentName, Tenant, User
 from roundel.content.messages import Media, Message, Text, ToolCall, ToolResult
 from roundel.content.usage import Usage
 from roundel.errors import UsageError
@@ -41,24 +41,28 @@ def runs(
     if run is None:
         if prompts or as_json:
             raise UsageError("--prompts and --json are for one run's trace. Give its id: roundel runs RUN.")
-        return asyncio.run(_list(store, where, limit))
+        asyncio.run(_list(store, where, limit))
+        return
     summary, trace = asyncio.run(_find(store, where, run))
     if as_json:
-        return echo(json.encode(trace))
-    _show(summary, trace, prompts=prompts)
+        echo(json.encode(trace))
+    else:
+        _show(summary, trace, prompts=prompts)
 
 
 async def _list(source: str, where: Filter, limit: int) -> None:
     async with opened_store(source) as store:
         page = await store.find_runs(where, limit=limit)
     if not page.runs:
-        return note("No runs.")
+        note("No runs.")
+        return
     rows = []
-    for each in page.runs:
-        record = json.decode(each.body, type=RunRecord)
-        names = [record.id, each.key.thread, each.key.agent, each.tenant or "-", each.user or "-"]
+    for summary in page.runs:
+        record = json.decode(summary.body, type=RunRecord)
+        names = [record.id, summary.key.thread, summary.key.agent, summary.tenant or "-", summary.user or "-"]
         seconds = "-" if record.ended_at is None else f"{record.ended_at - record.started_at:.3f}"
-        rows.append([*names, each.status, write_time(each.started_at), seconds, *_spent(record.usage or Usage())])
+        spent = _usage_cells(record.usage or Usage())
+        rows.append([*names, summary.status, write_time(summary.started_at), seconds, *spent])
     table(["RUN", "THREAD", "AGENT", "TENANT", "USER", "STATUS", "STARTED", "SECONDS", "INPUT", "OUTPUT", "COST"], rows)
     if page.next:
         note("There are more. Raise --limit to see them.")
@@ -67,8 +71,10 @@ async def _list(source: str, where: Filter, limit: int) -> None:
 async def _find(source: str, where: Filter, run_id: str) -> tuple[RunSummary, Trace]:
     async with opened_store(source) as store:
         async for summary in paged(store.find_runs, where):
-            is_it = json.decode(summary.body, type=RunRecord).id == run_id
-            if is_it and (trace := await read_trace(Shelf(store, summary.key), run_id)):
+            if json.decode(summary.body, type=RunRecord).id != run_id:
+                continue
+            trace = await read_trace(Shelf(store, summary.key), run_id)
+            if trace:
                 return summary, trace
     raise UsageError(f"No run {run_id!r} was found. `roundel runs` shows what there is.")
 
@@ -78,11 +84,20 @@ def _show(summary: RunSummary, trace: Trace, *, prompts: bool) -> None:
     echo(one_line(f"Run {trace.run_id} in thread {summary.key.thread} of {summary.key.agent}, for {owner}"))
     echo(one_line(f"{trace.status.capitalize()}. {trace.error or ''}"))
     if not trace.spans:
-        return note("It has no spans: it called nothing, has not ended, or its process died.")
+        note("It has no spans: it called nothing, has not ended, or its process died.")
+        return
     table(["SPAN", "AT", "SECONDS", "STATUS", "INPUT", "OUTPUT", "COST"], _rows(trace, trace.spans, depth=0))
-    calls = [(span.name, span.prompt) for span in trace.walk() if span.prompt and prompts]
+    if prompts:
+        _show_prompts(trace)
+
+
+def _show_prompts(trace: Trace) -> None:
+    calls = [(span.name, span.prompt) for span in trace.walk() if span.prompt]
     for number, (model, prompt) in enumerate(calls, 1):
-        echo(f"\nModel call {number}, to {one_line(model)}{'' if prompt.is_exact else ' (not as it was sent)'}")
+        heading = f"Model call {number}, to {one_line(model)}"
+        if not prompt.is_exact:
+            heading += " (not as it was sent)"
+        echo(f"\n{heading}")
         for label, text in _lines(prompt):
             echo(plain(f"  {label}: {text}").replace("\n", "\n    "))
 
@@ -92,11 +107,11 @@ def _rows(trace: Trace, spans: Sequence[TraceSpan], *, depth: int) -> Iterator[l
         at = (span.started_at - trace.started_at).total_seconds()
         status = f"{span.status}: {span.error}" if span.error else span.status
         name = f"{'  ' * depth}{span.kind} {span.name}"
-        yield [name, f"{at:.3f}", f"{span.seconds:.3f}", status, *_spent(span.usage)]
+        yield [name, f"{at:.3f}", f"{span.seconds:.3f}", status, *_usage_cells(span.usage)]
         yield from _rows(trace, span.children, depth=depth + 1)
 
 
-def _spent(usage: Usage) -> list[str]:
+def _usage_cells(usage: Usage) -> list[str]:
     if not usage.total_tokens:
         return ["-", "-", "-"]
     cost = "unknown" if usage.cost is None else f"${usage.cost:,f}"

@@ -36,17 +36,20 @@ def serve(
         asyncio.run(_serve_stdio(agent, store or DEFAULT_STORE))
         return
     found = load(target, Host, Agent)
-    if isinstance(found, Host) and store:
-        raise UsageError(f"{target} is a Host, which has its own store. Pass store= where it is made.")
-    if isinstance(found, Host) and found.gate.auth is nobody:
-        raise UsageError(
-            f"{target} has auth=None, so it would refuse every request. Serve the app that has its router."
-        )
-    if isinstance(found, Agent) and address not in (server.LOOPBACK, "localhost", "::1"):
-        raise UsageError(
-            "A bare agent has no authentication, so it is served on loopback only. Give it a Host with auth=."
-        )
-    host = found if isinstance(found, Host) else _host_for(found, store or DEFAULT_STORE)
+    if isinstance(found, Host):
+        if store:
+            raise UsageError(f"{target} is a Host, which has its own store. Pass store= where it is made.")
+        if found.gate.auth is nobody:
+            raise UsageError(
+                f"{target} has auth=None, so it would refuse every request. Serve the app that has its router."
+            )
+        host = found
+    else:
+        if address not in (server.LOOPBACK, "localhost", "::1"):
+            raise UsageError(
+                "A bare agent has no authentication, so it is served on loopback only. Give it a Host with auth=."
+            )
+        host = _host_for(found, store or DEFAULT_STORE)
     listener = server.listen(port, address)
     url = server.url_of(listener)
     endpoints = [f"  {each.protocol:<8}{url}{each.path}" for each in host.gate.directory.mappings]

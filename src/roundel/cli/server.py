@@ -19,8 +19,9 @@ _COLLECTIONS_PER_FULL_ONE = 100  # Python's is 10. Runs leave next to no garbage
 
 def listen(port: int, address: str = LOOPBACK) -> socket.socket:
     """Take the port now, before anything slow is done. Port 0 is any free one."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        listener = socket.create_server((address, port), family=family)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise UsageError(f"Port {port} is in use. Stop what uses it, or choose another with --port.") from error
@@ -32,13 +33,17 @@ def listen(port: int, address: str = LOOPBACK) -> socket.socket:
 
 def url_of(listener: socket.socket) -> str:
     address, port = listener.getsockname()[:2]
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    if ":" in address:
+        address = f"[{address}]"
+    return f"http://{address}:{port}"
 
 
 class _Server(uvicorn.Server):
     def __init__(self, host: Host, on_ready: Callable[[], None]) -> None:
         super().__init__(uvicorn.Config(host, lifespan="off", log_config=None, access_log=False))
-        self._host, self._on_ready, self._running = host, on_ready, AsyncExitStack()
+        self._host = host
+        self._on_ready = on_ready
+        self._running = AsyncExitStack()
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         async with self._running:

@@ -6,11 +6,9 @@ import time
 from collections import Counter
 from typing import Annotated
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Exit, Typer
 
-from roundel.cli.output import note
+from roundel.cli.output import note, progress_bars
 from roundel.errors import UsageError
 from roundel.stores import MemoryStore, SqliteStore, store_from_url
 from roundel.stores.copy import Outcome, copy_sessions
@@ -43,7 +41,7 @@ def migrate(url: Annotated[str, Argument(help="The store's URL, with a role that
 async def _migrate(store: SqlStore) -> int:
     done = 0
     try:
-        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
+        with progress_bars() as bar:
             task = bar.add_task("Converting threads", total=None)
             async for done, total in store.migrate():
                 bar.update(task, completed=done, total=total or None)
@@ -61,33 +59,36 @@ def copy(
     """Copy all that is stored. Run it again to fetch what has changed; newer data is never overwritten."""
     if source == target:
         raise UsageError("FROM and TO are the same store.")
-    reading, writing = store_from_url(source), store_from_url(target)
+    reading = store_from_url(source)
+    writing = store_from_url(target)
     assert isinstance(reading, SqlStore) and isinstance(writing, SqlStore)
     if isinstance(reading, MemoryStore) or isinstance(writing, MemoryStore):
         raise UsageError("A store in memory ends with this command. Name a file, as in sqlite:///desk.db.")
     if isinstance(reading, SqliteStore) and not os.path.exists(reading.path):
         raise UsageError(f"There is no store at {reading.path}.")
-    counts, owners = asyncio.run(_copy(reading, writing))
-    print(", ".join(f"{counts[outcome]:,} {words}" for outcome, words in _WORDS.items()))
+    threads, owners = asyncio.run(_copy(reading, writing))
+    print(", ".join(f"{threads[outcome]:,} {words}" for outcome, words in _WORDS.items()))
     if owners:
-        told = [f"{owners[outcome]:,} {words}" for outcome, words in _WORDS.items() if outcome != "deleted"]
-        print(f"Knowledge and memory, by owner: {', '.join(told)}")
+        by_owner = [f"{owners[outcome]:,} {words}" for outcome, words in _WORDS.items() if outcome != "deleted"]
+        print(f"Knowledge and memory, by owner: {', '.join(by_owner)}")
     if owners["busy"]:
         note("Some documents changed while they were being copied. Copy again.")
-    if counts["busy"]:
+    if threads["busy"]:
         note("Threads in use have a live run. Copy again when it has ended.")
-    if counts["busy"] or owners["busy"]:
+    if threads["busy"] or owners["busy"]:
         raise Exit(1)
 
 
 async def _copy(source: SqlStore, target: SqlStore) -> tuple[Counter[Outcome], Counter[Outcome]]:
-    counts, told = Counter[Outcome](), time.monotonic()
+    """What became of the threads, and of the owners of knowledge."""
+    threads = Counter[Outcome]()
+    noted_at = time.monotonic()
     try:
-        async for counts in copy_sessions(source, target):
-            if time.monotonic() - told > 5:
-                told = time.monotonic()
-                note(f"{counts.total():,} threads so far")
-        return counts, await copy_corpora(source, target)
+        async for threads in copy_sessions(source, target):
+            if time.monotonic() - noted_at > 5:
+                noted_at = time.monotonic()
+                note(f"{threads.total():,} threads so far")
+        return threads, await copy_corpora(source, target)
     finally:
         await source.aclose()
         await target.aclose()

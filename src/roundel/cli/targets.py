@@ -39,7 +39,7 @@ async def opened_store(source: str) -> AsyncIterator[SessionStore]:
 def _find_store(source: str) -> SessionStore:
     if ":" not in source:
         raise UsageError(f"--store takes a URL, such as sqlite:///{source}, or module:object.")
-    found = store_from_url(source) if "://" in source else load(source, Host, SessionStore)
+    found: Host | SessionStore = store_from_url(source) if "://" in source else load(source, Host, SessionStore)
     store = found.store if isinstance(found, Host) else found
     if isinstance(store, SqliteStore) and not os.path.exists(store.path):  # opening it would make an empty one
         raise UsageError(f"There is no store at {store.path}. Name yours with --store.")
@@ -55,8 +55,11 @@ def load(target: str, *kinds: type) -> Any:
         raise UsageError(f"{target!r} is not module:object. If it is a URL, begin it with http://.")
     module = _import(source)
     wanted = " or ".join(kind.__name__ for kind in kinds)
-    own = {key: value for key, value in vars(module).items() if not _is_imported_code(value, module.__name__)}
-    others = [f"{source}:{key}" for key, value in own.items() if isinstance(value, kinds)]
+    others = [
+        f"{source}:{key}"
+        for key, value in vars(module).items()
+        if not _is_imported_code(value, module.__name__) and isinstance(value, kinds)
+    ]
     hint = f"Did you mean {' or '.join(others)}?" if others else f"It defines no {wanted}."
     found = module
     for part in name.split("."):
@@ -64,9 +67,10 @@ def load(target: str, *kinds: type) -> Any:
             raise UsageError(f"{source} has nothing named {name!r}. {hint}")
         found = getattr(found, part)
     if not isinstance(found, kinds):
-        raise UsageError(
-            f"{target} is of type {type(found).__name__}. This command takes: {wanted}.{f' {hint}' if others else ''}"
-        )
+        problem = f"{target} is of type {type(found).__name__}. This command takes: {wanted}."
+        if others:
+            problem += f" {hint}"
+        raise UsageError(problem)
     return found
 
 
@@ -75,11 +79,14 @@ def _is_imported_code(value: object, module: str) -> bool:
 
 
 def _import(source: str) -> Any:
-    folder, module = Path(), source
+    folder = Path()
+    module = source
     if source.endswith(".py"):
-        if not (file := Path(source)).is_file():
+        file = Path(source)
+        if not file.is_file():
             raise UsageError(f"There is no file {source}.")
-        folder, module = file.parent, file.stem
+        folder = file.parent
+        module = file.stem
     if module.startswith("."):
         raise UsageError(
             f"{source!r} is not a module's name. Write it as you would after `import`, or name a .py file."

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import DecodeError, json
@@ -26,11 +27,13 @@ def converse(
 ) -> None:
     """Answer each line of input until it ends. At a keyboard, an error or Ctrl-C ends only the turn."""
     session = session or Session()
-    if at_keyboard := sys.stdin.isatty():
+    at_keyboard = sys.stdin.isatty()
+    if at_keyboard:
         with suppress(ImportError):
             import readline  # noqa: F401 - importing it gives input() line editing and history
         note("Ctrl-C stops an answer. Ctrl-D leaves.")
-    while (line := ask("> ") if at_keyboard else sys.stdin.readline() or None) is not None:
+    lines = iter(partial(ask, "> "), None) if at_keyboard else sys.stdin
+    for line in lines:
         try:
             if line.strip():
                 _take_turn(agent, background, session, line.strip())
@@ -57,20 +60,24 @@ def converse_over_agui(
     causes: list[RoundelError] = []
 
     def keep_cause(record: logging.LogRecord) -> bool:
-        """A host tells only its log why a run failed. If it is in this process, that is the one line to show."""
-        reported = record.funcName == failures.report.__name__ and record.levelno >= logging.ERROR
-        found = [each for each in record.args or () if reported and isinstance(each, RoundelError)]
+        """Take a run's failure out of the log of a host in this process, to show it in place of the client's error."""
+        if record.funcName != failures.report.__name__ or record.levelno < logging.ERROR:
+            return True
+        found = [argument for argument in record.args or () if isinstance(argument, RoundelError)]
         causes.extend(found)
         return not found
 
     def explain(error: RoundelError) -> RoundelError:
         if isinstance(error, RemoteAgentError) and error.upstream_status == 401:
             return UsageError(f"{url} refused the request (401). Pass a valid key with --key or ROUNDEL_API_KEY.")
-        return causes.pop() if causes else error
+        if causes:
+            return causes.pop()
+        return error
 
     failures.log.addFilter(keep_cause)
     try:
-        converse(agent, background, agent.join(thread) if thread else None, explain, after_turn)
+        session = agent.join(thread) if thread else None
+        converse(agent, background, session, explain, after_turn)
     finally:
         failures.log.removeFilter(keep_cause)
         background.run(agent.aclose())
@@ -87,57 +94,75 @@ def _take_turn(agent: Agent, background: Background, session: Session, line: str
 
 async def _show_run(agent: Agent, session: Session, line: str | None, answers: Sequence[Answer]) -> Response[Any]:
     updates: Stream[Any] = agent.stream(line, session=session, resume=answers)
-    in_line = False
+    is_mid_line = False
     try:
         async with updates:
             async for update in updates:
                 notes = _notes(update)
                 if update.text:
                     print(plain(update.text), end="", flush=True)
-                    in_line = True
-                elif in_line and (notes or type(update) is MessageDone):
+                    is_mid_line = True
+                elif is_mid_line and (notes or type(update) is MessageDone):
                     print(flush=True)
-                    in_line = False
+                    is_mid_line = False
                 for each in notes:
                     note(f"[{each}]")
             return await updates.response()
     finally:
-        if in_line:
+        if is_mid_line:
             print(flush=True)
 
 
 def _notes(update: Update) -> list[str]:
     if type(update) is MessageDone:
-        calls = [_written(call) for call in update.message.tool_calls]
+        calls = [_as_code(call) for call in update.message.tool_calls]
         results = [f"-> {result.content}" for result in update.message.tool_results]
         sources = dict.fromkeys(f"source: {each.title or each.url}" for each in update.message.citations)
-        return [text if len(text) <= 200 else f"{text[:200]}..." for text in [*calls, *results, *sources]]
+        return [_shortened(text) for text in [*calls, *results, *sources]]
     if type(update) is SubagentStarted:
         return [f"asking {update.name}"]
-    return [update.message] if isinstance(update, Notice | Progress) else []
+    if isinstance(update, Notice | Progress):
+        return [update.message]
+    return []
 
 
-def _written(call: ToolCall) -> str:
-    return f"{call.name}({', '.join(f'{name}={value!r}' for name, value in call.arguments.items())})"
+def _shortened(text: str) -> str:
+    if len(text) > 200:
+        return f"{text[:200]}..."
+    return text
+
+
+def _as_code(call: ToolCall) -> str:
+    arguments = ", ".join(f"{name}={value!r}" for name, value in call.arguments.items())
+    return f"{call.name}({arguments})"
 
 
 def decide(approval: Approval) -> Answer:
     """Only a yes approves. The end of input refuses, and so does other text, which becomes the reason."""
-    question = f"Allow {_written(approval.call)}?" if approval.call else approval.message or "Go on?"
+    question = approval.message or "Go on?"
+    if approval.call:
+        question = f"Allow {_as_code(approval.call)}?"
     if approval.schema is not None:
         return _ask_for_value(approval, approval.message or question)
     reply = (ask(f"{one_line(question)} [y/N] ") or "").strip()
     if is_yes(reply):
         return approval.approve()
-    return approval.refuse(None if reply.lower() in ("", "n", "no") else reply)
+    if reply.lower() in ("", "n", "no"):
+        return approval.refuse()
+    return approval.refuse(reply)
 
 
 def _ask_for_value(approval: Approval, question: str) -> Answer:
     is_text = (approval.schema or {}).get("type") == "string"
-    form = "" if is_text else f" (JSON for {json.encode(approval.schema).decode()})"
-    while reply := (ask(f"{one_line(question + form)} ") or "").strip():
+    if not is_text:
+        question += f" (JSON for {json.encode(approval.schema).decode()})"
+    while True:
+        reply = (ask(f"{one_line(question)} ") or "").strip()
+        if not reply:
+            return approval.refuse()
+        if is_text:
+            return approval.answer(reply)
         try:
-            return approval.answer(reply if is_text else json.decode(reply))
+            return approval.answer(json.decode(reply))
         except DecodeError as error:
             complain(f"{error}. An empty line declines.")
-    return approval.refuse()

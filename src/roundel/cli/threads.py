@@ -10,6 +10,7 @@ from msgspec import json
 from typer import Argument, Option, Typer, echo
 
 from roundel import SessionKey, SessionStore
+from roundel.cli.filters import AgentName, Tenant, User
 from roundel.cli.output import ask, is_yes, note, table
 from roundel.cli.targets import DEFAULT_STORE, Store, opened_store
 from roundel.errors import UsageError
@@ -25,10 +26,7 @@ from roundel.sessions.rows import Filter, SessionSummary
 
 app = Typer(no_args_is_help=True, help="List, search, export and delete stored conversations.")
 
-Tenant = Annotated[str | None, Option(help='Only this tenant. "" is the callers who have none.')]
-User = Annotated[str | None, Option(help="Only this user.")]
 Owner = Annotated[str | None, Option(help="Only this isolation key, as `list` shows it.")]
-AgentName = Annotated[str | None, Option(help="Only this agent.")]
 Thread = Annotated[str | None, Argument(help="Only the thread with this id.")]
 Found = list[tuple[SessionKey, SessionSummary]]
 
@@ -46,8 +44,12 @@ def list_threads(
 
     async def show(_: SessionStore, found: Found) -> None:
         if not found:
-            return note("No threads.")
-        rows = [(key.thread, key.agent, key.isolation, write_time(s.updated_at), s.title) for key, s in found]
+            note("No threads.")
+            return
+        rows = [
+            (key.thread, key.agent, key.isolation, write_time(summary.updated_at), summary.title)
+            for key, summary in found
+        ]
         table(["THREAD", "AGENT", "OWNER", "UPDATED", "TITLE"], rows)
 
     where = Filter(tenant=tenant, user=user, isolation=owner, agent=agent, search=search)
@@ -67,10 +69,11 @@ def export(
     where = Filter(thread=thread, tenant=tenant, user=user, isolation=owner, agent=agent)
 
     async def write(opened: SessionStore, found: Found) -> None:
-        _refuse_namesakes(where, found)
+        _refuse_ambiguous_user(where, found)
         for key, summary in found:
             await _audit(opened, "export", summary)
-            if exported := await export_thread(Shelf(opened, key)):
+            exported = await export_thread(Shelf(opened, key))
+            if exported:
                 about = {"owner": key.isolation, "tenant": summary.tenant, "user": summary.user}
                 # As bytes, since JSON is UTF-8 whatever the terminal's encoding.
                 echo(json.encode(about | {"updatedAt": write_time(summary.updated_at)} | exported))
@@ -96,7 +99,8 @@ def cases(
         async with opened_store(store) as opened:
             where = Filter(tenant=tenant, user=user, agent=agent)
             async for row in paged(partial(opened.find_feedback, rating=known_rating), where):
-                if case := await case_of(opened, row):
+                case = await case_of(opened, row)
+                if case:
                     echo(json.encode(case))
                     count += 1
         if not count:
@@ -125,12 +129,14 @@ def delete(
             raise UsageError(
                 f"{len(found)} threads have the id {thread!r}. Choose one with --tenant, --user, --owner or --agent."
             )
-        _refuse_namesakes(where, found)
-        count = f"{len(found)} thread{'' if len(found) == 1 else 's'}"
+        _refuse_ambiguous_user(where, found)
+        count = "1 thread" if len(found) == 1 else f"{len(found)} threads"
         if found and not yes and not is_yes(ask(f"Delete {count} for good? [y/N] ")):
             raise UsageError("Nothing was deleted. Answer y, or pass --yes.")
         for key, summary in found:
-            await _audit(opened, "delete", summary if thread else summary._replace(user=None))
+            if not thread:  # deleting all of somebody's threads must not leave a list of them in the log
+                summary = summary._replace(user=None)
+            await _audit(opened, "delete", summary)
             await opened.delete_session(key)
         for isolation in {key.isolation for key, _ in found}:
             await announce_deletion(opened, isolation, is_of_caller=thread is None and agent is None)
@@ -140,7 +146,7 @@ def delete(
 
 
 async def _audit(store: SessionStore, action: str, summary: SessionSummary) -> None:
-    """With no user, the entry names no thread either: deleting all of somebody's must not leave a list of them."""
+    """Put an action in the audit log. An entry that names no user names no thread either."""
     thread = summary.thread if summary.user else None
     with suppress(UsageError):  # an agent's own store need have no audit log
         await AuditLog(store).record(
@@ -148,7 +154,7 @@ async def _audit(store: SessionStore, action: str, summary: SessionSummary) -> N
         )
 
 
-def _refuse_namesakes(where: Filter, found: Found) -> None:
+def _refuse_ambiguous_user(where: Filter, found: Found) -> None:
     tenants = {summary.tenant for _, summary in found}
     if where.user is not None and len(tenants) > 1:
         raise UsageError(f"{len(tenants)} tenants have a user {where.user!r}. Choose one with --tenant.")

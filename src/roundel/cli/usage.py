@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option, echo
 
+from roundel.cli.filters import AgentName, Tenant, User
 from roundel.cli.output import note, table
 from roundel.cli.targets import DEFAULT_STORE, Store, opened_store
 from roundel.runtime.usage_reports import UsageReports, UsageTotal
@@ -16,9 +17,9 @@ _IN_TABLE = {"calls": "CALLS", "input_tokens": "INPUT", "output_tokens": "OUTPUT
 
 def usage(
     store: Store = DEFAULT_STORE,
-    tenant: Annotated[str | None, Option(help='Only this tenant. "" is the callers who have none.')] = None,
-    user: Annotated[str | None, Option(help="Only this user.")] = None,
-    agent: Annotated[str | None, Option(help="Only this agent.")] = None,
+    tenant: Tenant = None,
+    user: User = None,
+    agent: AgentName = None,
     by: Annotated[
         list[str] | None,
         Option(help="A row for each tenant (the default), user, agent, provider, model, day or month. Takes several."),
@@ -53,7 +54,8 @@ def _write_table(fields: Sequence[str], totals: Sequence[UsageTotal]) -> None:
         counts = [f"{getattr(total, field):,}" for field in _IN_TABLE]
         rows.append([*names, *counts, _cost_in_words(total)])
     table([*map(str.upper, fields), *_IN_TABLE.values(), "COST"], rows)
-    if estimated := sum(total.estimated_calls for total in totals):
+    estimated = sum(total.estimated_calls for total in totals)
+    if estimated:
         note(f"The tokens of {_calls(estimated)} are estimated.")
 
 
