@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing, suppress
 from functools import cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from msgspec import DecodeError
 
@@ -31,6 +31,11 @@ _CARD_SECONDS = 300
 _CANCEL_SECONDS = 5
 
 
+class _CachedCard(NamedTuple):
+    card: types.AgentCard
+    expires: float
+
+
 class A2AAgent(RemoteAgent):
     """Runs the agent whose card is at `url` + "/.well-known/agent-card.json". Needs the `a2a` extra.
 
@@ -50,16 +55,19 @@ class A2AAgent(RemoteAgent):
         idle_timeout: float = 300,
     ) -> None:
         super().__init__(url.removesuffix("/.well-known/agent-card.json"), headers, name, description)
-        trusted = [trusted_origins] if isinstance(trusted_origins, str) else trusted_origins
-        self._origins = {_origin(each) for each in (url, *trusted)}
+        if isinstance(trusted_origins, str):
+            trusted_origins = [trusted_origins]
+        self._origins = {_origin(each) for each in (url, *trusted_origins)}
         self._timeout = httpx.Timeout(idle_timeout, connect=connect_timeout)
         self._idle_timeout = idle_timeout
-        self._card: tuple[float, types.AgentCard] | None = None
+        self._cached: _CachedCard | None = None
 
     def context_id(self, session: Session) -> str | None:
         """The remote context that this session talks to, once it has run."""
         link = session.read(LINK[self._key])
-        return link.context or None if link else None
+        if link and link.context:
+            return link.context
+        return None
 
     async def card(self) -> types.AgentCard:
         """Fetch the agent's card."""
@@ -71,13 +79,16 @@ class A2AAgent(RemoteAgent):
 
     async def _call(self, session: Session, request: Request, notes: list[str], emit: Emit) -> Response[Any]:
         exchange = Exchange(session, self._key, request)
-        if waiting := exchange.questions.unanswered:
+        waiting = exchange.questions.unanswered
+        if waiting:
             return Response((), "approval", approvals=waiting)
-        reader = TaskReader(emit, exchange.paused.artifacts if exchange.paused else {})
+        earlier = exchange.paused.artifacts if exchange.paused else {}
+        reader = TaskReader(emit, earlier)
         async with await self._http() as http:
             try:
                 client = await self._client(http, resuming=exchange.paused is not None)
-                if refused := exchange.refused_task():
+                refused = exchange.give_up_refused_task()
+                if refused:
                     await _cancel(client, refused)
                     if not exchange.unseen:
                         return Response()
@@ -99,26 +110,27 @@ class A2AAgent(RemoteAgent):
                         break
             await self._poll(client, reader)
         except asyncio.CancelledError:
-            if task_id := reader.task_id or request.message.task_id:
+            task_id = reader.task_id or request.message.task_id
+            if task_id:
                 await uninterrupted(asyncio.create_task(_cancel(client, task_id)))
             raise
 
     async def _poll(self, client: Client, reader: TaskReader) -> None:
-        """A task outlives its stream, and an agent that does not stream has none."""
+        """Ask for the task while it is busy. It may outlive its stream, and some agents do not stream at all."""
         pause = 0.025
         seen = None
-        changed = time.monotonic()
+        changed_at = time.monotonic()
         while reader.status.state in BUSY:
             if not reader.task_id:
                 raise RemoteAgentError("Its answer ended with neither a task nor a message.")
-            if time.monotonic() - changed > self._idle_timeout:
+            if time.monotonic() - changed_at > self._idle_timeout:
                 raise RemoteAgentError(f"Its task has not changed for {self._idle_timeout:g} s.")
             pause = min(pause * 2, 2)
             await asyncio.sleep(pause)
             task = await client.get_task(types.GetTaskRequest(id=reader.task_id, history_length=0))
             if task != seen:
                 seen = task
-                changed = time.monotonic()
+                changed_at = time.monotonic()
                 reader.read_task(task)
 
     async def _http(self) -> httpx.AsyncClient:
@@ -126,12 +138,7 @@ class A2AAgent(RemoteAgent):
         return httpx.AsyncClient(headers=await self._given_headers(), timeout=self._timeout, verify=_ssl_context())
 
     async def _client(self, http: httpx.AsyncClient, *, resuming: bool) -> Client:
-        if self._card and self._card[0] > time.monotonic():
-            card = self._card[1]
-        else:
-            card = self._trusted(await A2ACardResolver(http, self.url).get_agent_card())
-            if not callable(self._headers):  # another caller's credentials may get another card
-                self._card = (time.monotonic() + _CARD_SECONDS, card)
+        card = await self._trusted_card(http)
         # Without a stream, only an early answer gives the task's id in time to cancel it. A resumed task's is
         # known, and an early answer could show it still paused.
         polling = not card.capabilities.streaming and not resuming
@@ -141,7 +148,15 @@ class A2AAgent(RemoteAgent):
         except ValueError as error:
             raise RemoteAgentError("Its card offers neither JSON-RPC nor HTTP+JSON in a known version.") from error
 
-    def _trusted(self, card: types.AgentCard) -> types.AgentCard:
+    async def _trusted_card(self, http: httpx.AsyncClient) -> types.AgentCard:
+        if self._cached and self._cached.expires > time.monotonic():
+            return self._cached.card
+        card = self._with_trusted_interfaces(await A2ACardResolver(http, self.url).get_agent_card())
+        if not callable(self._headers):  # another caller's credentials may get another card
+            self._cached = _CachedCard(card, time.monotonic() + _CARD_SECONDS)
+        return card
+
+    def _with_trusted_interfaces(self, card: types.AgentCard) -> types.AgentCard:
         offered = [each for each in card.supported_interfaces if each.protocol_binding in _BINDINGS]
         trusted = [each for each in offered if _origin(each.url) in self._origins]
         if offered and not trusted:

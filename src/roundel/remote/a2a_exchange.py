@@ -57,7 +57,7 @@ class Exchange:
         self.paused = session.read(_PAUSED[key])
         self._link = session.read(LINK[key]) or Link()
         messages = [message for message in request.messages if message.cut_short != "cancelled"]
-        heard = next((i + 1 for i, message in enumerate(messages) if message.id == self._link.last), 0)
+        heard = _count_through(messages, self._link.last)
         self.unseen: Sequence[Message] = messages[heard:]
         if self.paused and self.paused.sent and self.unseen:
             self._forget_pause()
@@ -69,16 +69,23 @@ class Exchange:
             if question.remote_id == _IN_WORDS and self.unseen and not question.answer:
                 question.answer = question.approval.answer(None)  # the next message is the answer
 
-    def refused_task(self) -> str | None:
-        """A task has no way to hear "no" to a question in words, so it is given up. Returns its id."""
-        refused = any(q.remote_id == _IN_WORDS and q.answer and not q.answer.approved for q in self.questions.asked)
-        task_id = self.paused.id if self.paused and refused else None
-        if task_id:
-            self._forget_pause()
+    def give_up_refused_task(self) -> str | None:
+        """Forget a task whose question in words was refused, since it has no way to hear that. Returns its id."""
+        refused = any(
+            question.remote_id == _IN_WORDS and question.answer and not question.answer.approved
+            for question in self.questions.asked
+        )
+        if not refused or not self.paused or not self.paused.id:
+            return None
+        task_id = self.paused.id
+        self._forget_pause()
         return task_id
 
     def request(self, notes: list[str]) -> types.SendMessageRequest:
-        self._body = (self.paused and self.paused.sent) or self._new_body(notes)
+        if self.paused and self.paused.sent:  # a retry
+            self._body = self.paused.sent
+        else:
+            self._body = self._new_body(notes)
         return ParseDict(self._body, types.SendMessageRequest())
 
     def _new_body(self, notes: list[str]) -> Json:
@@ -88,7 +95,8 @@ class Exchange:
         # Beside answers, anything else would be read as a new message.
         if self.unseen:
             parts += [{"text": note} for note in notes] + _message_parts(self.unseen)
-            parts += [{"text": format_request(wanted)}] if wanted else []
+            if wanted:
+                parts.append({"text": format_request(wanted)})
         if not parts:
             raise UsageError("An A2A agent needs a message with some text or an attachment.")
         self._session.write(LINK[self._key], link)
@@ -111,14 +119,15 @@ class Exchange:
         self._forget_pause()
         if state in PAUSED:
             asked = wire.read_approvals(wire_parts(reader.status.message.parts))
-            asked = asked or {_IN_WORDS: Approval(message=reader.status_text or None, schema={"type": "string"})}
+            if not asked:
+                asked = {_IN_WORDS: Approval(message=reader.status_text or None, schema={"type": "string"})}
             self.questions.replace([Question(id, approval) for id, approval in asked.items()])
             self._session.write(_PAUSED[self._key], _Paused(reader.task_id, reader.artifacts))
         cut_short = reader.messages[-1].cut_short if reader.messages else None
         return Response(reader.messages, cast(FinishReason, cut_short or "stop"), approvals=self.questions.unanswered)
 
     def note_progress(self, reader: TaskReader) -> None:
-        """Once the remote has the message, it must not be sent again with the next, whatever happened after."""
+        """Record that the remote got the message, if it did. Whatever failed later, it is not sent with the next."""
         if reader.task_id or reader.status.state not in BUSY:
             link = self._link
             said = [*self.unseen, *reader.messages]
@@ -136,6 +145,14 @@ class Exchange:
         self._session.write(_PAUSED[self._key], None)
 
 
+def _count_through(messages: Sequence[Message], last_id: str | None) -> int:
+    """How many messages there are up to and including the one with this id, or 0 if there is none."""
+    for count, message in enumerate(messages, 1):
+        if message.id == last_id:
+            return count
+    return 0
+
+
 def _answer_parts(question: Question) -> list[Json]:
     assert question.answer
     value = to_builtins(question.answer.value)
@@ -143,8 +160,10 @@ def _answer_parts(question: Question) -> list[Json]:
         part = wire.write_answer(question.remote_id, question.answer)
     elif value is None:
         return []
+    elif isinstance(value, str):
+        part = {"text": value}
     else:
-        part = {"text": value} if isinstance(value, str) else {"data": value}
+        part = {"data": value}
     part = json.decode(json.encode(part))
     if MessageToDict(ParseDict(part, types.Part())) != part:
         raise UsageError("A2A carries numbers as floats, which would change this answer. Give it as a string.")
@@ -153,9 +172,13 @@ def _answer_parts(question: Question) -> list[Json]:
 
 def _message_parts(messages: Sequence[Message]) -> list[Json]:
     """The user's last messages as they are, after whatever came before them as a transcript."""
-    start = next((i + 1 for i in reversed(range(len(messages))) if messages[i].role != "user"), 0)
+    start = len(messages)
+    while start > 0 and messages[start - 1].role == "user":
+        start -= 1
     earlier = [{"role": message.role, "text": message.text} for message in messages[:start] if message.text]
     parts = [part for message in messages[start:] for part in message.parts]
     if any(type(part) is Media and part.file_id for part in parts):
         raise UsageError("A provider's file handle means nothing to an A2A agent. Attach the data or a URL.")
-    return wire.write_parts([*(labelled_data("The conversation so far", earlier).parts if earlier else ()), *parts])
+    if earlier:
+        parts = [*labelled_data("The conversation so far", earlier).parts, *parts]
+    return wire.write_parts(parts)

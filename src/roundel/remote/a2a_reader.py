@@ -23,14 +23,28 @@ _BETWEEN_ARTIFACTS = "\n\n"
 
 
 def wire_parts(parts: Iterable[types.Part]) -> list[wire.Part]:
-    return [wire.Part(p.text) if p.HasField("text") else convert(MessageToDict(p), wire.Part) for p in parts]
+    return [_wire_part(part) for part in parts]
+
+
+def _wire_part(part: types.Part) -> wire.Part:
+    if part.HasField("text"):
+        return wire.Part(part.text)
+    return convert(MessageToDict(part), wire.Part)
 
 
 def _content(parts: Iterable[types.Part]) -> tuple[str, list[Media]]:
-    """A URL stays text: as an attachment, some model's server would go and fetch it."""
-    read = [wire.read_part(part) for part in wire_parts(parts)]
-    texts = [p.text if isinstance(p, Text) else f"\n{p.url}\n" if p.url else "" for p in read if p]
-    return "".join(texts), [part for part in read if isinstance(part, Media) and part.data]
+    """The text and the attachments. A URL stays text: as an attachment, some model's server would fetch it."""
+    texts = []
+    media = []
+    for part in map(wire.read_part, wire_parts(parts)):
+        if isinstance(part, Text):
+            texts.append(part.text)
+        elif isinstance(part, Media):
+            if part.url:
+                texts.append(f"\n{part.url}\n")
+            if part.data:
+                media.append(part)
+    return "".join(texts), media
 
 
 class TaskReader:
@@ -48,7 +62,8 @@ class TaskReader:
         self._cut_short: str | None = None
         self._citations: dict[str, object] = {}
         self.messages: list[Message] = []
-        self.task_id = self.context_id = ""
+        self.task_id = ""
+        self.context_id = ""
         self.status = types.TaskStatus()
 
     @property
@@ -66,7 +81,7 @@ class TaskReader:
             update = event.artifact_update
             self.task_id = update.task_id
             self.context_id = update.context_id
-            self._artifact(update.artifact, append=update.append)
+            self._read_artifact(update.artifact, append=update.append)
         elif kind == "status_update":
             self.task_id = event.status_update.task_id
             self.context_id = event.status_update.context_id
@@ -89,18 +104,18 @@ class TaskReader:
         self.context_id = task.context_id
         self.status = task.status
         for artifact in task.artifacts:
-            self._artifact(artifact, append=False)
+            self._read_artifact(artifact, append=False)
 
     def finish(self) -> None:
-        """A status message is the answer of a task that made no artifact, and otherwise only a remark."""
+        """End the last message. If the task made no artifact, its status message is the answer."""
         if self.status.state == State.TASK_STATE_COMPLETED:
             if self._texts or self._media or self.messages:
                 self._report(self.status.message)
             else:
-                self._artifact(types.Artifact(artifact_id=new_id(), parts=self.status.message.parts), append=False)
+                self._read_artifact(types.Artifact(artifact_id=new_id(), parts=self.status.message.parts), append=False)
         self._close_message()
 
-    def _artifact(self, artifact: types.Artifact, *, append: bool) -> None:
+    def _read_artifact(self, artifact: types.Artifact, *, append: bool) -> None:
         id = artifact.artifact_id
         text, media = _content(artifact.parts)
         if append:
@@ -113,7 +128,8 @@ class TaskReader:
                 text = text[len(before) :]
             else:  # what was streamed cannot be taken back, but the message has only the replacement
                 self._texts.pop(id, None)
-            if self._media.pop(id, None) is None and not (is_new or text):
+            had_media = self._media.pop(id, None) is not None
+            if not (is_new or text or had_media):  # a snapshot that only repeats it
                 return
         if media:
             self._media.setdefault(id, []).extend(media)
@@ -150,6 +166,11 @@ class TaskReader:
         return tuple(citations)
 
     def _report(self, message: types.Message) -> None:
-        if text := _content(message.parts)[0]:
-            code = MessageToDict(message.metadata).get("notice")
-            self._emit(Notice(code, text) if isinstance(code, str) else Custom("a2a.status", text))
+        text, _ = _content(message.parts)
+        if not text:
+            return
+        code = MessageToDict(message.metadata).get("notice")
+        if isinstance(code, str):
+            self._emit(Notice(code, text))
+        else:
+            self._emit(Custom("a2a.status", text))

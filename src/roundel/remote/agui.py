@@ -54,7 +54,8 @@ class _SharedState(Struct):
 
     def set(self, value: Any) -> None:
         self.session.state = value
-        if encoded := self.session.changed_state():
+        encoded = self.session.changed_state()
+        if encoded:
             self.emit(StateChanged(json.decode(encoded)))
 
 
@@ -124,11 +125,11 @@ class AGUIAgent(RemoteAgent):
 
     async def _call(self, session: Session, request: Request, notes: list[str], emit: Emit) -> Response[Any]:
         questions = Questions(session, self._key, request.resume)
-        if waiting := questions.unanswered:
+        waiting = questions.unanswered
+        if waiting:
             return Response((), "approval", approvals=waiting)
         earlier = {call.opaque["id"]: call.id for call in _calls(request.messages) if call.provider == self._key}
-        shares = session.root is session if self._share_state is None else self._share_state
-        state = _SharedState(session, emit) if shares else _OwnState(session, _OWN_STATE[self._key])
+        state = self._state(session, emit)
         body = self._body(session, request, notes, questions) | {"state": state.get()}
         reader = RunReader(state, emit, self._key, earlier, body["messages"])
         headers = _HEADERS | await self._given_headers()
@@ -150,33 +151,51 @@ class AGUIAgent(RemoteAgent):
                 self._note_run(session, body["runId"], reader.messages or request.messages)
         return self._response(request, reader, questions)
 
+    def _state(self, session: Session, emit: Emit) -> _SharedState | _OwnState:
+        shares = self._share_state
+        if shares is None:
+            shares = session.root is session
+        if shares:
+            return _SharedState(session, emit)
+        return _OwnState(session, _OWN_STATE[self._key])
+
     def _body(self, session: Session, request: Request, notes: list[str], questions: Questions) -> Json:
         messages = request.messages
         key = self._key
         body: Json = {
             "protocolVersion": PROTOCOL_VERSION,
-            "threadId": self._thread(session, messages[0].id if messages else None),
+            "threadId": self._choose_thread(session, messages),
             "runId": str(uuid.uuid4()),
             "messages": write_transcript(messages, key, lambda id: session.read(_ORIGINS[key][id])),
             "tools": [
-                {"name": t.name, "description": t.description, "parameters": t.schema} for t in _declared(request)
+                {"name": tool.name, "description": tool.description, "parameters": tool.schema}
+                for tool in _declared(request)
             ],
             "context": [{"description": "Background", "value": note} for note in notes],
             "forwardedProps": {},
         }
-        if parent := self._parent_run(session, messages):
+        parent = self._parent_run(session, messages)
+        if parent:
             body["parentRunId"] = parent
-        if wanted := wanted_format(request.options):
+        wanted = wanted_format(request.options)
+        if wanted:
             body["forwardedProps"]["responseFormat"] = wanted
             body["context"].append({"description": "The form of the answer", "value": format_request(wanted)})
         if questions.asked:
-            body["resume"] = [write_answer(q.remote_id, q.approval, q.answer) for q in questions.asked if q.answer]
+            body["resume"] = [
+                write_answer(question.remote_id, question.approval, question.answer)
+                for question in questions.asked
+                if question.answer
+            ]
         return body
 
-    def _thread(self, session: Session, first: str | None) -> str:
-        """A branch stays on its thread, as AG-UI clients do. One that shares no message with it needs a new thread:
-        a remote that keeps history would take it for a continuation.
+    def _choose_thread(self, session: Session, messages: Sequence[Message]) -> str:
+        """The id of the remote thread for these messages.
+
+        A branch stays on its thread, as it does with other AG-UI clients. One that shares no message with that thread
+        gets a new one, since a remote that keeps history would take it for a continuation.
         """
+        first = messages[0].id if messages else None
         thread = session.read(_THREAD[self._key])
         id = thread.id if thread and thread.first in (None, first) else str(uuid.uuid4())
         session.write(_THREAD[self._key], _Thread(id, first))
@@ -190,8 +209,10 @@ class AGUIAgent(RemoteAgent):
     def _parent_run(self, session: Session, messages: Sequence[Message]) -> str | None:
         """The run that a new branch follows. A remote that keeps history would otherwise go on from its latest."""
         for message in reversed(messages):
-            if run_id := session.read(_RUN_ENDING_AT[self._key][message.id]):
-                return None if run_id == session.read(_LATEST_RUN[self._key]) else run_id
+            run_id = session.read(_RUN_ENDING_AT[self._key][message.id])
+            if run_id:
+                is_latest = run_id == session.read(_LATEST_RUN[self._key])
+                return None if is_latest else run_id
         return None
 
     def _response(self, request: Request, reader: RunReader, questions: Questions) -> Response[Any]:
@@ -209,8 +230,11 @@ class AGUIAgent(RemoteAgent):
             for call in unanswered(reader.messages)
             if call.opaque["id"] not in gated and (call.name in offered or call.opaque["id"] in named)
         ]
-        cut_short = reader.messages[-1].cut_short if reader.messages else None
-        reason: FinishReason = cut_short if cut_short == "length" or cut_short == "refusal" else "stop"
+        reason: FinishReason = "stop"
+        if reader.messages:
+            cut_short = reader.messages[-1].cut_short
+            if cut_short == "length" or cut_short == "refusal":
+                reason = cut_short
         return Response(reader.messages, reason, reader.usages, questions.unanswered, pending)
 
 
@@ -233,5 +257,5 @@ def _calls(messages: Iterable[Message]) -> list[ToolCall]:
 
 
 def _declared(request: Request) -> Sequence[ToolSpec]:
-    """The tool loop gives its model declarations only."""
+    """The request's tools, which the tool loop has already turned into declarations."""
     return cast(Sequence[ToolSpec], request.options.tools)

@@ -99,8 +99,13 @@ class _AsModel(ChatClient):
         assert session
         # The loop puts a run's background among the messages. It must not become part of the remote's history.
         stored = session.history.on_branch
-        messages = [m for m in request.messages if m.role != "user" or m.id in stored]
-        notes = [m.text for m in request.messages if m.role == "user" and m.id not in stored]
+        messages = []
+        notes = []
+        for message in request.messages:
+            if message.role == "user" and message.id not in stored:
+                notes.append(message.text)
+            else:
+                messages.append(message)
         questions = Questions(session, self._agent._key, request.resume)
         if questions.approved and not questions.unanswered:
             self.approved += questions.approved
@@ -129,7 +134,10 @@ class Questions:
         answers = {answer.id: answer for answer in reversed(resume)}
         for question in self.asked:
             approval = question.approval
-            question.answer = approval.refuse() if approval.expired else answers.get(approval.id, question.answer)
+            if approval.expired:
+                question.answer = approval.refuse()
+            elif approval.id in answers:
+                question.answer = answers[approval.id]
         self.replace(self.asked)
 
     @property
@@ -148,7 +156,9 @@ class Questions:
 def wanted_format(options: ChatOptions) -> dict[str, Any] | None:
     """`response_format` as JSON. Neither protocol has a field for it."""
     wanted = output_format(options.response_format)
-    return {"name": wanted.name, "schema": wanted.schema or {"type": "object"}} if wanted else None
+    if wanted is None:
+        return None
+    return {"name": wanted.name, "schema": wanted.schema or {"type": "object"}}
 
 
 def format_request(wanted: dict[str, Any]) -> str:

@@ -5,13 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from roundel._util import new_id
-from roundel.sessions.rows import (
-    ALWAYS,
-    Changes,
-    Lease,
-    Row,
-    SessionKey,
-)
+from roundel.sessions.rows import ALWAYS, Changes, Lease, Row, SessionKey
 from roundel.sessions.store import SessionStore
 
 KEY = SessionKey("acme", "support", "thread")
@@ -42,14 +36,18 @@ def new_lease(key: SessionKey = KEY) -> Lease:
 
 
 async def hold(store: SessionStore, key: SessionKey = KEY, ttl: float = LONG) -> Lease:
+    """Take a conversation's lease, and keep it."""
     lease = new_lease(key)
     await store.acquire(lease, ttl)
     return lease
 
 
 async def write(store: SessionStore, key: SessionKey, records: dict[str, bytes] | None = None) -> Lease:
+    """Save records as a whole run would, and return its lease, which has been released."""
+    if records is None:
+        records = {"a": new_id().encode()}
     lease = await hold(store, key)
-    await store.save(lease, values({"a": new_id().encode()} if records is None else records), sync=False, release=True)
+    await store.save(lease, values(records), sync=False, release=True)
     return lease
 
 
@@ -58,7 +56,7 @@ def values(records: Mapping[str, bytes | None]) -> Changes:
 
 
 def same(found: object, expected: object) -> None:
-    """pytest explains a bare `assert` only in test modules, and this is not one."""
+    """Assert equality, and show both values. pytest does that for a bare `assert` only in test modules."""
     __tracebackhide__ = True
     if found != expected:
         raise AssertionError(f"The store gave {found!r}, and should have given {expected!r}.")

@@ -54,7 +54,7 @@ class HostStoreContract(StoreContract):
         await write(store, KEY)
         same(await store.rename(KEY, "Mine"), True)
         await store.save(await hold(store), Changes(values({"a": b"2"}).rows, title="First words"))
-        same([each.title for each in (await store.list_sessions(*KEY[:2])).sessions], ["Mine"])
+        same([each.title for each in (await store.list_sessions(KEY.isolation, KEY.agent)).sessions], ["Mine"])
 
     @on_own_loop
     async def test_a_run_that_lost_its_lease_is_listed_as_failed(self, store: SessionStore) -> None:
@@ -120,7 +120,8 @@ class HostStoreContract(StoreContract):
             await store.put_budget(each)
         same(await store.find_budgets("acme", 600), [budget])
         await store.unname_usage("acme", None)
-        same([len(await store.find_budgets(tenant, 600)) for tenant in ("acme", "globex")], [0, 1])
+        same(len(await store.find_budgets("acme", 600)), 0)
+        same(len(await store.find_budgets("globex", 600)), 1)
 
     @on_own_loop
     async def test_marks_expire_and_go_with_their_owner(self, store: SessionStore) -> None:
@@ -178,7 +179,8 @@ class HostStoreContract(StoreContract):
         lease = await hold(store)
         await asyncio.gather(*(_decide(store, "a", b"%d" % number) for number in range(10)))
         is_open, first = await _decision(store, "a")
-        same((is_open, first is None), (False, False))
+        same(is_open, False)
+        same(first is None, False)
         await _decide(store, "a", b"expired", is_expiry=True)
         await store.save(lease, _asking("a"))  # by a run that has not heard of the decision
         same(await _decision(store, "a"), (False, first))
@@ -192,7 +194,8 @@ class HostStoreContract(StoreContract):
         for id in "ab":
             await _decide(store, id, b"yes")
             await _decide(store, id, b"expired", is_expiry=True)
-        same([await _decision(store, id) for id in "ab"], [(False, b"expired"), (False, None)])
+        same(await _decision(store, "a"), (False, b"expired"))
+        same(await _decision(store, "b"), (False, None))
 
     @on_own_loop
     async def test_a_due_entry_goes_to_one_worker_until_it_is_due_again(self, store: SessionStore) -> None:
@@ -291,6 +294,7 @@ async def _decision(store: SessionStore, id: str) -> tuple[bool, bytes | None]:
 
 
 async def _inbox(store: SessionStore, where: InboxFilter) -> str:
+    """The ids of the entries that are found, which are single letters, joined in order."""
     return "".join(row.id for row in await _in_pages(store.find_inbox, where))
 
 

@@ -33,7 +33,8 @@ class ScriptedClient(ChatClient):
     """
 
     def __init__(self, *replies: Reply | Script, otherwise: Reply | Script | None = None) -> None:
-        self.replies, self._otherwise = deque(replies), otherwise
+        self.replies = deque(replies)
+        self._otherwise = otherwise
         self.requests: list[Request] = []
 
     @property
@@ -48,8 +49,10 @@ class ScriptedClient(ChatClient):
         reply = await resolved(given(request)) if callable(given) else given
         if isinstance(reply, Response):
             return reply
-        builder, words = ReplyBuilder(request, emit, "scripted"), 0
-        for piece in reply if isinstance(reply, list | tuple) else [reply]:
+        pieces = reply if isinstance(reply, list | tuple) else [reply]
+        builder = ReplyBuilder(request, emit, "scripted")
+        words = 0
+        for piece in pieces:
             await asyncio.sleep(0)
             if isinstance(piece, str):
                 for word in re.findall(r"\S+\s*|\s+", piece):

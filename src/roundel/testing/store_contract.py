@@ -42,14 +42,14 @@ class StoreContract:
         same(await store.get_session(KEY), None)
         lease = new_lease()
         same((await store.acquire(lease, LONG)).rows, [])
-        same(await _held(store), ({}, lease))
+        same(await _records_and_lease(store), ({}, lease))
 
     @on_own_loop
     async def test_saves_add_replace_and_remove_records(self, store: SessionStore) -> None:
         lease = await hold(store)
         await store.save(lease, values({"kept": b"1", "replaced": b"2", "removed": b"3"}), sync=False)
         await store.save(lease, values({"replaced": b"4", "removed": None, "missing": None}), release=True)
-        same(await _held(store), ({"kept": b"1", "replaced": b"4"}, None))
+        same(await _records_and_lease(store), ({"kept": b"1", "replaced": b"4"}, None))
         same(_bodies(await store.acquire(new_lease(), LONG)), {"kept": b"1", "replaced": b"4"})
 
     @on_own_loop
@@ -111,11 +111,11 @@ class StoreContract:
         await write(store, KEY, {"a": b"1"})
         old = await hold(store, ttl=SHORT)
         await asyncio.sleep(2 * SHORT)
-        same(await _held(store), ({"a": b"1"}, None))
+        same(await _records_and_lease(store), ({"a": b"1"}, None))
         new = await hold(store)
         await raises(LeaseLostError, store.save(old, values({"a": b"late"}), release=True))
         same(await store.renew([old, new], LONG), ["lost", "held"])
-        same(await _held(store), ({"a": b"1"}, new))
+        same(await _records_and_lease(store), ({"a": b"1"}, new))
 
     @on_own_loop
     async def test_a_renewed_lease_outlives_its_first_term(self, store: SessionStore) -> None:
@@ -165,7 +165,8 @@ class StoreContract:
         blob = Row("blobs", "b", 0, b"h")
         await store.save(await hold(store), Changes([*old, past, *recent, *runs, blob], horizon=1), release=True)
         stored = await store.acquire(Lease(KEY, "r0", new_id()), LONG)
-        same((stored.horizon, _in_order(stored.rows)), (1, _in_order([*recent, runs[0]])))
+        same(stored.horizon, 1)
+        same(_in_order(stored.rows), _in_order([*recent, runs[0]]))
         same(await store.read(KEY, "messages", numbers=range(1)), old[:1])
         same(await store.read(KEY, "values", numbers=range(-1, 0), names=["0/state", "other"]), [past])
         same(_in_order(await store.read(KEY, "runs")), runs)
@@ -188,17 +189,18 @@ class StoreContract:
     async def test_pages_have_each_thread_once(self, store: SessionStore) -> None:
         threads = sorted(str(number) for number in range(21))
         await asyncio.gather(*(write(store, KEY._replace(thread=thread)) for thread in threads))
-        pages = [await store.list_sessions(*KEY[:2], limit=8)]
+        pages = [await store.list_sessions(KEY.isolation, KEY.agent, limit=8)]
         while pages[-1].next and len(pages) < 5:
-            pages.append(await store.list_sessions(*KEY[:2], limit=8, cursor=pages[-1].next))
+            pages.append(await store.list_sessions(KEY.isolation, KEY.agent, limit=8, cursor=pages[-1].next))
         same([len(page.sessions) for page in pages], [8, 8, 5])
         same(sorted(each.thread for page in pages for each in page.sessions), threads)
         same((await store.list_sessions("globex", KEY.agent, cursor=pages[0].next)).sessions, [])
-        await raises(UsageError, store.list_sessions(*KEY[:2], cursor="not a cursor"))
+        await raises(UsageError, store.list_sessions(KEY.isolation, KEY.agent, cursor="not a cursor"))
 
     @on_own_loop
     async def test_deletion_is_final(self, store: SessionStore) -> None:
-        lease, other = await hold(store), KEY._replace(isolation="globex")
+        lease = await hold(store)
+        other = KEY._replace(isolation="globex")
         await store.save(lease, Changes(values({"a": b"1"}).rows, title="Private"))
         await write(store, other, {"a": b"2"})
         for _ in range(2):
@@ -225,9 +227,11 @@ class StoreContract:
     async def test_delete_all_takes_one_isolation_key_with_every_agent(self, store: SessionStore) -> None:
         keys = [SessionKey("acme", f"agent {number % 2}", str(number)) for number in range(250)]
         await asyncio.gather(*(write(store, key) for key in keys))
-        live, other = await hold(store), KEY._replace(isolation="acme2")
+        live = await hold(store)
+        other = KEY._replace(isolation="acme2")
         await write(store, other, {"a": b"2"})
-        same([await store.delete_all("acme"), await store.delete_all("acme")], [251, 0])
+        same(await store.delete_all("acme"), 251)
+        same(await store.delete_all("acme"), 0)
         same([key for key in keys if await store.get_session(key)], [])
         await raises(LeaseLostError, store.save(live, values({"a": b"late"})))
         await raises(SessionDeletedError, store.acquire(new_lease(keys[0]), LONG))
@@ -242,7 +246,9 @@ class StoreContract:
             await store.save(lease, Changes(values({"a": b"1"}).rows, tenant=tenant, user=user), sync=False)
 
         await asyncio.gather(*(begin(number, *owner) for number, owner in enumerate(owners)))
-        same([await store.delete_owned("acme", user) for user in ("ada", None, None)], [1, 210, 0])
+        same(await store.delete_owned("acme", "ada"), 1)
+        same(await store.delete_owned("acme", None), 210)
+        same(await store.delete_owned("acme", None), 0)
         same(await _threads(store), ["1"])
         await raises(SessionDeletedError, store.acquire(new_lease(KEY._replace(thread="0")), LONG))
 
@@ -264,7 +270,7 @@ async def _records(store: SessionStore, key: SessionKey = KEY) -> dict[str, byte
     return _bodies(stored) if stored else None
 
 
-async def _held(store: SessionStore) -> tuple[dict[str, bytes], Lease | None] | None:
+async def _records_and_lease(store: SessionStore) -> tuple[dict[str, bytes], Lease | None] | None:
     stored = await store.get_session(KEY)
     return (_bodies(stored), stored.lease) if stored else None
 
@@ -278,4 +284,4 @@ def _in_order(rows: Iterable[Row]) -> list[Row]:
 
 
 async def _threads(store: SessionStore) -> list[str]:
-    return [each.thread for each in (await store.list_sessions(*KEY[:2])).sessions]
+    return [each.thread for each in (await store.list_sessions(KEY.isolation, KEY.agent)).sessions]
