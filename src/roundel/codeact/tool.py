@@ -9,7 +9,8 @@ from typing import Any, Unpack
 from msgspec import json
 
 from roundel.chat.options import ToolSpec
-from roundel.codeact.run import CodeRun, Sandbox
+from roundel.codeact.run import CodeRun
+from roundel.codeact.sandbox import Sandbox
 from roundel.errors import ToolError, UsageError, needs_extra
 from roundel.tools.context import ToolContext
 from roundel.tools.offer import joined_instructions
@@ -60,9 +61,16 @@ class CodeAct(ToolSource):
         if min(max_seconds, max_memory, max_output) <= 0 or min(max_sleep, max_calls) < 0:
             raise UsageError("CodeAct's limits must be above 0, though max_sleep and max_calls may be 0.")
         self._given = [as_tool(each) for each in tools]
-        self._name, self._settings = name, ToolSettings(timeout=None) | settings
+        self._name = name
+        self._settings = ToolSettings(timeout=None) | settings
         self._sandbox = Sandbox(
-            dict(env or {}), _opened(mounts), max_seconds, max_sleep, max_memory, max_output, max_calls
+            env=dict(env or {}),
+            mounts=_mount_dirs(mounts),
+            max_seconds=max_seconds,
+            max_sleep=max_sleep,
+            max_memory=max_memory,
+            max_output=max_output,
+            max_calls=max_calls,
         )
         self.known_tools = [each for each in self._given if isinstance(each, Tool | ToolSource)]
         self._tool = None
@@ -89,7 +97,8 @@ class _CodeTool(Tool):
 
     def __init__(self, spec: ToolSpec, functions: dict[str, Tool], sandbox: Sandbox, settings: ToolSettings) -> None:
         super().__init__(spec, **settings)
-        self._functions, self._sandbox = functions, sandbox
+        self._functions = functions
+        self._sandbox = sandbox
         self.instructions = joined_instructions(each.instructions for each in functions.values())
         if any(each.around_model for each in functions.values()):
             self.around_model = cite_passed_on
@@ -107,7 +116,7 @@ class _CodeTool(Tool):
         return await CodeRun(self._sandbox, self._functions, ctx).run(arguments["code"])
 
 
-def _opened(mounts: Mapping[str, str | os.PathLike[str]] | Sequence[MountDir]) -> list[MountDir]:
+def _mount_dirs(mounts: Mapping[str, str | os.PathLike[str]] | Sequence[MountDir]) -> list[MountDir]:
     if not isinstance(mounts, Mapping):
         return list(mounts)
     try:
@@ -120,12 +129,16 @@ def _opened(mounts: Mapping[str, str | os.PathLike[str]] | Sequence[MountDir]) -
 
 def _identifier(name: str) -> str:
     name = re.sub(r"^(?=\d)|-", "_", name)
-    return f"{name}_" if keyword.iskeyword(name) else name
+    if keyword.iskeyword(name):
+        return f"{name}_"
+    return name
 
 
 def _describe(functions: Mapping[str, Tool], sandbox: Sandbox) -> str:
     sections = [
-        _INTRODUCTION.format(seconds=sandbox.seconds, sleep=sandbox.sleep, calls=sandbox.calls, output=sandbox.output)
+        _INTRODUCTION.format(
+            seconds=sandbox.max_seconds, sleep=sandbox.max_sleep, calls=sandbox.max_calls, output=sandbox.max_output
+        )
     ]
     if sandbox.mounts:
         sections.append("Folders: " + ", ".join(f"{each.virtual_path} ({each.mode})" for each in sandbox.mounts))
