@@ -71,13 +71,13 @@ def resolve(annotation: Any, function: Any, fallback: Mapping[str, Any]) -> Any:
     if isinstance(owner, type):  # its nested classes, but not a method that is named like a type
         names |= {name: value for name, value in vars(owner).items() if not hasattr(type(value), "__get__")}
     names |= {each.__name__: each for each in getattr(function, "__type_params__", ())}
+    # `get_type_hints` resolves names at any depth, but only in an object's annotations.
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     return typing.get_type_hints(holder, module, names, include_extras=True)["it"]
 
 
 def fields_of(kind: Any) -> dict[str, Any]:
     """The annotations of a class that is built from its fields. Empty for any other type."""
-    is_record = dataclasses.is_dataclass(kind) or is_typeddict(kind) or hasattr(kind, "__struct_fields__")
     if not isinstance(kind, type):
         return {}
     if hasattr(kind, "__pydantic_fields__"):
@@ -85,7 +85,8 @@ def fields_of(kind: Any) -> dict[str, Any]:
             name: Annotated[field.annotation, field, *field.metadata]
             for name, field in kind.__pydantic_fields__.items()
         }
-    if is_record or hasattr(kind, "_fields"):
+    is_struct_or_named_tuple = hasattr(kind, "__struct_fields__") or hasattr(kind, "_fields")
+    if dataclasses.is_dataclass(kind) or is_typeddict(kind) or is_struct_or_named_tuple:
         with suppress(NameError):  # pydantic may yet find the name, and otherwise reports it
             return typing.get_type_hints(kind, include_extras=True)
     return {}
@@ -105,7 +106,9 @@ def for_pydantic(annotation: Any, enclosing: tuple[Any, ...] = ()) -> Any:
             return annotation
         if is_union(annotation):
             return typing.Union[inner]  # noqa: UP007
-        return origin[inner[0] if len(inner) == 1 else inner]
+        if len(inner) == 1:
+            return origin[inner[0]]
+        return origin[inner]
     if not isinstance(annotation, type) or annotation in enclosing:
         return annotation
     if issubclass(annotation, msgspec.Struct):

@@ -1,4 +1,4 @@
-"""Reads arguments as the model meant them, where they miss the schema in one of two common ways."""
+"""Mends two common mistakes in a model's arguments: JSON inside a string, and null for a value that was left out."""
 
 from collections.abc import Collection
 from typing import Any
@@ -12,7 +12,9 @@ _TYPES = {list: "array", dict: "object", bool: "boolean", int: "integer", float:
 _ANY_TYPE = frozenset({"string", "null", *_TYPES.values()})
 
 
-def as_meant(arguments: dict[str, Any], schema: Schema, decoded: Collection[type] = (list, dict)) -> dict[str, Any]:
+def mend_arguments(
+    arguments: dict[str, Any], schema: Schema, decoded: Collection[type] = (list, dict)
+) -> dict[str, Any]:
     """A copy, in which JSON in a string is decoded, and a null for something optional is left out.
 
     Each is done only where the schema allows no string, or no null. `decoded` are the types to look for in strings.
@@ -49,6 +51,7 @@ class _Mender:
         return text
 
     def _means_absent(self, name: str, options: list[Schema]) -> bool:
+        """Whether a null stands for leaving this property out: it is optional, and cannot be null."""
         declared = [option["properties"][name] for option in options if name in option.get("properties", ())]
         is_required = any(name in option.get("required", ()) for option in options)
         return bool(declared) and not is_required and "null" not in _types(self._options(declared))
@@ -81,7 +84,10 @@ def _types(options: list[Schema]) -> set[str]:
     allowed: set[str] = set()
     for option in options or [{}]:
         declared = option.get("type", _ANY_TYPE)
-        allowed.update([declared] if isinstance(declared, str) else declared)
+        if isinstance(declared, str):
+            allowed.add(declared)
+        else:
+            allowed.update(declared)
         if "enum" in option and "type" not in option and None not in option["enum"]:
             allowed.discard("null")
     if "number" in allowed:

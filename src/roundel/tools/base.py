@@ -22,7 +22,7 @@ from roundel.tools.predicates import ask_predicate, check_predicate
 log = logging.getLogger("roundel.tools")
 
 Arguments: TypeAlias = dict[str, Any]
-Gate: TypeAlias = bool | Callable[..., bool | Awaitable[bool]]
+ApprovalRule: TypeAlias = bool | Callable[..., bool | Awaitable[bool]]
 Approver: TypeAlias = str | Callable[..., str | Awaitable[str | None] | None] | None
 ToolHook: TypeAlias = Callable[[ToolContext, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """`async (ctx, call_next) -> result`, around a call that was validated and, if gated, approved."""
@@ -52,7 +52,7 @@ class Tool(Offer, ABC):
         self,
         spec: ToolSpec,
         *,
-        approval: Gate = False,
+        approval: ApprovalRule = False,
         approver: Approver = None,
         expires_in: float | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
@@ -64,7 +64,7 @@ class Tool(Offer, ABC):
     def _configure(
         self,
         name: str,
-        approval: Gate = False,
+        approval: ApprovalRule = False,
         approver: Approver = None,
         expires_in: float | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
@@ -101,7 +101,7 @@ class Tool(Offer, ABC):
         """Run with validated arguments. Return text, `Media`, a list of both, or anything that can be JSON."""
 
     async def needs_approval(self, arguments: Arguments) -> bool:
-        """Whether a person must agree to this call. A predicate that fails counts as a yes."""
+        """Whether a person must agree to this call. If the predicate fails, they must."""
         if not callable(self.approval):
             return bool(self.approval)
         try:
@@ -124,13 +124,13 @@ class Tool(Offer, ABC):
 
     async def run(self, arguments: Arguments, ctx: ToolContext) -> Any:
         """`invoke`, inside the run's hooks and this tool's time-out."""
-        call_next = _watched(ctx, functools.partial(self._result, arguments, ctx))
+        call_next = _inside_guards(ctx, functools.partial(self._result, arguments, ctx))
         with traced("tool", self.name, ctx.call.id) as span:
             if ctx.hooks:
                 call_next = hiding_all_but(span, call_next)
             for hook in reversed(ctx.hooks):
-                call_next = _watched(ctx, functools.partial(hook, ctx, call_next))
-            return await self._in_time(call_next, ctx)
+                call_next = _inside_guards(ctx, functools.partial(hook, ctx, call_next))
+            return await self._within_timeout(call_next, ctx)
 
     async def _result(self, arguments: Arguments, ctx: ToolContext) -> Any:
         value = await self.invoke(arguments, ctx)
@@ -138,22 +138,23 @@ class Tool(Offer, ABC):
             raise Paused([ctx.later.approval])
         return value
 
-    async def _in_time(self, call_next: Callable[[], Awaitable[Any]], ctx: ToolContext) -> Any:
+    async def _within_timeout(self, call_next: Callable[[], Awaitable[Any]], ctx: ToolContext) -> Any:
         try:
             async with asyncio.timeout(self.timeout) as deadline:
                 ctx.deadline = deadline
                 with taking_turns(ctx, deadline):
                     return await call_next()
         except asyncio.CancelledError as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+            task = asyncio.current_task()
+            if task and task.cancelling():
                 raise
             raise RuntimeError("Something that the tool awaited was cancelled.") from error
         except SystemExit as error:  # from argparse or click, say. In a task it would stop the whole event loop.
             raise RuntimeError("The tool tried to exit the process.") from error
 
 
-def _watched(ctx: ToolContext, call: Callable[[], Awaitable[Any]]) -> Callable[[], Awaitable[Any]]:
-    """Inside the run's guards, so that no hook is given what they would stop."""
+def _inside_guards(ctx: ToolContext, call: Callable[[], Awaitable[Any]]) -> Callable[[], Awaitable[Any]]:
+    """The call, wrapped in the run's guards, so that no hook is given what they would stop."""
     for watch in current_context().watches:
         call = functools.partial(watch.tool_call, ctx.call, call)
     return call
@@ -162,7 +163,7 @@ def _watched(ctx: ToolContext, call: Callable[[], Awaitable[Any]]) -> Callable[[
 class ToolSettings(TypedDict, total=False):
     """The keyword arguments of `Tool`."""
 
-    approval: Gate
+    approval: ApprovalRule
     approver: Approver
     expires_in: float | None
     timeout: float | None

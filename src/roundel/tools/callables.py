@@ -27,8 +27,10 @@ class Parameters(NamedTuple):
 def layers_of(function: Any) -> list[Any]:
     """The callable, then what it calls in turn, down to the function or class that does the work."""
     layers = [function]
-    while (inner := _inside(layers[-1])) is not None:
+    inner = _inside(function)
+    while inner is not None:
         layers.append(inner)
+        inner = _inside(inner)
     return layers
 
 
@@ -60,7 +62,7 @@ def is_async(function: Any) -> bool:
 
 
 def parameters_of(function: Any) -> Parameters:
-    """Raises `ValueError` for a built-in that does not say what it takes."""
+    """A callable's parameters, through all its layers. Raises `ValueError` for a built-in that has no signature."""
     *wrappers, innermost = layers_of(function)
     parameters = _own_parameters(innermost)
     bound: dict[str, Any] = {}
@@ -75,7 +77,7 @@ def parameters_of(function: Any) -> Parameters:
 
 
 def parameter_names(function: Any) -> list[str]:
-    """Those of the function that does the work, whoever supplies them."""
+    """The names of all the innermost function's parameters, including those that are already bound."""
     return [parameter.name for parameter in _own_parameters(layers_of(function)[-1])]
 
 
@@ -93,7 +95,7 @@ def _bind(
 
 
 def _through_wrapper(wrapper: Any, wrapped: list[Parameter]) -> list[Parameter]:
-    """A decorator's wrapper passes its arguments on, unless it names its own: it then supplies the rest itself."""
+    """The parameters of a decorated function: the wrapped one's if the wrapper passes them on, and else its own."""
     own = _own_parameters(wrapper)
     kinds = {parameter.kind for parameter in own}
     if hasattr(wrapper, "__signature__"):

@@ -66,8 +66,11 @@ class ToolContext:
         result_id: str | None = None,
     ) -> None:
         self.result_id = result_id or idempotency_key
-        self.call, self.idempotency_key, self.session = call, idempotency_key, session
-        self.resume, self.hooks = resume, hooks
+        self.call = call
+        self.idempotency_key = idempotency_key
+        self.session = session
+        self.resume = resume
+        self.hooks = hooks
         self.run: HostedRun | None = current_run()
         self.usages: list[Usage] = []
         self.is_queued = False  # while the call waits for its turn, and so has done nothing
@@ -146,6 +149,7 @@ class ToolContext:
         self.session.contents.approvals.check_inbox()
 
     def _on_loop(self, keep: Callable[[Approval], None] | None, approval: Approval) -> None:
+        """Call `keep` with the approval on the event loop's thread, unless the call has ended by then."""
         if threading.get_ident() != self._loop_thread:
             self._loop.call_soon_threadsafe(self._on_loop, keep, approval)
         elif keep and self._emit:
@@ -153,11 +157,11 @@ class ToolContext:
 
     def progress(self, message: str, **data: Any) -> None:
         """Tell the user how the call is going."""
-        self.emit(Progress(self.call.id, message, _plain(data)))
+        self.emit(Progress(self.call.id, message, _as_json_data(data)))
 
     def event(self, name: str, value: Any = None) -> None:
         """Send a custom event, with any JSON value."""
-        self.emit(Custom(name, _plain(value)))
+        self.emit(Custom(name, _as_json_data(value)))
 
     def publish_state(self) -> None:
         """Send the state now, if it has changed."""
@@ -166,7 +170,7 @@ class ToolContext:
             self.emit(StateChanged(parsed(json.decode, encoded)))
 
     def _changed_guarded_state(self) -> bytes | None:
-        """Only a redacted copy may be saved, and a tool that is still running goes on changing its own object."""
+        """The state, redacted, if it has changed. The tool keeps its own object, which it may still be changing."""
         session = self.session
         own = session.state
         session.state = redacted(own)
@@ -204,6 +208,6 @@ class ToolContext:
         self._emit = None
 
 
-def _plain(value: Any) -> Any:
+def _as_json_data(value: Any) -> Any:
     """A copy as plain JSON data, so that a bad value fails in the tool that sent it."""
     return json.decode(json.encode(value))

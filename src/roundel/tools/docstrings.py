@@ -37,15 +37,25 @@ def describe(function: Any, names: Collection[str]) -> Described:
     texts = []
     parameters: dict[str, str] = {}
     for docstring in _docstrings(function):
-        for style, (pattern, heading) in _SECTIONS.items():
-            for section in reversed(list(re.finditer(pattern, docstring, re.MULTILINE | re.IGNORECASE))):
-                entries = _entries(style, heading, section["entries"])
-                if any(name in names for name in entries):
-                    parameters |= {name: text for name, text in entries.items() if name in names}
-                    rest = "".join(f"{name}: {text}\n" for name, text in entries.items() if name not in names)
-                    docstring = docstring[: section.start()] + rest + docstring[section.end() :]
-        texts.append(re.sub(r"\n{3,}", "\n\n", _TYPE_LINE.sub("", docstring)).strip())
+        text, found = _take_out_parameters(docstring, names)
+        parameters |= found
+        text = _TYPE_LINE.sub("", text)
+        texts.append(re.sub(r"\n{3,}", "\n\n", text).strip())
     return Described("\n\n".join(filter(None, texts)), parameters)
+
+
+def _take_out_parameters(docstring: str, names: Collection[str]) -> Described:
+    parameters: dict[str, str] = {}
+    for style, (pattern, heading) in _SECTIONS.items():
+        sections = list(re.finditer(pattern, docstring, re.MULTILINE | re.IGNORECASE))
+        for section in reversed(sections):  # so that cutting one out does not move the others
+            entries = _entries(style, heading, section["entries"])
+            known = {name: text for name, text in entries.items() if name in names}
+            if known:
+                parameters |= known
+                rest = "".join(f"{name}: {text}\n" for name, text in entries.items() if name not in known)
+                docstring = docstring[: section.start()] + rest + docstring[section.end() :]
+    return Described(docstring, parameters)
 
 
 def _entries(style: str, heading: str, text: str) -> dict[str, str]:
@@ -101,7 +111,7 @@ def _class_docstring(value: Any) -> str:
 
 
 def _cleaned(docstring: str) -> str:
-    """Without its margin. A heading on the first line keeps its entries indented."""
+    """The docstring without its margin. Entries under a heading on the first line stay indented."""
     first, _, rest = inspect.cleandoc(docstring).partition("\n")
     if re.fullmatch(f"{_TITLE}:", first.strip()) and not rest.startswith(" "):
         entries, gap, after = rest.partition("\n\n")

@@ -15,7 +15,7 @@ from roundel.chat.options import ToolSpec
 from roundel.chat.output import describe_problems
 from roundel.errors import ToolError, UsageError
 from roundel.tools.annotations import UnknownNameError
-from roundel.tools.arguments import as_meant
+from roundel.tools.arguments import mend_arguments
 from roundel.tools.base import Arguments, Tool, ToolSettings
 from roundel.tools.callables import is_async, layers_of, name_of, parameters_of, with_arguments
 from roundel.tools.context import ToolContext
@@ -47,7 +47,8 @@ class FunctionTool(Tool, Generic[P, R]):
             raise UsageError(f"{function!r} is not a function. To name a tool, write @tool(name=...).")
         layers = layers_of(function)
         own_name = name_of(function)
-        if inner := next((layer for layer in layers if isinstance(layer, Tool)), None):
+        inner = next((layer for layer in layers if isinstance(layer, Tool)), None)
+        if inner:
             settings = inner._own_settings() | settings
         if isinstance(inner, FunctionTool):
             description = description or inner._description
@@ -60,7 +61,7 @@ class FunctionTool(Tool, Generic[P, R]):
         self._is_async = is_async(function)
         self._configure(self._name, **settings)
         try:
-            self.spec  # noqa: B018
+            self.spec  # noqa: B018 - reading it now reports a bad signature where the tool is defined
         except UnknownNameError:
             # A type that is further down the module will be there by the time that an agent is built.
             if "<locals>" in getattr(layers[-1], "__qualname__", ""):
@@ -107,14 +108,16 @@ class FunctionTool(Tool, Generic[P, R]):
     def _usable(self) -> Self:
         """This tool, once it is certain that an agent can call it."""
         name = self.spec.name
-        if receiver := self._signature.receiver:
+        receiver = self._signature.receiver
+        if receiver:
             raise UsageError(f"'{name}' is a method with no object for '{receiver}'. Take it from an instance.")
         return self
 
     def _hidden_arguments(self) -> Arguments:
         signature = self._signature
         run = current_run()
-        hidden = {need.parameter: run.caller if run else None for need in signature.needs if need.is_caller}
+        caller = run.caller if run else None
+        hidden = {need.parameter: caller for need in signature.needs if need.is_caller}
         if signature.receiver:
             hidden[signature.receiver] = None
         return hidden | parameters_of(self.function).bound
@@ -126,7 +129,7 @@ class FunctionTool(Tool, Generic[P, R]):
         with suppress(ValidationError):
             return signature.adapter.validate_json(json.encode(arguments))
         try:
-            return signature.adapter.validate_json(json.encode(as_meant(arguments, signature.schema)))
+            return signature.adapter.validate_json(json.encode(mend_arguments(arguments, signature.schema)))
         except ValidationError as error:
             raise ToolError(f"Invalid arguments: {describe_problems(error)}") from error
 
@@ -143,14 +146,16 @@ class FunctionTool(Tool, Generic[P, R]):
             value = await resolved(await asyncio.wrap_future(ctx.thread))
         if isinstance(value, AsyncIterator):
             return [item async for item in value]
-        # Middleware may read the result too, and would use an iterator up.
-        return list(value) if isinstance(value, Iterator) else value
+        if isinstance(value, Iterator):  # middleware may read the result too, and would use it up
+            return list(value)
+        return value
 
 
 def _call_in_thread(call: Callable[[], Any]) -> Any:
     value = call()
-    # Reading a cursor may block, and may work only on the thread that opened it.
-    return list(value) if isinstance(value, Iterator) else value
+    if isinstance(value, Iterator):  # reading a cursor may block, and may work only on the thread that opened it
+        return list(value)
+    return value
 
 
 @overload
@@ -171,4 +176,6 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
 
     A function needs no decorator to be a tool. Its docstring and annotations describe it to the model.
     """
-    return functools.partial(FunctionTool, **settings) if function is None else FunctionTool(function, **settings)
+    if function is None:
+        return functools.partial(FunctionTool, **settings)
+    return FunctionTool(function, **settings)

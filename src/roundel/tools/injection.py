@@ -67,7 +67,8 @@ def check_needs(tool: str, needs: Sequence[Need], provides: Callable[[object], b
 
 def check_current_run(tool: str, needs: Sequence[Need]) -> None:
     """Raise if this run could not fill in the tool's parameters."""
-    if run := current_run():
+    run = current_run()
+    if run:
         check_needs(tool, needs, run.services.provides)
         return
     for need in needs:
@@ -80,7 +81,7 @@ def check_current_run(tool: str, needs: Sequence[Need]) -> None:
 
 @contextmanager
 def taking_turns(ctx: ToolContext, deadline: asyncio.Timeout) -> Iterator[None]:
-    """Around a call: the scoped services that it gets are its alone until the block ends."""
+    """Lend a call the scoped services that it asks for in this block. No other call gets them until it ends."""
     loan = ctx.run.services.new_loan(deadline) if ctx.run else None
     if loan is None:
         yield
@@ -93,7 +94,7 @@ def taking_turns(ctx: ToolContext, deadline: asyncio.Timeout) -> Iterator[None]:
 
 
 async def injected(function: Callable[..., Any], needs: Sequence[Need], ctx: ToolContext) -> dict[str, Any]:
-    """The values for `needs`, once it is this call's turn with them and with the services that `function` holds."""
+    """The values for `needs`. It first waits until no other call is using them, or a service that `function` holds."""
     check_current_run(ctx.call.name, needs)
     values: dict[str, Any] = {need.parameter: None for need in needs if not need.has_default}
     if ctx.run is None:

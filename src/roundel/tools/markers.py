@@ -1,4 +1,7 @@
-"""Finds other frameworks' ways of saying "the program fills this in". Here the model would, and could name anyone."""
+"""Finds the markers by which other frameworks say "the program fills this parameter in", such as `Depends`.
+
+Roundel does not fill those in. The model would, and could name another user, so such a tool is refused.
+"""
 
 import enum
 import inspect
@@ -29,7 +32,7 @@ def marker_in(parameter: inspect.Parameter) -> str | None:
 def _in_default(default: Any) -> str | None:
     if isinstance(default, enum.Enum):
         return None
-    return _named(type(default), _DEFAULT.fullmatch)
+    return _matching_base(type(default), _DEFAULT.fullmatch)
 
 
 def _in_annotation(annotation: Any, seen: set[int]) -> str | None:
@@ -39,7 +42,8 @@ def _in_annotation(annotation: Any, seen: set[int]) -> str | None:
         return None
     if origin is Annotated:
         for metadata in parts[1:]:
-            if name := _in_metadata(metadata):
+            name = _in_metadata(metadata)
+            if name:
                 return name
         del parts[1:]
     elif origin is not None:
@@ -50,10 +54,12 @@ def _in_annotation(annotation: Any, seen: set[int]) -> str | None:
             return str(annotation.__name__)
         parts = [annotation.__value__] if is_alias(annotation) else list(fields_of(annotation).values())
         for field in getattr(annotation, "__dataclass_fields__", {}).values():
-            if name := _in_default(field.default):
+            name = _in_default(field.default)
+            if name:
                 return name
     for part in parts:
-        if name := _in_annotation(part, seen):
+        name = _in_annotation(part, seen)
+        if name:
             return name
     return None
 
@@ -65,15 +71,17 @@ def _in_metadata(metadata: Any) -> str | None:
         return metadata.__name__
     if type(metadata).__name__ == "FieldInfo":
         return _in_default(metadata.default)
-    return _named(metadata if isinstance(metadata, type) else type(metadata), _MARKER.search)
+    kind = metadata if isinstance(metadata, type) else type(metadata)
+    return _matching_base(kind, _MARKER.search)
 
 
 def _is_context(kind: Any) -> bool:
     if not isinstance(kind, type):
         return False
     is_request = any(_REQUESTS.fullmatch(f"{base.__module__}.{base.__name__}") for base in kind.__mro__)
-    return is_request or is_subclass(kind, Caller) or _named(kind, _CONTEXTS.fullmatch) is not None
+    return is_request or is_subclass(kind, Caller) or _matching_base(kind, _CONTEXTS.fullmatch) is not None
 
 
-def _named(kind: type, matches: Callable[[str], object]) -> str | None:
+def _matching_base(kind: type, matches: Callable[[str], object]) -> str | None:
+    """The first name among the class and its bases that matches."""
     return next((base.__name__ for base in kind.__mro__ if matches(base.__name__)), None)

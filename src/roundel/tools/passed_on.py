@@ -23,7 +23,7 @@ _PASSED_ON = Slot("passed-on", _PassedOn, Lasts.TURN)
 
 
 def pass_on(sources: Sequence[dict[str, Any]], session: Session) -> None:
-    """They are kept with the thread, so that they outlast a pause."""
+    """Let the outer agents cite these sources in this turn. They are kept with the thread, to outlast a pause."""
     root = session.root
     by_number = _of_this_turn(root) | {source["number"]: source for source in sources}
     root.write(_PASSED_ON, _PassedOn(_turn_of(root), by_number))

@@ -44,7 +44,7 @@ def _misfit(tool: str, problem: str, names: Collection[str]) -> UsageError:
 
 
 async def ask_predicate(predicate: Callable[..., Any], arguments: Mapping[str, Any], hidden: Mapping[str, Any]) -> Any:
-    """`**arguments` gets the model's arguments. One of the `hidden` ones must be asked for by name."""
+    """Call a predicate. Its `**arguments` get the model's arguments, and it gets a `hidden` one only by name."""
     parameters = parameters_of(predicate).open
     known = {**arguments, **hidden}
     given = {each.name: known[each.name] for each in parameters if each.name in known}

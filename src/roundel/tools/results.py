@@ -33,8 +33,10 @@ def _joined(call: ToolCall, items: Sequence[Any]) -> ToolResult:
     for item in items:
         if isinstance(item, Media):
             media.append(item)
+        elif isinstance(item, Text):
+            texts.append(_storable(item.text))
         else:
-            part = to_result(call, item.text if isinstance(item, Text) else item)
+            part = to_result(call, item)
             texts.append(part.content)
             media += part.media
     return ToolResult(call.id, "\n".join(texts), media=tuple(media))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 # Linters move these imports under TYPE_CHECKING, since only annotations use them.
-_OWN_NAMES = {"Caller": Caller, "Injected": Injected, "ToolContext": ToolContext}
+OWN_NAMES = {"Caller": Caller, "Injected": Injected, "ToolContext": ToolContext}
 _LEFT_TO_THE_FUNCTION: Any = object()
 
 
@@ -55,7 +55,9 @@ def read_signature(function: Callable[..., Any]) -> Signature:
     receiver = _receiver(layers, parameters)
     can_bind = receiver is not None or _may_be_method(layers, parameters)
     is_typed = any(parameter.annotation is not parameter.empty for parameter in parameters)
-    resolved = list(_resolved(name, layers[-1], parameters[1:] if receiver else parameters))
+    if receiver:
+        parameters = parameters[1:]
+    resolved = list(_resolved(name, layers[-1], parameters))
     described = describe(function, {*parameter_names(function), *(parameter.name for parameter in resolved)})
     contexts = []
     needs = []
@@ -63,14 +65,18 @@ def read_signature(function: Callable[..., Any]) -> Signature:
     for parameter in resolved:
         if is_subclass(unwrapped(parameter.annotation).kind, ToolContext):
             contexts.append(parameter.name)
-        elif need := need_of(parameter):
+            continue
+        need = need_of(parameter)
+        if need:
             needs.append(need)
-        elif marker := marker_in(parameter):
-            raise _marked(name, parameter, marker)
-        elif not _is_captured(parameter, is_typed) and not _is_skipped(name, parameter):
+            continue
+        marker = marker_in(parameter)
+        if marker:
+            raise _marker_error(name, parameter, marker)
+        if not _is_captured(parameter, is_typed) and not _is_skipped(name, parameter):
             visible.append(parameter)
     fields = {each.name: _field(each, described.parameters.get(each.name), layers[-1]) for each in visible}
-    adapter, schema = _describe_fields(name, fields, visible)
+    adapter, schema = _adapter_for_describable(name, fields, visible)
     return Signature(
         description=described.description,
         schema=schema,
@@ -85,7 +91,7 @@ def read_signature(function: Callable[..., Any]) -> Signature:
 
 
 def _refuse_generator(name: str, layers: list[Any]) -> None:
-    """A decorator around one is free to collect what it yields, so only the outermost function counts."""
+    """Raise for a generator. Only the outermost function counts, since a decorator may collect what one yields."""
     outermost = next(filter(inspect.isfunction, layers), None)
     if inspect.isgeneratorfunction(outermost) or inspect.isasyncgenfunction(outermost):
         raise UsageError(f"{name} is a generator. A tool returns once; use ctx.progress() on the way.")
@@ -102,14 +108,16 @@ def _receiver(layers: list[Any], parameters: list[Parameter]) -> str | None:
         return None
     first = parameters[0].name
     is_class_method = isinstance(layers[0], classmethod) or (first == "cls" and _may_be_method(layers, parameters))
-    return first if first == "self" or is_class_method else None
+    if first == "self" or is_class_method:
+        return first
+    return None
 
 
 def _resolved(name: str, source: Any, parameters: list[Parameter]) -> Iterator[Parameter]:
     """The parameters with their annotations as types, and `**options: Unpack[Options]` spelt out."""
     for parameter in parameters:
         try:
-            annotation = resolve(parameter.annotation, source, _OWN_NAMES)
+            annotation = resolve(parameter.annotation, source, OWN_NAMES)
         except (NameError, AttributeError) as error:
             raise UnknownNameError(
                 f"The parameter '{parameter.name}' of tool '{name}' cannot be described to a model: {error}. "
@@ -137,7 +145,7 @@ def _unpacked(options: Any) -> Iterator[Parameter]:
         yield Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind, default=default)
 
 
-def _marked(name: str, parameter: Parameter, marker: str) -> UsageError:
+def _marker_error(name: str, parameter: Parameter, marker: str) -> UsageError:
     return UsageError(
         f"The parameter '{parameter.name}' of tool '{name}' uses {marker}, which nothing fills in here. The model "
         "would choose its value, and could name another tenant. Give the tool a parameter of its own for it: "
@@ -146,9 +154,9 @@ def _marked(name: str, parameter: Parameter, marker: str) -> UsageError:
 
 
 def _is_captured(parameter: Parameter, is_typed: bool) -> bool:
-    """`tenant=tenant` binds a value to a function, and the model must neither read nor replace it.
+    """Whether a default only binds a value, as in `tenant=tenant`. The model must neither read nor replace that.
 
-    Only where nothing is annotated does plain data count as an ordinary default.
+    Any default with no annotation counts, except plain data in a function that has no annotations at all.
     """
     from pydantic.fields import FieldInfo
 
@@ -159,23 +167,27 @@ def _is_captured(parameter: Parameter, is_typed: bool) -> bool:
 
 
 def _is_skipped(name: str, parameter: Parameter) -> bool:
-    """Pydantic would hide a `SkipJsonSchema` parameter from the model, and still let the model set it."""
+    """Whether it is marked `SkipJsonSchema`. Left to pydantic, the model would not see it, but could still set it."""
     if not any(type(each).__name__ == "SkipJsonSchema" for each in unwrapped(parameter.annotation).metadata):
         return False
     if parameter.default is parameter.empty:
-        raise _marked(name, parameter, "SkipJsonSchema")
+        raise _marker_error(name, parameter, "SkipJsonSchema")
     return True
 
 
 def _field(parameter: Parameter, documented: str | None, source: Any) -> Any:
+    """The parameter as the annotation of a `TypedDict`'s field, with its description and its default."""
     from pydantic import Field
     from pydantic.fields import FieldInfo
 
     kind = Any if parameter.annotation is parameter.empty else for_pydantic(parameter.annotation)
     default = parameter.default
-    declared = [*unwrapped(kind).metadata, default if isinstance(default, FieldInfo) else None]
+    declared = list(unwrapped(kind).metadata)
+    if isinstance(default, FieldInfo):
+        declared.append(default)
     declared.append(getattr(source, "__pydantic_fields__", {}).get(parameter.name))
-    if description := next(filter(None, map(_description_in, declared)), documented):
+    description = next(filter(None, map(_description_in, declared)), documented)
+    if description:
         kind = Annotated[kind, Field(description=description)]
     if default is parameter.empty:
         return kind
@@ -192,10 +204,13 @@ def _description_in(metadata: Any) -> str | None:
     return next((each for each in candidates if isinstance(each, str)), None)
 
 
-def _describe_fields(
+def _adapter_for_describable(
     name: str, fields: dict[str, Any], parameters: list[Parameter]
 ) -> "tuple[TypeAdapter[dict[str, Any]], dict[str, Any]]":
-    """Takes out of `fields` any such as `client: Client = client`: no model could give one, and it has its value."""
+    """The validator and the schema. A field that has no schema but has a default is removed from `fields`.
+
+    An example is `client: Client = client`: no model could give that, and it has its value already.
+    """
     from pydantic import PydanticUserError
 
     try:
@@ -208,7 +223,8 @@ def _describe_fields(
         except (NameError, PydanticUserError) as error:
             is_undefined = isinstance(error, NameError) or error.code == "class-not-fully-defined"
             if is_undefined or parameter.default is parameter.empty:
-                raise (UnknownNameError if is_undefined else UsageError)(
+                error_type = UnknownNameError if is_undefined else UsageError
+                raise error_type(
                     f"The parameter '{parameter.name}' of tool '{name}' cannot be described to a model. Use a type "
                     f"that pydantic knows, bind it with functools.partial, or make it Injected[...]. {error}"
                 ) from error

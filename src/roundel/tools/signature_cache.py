@@ -68,6 +68,7 @@ class _CapturedError(Exception):
 
 
 def _fingerprint(value: Any) -> object:
+    """Something that is equal for equal annotations or defaults. Raises `_CapturedError` where that is not sure."""
     kind = type(value)
     if kind in (str, int, float, bool, bytes, types.NoneType, types.EllipsisType):
         return (kind, value)
@@ -75,7 +76,8 @@ def _fingerprint(value: Any) -> object:
         return (kind, *map(_fingerprint, value))
     if kind is dict:
         return (*value, *map(_fingerprint, value.values()))
-    if origin := typing.get_origin(value):
+    origin = typing.get_origin(value)
+    if origin:
         return (_fingerprint(origin), *map(_fingerprint, typing.get_args(value)))
     home = sys.modules.get(getattr(value, "__module__", ""))
     if value is types.NoneType or getattr(home, getattr(value, "__name__", ""), None) is value:

@@ -28,16 +28,20 @@ __all__ = [
 def as_tool(given: ToolLike) -> Tool | ToolSpec | ToolSource:
     """One entry of a `tools` list. A dict with `name`, `description` and `parameters` declares a tool."""
     if type(given) is types.FunctionType and "<locals>" not in given.__qualname__:
+        # A function at a module's top level keeps its tool, since a host may build its agent for each request.
         made: FunctionTool[..., Any] | None = given.__dict__.get("_roundel_tool")
         if made is None or made.function is not given:  # functools.wraps copies the attribute
-            made = given.__dict__["_roundel_tool"] = FunctionTool(given)
+            made = FunctionTool(given)
+            given.__dict__["_roundel_tool"] = made
         return made._usable()
     if isinstance(given, FunctionTool):
         return given._usable()
     if isinstance(given, ToolSpec | Tool | ToolSource):
         return given
-    if isinstance(given, dict) and "name" in (declared := given.get("function", given)):
-        return ToolSpec(declared["name"], declared.get("description") or "", declared.get("parameters"))
+    if isinstance(given, dict):
+        declared = given.get("function", given)
+        if "name" in declared:
+            return ToolSpec(declared["name"], declared.get("description") or "", declared.get("parameters"))
     if callable(given):
         return FunctionTool(given)._usable()
     raise UsageError(f"{given!r} is not a tool. Pass a function, a Tool, a ToolSpec or agent.as_tool().")
@@ -49,25 +53,28 @@ async def resolve_tools(given: Iterable[Any]) -> dict[str, Tool | ToolSpec]:
     Two different tools that can run may not share a name: the one that was dropped might be the one that asks first.
     """
     found: dict[str, Tool | ToolSpec] = {}
-    entries: dict[str, object] = {}
+    entries: dict[str, object] = {}  # the entry that each runnable tool came from
     for entry in map(as_tool, given):
-        for each in await entry.list_tools() if isinstance(entry, ToolSource) else (entry,):
-            if isinstance(each, ToolSpec):
-                found.setdefault(each.name, each)
-            elif (first := entries.get(each.name)) is None:
-                if each.needs:
-                    check_current_run(each.name, each.needs)
-                found[each.name], entries[each.name] = each, entry
-            elif not _is_same(first, entry):
+        tools = await entry.list_tools() if isinstance(entry, ToolSource) else (entry,)
+        for tool in tools:
+            name = tool.name
+            if isinstance(tool, ToolSpec):
+                found.setdefault(name, tool)
+            elif name not in entries:
+                if tool.needs:
+                    check_current_run(name, tool.needs)
+                found[name] = tool
+                entries[name] = entry
+            elif not _is_same(entries[name], entry):
                 raise UsageError(
-                    f"Two different tools are named '{each.name}'. Rename one with tool(..., name=...), or give its "
+                    f"Two different tools are named '{name}'. Rename one with tool(..., name=...), or give its "
                     "MCP server a prefix= or exclude=."
                 )
     return found
 
 
 def _is_same(first: object, second: object) -> bool:
-    """A method or a closure becomes a new tool each time that it is listed."""
+    """Whether two entries are one tool. A method or a closure becomes a new object each time that it is listed."""
     if type(first) is FunctionTool and type(second) is FunctionTool:
         return bool(
             (first.function, first.approval, first.approver) == (second.function, second.approval, second.approver)
@@ -79,4 +86,5 @@ async def tool_specs(given: Sequence[Any]) -> list[ToolSpec]:
     """What a provider tells its model about the `tools` option."""
     if all(type(each) is ToolSpec for each in given) and len({each.name for each in given}) == len(given):
         return list(given)
-    return [each if isinstance(each, ToolSpec) else each.spec for each in (await resolve_tools(given)).values()]
+    tools = await resolve_tools(given)
+    return [tool if isinstance(tool, ToolSpec) else tool.spec for tool in tools.values()]

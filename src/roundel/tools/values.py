@@ -55,10 +55,13 @@ class JsonWriter:
         if isinstance(value, BaseException):  # as `gather(return_exceptions=True)` gives. Its text may hold secrets.
             log.error("Tool %r returned an exception.", self._tool, exc_info=value)
             return "Error: this failed unexpectedly."
-        if hasattr(type(value), "_repr_png_") and (png := value._repr_png_()):  # Pillow's images, for one
-            return Media("image", "image/png", base64.b64encode(png).decode())
+        if hasattr(type(value), "_repr_png_"):  # Pillow's images, for one
+            png = value._repr_png_()
+            if png:
+                return Media("image", "image/png", base64.b64encode(png).decode())
         for convert in (_from_pandas, _from_record, _from_container, _from_text):
-            if (plain := convert(value)) is not NotImplemented:
+            plain = convert(value)
+            if plain is not NotImplemented:
                 return plain
         if value is self._whole:
             raise TypeError(f"{type(value).__name__} has no fields to show. Return a dict or a dataclass.")
@@ -79,19 +82,20 @@ def _from_pandas(value: Any) -> Any:
         value = value.reset_index(allow_duplicates=True)
     value = value.astype(object).where(value.notna(), None)
     if isinstance(value, pandas.DataFrame):
-        return value.to_dict("records") if value.columns.is_unique else value.to_dict("split", index=False)
+        if value.columns.is_unique:
+            return value.to_dict("records")
+        return value.to_dict("split", index=False)
     if not has_labels:
         return value.tolist()
-    return value.to_dict() if value.index.is_unique else list(value.items())
+    if value.index.is_unique:
+        return value.to_dict()
+    return list(value.items())
 
 
 def _from_record(value: Any) -> Any:
     kind = type(value)
     if isinstance(value, msgspec.Struct):
-        config = value.__struct_config__
-        tag = {config.tag_field: config.tag} if config.tag_field else {}
-        fields = zip(kind.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
-        return tag | {name: each for name, each in fields if each is not msgspec.UNSET}
+        return _from_struct(value)
     if isinstance(value, SimpleNamespace):
         return vars(value)
     if hasattr(kind, "__attrs_attrs__"):
@@ -101,14 +105,33 @@ def _from_record(value: Any) -> Any:
     for name in _CONVERTERS:
         if callable(getattr(kind, name, None)):
             plain = getattr(value, name)()
-            return str(value) if type(plain) is kind else plain  # numpy's long double is its own `tolist()`
-    if hasattr(kind, "__mapper__"):  # SQLAlchemy's. Only the columns that are loaded, since the others need a query.
-        names = [column.key for column in kind.__mapper__.column_attrs]
-        loaded = {name: vars(value)[name] for name in names if name in vars(value)}
-        identity = vars(value)["_sa_instance_state"].identity or ()
-        keys = [kind.__mapper__.get_property_by_column(column).key for column in kind.__mapper__.primary_key]
-        return dict(zip(keys, identity, strict=False)) | loaded
+            if type(plain) is kind:  # numpy's long double is its own `tolist()`
+                return str(value)
+            return plain
+    if hasattr(kind, "__mapper__"):
+        return _from_sqlalchemy(value)
     return NotImplemented
+
+
+def _from_struct(struct: msgspec.Struct) -> dict[str, Any]:
+    config = struct.__struct_config__
+    plain: dict[str, Any] = {}
+    if config.tag_field:
+        plain[config.tag_field] = config.tag
+    for name, value in zip(struct.__struct_encode_fields__, msgspec.structs.astuple(struct), strict=True):
+        if value is not msgspec.UNSET:
+            plain[name] = value
+    return plain
+
+
+def _from_sqlalchemy(record: Any) -> dict[str, Any]:
+    """The primary key and the columns that are loaded. The others would need a query."""
+    mapper = type(record).__mapper__
+    attributes = vars(record)
+    key_names = [mapper.get_property_by_column(column).key for column in mapper.primary_key]
+    key = dict(zip(key_names, attributes["_sa_instance_state"].identity or (), strict=False))
+    loaded = {column.key: attributes[column.key] for column in mapper.column_attrs if column.key in attributes}
+    return key | loaded
 
 
 def _from_container(value: Any) -> Any:
@@ -117,7 +140,9 @@ def _from_container(value: Any) -> Any:
         if len(set(names)) < len(names):  # a row of a join
             return list(zip(names, value, strict=True))
         return {name: value[name] for name in names}
-    return list(value) if isinstance(value, Iterable) else NotImplemented
+    if isinstance(value, Iterable):
+        return list(value)
+    return NotImplemented
 
 
 def _from_text(value: Any) -> Any:

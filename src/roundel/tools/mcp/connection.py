@@ -85,10 +85,11 @@ def _ssl_context() -> Any:
 @asynccontextmanager
 async def open_http(url: str, access: Access, calls: OpenCalls) -> AsyncIterator[Client]:
     """A client of a Streamable HTTP server. It follows no redirect to another origin, so headers stay there."""
-    statuses: list[int] = []
+    last_status = 0
 
-    async def note(response: httpx2.Response) -> None:
-        statuses[:] = [response.status_code]
+    async def note_status(response: httpx2.Response) -> None:
+        nonlocal last_status
+        last_status = response.status_code
 
     # No time-out on reading and no pool limit: each call holds a connection, and has its tool's time-out.
     http = httpx2.AsyncClient(
@@ -97,7 +98,7 @@ async def open_http(url: str, access: Access, calls: OpenCalls) -> AsyncIterator
         verify=_ssl_context(),
         timeout=httpx2.Timeout(30, read=None),
         limits=httpx2.Limits(max_connections=None),
-        event_hooks={"response": [note]},
+        event_hooks={"response": [note_status]},
     )
     transport = streamable_http_client(
         url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
@@ -107,8 +108,8 @@ async def open_http(url: str, access: Access, calls: OpenCalls) -> AsyncIterator
             yield client
     except Exception as error:
         # Apart from OAuth's, the SDK's errors leave the status out.
-        if statuses and statuses[0] >= 400 and not isinstance(_innermost(error), OAuthError):
-            raise McpError(f"HTTP {statuses[0]}: {cause_of(error)}") from error
+        if last_status >= 400 and not isinstance(_innermost(error), OAuthError):
+            raise McpError(f"HTTP {last_status}: {cause_of(error)}") from error
         raise
 
 
@@ -117,27 +118,29 @@ class Connection:
 
     def __init__(self, opener: Opener, connect_timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
-        self.users, self.retired = 0, False
+        self.users = 0
+        self.retired = False  # it gets no new users, and closes after its last
         self.place: Hashable = None  # where `Connections` keeps it
-        self.may_hang = False  # since a request was given up on
+        self.may_hang = False  # a request on it was given up, so the next user probes it first
         self.probing = asyncio.Lock()
         client, self.calls = opener()
         self.idle_timer: asyncio.TimerHandle | None = None
         self._client: Client | None = None
         self._error: BaseException = McpError("it was closed")
-        self._settled, self._closing = asyncio.Event(), asyncio.Event()
+        self._connected_or_failed = asyncio.Event()
+        self._closing = asyncio.Event()
         # An empty context, because the connection outlives the run that opened it.
-        self.task = self.loop.create_task(self._live(client, connect_timeout), context=contextvars.Context())
+        self.task = self.loop.create_task(self._stay_connected(client, connect_timeout), context=contextvars.Context())
         _running.add(self.task)
         self.task.add_done_callback(_running.discard)
-        self.task.add_done_callback(lambda _: self._settled.set())
+        self.task.add_done_callback(lambda _: self._connected_or_failed.set())
 
-    async def _live(self, client: AbstractAsyncContextManager[Client], connect_timeout: float) -> None:
+    async def _stay_connected(self, client: AbstractAsyncContextManager[Client], connect_timeout: float) -> None:
         try:
             async with AsyncExitStack() as stack:
                 async with asyncio.timeout(connect_timeout):
                     self._client = await stack.enter_async_context(client)
-                self._settled.set()
+                self._connected_or_failed.set()
                 await self._closing.wait()
         except TimeoutError:
             self._error = McpError(f"it did not answer within {connect_timeout:g} s")
@@ -146,10 +149,11 @@ class Connection:
             if self._client:
                 log.warning("An MCP connection failed: %s", cause_of(error))
         finally:
-            self._client, self.retired = None, True
+            self._client = None
+            self.retired = True
 
     async def client(self, name: str) -> Client:
-        await self._settled.wait()
+        await self._connected_or_failed.wait()
         if self._client is None:
             raise failure_of(self._error, f"Cannot connect to the MCP server {name}") from self._error
         return self._client
@@ -161,7 +165,7 @@ class Connection:
             self._closing.set()
             if self.idle_timer:
                 self.idle_timer.cancel()
-            if not self._settled.is_set():
+            if not self._connected_or_failed.is_set():
                 self.task.cancel()
 
 
@@ -169,7 +173,8 @@ class Connections:
     """One server's connections, by key. Beyond `max_idle` unused ones, those used longest ago close."""
 
     def __init__(self, connect_timeout: float, max_idle: int) -> None:
-        self._connect_timeout, self._max_idle = connect_timeout, max_idle
+        self._connect_timeout = connect_timeout
+        self._max_idle = max_idle
         self._current: dict[Hashable, Connection] = {}
         self._all: set[Connection] = set()
 
@@ -192,25 +197,27 @@ class Connections:
         finally:
             connection.users -= 1
             if not connection.users:
-                self._rest(connection, idle_timeout)
+                self._on_unused(connection, idle_timeout)
 
-    def _rest(self, connection: Connection, idle_timeout: float | None) -> None:
+    def _on_unused(self, connection: Connection, idle_timeout: float | None) -> None:
         loop = connection.loop
         if connection.retired:
             connection.close()
         elif idle_timeout is not None:
             connection.idle_timer = loop.call_later(idle_timeout, connection.close, context=contextvars.Context())
         if len(self._current) > self._max_idle:
-            idle = [
-                each for each in [*self._current.values()] if each.loop is loop and not (each.users or each.retired)
-            ]
+            mine = [each for each in list(self._current.values()) if each.loop is loop]
+            idle = [each for each in mine if not each.users and not each.retired]
             for each in idle[: -self._max_idle]:
                 each.close()
 
     def hand_over(self, old_key: Hashable, new_key: Hashable) -> None:
         """Give the connection for `old_key`, if there is one, to a key that has none."""
         loop = asyncio.get_running_loop()
-        if (loop, new_key) not in self._current and (connection := self._current.pop((loop, old_key), None)):
+        if (loop, new_key) in self._current:
+            return
+        connection = self._current.pop((loop, old_key), None)
+        if connection:
             connection.place = (loop, new_key)
             self._current[connection.place] = connection
 

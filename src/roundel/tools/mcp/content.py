@@ -1,4 +1,4 @@
-"""Between MCP's names, schemas and results, and ours."""
+"""Converts MCP's names, schemas and results to Roundel's."""
 
 import base64
 import hashlib
@@ -60,25 +60,30 @@ def read_result(result: types.CallToolResult) -> str | list[Text | Media]:
     text = "\n".join(part.text for part in parts if isinstance(part, Text))
     if result.is_error:
         raise ToolError(text or "The tool failed, and gave no reason.")
-    return parts if any(isinstance(part, Media) for part in parts) else text
+    if any(isinstance(part, Media) for part in parts):
+        return parts
+    return text
 
 
 def _is_repeated(structured: Any, blocks: Sequence[types.ContentBlock]) -> bool:
-    """Whether the blocks say the same. SDKs wrap a value that is no object as `{"result": ...}`, and split a list."""
+    """Whether the blocks already hold the structured content.
+
+    SDKs wrap a value that is not an object as `{"result": ...}`, and give each item of a list a block of its own.
+    """
     texts = [block.text for block in blocks if isinstance(block, types.TextContent)]
     values = [structured]
     if isinstance(structured, dict) and len(structured) == 1 and structured.keys() <= {"result", "content"}:
         values += structured.values()
     for value in values:
-        if any(_says(text, value) for text in texts):
+        if any(_text_equals(text, value) for text in texts):
             return True
-        if blocks and isinstance(value, list) and len(value) == len(blocks) and all(map(_shows, blocks, value)):
+        if blocks and isinstance(value, list) and len(value) == len(blocks) and all(map(_block_equals, blocks, value)):
             return True
     return False
 
 
-def _shows(block: types.ContentBlock, value: Any) -> bool:
-    if isinstance(block, types.TextContent) and _says(block.text, value):
+def _block_equals(block: types.ContentBlock, value: Any) -> bool:
+    if isinstance(block, types.TextContent) and _text_equals(block.text, value):
         return True
     if not isinstance(value, dict):
         return False
@@ -86,7 +91,7 @@ def _shows(block: types.ContentBlock, value: Any) -> bool:
     return bool(given == block.model_dump(mode="json", by_alias=True, exclude_none=True))
 
 
-def _says(text: str, value: Any) -> bool:
+def _text_equals(text: str, value: Any) -> bool:
     try:
         return bool(text == value or json.decode(text) == value)
     except (DecodeError, RecursionError):

@@ -41,7 +41,7 @@ class Credentials:
         self._only_user: str | None = None
 
     @property
-    def vary(self) -> bool:
+    def vary_by_run(self) -> bool:
         """Whether they depend on the run."""
         return callable(self._headers) or isinstance(self._auth, OAuthApp)
 
@@ -51,7 +51,8 @@ class Credentials:
         return self._auth.auth(self._url, user_id=_user_id(caller))
 
     async def for_run(self, run: HostedRun | None) -> Access:
-        headers = dict(await call_back(self._headers, run) if callable(self._headers) else self._headers)
+        given = await call_back(self._headers, run) if callable(self._headers) else self._headers
+        headers = dict(given)
         refuse_blank_credentials(headers)
         for name, value in headers.items():
             # Checked here, because the HTTP library's error would quote the value.
@@ -62,12 +63,14 @@ class Credentials:
             auth = self.of_user(run.caller if run else None)
             return Access((key, auth.user_id), headers, auth)
         if run and isinstance(self._auth, BrowserAuth | UserAuth):
-            self._keep_to(run.caller)
+            self._refuse_second_user(run.caller)
         return Access(key, headers, self._auth)
 
-    def _keep_to(self, caller: Caller) -> None:
-        self._only_user = self._only_user or _user_id(caller)
-        if self._only_user != _user_id(caller):
+    def _refuse_second_user(self, caller: Caller) -> None:
+        user_id = _user_id(caller)
+        if self._only_user is None:
+            self._only_user = user_id
+        elif self._only_user != user_id:
             raise UsageError(
                 f"{type(self._auth).__name__} holds one person's tokens, and a second caller was about to use them. "
                 "Pass auth=OAuthApp(...), which keeps each caller's own."

@@ -22,11 +22,9 @@ async def mend_results(message: MCPMessage[ClientSession], call_next: SendNext) 
     """A middleware of the SDK's client."""
     result = await call_next(message)
     version = message.context.protocol_version
-    if (
-        version is None
-        or message.method not in ("tools/list", "tools/call")
-        or _is_valid(message.method, version, result)
-    ):
+    if version is None or message.method not in ("tools/list", "tools/call"):
+        return result
+    if _is_valid(message.method, version, result):
         return result
     if message.method == "tools/list":
         return _mend_list(result, version)
@@ -48,9 +46,10 @@ def _mend_list(result: Json, version: str) -> Json:
     for tool in result["tools"]:
         forms = [tool, _essentials(tool)] if isinstance(tool, dict) else []
         valid = [form for form in forms if _is_valid("tools/list", version, result | {"tools": [form]})]
-        if not valid:
+        if valid:
+            tools.append(valid[0])
+        else:
             log.warning("An MCP tool was left out, because its definition is not valid: %.200r", tool)
-        tools += valid[:1]
     return result | {"tools": tools}
 
 
@@ -69,10 +68,14 @@ def _mend_call(result: Json, version: str) -> Json:
     if not given and structured is None and "content" not in result:
         return result  # nothing says that the call has ended
     mended = {"content": [], "isError": bool(result.get("isError")), "resultType": "complete"}
+    if not isinstance(given, list):
+        given = [given]
     blocks = []
-    for block in given if isinstance(given, list) else [given]:
-        is_valid = _is_valid("tools/call", version, mended | {"content": [block]})
-        blocks.append(block if is_valid else {"type": "text", "text": _text_of(block)})
+    for block in given:
+        if _is_valid("tools/call", version, mended | {"content": [block]}):
+            blocks.append(block)
+        else:
+            blocks.append({"type": "text", "text": _text_of(block)})
     if isinstance(structured, dict):
         mended["structuredContent"] = structured
     elif structured is not None:
@@ -83,4 +86,6 @@ def _mend_call(result: Json, version: str) -> Json:
 def _text_of(block: Any) -> str:
     if isinstance(block, dict):
         block = block.get("text") or {name: value for name, value in block.items() if name not in ("data", "blob")}
-    return block if isinstance(block, str) else json.encode(block).decode()
+    if isinstance(block, str):
+        return block
+    return json.encode(block).decode()

@@ -23,7 +23,7 @@ _NOBODY = "not yet used"
 
 
 class Link:
-    """Each isolation key has a connection of its own, unless the server is `shared`."""
+    """Sends requests to one server. Each isolation key has a connection of its own, unless the server is `shared`."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Link:
         self.name = name
         self.credentials = credentials
         self.connections = Connections(connect_timeout, max(1, max_idle))
-        self.entered = 0
+        self.entered = 0  # how many `async with` blocks are open on the server
         self._open = open
         self._shared = shared
         self._timeout = connect_timeout
@@ -73,13 +73,13 @@ class Link:
         access = await self.credentials.for_run(current_run())
         owner = self.owner()
         key = (owner, access.key)
-        is_held = self.entered and owner is None and not self.credentials.vary
-        idle_timeout = None if is_held else self._idle_timeout
+        stays_open = self.entered and owner is None and not self.credentials.vary_by_run
+        idle_timeout = None if stays_open else self._idle_timeout
         self.connections.hand_over((_NOBODY, access.key), key)
         while True:
             async with self.connections.use(key, partial(self._connect, access), idle_timeout) as connection:
                 client = await connection.client(self.name)
-                if connection.may_hang and not await self._answers(connection, client):
+                if connection.may_hang and not await self._still_works(connection, client):
                     continue
                 try:
                     return await work(client, connection.calls)
@@ -96,7 +96,7 @@ class Link:
         calls = OpenCalls(has_one_owner=not self._shared)
         return self._open(access, calls), calls
 
-    async def _answers(self, connection: Connection, client: Client) -> bool:
+    async def _still_works(self, connection: Connection, client: Client) -> bool:
         """Whether a server that left a request unanswered still works. If not, its connection is given up."""
         async with connection.probing:  # one asks, and the others take its word
             if connection.may_hang and not connection.retired:

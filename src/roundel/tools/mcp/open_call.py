@@ -32,7 +32,7 @@ class OpenCall:
         self.ctx = ctx
         self.asking: Asking | None = None
         self.expiry: asyncio.TimerHandle | None = None  # gives up on the answer
-        self._news = asyncio.Event()
+        self._ended_or_asking = asyncio.Event()
         self.task = asyncio.create_task(self._send(send))
         self.task.add_done_callback(self._ended)
 
@@ -43,12 +43,12 @@ class OpenCall:
     def _ended(self, task: "asyncio.Task[Outcome]") -> None:
         if not task.cancelled():
             task.exception()  # marks it as seen, since a paused run may never come back for it
-        self._news.set()
+        self._ended_or_asking.set()
 
     async def next(self) -> Outcome | Asking:
         """Wait until the call ends or asks. Cancelling this cancels the call."""
         try:
-            await self._news.wait()
+            await self._ended_or_asking.wait()
         except asyncio.CancelledError:
             self.task.cancel()
             await uninterrupted(asyncio.gather(self.task, return_exceptions=True))
@@ -59,7 +59,7 @@ class OpenCall:
 
     async def ask(self, params: types.ElicitRequestParams) -> types.ElicitResult:
         self.asking = Asking(params, asyncio.get_running_loop().create_future())
-        self._news.set()
+        self._ended_or_asking.set()
         return await self.asking.answer
 
     def answer(self, response: types.ElicitResult, ctx: ToolContext) -> None:
@@ -71,7 +71,7 @@ class OpenCall:
             self.asking.answer.set_result(response)
         self.asking = None
         if not self.task.done():
-            self._news.clear()
+            self._ended_or_asking.clear()
 
     async def report(self, progress: float, total: float | None, message: str | None) -> None:
         self.ctx.progress(message or "", progress=progress, total=total)
@@ -87,18 +87,21 @@ class OpenCalls:
 
     async def elicit(self, context: Any, params: types.ElicitRequestParams) -> types.ElicitResult:
         """The SDK's callback. A question that might be shown in the wrong conversation is dismissed."""
-        call = self._sender() or await self._last_one_left()
+        call = self._sender() or await self._by_elimination()
         if call is None or call.asking:
             log.warning("An MCP server's question was dismissed, because it is not certain which call it is about.")
             return types.ElicitResult(action="cancel")
         return await call.ask(params)
 
     def _sender(self) -> OpenCall | None:
-        """Over HTTP a question comes in its call's own response, and the SDK runs the callback in that context."""
+        """The call that is asking, over HTTP. There the SDK runs the callback in the context of that call."""
         return next((each for each in current_context().held if type(each) is OpenCall and each in self.calls), None)
 
-    async def _last_one_left(self) -> OpenCall | None:
-        """The call that asked cannot end before its answer. Two that did would wait for each other."""
+    async def _by_elimination(self) -> OpenCall | None:
+        """Wait until only one call is left: the one that asked cannot end before it has its answer.
+
+        This works for one question at a time, since two calls that both asked would wait for each other.
+        """
         if self._is_guessing or not self._has_one_owner:
             return None
         candidates = [call for call in self.calls if not call.asking]

@@ -16,6 +16,8 @@ from roundel.tools.mcp.content import schema_problem
 with needs_extra("mcp"):
     import mcp_types as types
 
+_NOT_VALID = "\n\nThat answer is not valid: "
+
 
 class Question(Struct):
     """One question, and what the server will be told once there is an answer."""
@@ -36,19 +38,23 @@ class Question(Struct):
         elif approval.schema is None:
             self.action = "accept"
             self.content = {} if self.is_form else None
-        elif problem := _problem_with(answer.value, approval.schema):
-            message = (approval.message or "").partition(_NOT_VALID)[0]
-            self.approval = structs.replace(approval, id=new_id(), message=f"{message}{_NOT_VALID}{problem}")
+        else:
+            self._take_value(answer.value, approval.schema)
+
+    def _take_value(self, value: Any, schema: dict[str, Any]) -> None:
+        """Accept a valid value. For any other, ask again and say what is wrong."""
+        problem = _problem_with(value, schema)
+        if problem:
+            message = (self.approval.message or "").partition(_NOT_VALID)[0]
+            self.approval = structs.replace(self.approval, id=new_id(), message=f"{message}{_NOT_VALID}{problem}")
         else:
             self.action = "accept"
-            self.content = answer.value
-
-
-_NOT_VALID = "\n\nThat answer is not valid: "
+            self.content = value
 
 
 def _problem_with(value: Any, schema: dict[str, Any]) -> str | None:
-    if problem := schema_problem(schema, value):
+    problem = schema_problem(schema, value)
+    if problem:
         return problem
     try:
         types.ElicitResult(action="accept", content=value)
@@ -58,7 +64,7 @@ def _problem_with(value: Any, schema: dict[str, Any]) -> str | None:
 
 
 def question_from(server: str, params: types.ElicitRequestParams, expires_in: float | None) -> Question:
-    """The user is always told which server asks, and the whole of any address."""
+    """A server's question for the user, who is always shown which server asks, and the whole of any URL."""
     message = f"{server} asks: {params.message}"
     schema = None
     if isinstance(params, types.ElicitRequestURLParams):
@@ -79,8 +85,9 @@ def take_answers(questions: Mapping[str, Question], answers: Sequence[Answer]) -
 
 
 def responses_to(questions: Mapping[str, Question]) -> dict[str, types.ElicitResult]:
-    """Raises `Paused` while any is unanswered."""
-    if unanswered := [question.approval for question in questions.values() if question.action is None]:
+    """What to tell the server. Raises `Paused` while any question is unanswered."""
+    unanswered = [question.approval for question in questions.values() if question.action is None]
+    if unanswered:
         raise Paused(unanswered)
     return {
         key: types.ElicitResult.model_validate({"action": question.action, "content": question.content})

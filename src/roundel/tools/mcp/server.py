@@ -14,7 +14,7 @@ from roundel.content.approvals import check_approver
 from roundel.content.caller import Caller
 from roundel.content.messages import Media, Message, Text
 from roundel.errors import ToolError, UsageError, needs_extra
-from roundel.tools.base import DEFAULT_TIMEOUT, Arguments, Gate, Tool, ToolSettings, ToolSource
+from roundel.tools.base import DEFAULT_TIMEOUT, ApprovalRule, Arguments, Tool, ToolSettings, ToolSource
 from roundel.tools.function import FunctionTool
 from roundel.tools.mcp.connection import McpError, new_client, open_http
 from roundel.tools.mcp.content import model_name, read_block, read_contents
@@ -30,7 +30,7 @@ with needs_extra("mcp"):
 
 log = logging.getLogger("roundel.mcp")
 
-McpGate: TypeAlias = bool | Collection[str] | Callable[[str, Arguments], bool | Awaitable[bool]]
+McpApprovalRule: TypeAlias = bool | Collection[str] | Callable[[str, Arguments], bool | Awaitable[bool]]
 _MAX_PAGES = 1000
 
 
@@ -40,7 +40,7 @@ class McpSettings(TypedDict, total=False):
     include: Collection[str] | None
     exclude: Collection[str]
     prefix: str
-    approval: McpGate
+    approval: McpApprovalRule
     approver: str | None
     expires_in: float | None
     timeout: float | None
@@ -53,7 +53,7 @@ class McpSettings(TypedDict, total=False):
     max_idle: int
 
 
-class _Offer(NamedTuple):
+class _Listing(NamedTuple):
     tools: list[types.Tool]
     instructions: str | None
 
@@ -80,7 +80,7 @@ class McpServer(ToolSource):
         include: Collection[str] | None = None,
         exclude: Collection[str] = (),
         prefix: str = "",
-        approval: McpGate = False,
+        approval: McpApprovalRule = False,
         approver: str | None = None,
         expires_in: float | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
@@ -98,7 +98,9 @@ class McpServer(ToolSource):
         self._exclude = _patterns(exclude)
         self._prefix = prefix
         check_approver(approver)
-        self._approval = True if approver and approval is False else approval
+        if approver and approval is False:  # an approver by itself gates every call
+            approval = True
+        self._approval = approval
         self._approver = approver
         self._gated = _patterns(approval) if isinstance(approval, Collection) else ()
         self._expires_in = expires_in
@@ -165,7 +167,7 @@ class McpServer(ToolSource):
     async def __aenter__(self) -> Self:
         self._link.entered += 1
         try:
-            if self._link.entered == 1 and self._required and not self._link.credentials.vary:
+            if self._link.entered == 1 and self._required and not self._link.credentials.vary_by_run:
                 await self._link.connect()  # so that a wrong address fails at start-up
         except BaseException:
             await self.__aexit__()
@@ -183,32 +185,38 @@ class McpServer(ToolSource):
 
     async def list_tools(self) -> Sequence[Tool]:
         try:
-            offer = await self._link.read(_read_offer)
+            listing = await self._link.read(_read_listing)
         except McpError as error:
             if self._required:
                 raise
             log.warning("The run goes on without some tools. %s", error)
             return []
-        own: dict[str, Callable[..., Any]] = {}
-        if self._gives_resources:
-            own = {"list_resources": self._tell_resources, "read_resource": self._tell_resource}
-        self._check_patterns([*(each.name for each in offer.tools), *own])
-        taken = {self._prefix + each.name for each in offer.tools}
-        tools: list[Tool] = []
-        for each in offer.tools:
-            if self._is_included(each.name):
-                name = model_name(self._prefix + each.name, taken)
-                taken.add(name)
-                tools.append(McpTool(self._link, self._waiting, name, each, **self._settings(each.name)))
-        for plain, function in own.items():
-            name = model_name(self._prefix + plain, taken)
-            if name not in taken and not _matches(plain, self._exclude):  # the server's own tool of that name wins
-                tools.append(FunctionTool(function, name, **self._settings(plain)))
-        if offer.instructions and self._gives_instructions:
+        tools = self._tools_from(listing.tools)
+        if listing.instructions and self._gives_instructions:
             names = ", ".join(tool.name for tool in tools)
-            instructions = f"The server of the tools {names} says this about using them:\n{offer.instructions}"
+            instructions = f"The server of the tools {names} says this about using them:\n{listing.instructions}"
             for tool in tools:
                 tool.instructions = instructions
+        return tools
+
+    def _tools_from(self, definitions: Sequence[types.Tool]) -> list[Tool]:
+        resource_tools: dict[str, Callable[..., Any]] = {}
+        if self._gives_resources:
+            resource_tools = {"list_resources": self._list_resources_tool, "read_resource": self._read_resource_tool}
+        server_names = [definition.name for definition in definitions]
+        self._check_patterns([*server_names, *resource_tools])
+
+        taken = {self._prefix + name for name in server_names}
+        tools: list[Tool] = []
+        for definition in definitions:
+            if self._is_included(definition.name):
+                name = model_name(self._prefix + definition.name, taken)
+                taken.add(name)
+                tools.append(McpTool(self._link, self._waiting, name, definition, **self._settings(definition.name)))
+        for own_name, function in resource_tools.items():
+            name = model_name(self._prefix + own_name, taken)
+            if name not in taken and not _matches(own_name, self._exclude):  # the server's tool of that name wins
+                tools.append(FunctionTool(function, name, **self._settings(own_name)))
         return tools
 
     async def list_resources(self) -> list[types.Resource | types.ResourceTemplate]:
@@ -247,12 +255,12 @@ class McpServer(ToolSource):
         result = await self._link.read(lambda client: client.get_prompt(name, arguments))
         return [Message(message.role, [read_block(message.content)]) for message in result.messages]
 
-    async def _tell_resources(self) -> list[dict[str, Any]]:
+    async def _list_resources_tool(self) -> list[dict[str, Any]]:
         """List the documents and data that can be read by URI. Fill in the parts of a uri_template to get a URI."""
         shown = {"uri", "uri_template", "name", "description", "mime_type"}
         return [each.model_dump(include=shown, exclude_none=True) for each in await self.list_resources()]
 
-    async def _tell_resource(self, uri: str) -> list[Text | Media]:
+    async def _read_resource_tool(self, uri: str) -> list[Text | Media]:
         """Read a resource by its URI."""
         try:
             return await self.read_resource(uri)
@@ -266,33 +274,35 @@ class McpServer(ToolSource):
         return self._include is None or _matches(name, self._include)
 
     def _check_patterns(self, names: Sequence[str]) -> None:
-        """A misspelt name would leave a tool on offer, or unguarded."""
+        """Raise for a pattern that matches no tool. A misspelt one would leave a tool on offer, or unguarded."""
         for pattern in (*(self._include or ()), *self._exclude, *self._gated):
             if not any(fnmatchcase(name, pattern) for name in names):
                 problem = f"{pattern!r} matches no tool of the MCP server {self.name}. It has: {', '.join(names[:50])}."
-                if not self._link.credentials.vary:
+                if not self._link.credentials.vary_by_run:
                     raise UsageError(problem)
                 log.warning("%s", problem)  # it may only be hidden from this caller
 
     def _settings(self, name: str) -> ToolSettings:
-        gate = self._gate(name)
-        approver = self._approver if gate else None
-        return ToolSettings(approval=gate, approver=approver, expires_in=self._expires_in, timeout=self._timeout)
+        approval = self._approval_for(name)
+        approver = self._approver if approval else None
+        return ToolSettings(approval=approval, approver=approver, expires_in=self._expires_in, timeout=self._timeout)
 
-    def _gate(self, name: str) -> Gate:
+    def _approval_for(self, name: str) -> ApprovalRule:
         approval = self._approval
         if callable(approval):
             return lambda **arguments: approval(name, arguments)
-        return _matches(name, self._gated) if isinstance(approval, Collection) else bool(approval)
+        if isinstance(approval, Collection):
+            return _matches(name, self._gated)
+        return bool(approval)
 
 
-async def _read_offer(client: Client) -> _Offer:
+async def _read_listing(client: Client) -> _Listing:
     try:
-        return _Offer(await _all_pages(client.list_tools, "tools"), client.instructions)
+        return _Listing(await _all_pages(client.list_tools, "tools"), client.instructions)
     except MCPError as error:
         if error.code != types.METHOD_NOT_FOUND or client.server_capabilities.tools is not None:
             raise
-        return _Offer([], client.instructions)  # it has only resources or prompts
+        return _Listing([], client.instructions)  # it has only resources or prompts
 
 
 async def _all_pages(fetch: Callable[..., Awaitable[types.PaginatedResult]], field: str) -> list[Any]:
@@ -309,7 +319,7 @@ async def _all_pages(fetch: Callable[..., Awaitable[types.PaginatedResult]], fie
     raise McpError(f"its list of {field} does not end")
 
 
-def _check_predicate(approval: McpGate) -> None:
+def _check_predicate(approval: McpApprovalRule) -> None:
     if callable(approval):
         try:
             inspect.signature(approval).bind("name", {})
@@ -318,7 +328,9 @@ def _check_predicate(approval: McpGate) -> None:
 
 
 def _patterns(given: Collection[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+    if isinstance(given, str):
+        return (given,)
+    return tuple(given)
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:

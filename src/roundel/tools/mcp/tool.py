@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from roundel.chat.options import ToolSpec
 from roundel.errors import ToolError, needs_extra
-from roundel.tools.arguments import as_meant
+from roundel.tools.arguments import mend_arguments
 from roundel.tools.base import Arguments, Tool, ToolSettings
 from roundel.tools.context import Paused, ToolContext
 from roundel.tools.mcp.connection import McpError, McpSignInError, RequestFailedError
@@ -31,10 +31,10 @@ _POLL_SECONDS = 0.25
 
 
 class _Pause(Struct):
-    """Why a call waits.
+    """The questions that a call waits on. `is_sent` says that the answers are on their way.
 
-    The server has ended the request and takes the answers in a "new" one, or holds it "open", or wants the "same"
-    request again once the user has been to its pages. `is_sent` once the answers are on their way.
+    `request` says how the call goes on. With "new", a new request carries the answers. With "open", the server holds
+    the request open for them. With "same", the request is repeated once the user has visited the server's pages.
     """
 
     request: Literal["new", "open", "same"]
@@ -66,8 +66,9 @@ class McpTool(Tool):
         """Refuses arguments that do not fit before anyone is asked to approve them."""
         schema = self.spec.schema
         if schema_problem(schema, arguments):
-            arguments = as_meant(arguments, schema, decoded=(list, dict, bool, int, float))
-            if problem := schema_problem(schema, arguments):
+            arguments = mend_arguments(arguments, schema, decoded=(list, dict, bool, int, float))
+            problem = schema_problem(schema, arguments)
+            if problem:
                 raise ToolError(f"Invalid arguments: {problem}")
         return super().validate(arguments)
 
@@ -83,7 +84,7 @@ class McpTool(Tool):
         is_paused = False
         try:
             while True:
-                outcome = await self._go_on(pause, arguments, ctx)
+                outcome = await self._advance(pause, arguments, ctx)
                 if isinstance(outcome, types.CallToolResult):
                     return read_result(outcome)
                 pause = outcome
@@ -96,7 +97,7 @@ class McpTool(Tool):
             if pause:
                 workspace.put("pause", pause if is_paused else None)
 
-    async def _go_on(
+    async def _advance(
         self, pause: _Pause | None, arguments: Arguments, ctx: ToolContext
     ) -> types.CallToolResult | _Pause:
         """Take the call to its result or its next questions. Raises `Paused` while `pause` has open ones."""
