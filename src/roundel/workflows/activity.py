@@ -8,7 +8,7 @@ from contextvars import Context
 from roundel.workflows.loop_tap import Listener, LoopTap
 from roundel.workflows.timers import ReplayClock, Timer
 
-_POLLING = 10_000
+_MOST_CHECKS = 10_000
 """A function that is still busy after this many checks is polling, as with `sleep(0)`, and would never rest."""
 
 
@@ -84,7 +84,7 @@ class Activity(Listener):
     def _check(self, number: int) -> None:
         if self._on_rest is None:
             return
-        if self._scheduled_behind_check and number < _POLLING:
+        if self._scheduled_behind_check and number < _MOST_CHECKS:
             self._schedule_check(number + 1)
             return
         self._stop_watching()

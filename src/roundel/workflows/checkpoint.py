@@ -1,5 +1,6 @@
 """What a workflow keeps of its steps. This is the only code that reads or writes those records."""
 
+import itertools
 from collections.abc import Awaitable
 
 from msgspec import Raw, Struct
@@ -54,7 +55,10 @@ class Checkpoint:
         self._session = session
         self.records: list[StepRecord] = []
         self._latest: dict[str, StepRecord] = {}
-        while record := session.read(RECORDS[len(self.records)]):
+        for place in itertools.count():
+            record = session.read(RECORDS[place])
+            if record is None:
+                break
             self.records.append(record)
             self._latest[record.key] = record
 
@@ -70,7 +74,7 @@ class Checkpoint:
         return place
 
     def update(self, place: int) -> None:
-        """Take in changes to a record. They reach the store before any record that is added later."""
+        """Write a record that has changed. The changes reach the store before any record that is added later."""
         self._session.write(RECORDS[place], self.records[place])
 
     def mark_unseen(self, place: int) -> None:

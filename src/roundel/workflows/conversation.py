@@ -41,9 +41,10 @@ class Conversation:
             self._emit(MessageDone(message))
 
     def opening(self, agent: str | None, given: Sequence[Message], step: Session, step_id: str) -> list[Message]:
-        """What an agent is sent for `given`: its own calls and results, also of this turn, and only others' words.
+        """The first messages of an agent's step, made from those that the function has `given`.
 
-        The function makes its messages anew in each run. These have ids that last, so `step` takes them only once.
+        The agent sees its own calls and results, including this turn's, and only the words of other agents. The ids are
+        the same in each run of the function, so the step's session takes each message only once.
         """
         messages = []
         end_of_thread = 0
@@ -67,9 +68,13 @@ class Conversation:
         return [message for message in _with_step_ids(self.later, step_id) if message.id not in sent]
 
     def _calls_in_turn(self, agent: str | None) -> list[Message]:
+        """This agent's calls and results in the current turn."""
+        if not agent:
+            return []
         in_turn = [*self._since, *self.said.values()]
-        own = [each for each in in_turn if each.has_calls_or_results and agent and is_by(agent, each)]
-        return [shown for message in own if (shown := _as_shown_to(agent, message))]
+        return [
+            _as_own(agent, message) for message in in_turn if message.has_calls_or_results and is_by(agent, message)
+        ]
 
 
 def signed(agent: str | None, message: Message) -> Message:
@@ -89,11 +94,19 @@ def _as_shown_to(agent: str | None, message: Message) -> Message | None:
     if message.author is None or message.role not in ("assistant", "tool"):
         return message
     if agent and is_by(agent, message):
-        return structs.replace(message, author=message.author.removeprefix(f"{agent}/"))
+        return _as_own(agent, message)
     words = [part for part in message.parts if type(part) in (Text, Media)]
     if len(words) == len(message.parts):
         return message
-    return structs.replace(message, content=words, citations=()) if words else None
+    if not words:
+        return None
+    return structs.replace(message, content=words, citations=())
+
+
+def _as_own(agent: str, message: Message) -> Message:
+    """An agent's message as it wrote it, before `signed`."""
+    assert message.author is not None
+    return structs.replace(message, author=message.author.removeprefix(f"{agent}/"))
 
 
 def _with_step_ids(messages: Sequence[Message], step_id: str) -> list[Message]:

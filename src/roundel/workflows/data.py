@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from roundel.errors import UsageError
 from roundel.tools.context import Later
-from roundel.workflows.values import deep_copy, difference, steady
+from roundel.workflows.values import deep_copy, difference, reproducible
 
 T = TypeVar("T")
 _LOSSLESS = ConfigDict(ser_json_inf_nan="strings", ser_json_bytes="base64", val_json_bytes="base64")
@@ -45,16 +45,18 @@ class Codec(NamedTuple):
             (restored,) = self.decode(data)
         except (TypeError, ValueError) as error:
             raise UsageError(f"Its result must be plain data that fits its return annotation: {error}") from error
-        if problem := loss(value, restored, data, "result"):
+        problem = describe_loss(value, restored, data, "result")
+        if problem:
             raise UsageError(problem)
         return data, restored
 
 
-def loss(original: Any, restored: Any, data: bytes, what: str) -> str | None:
+def describe_loss(original: Any, restored: Any, data: bytes, what: str) -> str | None:
     """What a step's `what` lost on its way through the JSON `data`, and how to avoid that. None if nothing."""
     if _MASKED in data and restored != original:
         return f"Its {what} holds a secret, which would be stored and read back as asterisks."
-    if found := difference(original, restored):
+    found = difference(original, restored)
+    if found:
         return (
             f"Its {what} is stored as JSON, and {what}{found}. Annotate the exact class, and keep data in ordinary "
             "fields with exact types: not private, excluded or init=False ones."
@@ -83,8 +85,9 @@ def result_codec(function: Callable[..., Any]) -> Codec:
     kind = getattr(function, "__annotations__", {}).get("return", Any)
     if type(kind) is str:
         kind = _evaluated(kind, function.__module__)
-    may_defer = kind is Later or Later in get_args(kind)
-    return codec_for(Any if may_defer else kind)
+    if kind is Later or Later in get_args(kind):  # a result that comes later can be anything
+        return codec_for(Any)
+    return codec_for(kind)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -100,18 +103,20 @@ def underlying(function: Any) -> Any:
     """The function that gives a callable its name and its annotations."""
     while type(function) is functools.partial:
         function = function.func
-    return function if inspect.isroutine(function) or inspect.isclass(function) else type(function).__call__
+    if inspect.isroutine(function) or inspect.isclass(function):
+        return function
+    return type(function).__call__
 
 
 def digest(step: str, inputs: object) -> str:
     """What tells this use of a step from uses with other inputs."""
     try:
-        return hashlib.sha256(_written((step, inputs))).hexdigest()[:24]
+        return hashlib.sha256(_inputs_as_json((step, inputs))).hexdigest()[:24]
     except _NOT_PLAIN as error:
         raise _not_plain(step, error) from error
 
 
-def _written(inputs: object) -> bytes:
+def _inputs_as_json(inputs: object) -> bytes:
     try:
         return _encode_inputs(inputs)
     except TypeError:  # msgspec cannot order a dict whose keys are not text, or a set of mixed types
@@ -121,14 +126,17 @@ def _written(inputs: object) -> bytes:
 def arguments_digest(step: str, arguments: object, lasting_ids: Container[str]) -> str:
     """The `digest` of a function's arguments. Only the messages in `lasting_ids` keep their ids on a resume."""
     try:
-        inputs = steady(arguments, lasting_ids)
+        inputs = reproducible(arguments, lasting_ids)
     except _NOT_PLAIN as error:
         raise _not_plain(step, error) from error
     return digest(step, inputs)
 
 
 def own_copy(step: str, arguments: T, immutable: Iterable[object]) -> T:
-    """Arguments that a step may change. It does not run again on a resume, so its caller must never see that."""
+    """A copy of the arguments, for the step to have.
+
+    A finished step does not run again on a resume, so its caller must never see a change that it made to them.
+    """
     try:
         copied: T = deep_copy(arguments, {id(each): each for each in immutable})
     except _NOT_PLAIN as error:
@@ -139,7 +147,7 @@ def own_copy(step: str, arguments: T, immutable: Iterable[object]) -> T:
 def as_json_arguments(step: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """A tool's arguments as a model would send them."""
     try:
-        plain: dict[str, Any] = to_jsonable_python(steady(arguments))
+        plain: dict[str, Any] = to_jsonable_python(reproducible(arguments))
     except _NOT_PLAIN as error:
         raise _not_plain(step, error) from error
     return plain

@@ -66,7 +66,7 @@ class Execution:
         self._paused: dict[str, list[Approval]] = {}  # by key
         self._has_branched = False
         self._live_since = self._loop.time()
-        self._last_move = self._live_since
+        self._last_step_at = self._live_since
         self._idle = 0.0
 
     @property
@@ -101,7 +101,7 @@ class Execution:
             if self._replay and saved and saved.seen:
                 step.record = saved
                 await self._replay.repeat(step)
-                self._last_move = self._loop.time()
+                self._last_step_at = self._loop.time()
                 if not self._outcomes.queue:
                     self._finish_replay()
             else:
@@ -170,8 +170,8 @@ class Execution:
         if self._activity.tap is None:  # I/O outside a step woke the function, and it may have scheduled more
             self._activity.callback_scheduled()
         now = self._loop.time()
-        self._idle = max(self._idle, now - self._last_move)
-        self._last_move = now
+        self._idle = max(self._idle, now - self._last_step_at)
+        self._last_step_at = now
         self._outcomes.asked += 1
         repeat = self._repeats.get(inputs, 0) + 1
         self._repeats[inputs] = repeat
@@ -256,9 +256,9 @@ class Execution:
     def _stamp(self, step: OpenStep) -> None:
         """Write into the step's record how things stand now."""
         record = step.record
-        self._last_move = self._loop.time()
+        self._last_step_at = self._loop.time()
         record.asked = self._outcomes.asked
         record.idle = self._idle
-        record.at = self._last_move - self._live_since
+        record.at = self._last_step_at - self._live_since
         if step.cancellation:
             record.cancels = step.cancels

@@ -1,7 +1,6 @@
 """What a workflow's function is given: its input, and the ways to take a step."""
 
 import inspect
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,34 +11,29 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypeForm, TypeVar
 
-from roundel._util import new_id
 from roundel.agents.agent import Agent
-from roundel.agents.children import run_child
 from roundel.agents.direct import RefusedError, call_directly, named_arguments
 from roundel.chat.exchange import Request, Response
-from roundel.chat.guards import redacted
-from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
-from roundel.chat.outcome import outcome_of, raise_if_blocked
+from roundel.chat.options import ChatOptions
 from roundel.chat.output import describe_problems, respond_typed
 from roundel.chat.spans import traced
 from roundel.chat.updates import Emit, StepFinished, StepStarted, discard
-from roundel.content.approvals import Answer, Approval, check_approver
-from roundel.content.messages import Message, Messages, Part, Text, to_messages
+from roundel.content.approvals import check_approver
+from roundel.content.messages import Message, Messages, to_messages
 from roundel.content.usage import Usage
-from roundel.errors import EmptyReplyError, OutputError, ToolError, UsageError
-from roundel.sessions.approvals import Status
+from roundel.errors import ToolError, UsageError
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
-from roundel.tools.context import Paused
-from roundel.tools.tool import FunctionTool, Tool, as_tool
+from roundel.tools.tool import FunctionTool, Tool
+from roundel.workflows.agent_steps import AgentSteps, require_answer
 from roundel.workflows.conversation import Conversation
 from roundel.workflows.data import (
     Codec,
     arguments_digest,
     as_json_arguments,
     codec_for,
+    describe_loss,
     digest,
-    loss,
     own_copy,
     result_codec,
     underlying,
@@ -47,22 +41,18 @@ from roundel.workflows.data import (
 from roundel.workflows.errors import CheckpointError
 from roundel.workflows.execution import Checkpoints
 from roundel.workflows.parameters import refuse_host_parameters
+from roundel.workflows.questions import answer_to, new_question, pause_for
 from roundel.workflows.shield import Shield
-from roundel.workflows.speaker import Speaker
-from roundel.workflows.values import GENERATED_ID
+from roundel.workflows.values import GENERATED_ID, SCALARS
 
 T = TypeVar("T")
 Reply = TypeVar("Reply", default=str)
 P = ParamSpec("P")
 _Send: TypeAlias = Callable[[Agent, Request], Awaitable[Response[Any]]]
 _OUTPUT_RETRIES = 2
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
-"""A step cannot change these, so it needs no copy of them."""
 
 STEPS = Slot("steps", Session, Lasts.TURN)
 """The sessions in which steps that can pause keep their work."""
-_STEP_ID = Slot("step-id", str, Lasts.TURN)
-_QUESTION = Slot("question", str, Lasts.TURN)  # an approval's id
 
 
 class Flow:
@@ -82,8 +72,14 @@ class Flow:
         usages: list[Usage],
         sync_timeout: float | None,
     ) -> None:
-        self.messages, self.input, self.options = list(conversation.seen), list(input), request.options
-        self._checkpoints, self._request, self._emit, self._usages = checkpoints, request, emit, usages
+        self.messages = list(conversation.seen)
+        self.input = list(input)
+        self.options = request.options
+        self._checkpoints = checkpoints
+        self._request = request
+        self._emit = emit
+        self._usages = usages
+        self._agents = AgentSteps(conversation, request, emit, usages)
         self._conversation = conversation
         self._sync_timeout = sync_timeout
         self._lasting_ids = {message.id for message in self.messages}
@@ -124,14 +120,14 @@ class Flow:
 
         Unlike `step`, it also gives a reply that was cut off or refused, which `cut_short` then says.
         """
-        return await self._reply(agent, messages, options, self._send)
+        return await self._reply(agent, messages, options, self._agents.send)
 
     async def speak(self, agent: Agent, messages: Messages, *, options: ChatOptions | None = None) -> Message:
         """Like `reply`, but the agent's text, calls and results stream and are stored as the workflow's own.
 
         Calls to tools that `options` only declares are left out of those. Return the reply to make it the answer.
         """
-        reply = await self._reply(agent, messages, options, self._send_aloud)
+        reply = await self._reply(agent, messages, options, self._agents.send_aloud)
         self._conversation.replies.append(reply)
         return reply
 
@@ -139,17 +135,11 @@ class Flow:
         given = to_messages(messages)
 
         async def call(key: str) -> Message:
-            response = await send(agent, self._opening(key, agent, given, options))
-            outcome = outcome_of(response)
-            calls = response.tool_calls
-            content: str | list[Part] = [Text(outcome.text), *calls] if calls else outcome.text
-            cut_short = outcome.reason if outcome.reason in ("length", "refusal") else None
-            said = self._conversation.find(response.messages[-1].id) if response.messages else None
-            id = said.id if said and said.role == "assistant" else new_id()
-            return Message("assistant", content, id, author=agent.name, cut_short=cut_short)
+            request = self._agents.first_request(agent, given, options, self._workspace(key))
+            return self._agents.as_reply(agent, await send(agent, request))
 
         name = agent.name or "agent"
-        reply: Message = await self._step(name, digest(name, _said(given)), codec_for(Message), call)
+        reply: Message = await self._step(name, digest(name, _as_inputs(given)), codec_for(Message), call)
         return reply
 
     async def confirm(self, message: str, *, approver: str | None = None, expires_in: float | None = None) -> bool:
@@ -157,7 +147,8 @@ class Flow:
         check_approver(approver)
 
         async def call(key: str) -> bool:
-            return self._answer(key, _question(message, None, approver, expires_in)).approved is True
+            question = new_question(message, None, approver, expires_in)
+            return answer_to(question, self._workspace(key)).approved is True
 
         return bool(await self._step("confirm", digest("confirm", message), codec_for(bool), call))
 
@@ -178,14 +169,15 @@ class Flow:
         async def call(key: str) -> Reply:
             adapter: TypeAdapter[Reply] = TypeAdapter(kind)
             schema = adapter.json_schema()
-            answer = self._answer(key, _question(message, schema, approver, expires_in))
+            session = self._workspace(key)
+            answer = answer_to(new_question(message, schema, approver, expires_in), session)
             if not answer.approved:
                 raise RefusedError(answer.reason or "The question was declined.")
             try:
                 return adapter.validate_json(json.encode(answer.value, enc_hook=to_jsonable_python))
             except ValidationError as error:
                 again = f"{message}\n\nThat answer is not valid: {describe_problems(error)}"
-                raise self._pause_for(key, _question(again, schema, approver, expires_in)) from None
+                raise pause_for(new_question(again, schema, approver, expires_in), session) from None
 
         value: Reply = await self._step("ask", digest("ask", message), codec_for(kind), call)  # type: ignore[arg-type]
         return value
@@ -193,8 +185,9 @@ class Flow:
     async def _step(
         self, name: str, inputs: str, codec: Codec, call: Callable[[str], Awaitable[Any]], shield: Shield | None = None
     ) -> Any:
+        """The step's result, from the checkpoint or else from `call`, which is given the step's key."""
         emit = self._emit
-        fresh = None
+        fresh = None  # the result in a tuple, if the step ran just now and so need not be decoded again
 
         async def work(key: str) -> bytes:
             nonlocal fresh
@@ -213,9 +206,10 @@ class Flow:
         data = await self._checkpoints.step(name, inputs, work, shield)
         self._lasting_ids.update(GENERATED_ID.findall(data.decode()))
         try:
-            return (fresh or codec.decode(data))[0]
+            (result,) = fresh or codec.decode(data)
         except ValueError as error:
             raise CheckpointError(f"the saved result of step '{name}' is not of the type it returns now") from error
+        return result
 
     def _workspace(self, key: str) -> Session:
         assert self._request.session
@@ -231,7 +225,7 @@ class Flow:
         async def call(key: str) -> Any:
             own_args = args
             own_kwargs = kwargs
-            if not _SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
+            if not SCALARS.issuperset(map(type, (*args, *kwargs.values()))):  # a step cannot change a scalar
                 own_args, own_kwargs = own_copy(name, (args, kwargs), self.messages)
             if shield is None:
                 value = await target(*own_args, **own_kwargs)
@@ -247,53 +241,18 @@ class Flow:
         self, agent: Agent, messages: Messages, *, output: Any = None, options: ChatOptions | None = None
     ) -> Any:
         if output is None:
-            return (await self._reply(agent, messages, options, self._send_for_answer)).text
+            reply = await self._reply(agent, messages, options, self._agents.send_for_answer)
+            return reply.text
         given = to_messages(messages)
 
         async def call(key: str) -> Any:
-            request = self._opening(key, agent, given, options)
-            response = await respond_typed(lambda each: self._send(agent, each), request, output, _OUTPUT_RETRIES)
-            _require_answer(agent, response)
+            request = self._agents.first_request(agent, given, options, self._workspace(key))
+            response = await respond_typed(partial(self._agents.send, agent), request, output, _OUTPUT_RETRIES)
+            require_answer(agent, response)
             return response.value
 
         name = agent.name or "agent"
-        return await self._step(name, digest(name, _said(given)), codec_for(output), call)
-
-    def _opening(self, key: str, agent: Agent, messages: Sequence[Message], options: ChatOptions | None) -> Request:
-        """The first request of an agent's step, in a session of that step's own."""
-        session = self._workspace(key)
-        id = session.read(_STEP_ID) or new_id()
-        session.write(_STEP_ID, id)
-        opening = self._conversation.opening(agent.name, messages, session, id)
-        outer = self._request
-        return Request(opening, options or NO_OPTIONS, session, outer.resume, outer.background, outer.hooks)
-
-    async def _send(self, agent: Agent, request: Request, emit: Emit | None = None) -> Response[Any]:
-        """Start an agent, or take it on from where it stopped."""
-        session, id = _step_of(request)
-        later = self._conversation.unheard(session, id)
-        response = await run_child(agent, request, emit or self._emit, self._usages, id=f"sub-{id}", later=later)
-        if response.finish_reason == "empty":
-            raise EmptyReplyError(f"Agent '{agent.name}' gave an empty reply.")
-        return response
-
-    async def _send_for_answer(self, agent: Agent, request: Request) -> Response[Any]:
-        response = await self._send(agent, request)
-        _require_answer(agent, response)
-        return response
-
-    async def _send_aloud(self, agent: Agent, request: Request) -> Response[Any]:
-        session, id = _step_of(request)
-        declared = {tool.name for tool in map(as_tool, request.options.tools) if isinstance(tool, ToolSpec)}
-        speaker = Speaker(agent.name, session, id, self._conversation, self._emit, declared)
-        speaker.catch_up()
-        try:
-            response = await self._send(agent, request, speaker.emit)
-        except BaseException:
-            speaker.break_off()
-            raise
-        speaker.end(response.messages)
-        return response
+        return await self._step(name, digest(name, _as_inputs(given)), codec_for(output), call)
 
     async def _tool_step(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = named_arguments(tool, args, kwargs)
@@ -307,7 +266,9 @@ class Flow:
         def check_result(value: Any, plain: Any) -> None:
             data = json.encode([plain])
             with suppress(ValueError):  # it does not fit its annotation, which `call` reports
-                if problem := loss(value, codec.decode(data)[0], data, "result"):
+                (restored,) = codec.decode(data)
+                problem = describe_loss(value, restored, data, "result")
+                if problem:
                     raise ToolError(problem)
 
         async def call(key: str) -> Any:
@@ -320,48 +281,8 @@ class Flow:
 
         return await self._step(tool.name, digest(tool.name, arguments), codec, call, shield)
 
-    def _answer(self, key: str, question: Approval) -> Answer:
-        """The answer to this step's question. Raises `Paused` until there is one."""
-        session = self._workspace(key)
-        id = session.read(_QUESTION)
-        if id is None:
-            raise self._pause_for(key, question)
-        record = session.contents.approvals.edit(id)
-        if record.is_waiting and record.has_expired:
-            record.answer = record.approval.refuse("The question expired.")
-        if record.answer is None:
-            raise Paused([record.approval])
-        record.status = Status.CLOSED
-        return record.answer
 
-    def _pause_for(self, key: str, question: Approval) -> Paused:
-        session = self._workspace(key)
-        session.wait_for([question])
-        session.write(_QUESTION, question.id)
-        return Paused([question])
-
-
-def _question(message: str, schema: dict[str, Any] | None, approver: str | None, expires_in: float | None) -> Approval:
-    expires_at = None if expires_in is None else time.time() + expires_in
-    return Approval(message=redacted(message), schema=schema, expires_at=expires_at, approver=approver)
-
-
-def _step_of(request: Request) -> tuple[Session, str]:
-    """The session and the id of the step that sends this request."""
-    assert request.session
-    id = request.session.read(_STEP_ID)
-    assert id
-    return request.session, id
-
-
-def _require_answer(agent: Agent, response: Response[Any]) -> None:
-    raise_if_blocked(response)
-    outcome = outcome_of(response)
-    if outcome.reason not in ("stop", "empty"):  # a workflow may return None, and a model's empty reply has raised
-        raise OutputError(f"Agent '{agent.name}' {outcome.shortfall}: {outcome.text[:200]}")
-
-
-def _said(messages: Sequence[Message]) -> object:
+def _as_inputs(messages: Sequence[Message]) -> object:
     """Messages without their ids, which are random, and without notes that are only for the model."""
     return [(message.role, message.parts) for message in messages if message.audience != "model"]
 
@@ -380,5 +301,6 @@ def _check_arguments(tool: Tool, given: dict[str, Any], sent: dict[str, Any]) ->
     except Exception:  # the call itself reports that
         return
     for name in given.keys() & received.keys():
-        if problem := loss(given[name], received[name], json.encode(sent[name]), f"argument '{name}'"):
+        problem = describe_loss(given[name], received[name], json.encode(sent[name]), f"argument '{name}'")
+        if problem:
             raise UsageError(problem)

@@ -30,7 +30,7 @@ class Listener(ABC):
 
 
 class LoopTap:
-    """A loop has one at most, which stays until all who opened it have closed it."""
+    """Shadows a loop's scheduling methods. A loop has at most one, until all who opened it have closed it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -61,7 +61,8 @@ class LoopTap:
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> object:
         handle = self._call_soon(callback, *args, context=context)
-        if listener := _listener():
+        listener = _listener()
+        if listener:
             listener.callback_scheduled()
         return handle
 

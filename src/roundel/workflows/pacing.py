@@ -35,7 +35,7 @@ class Outcomes:
         self.queue.popleft()
 
     def note_cancellation(self, step: OpenStep, cancellation: asyncio.CancelledError) -> None:
-        """Make a cancellation the outcome of a step in the queue. It keeps its place, if it can wait for it."""
+        """Make a cancellation the outcome of a step in the queue. It keeps its place if it can still wait."""
         step.cancellation = cancellation
         self._activity.callback_scheduled()
         if not step.can_wait:

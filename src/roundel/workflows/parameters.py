@@ -1,18 +1,16 @@
-"""Refuses a function as a step if it waits for something that only a tool is given."""
+"""Refuses a plain function as a step if it has a parameter that only a tool is given, such as a `ToolContext`."""
 
 from collections.abc import Callable, Collection
 from inspect import Parameter
 from typing import Any
 
-from roundel.content.caller import Caller
 from roundel.errors import UsageError
 from roundel.tools.annotations import is_subclass, resolve, unwrapped
 from roundel.tools.callables import parameters_of
 from roundel.tools.context import ToolContext
-from roundel.tools.injection import Injected, need_of
+from roundel.tools.injection import need_of
+from roundel.tools.signature import OWN_NAMES
 from roundel.workflows.data import underlying
-
-_OWN_NAMES = {"Caller": Caller, "Injected": Injected, "ToolContext": ToolContext}
 
 
 def refuse_host_parameters(target: Callable[..., Any], positional: int, named: Collection[str]) -> None:
@@ -38,7 +36,7 @@ def refuse_host_parameters(target: Callable[..., Any], positional: int, named: C
 
 def _is_for_the_host(parameter: Parameter, function: Callable[..., Any]) -> bool:
     try:
-        annotation = resolve(parameter.annotation, function, _OWN_NAMES)
+        annotation = resolve(parameter.annotation, function, OWN_NAMES)
     except (NameError, AttributeError):  # a step's parameters need no types that can be looked up
         return False
     need = need_of(parameter.replace(annotation=annotation))

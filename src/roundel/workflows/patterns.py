@@ -30,7 +30,7 @@ def sequential(agents: Iterable[Agent], *, name: str = "sequential", description
     async def run(flow: Flow) -> Message:
         messages = list(flow.messages)
         for agent in earlier:
-            messages += _heard(await flow.reply(agent, messages, options=_contributing(flow)))
+            messages += _as_reported(await flow.reply(agent, messages, options=_options_for_contributor(flow)))
         return _final(await flow.speak(last, messages, options=flow.options))
 
     return Pattern(run, [*earlier, last], name=name, description=description)
@@ -50,12 +50,12 @@ def concurrent(
     members = _members(agents)
 
     async def run(flow: Flow) -> Any:
-        options = _contributing(flow)
+        options = _options_for_contributor(flow)
         replies = await asyncio.gather(
             *(flow.reply(agent, flow.messages, options=options) for agent in members.values())
         )
         if isinstance(aggregator, Agent):
-            messages = [*flow.messages, *_heard(*replies)]
+            messages = [*flow.messages, *_as_reported(*replies)]
             return _final(await flow.speak(aggregator, messages, options=flow.options))
         if aggregator:
             return await flow.step(aggregator, dict(zip(members, map(_whole_text, replies), strict=True)))
@@ -79,12 +79,7 @@ def handoff(
     by default to any other. A turn with more than `max_handoffs` raises `LimitError`.
     """
     members = _members(agents)
-    targets = {
-        member: list(routes.get(member, ())) if routes is not None else [other for other in members if other != member]
-        for member in members
-    }
-    if unknown := set(routes or ()).union(*targets.values()) - members.keys():
-        raise UsageError(f"routes names {sorted(unknown)}, but the agents are {list(members)}.")
+    targets = _targets(members, routes)
     names = _transfer_names(members)
     tools = {member: _transfer_tool(names[member], agent) for member, agent in members.items()}
 
@@ -126,24 +121,30 @@ def group_chat(
         raise UsageError("max_rounds must be at least 1.")
     roles = {member: agent.description for member, agent in members.items()}
     request = labelled_data("The members of this discussion", roles)
-    # Any other kind of manager finds this in the schema.
-    choose = ChatOptions(instructions=_CHOOSE) if manager and manager.get_service(ChatAgent) else None
+    choose = None
+    if manager and manager.get_service(ChatAgent):  # any other kind of manager finds this in the schema
+        choose = ChatOptions(instructions=_CHOOSE)
     one_of_them: Any = Literal[tuple(members)]
     choice: Any = create_model("Choice", __doc__=_CHOOSE, speaker=(one_of_them, ...), finished=(bool, ...))
 
     async def run(flow: Flow) -> Message:
         replies: list[Message] = []
-        while len(replies) < max_rounds and not (until and replies and until(replies)):
+        while len(replies) < max_rounds:
+            if until and replies and until(replies):
+                break
             speaker = list(members)[len(replies) % len(members)]
             if manager:
-                messages = [*flow.messages, *_heard(*replies), request]
+                messages = [*flow.messages, *_as_reported(*replies), request]
                 chosen = await flow.step(manager, messages, output=choice, options=choose)
                 if chosen.finished and replies:
                     break
                 speaker = chosen.speaker
             messages = list(flow.messages)
             for reply in replies:
-                messages += [reply] if reply.author == speaker else _heard(reply)
+                if reply.author == speaker:
+                    messages.append(reply)
+                else:
+                    messages += _as_reported(reply)
             if replies and replies[-1].author == speaker:
                 messages.append(Message("user", "Go on."))
             # Any reply may turn out to be the last, so each must have the form that the caller asked for.
@@ -164,6 +165,17 @@ def _members(agents: Iterable[Agent]) -> dict[str, Agent]:
     return members
 
 
+def _targets(members: Collection[str], routes: Mapping[str, Iterable[str]] | None) -> dict[str, list[str]]:
+    """To whom each member may pass the conversation."""
+    if routes is None:
+        return {member: [other for other in members if other != member] for member in members}
+    targets = {member: list(routes.get(member, ())) for member in members}
+    unknown = set(routes).union(*targets.values()).difference(members)
+    if unknown:
+        raise UsageError(f"routes names {sorted(unknown)}, but the agents are {list(members)}.")
+    return targets
+
+
 def _last_to_speak(messages: Sequence[Message], members: Collection[str]) -> str | None:
     for message in reversed(messages):
         if message.author in members:
@@ -174,40 +186,44 @@ def _last_to_speak(messages: Sequence[Message], members: Collection[str]) -> str
     return None
 
 
-def _heard(*replies: Message) -> list[Message]:
+def _as_reported(*replies: Message) -> list[Message]:
     """Other members' replies. As assistant messages, a model would take them for its own, and have nothing to add."""
     messages = []
     for reply in replies:
         messages.append(labelled_data(f"What the agent '{reply.author}' said", reply.text))
-        if shortfall := _shortfall(reply):
+        shortfall = _shortfall(reply)
+        if shortfall:
             messages.append(Message("user", f"[The agent '{reply.author}' {shortfall}.]", audience="model"))
     return messages
 
 
 def _shortfall(reply: Message) -> str | None:
-    """Why a reply is no whole answer. One with no words is what a workflow gives that returned None."""
+    """Why a reply is not a whole answer, if it is not. A workflow that returned None gives one with no words."""
     return outcome_of(Response([reply])).shortfall
 
 
 def _marked_text(reply: Message) -> str:
     shortfall = _shortfall(reply)
-    return f"{reply.text}\n[The agent {shortfall}.]".lstrip() if shortfall else reply.text
+    if shortfall:
+        return f"{reply.text}\n[The agent {shortfall}.]".lstrip()
+    return reply.text
 
 
 def _whole_text(reply: Message) -> str:
-    if shortfall := _shortfall(reply):
+    shortfall = _shortfall(reply)
+    if shortfall:
         raise OutputError(f"Agent '{reply.author}' {shortfall}: {reply.text[:200]}")
     return reply.text
 
 
 def _final(reply: Message) -> Message:
-    """The pattern's answer. Its caller learns that it was cut off or refused, but could never answer its calls."""
+    """The reply as the pattern's answer. Raises if it has tool calls, which the pattern's caller could not answer."""
     if reply.tool_calls:
         raise OutputError(f"Agent '{reply.author}' {_shortfall(reply)}: {reply.tool_calls[0].name}.")
     return reply
 
 
-def _contributing(flow: Flow) -> ChatOptions:
+def _options_for_contributor(flow: Flow) -> ChatOptions:
     """The options of a member whose reply is not the answer."""
     return flow.options.replace(response_format=None)
 
@@ -215,10 +231,10 @@ def _contributing(flow: Flow) -> ChatOptions:
 def _transfer_names(members: Iterable[str]) -> dict[str, str]:
     names = {member: f"transfer_to_{re.sub(r'[^A-Za-z0-9_-]', '_', member)}"[:64] for member in members}
     uses = Counter(names.values())
-    return {
-        member: name if uses[name] == 1 else tool_name(f"transfer_to_{member}", marked=True)
-        for member, name in names.items()
-    }
+    for member, name in names.items():
+        if uses[name] > 1:
+            names[member] = tool_name(f"transfer_to_{member}", marked=True)
+    return names
 
 
 def _transfer_tool(name: str, agent: Agent) -> ToolSpec:

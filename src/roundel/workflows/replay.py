@@ -12,7 +12,7 @@ from roundel.workflows.step import EndSignal, OpenStep, until_cancelled
 from roundel.workflows.timers import ReplayClock, Timer
 
 _PATIENCE = 30.0
-"""Seconds. A branch that never asks for its finished step cannot be told from one that is slow outside its steps."""
+"""Seconds to wait for a branch to ask for its finished step. One that never will looks the same as a slow one."""
 _TIMER_TOLERANCE = 0.05
 """Seconds. A loop rounds its timers, so one can fire a little before its deadline."""
 
@@ -39,7 +39,10 @@ class Replay:
         return self._outcomes.queue[0]
 
     def check(self, asked: StepRecord, *, is_new: bool) -> None:
-        """Note a step. Without branches, another in a finished one's place is a certain misfit, with no wait."""
+        """Note that the function has asked for a step.
+
+        If there are no branches, and it is not the step that finished in that place, the run ends at once.
+        """
         self._last_progress = self._loop.time()
         if is_new:
             self._new.append(asked.name)

@@ -26,7 +26,7 @@ class Shield:
     def __init__(self) -> None:
         self.is_abandoned = False
         self.late_value: bytes | None = None
-        self._is_up = False
+        self._is_on_thread = False
         self._tool_call: ToolContext | None = None
 
     async def run(self, work: Coroutine[Any, Any, bytes]) -> bytes:
@@ -44,7 +44,7 @@ class Shield:
     async def call_function(self, function: Callable[[], Any], timeout: float | None) -> Any:
         """Call a sync function on a thread. If it returns an awaitable, that can be cancelled like any other."""
         permit = await take_permit(current_capacity().sync_calls)
-        self._is_up = True
+        self._is_on_thread = True
         try:
             async with asyncio.timeout(timeout) as deadline:
                 value = await asyncio.wrap_future(start_on_thread(permit, function))
@@ -57,7 +57,7 @@ class Shield:
             ) from None
         if not inspect.isawaitable(value):
             return value
-        self._is_up = False
+        self._is_on_thread = False
         if self.is_abandoned:
             self.task.cancel()
         return await value
@@ -68,7 +68,9 @@ class Shield:
         return await call_next()
 
     def _has_begun(self) -> bool:
-        return not self._tool_call.is_queued if self._tool_call else self._is_up
+        if self._tool_call:
+            return not self._tool_call.is_queued
+        return self._is_on_thread
 
     def _note_late_value(self, task: asyncio.Task[bytes]) -> None:
         if not task.cancelled() and task.exception() is None:
@@ -97,7 +99,7 @@ class AbandonedSteps:
                     self._checkpoint.add(late)
 
     async def close(self) -> None:
-        """Leave their threads to themselves, so that nothing writes to the session after the run."""
+        """Stop following their threads, so that nothing writes to the session after the run."""
         if self._steps:
             await cancel_all([shield.task for _, shield in self._steps])
 

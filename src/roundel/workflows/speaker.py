@@ -62,7 +62,8 @@ class Speaker:
     def end(self, answer: Sequence[Message]) -> None:
         """The agent has answered, through its middleware."""
         for message in answer:
-            if own := self._as_own(message):
+            own = self._as_own(message)
+            if own:
                 self._conversation.say(own)
 
     def break_off(self) -> None:

@@ -16,7 +16,7 @@ from roundel.content.messages import Message
 
 GENERATED_ID = re.compile("[0-9a-f]{24}")
 """The form of the id that a message gets by default."""
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _SEQUENCES = (list, tuple, deque)
 
 
@@ -26,7 +26,7 @@ def difference(original: Any, restored: Any, *, in_object: bool = False) -> str 
     Outside an object's fields it may change its form, as a date does that is read as `Any`. An object that is read
     as an object must be of the same class, and equal in every field.
     """
-    if type(original) in _SCALARS and original == restored:
+    if type(original) in SCALARS and original == restored:
         return None
     if isinstance(original, _SEQUENCES) and isinstance(restored, _SEQUENCES) and len(original) == len(restored):
         return _difference_in_items(original, restored, in_object)
@@ -46,9 +46,10 @@ def difference(original: Any, restored: Any, *, in_object: bool = False) -> str 
 
 def _difference_in_items(original: Iterable[Any], restored: Iterable[Any], in_object: bool) -> str | None:
     for before, after in zip(original, restored, strict=True):
-        if type(before) in _SCALARS and before == after:
+        if type(before) in SCALARS and before == after:
             continue
-        if found := difference(before, after, in_object=in_object):
+        found = difference(before, after, in_object=in_object)
+        if found:
             return f"[...]{found}"
     return None
 
@@ -57,9 +58,10 @@ def _difference_in_fields(original: dict[str, Any], restored: dict[str, Any]) ->
     for name in original | restored:
         before = original.get(name)
         after = restored.get(name)
-        if type(before) in _SCALARS and before == after:
+        if type(before) in SCALARS and before == after:
             continue
-        if found := difference(before, after, in_object=True):
+        found = difference(before, after, in_object=True)
+        if found:
             return f".{name}{found}"
     return None
 
@@ -94,7 +96,9 @@ def _fields(value: Any, *, private: bool = True) -> dict[str, Any] | None:
 @functools.lru_cache(maxsize=1024)
 def _model_field_names(kind: type) -> KeysView[str] | None:
     """None for a class that is not a pydantic model. Asking pydantic each time would take most of a step's CPU."""
-    return kind.model_fields.keys() if issubclass(kind, BaseModel) else None
+    if issubclass(kind, BaseModel):
+        return kind.model_fields.keys()
+    return None
 
 
 def _class_of(value: object) -> object:
@@ -104,12 +108,12 @@ def _class_of(value: object) -> object:
     return type(value)
 
 
-class _Set(set[Any]):
+class _SortedSet(set[Any]):
     def __iter__(self) -> Iterator[Any]:
         return iter(sorted(super().__iter__(), key=_as_json))
 
 
-class _FrozenSet(frozenset[Any]):
+class _SortedFrozenSet(frozenset[Any]):
     def __iter__(self) -> Iterator[Any]:
         return iter(sorted(super().__iter__(), key=_as_json))
 
@@ -118,41 +122,45 @@ def _as_json(value: object) -> bytes:
     return to_json(value, fallback=to_builtins)
 
 
-def steady(value: Any, lasting_ids: Container[str] = ()) -> Any:
+def reproducible(value: Any, lasting_ids: Container[str] = ()) -> Any:
     """The value, or a copy that is written alike in every process.
 
     Its sets are in order, and a message that the workflow's function made itself has lost its random id.
     """
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, _SEQUENCES):
-        changes = _steadied(enumerate(value), lasting_ids)
+        changes = _replacements(enumerate(value), lasting_ids)
         return _with_items(value, changes) if changes else value
     if isinstance(value, dict):
-        changes = _steadied(value.items(), lasting_ids)
+        changes = _replacements(value.items(), lasting_ids)
         return {**value, **changes} if changes else value
     if type(value) is Message:
-        is_random = value.id not in lasting_ids and GENERATED_ID.fullmatch(value.id)
-        return structs.replace(value, id="") if is_random else value
-    if fields := _fields(value, private=False):
-        changes = _steadied(fields.items(), lasting_ids)
+        if value.id not in lasting_ids and GENERATED_ID.fullmatch(value.id):
+            return structs.replace(value, id="")
+        return value
+    fields = _fields(value, private=False)
+    if fields:
+        changes = _replacements(fields.items(), lasting_ids)
         return _with_fields(value, changes) if changes else value
     if isinstance(value, Iterator):
         raise TypeError(f"a {type(value).__name__} can be read only once, so pass a list")
     if isinstance(value, set | frozenset):
         if all(type(item) in (int, float) for item in value):  # numbers hash alike everywhere
             return value
-        items = [steady(item, lasting_ids) for item in value]
-        return _Set(items) if isinstance(value, set) else _FrozenSet(items)
+        items = [reproducible(item, lasting_ids) for item in value]
+        if isinstance(value, set):
+            return _SortedSet(items)
+        return _SortedFrozenSet(items)
     return value
 
 
-def _steadied(parts: Iterable[tuple[Any, Any]], lasting_ids: Container[str]) -> dict[Any, Any]:
-    """Those of the parts that `steady` replaces, by their keys."""
+def _replacements(parts: Iterable[tuple[Any, Any]], lasting_ids: Container[str]) -> dict[Any, Any]:
+    """Those of the parts that `reproducible` replaces, by their keys."""
     changes = {}
     for key, part in parts:
-        if type(part) not in _SCALARS:
-            replacement = steady(part, lasting_ids)
+        if type(part) not in SCALARS:
+            replacement = reproducible(part, lasting_ids)
             if replacement is not part:
                 changes[key] = replacement
     return changes
@@ -181,7 +189,7 @@ def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
         return memo[id(value)]
     copied: Any
     if kind is list or kind is tuple:
-        copied = kind([item if type(item) in _SCALARS else deep_copy(item, memo) for item in value])
+        copied = kind([item if type(item) in SCALARS else deep_copy(item, memo) for item in value])
     elif kind is dict:
         copied = value.copy()
         _copy_values(copied, memo)
@@ -196,7 +204,7 @@ def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
 
 def _copy_values(parts: dict[Any, Any], memo: dict[int, Any]) -> None:
     for key, part in parts.items():
-        if type(part) not in _SCALARS:
+        if type(part) not in SCALARS:
             parts[key] = deep_copy(part, memo)
 
 
