@@ -9,7 +9,7 @@ from typing import NamedTuple
 from roundel._util import on_thread, thread_pool, uninterrupted
 from roundel.errors import RoundelError
 from roundel.knowledge import writes
-from roundel.knowledge.blocks import STORED_FLOAT
+from roundel.knowledge.blocks import STORED_FLOAT, dimensions_of
 from roundel.knowledge.documents import Added, Document, Passage, UnreadableError
 from roundel.knowledge.embedders import Bill, Embedder, unit_vectors
 from roundel.knowledge.setup import Setup
@@ -24,7 +24,7 @@ log = logging.getLogger("roundel.knowledge")
 
 _reader = thread_pool(1, "roundel-read")  # PDFium is not safe on two
 workers = thread_pool(2, "roundel-knowledge")
-_SMALL_BYTES = 64 << 10
+_SHORT_TEXT = 64 << 10
 
 
 class _Pending(NamedTuple):
@@ -51,8 +51,8 @@ async def stored_vectors(
     return vectors
 
 
-class Adding:
-    """One call of `add`. For a memory, `learnt` says where it comes from."""
+class Adder:
+    """Carries out one call of `add`, and keeps `result` up to date. `learnt` says where a memory comes from."""
 
     def __init__(
         self,
@@ -77,10 +77,9 @@ class Adding:
             if isinstance(source, File) and source.is_skipped:
                 result.skipped.append(source.id)
                 continue
-            is_short_text = isinstance(source, Document) and type(source.content) is str
-            is_short_text = is_short_text and len(source.content) < _SMALL_BYTES  # type: ignore[union-attr]
+            pool = workers if _is_short_text(source) else _reader
             try:
-                document = await on_thread(workers if is_short_text else _reader, prepare, source)
+                document = await on_thread(pool, prepare, source)
             except UnreadableError as error:
                 result.failed[source.id] = str(error)
                 continue
@@ -97,34 +96,42 @@ class Adding:
         self._advance(0)
 
     async def add_group(self, documents: Sequence[Prepared]) -> None:
-        """Each of them is replaced whole, or not at all."""
-        setup, corpus_id = self._setup, self._corpus.id
-        live = await setup.read(writes.find_live, self._corpus, [each.id for each in documents])
-        # A memory that is learnt again is written again, with its new origin.
-        same = set() if self._learnt else {(name, digest) for name, digest, _, _ in live}
-        unchanged = [each for each in documents if (each.id, each.digest) in same]
-        changed = [each for each in documents if (each.id, each.digest) not in same]
-        self._result.unchanged += [each.id for each in unchanged]
-        self._advance(sum(len(each.passages) for each in unchanged))
-        names = {each.id for each in changed}
+        """Add documents. Each is replaced whole, or not at all."""
+        live = await self._setup.read(writes.find_live, self._corpus, [document.id for document in documents])
+        unchanged = []
+        changed = []
+        for document in documents:
+            stored = live.get(document.id)
+            # A memory that is learnt again is written again, with its new origin.
+            if stored and stored.digest == document.digest and not self._learnt:
+                unchanged.append(document)
+            else:
+                changed.append(document)
+        self._result.unchanged += [document.id for document in unchanged]
+        self._advance(sum(len(document.passages) for document in unchanged))
         if changed:
-            known = await self._known([range(start, start + size) for name, _, start, size in live if name in names])
-            await self._replace(changed, known)
+            replaced = [live[document.id].places for document in changed if document.id in live]
+            await self._replace(changed, await self._reusable_places(replaced))
             self._result.added += [each.id for each in changed]
             self._advance(0)
-        await corpora.purge(setup.store.transact, corpus_id)
+        await corpora.purge(self._setup.store.transact, self._corpus.id)
 
-    async def _known(self, stretches: list[range]) -> dict[str, int]:
+    async def _reusable_places(self, stretches: list[range]) -> dict[str, int]:
         """The places of the passages that are about to be replaced, by digest."""
-        known: dict[str, int] = {}
+        if not stretches or self._setup.embedder is None:
+            return {}
         pieces = [stretch[start : start + BLOCK] for stretch in stretches for start in range(0, len(stretch), BLOCK)]
-        for some in [pieces] if sum(map(len, pieces)) <= BLOCK else [[piece] for piece in pieces]:
-            if some and self._setup.embedder:
-                known |= await self._setup.read(writes.read_digests, self._corpus.id, some)
+        # No one read takes more than a block's passages.
+        reads = [pieces] if sum(map(len, pieces)) <= BLOCK else [[piece] for piece in pieces]
+        known: dict[str, int] = {}
+        for some in reads:
+            known |= await self._setup.read(writes.read_digests, self._corpus.id, some)
         return known
 
     async def _replace(self, documents: Sequence[Prepared], known: dict[str, int]) -> None:
-        setup, corpus_id, embedder = self._setup, self._corpus.id, self._setup.embedder_name
+        setup = self._setup
+        corpus_id = self._corpus.id
+        embedder = setup.embedder_name
         starts = await setup.transact("write", writes.stage, corpus_id, embedder, documents)
         pending = [
             _Pending(start + index, start, document, passage)
@@ -133,7 +140,8 @@ class Adding:
         ]
         try:
             for batch in batches(pending):
-                await setup.transact("write", writes.write, corpus_id, embedder, starts, await self._rows(batch, known))
+                rows = await self._rows(batch, known)
+                await setup.transact("write", writes.write, corpus_id, embedder, starts, rows)
             await setup.transact("sync", writes.publish, corpus_id, embedder, starts, self._learnt)
         except BaseException:
             await uninterrupted(asyncio.create_task(self._discard(starts)))
@@ -148,12 +156,14 @@ class Adding:
         texts = [each.passage.with_context(each.document.title) for each in batch]
         digests = [digest_of(text) for text in texts]
         places = [known[digest] for digest in digests if digest in known]
-        vectors = await self._setup.read(writes.read_embeddings, self._corpus.id, places) if places else {}
+        vectors: dict[str, bytes] = {}
+        if places:
+            vectors = await self._setup.read(writes.read_embeddings, self._corpus.id, places)
         missing = {digest: text for digest, text in zip(digests, texts, strict=True) if digest not in vectors}
         self._advance(len(batch) - len(missing))
         new = await stored_vectors(self._setup.embedder, list(missing.values()), self._bill, self._advance)
         if new:
-            writes.check_dimensions(self._corpus, len(new[0]) // 2)
+            writes.check_dimensions(self._corpus, dimensions_of(new[0]))
         vectors.update(zip(missing, new, strict=True))
         terms = await on_thread(workers, _terms, batch, texts)
         return [
@@ -165,6 +175,10 @@ class Adding:
         self._result.passages_done += passages
         if self._on_progress:
             self._on_progress(self._result)
+
+
+def _is_short_text(source: Document | File) -> bool:
+    return isinstance(source, Document) and type(source.content) is str and len(source.content) < _SHORT_TEXT
 
 
 def _terms(batch: Sequence[_Pending], texts: Sequence[str]) -> list[bytes]:

@@ -41,7 +41,8 @@ class KnowledgeBase(Retrievable):
             raise UsageError(
                 f"Outside a host's run, nobody says whose {self.name} to search. Give the agent those of(caller)."
             )
-        return await self.of(run.caller if run else Caller("")).search(query, limit=limit, where=where)
+        caller = run.caller if run else Caller("")
+        return await self.of(caller).search(query, limit=limit, where=where)
 
 
 def owner_of(base: str, per: Per, caller: Caller) -> Owner:
@@ -60,9 +61,17 @@ def owner_of(base: str, per: Per, caller: Caller) -> Owner:
 async def list_owners(setup: Setup, base: str, per: Per) -> list[Caller]:
     callers = []
     for tenant, user in await setup.read(_owners, base):
-        if per == ("all" if tenant is None else "tenant" if user is None else "user"):
+        if _per_of(tenant, user) == per:
             callers.append(Caller(user or "", tenant or None))
     return callers
+
+
+def _per_of(tenant: str | None, user: str | None) -> Per:
+    if tenant is None:
+        return "all"
+    if user is None:
+        return "tenant"
+    return "user"
 
 
 def _owners(base: str) -> Steps[Sequence[Any]]:

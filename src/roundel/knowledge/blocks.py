@@ -17,6 +17,10 @@ _OVERHEAD_BYTES = 1024
 _LOW_BITS = 0xFFFF
 
 
+def dimensions_of(stored_vector: bytes) -> int:
+    return len(stored_vector) // np.dtype(STORED_FLOAT).itemsize
+
+
 class Postings(NamedTuple):
     """For each passage and wanted term that it has: the passage's row, the term's index, and how often it has it."""
 
@@ -35,7 +39,7 @@ class Wanted:
         self._sieve[self.terms & _LOW_BITS] = True
 
     def find_in(self, terms: Array) -> tuple[Array, Array]:
-        """Where one of these stands among `terms`, and which it is."""
+        """The positions in `terms` that hold a wanted term, and for each the index of that term."""
         maybe = np.flatnonzero(self._sieve.take(terms.view("<u2")[::2]))
         found = terms[maybe]
         which = self._order.take(self.terms.searchsorted(found, sorter=self._order), mode="clip")
@@ -44,7 +48,7 @@ class Wanted:
 
 
 class Block:
-    """Some live passages, from rows of their place, terms and embedding. It has no text."""
+    """The terms and vectors of some live passages, without their text. Each row is (place, terms, embedding)."""
 
     def __init__(self, rows: Sequence[Any], dimensions: int) -> None:
         rows = sorted(rows, key=lambda row: row[0])
@@ -78,49 +82,49 @@ class Block:
         return self._ends.searchsorted(at, "right")
 
 
-class _Kept(NamedTuple):
+class _Entry(NamedTuple):
     revision: int
     block: Block
     used: float
 
 
 class BlockCache:
-    """The blocks that were searched last, up to a number of bytes. It never decides what is current."""
+    """The blocks that were searched last, up to a number of bytes. The store says which revision is current."""
 
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes = most_bytes
         self.bytes = 0
-        self._kept: OrderedDict[tuple[int, int], _Kept] = OrderedDict()
+        self._entries: OrderedDict[tuple[int, int], _Entry] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, corpus: int, number: int, revision: int) -> Block | None:
         with self._lock:
-            kept = self._take((corpus, number))
-            if kept is None or kept.revision != revision:
+            entry = self._remove((corpus, number))
+            if entry is None or entry.revision != revision:
                 return None
-            self._keep((corpus, number), revision, kept.block)
-            return kept.block
+            self._add((corpus, number), revision, entry.block)
+            return entry.block
 
     def put(self, corpus: int, number: int, revision: int, block: Block) -> None:
         with self._lock:
-            self._take((corpus, number))
-            self._keep((corpus, number), revision, block)
+            self._remove((corpus, number))
+            self._add((corpus, number), revision, block)
 
-    def _keep(self, key: tuple[int, int], revision: int, block: Block) -> None:
+    def _add(self, key: tuple[int, int], revision: int, block: Block) -> None:
         now = time.monotonic()
-        self._kept[key] = _Kept(revision, block, now)
+        self._entries[key] = _Entry(revision, block, now)
         self.bytes += block.bytes
-        while self._kept:
-            oldest, kept = next(iter(self._kept.items()))
-            if self.bytes <= self.most_bytes and now - kept.used < _IDLE_SECONDS:
+        while self._entries:
+            oldest, entry = next(iter(self._entries.items()))
+            if self.bytes <= self.most_bytes and now - entry.used < _IDLE_SECONDS:
                 break
-            self._take(oldest)
+            self._remove(oldest)
 
-    def _take(self, key: tuple[int, int]) -> _Kept | None:
-        kept = self._kept.pop(key, None)
-        if kept:
-            self.bytes -= kept.block.bytes
-        return kept
+    def _remove(self, key: tuple[int, int]) -> _Entry | None:
+        entry = self._entries.pop(key, None)
+        if entry:
+            self.bytes -= entry.block.bytes
+        return entry
 
 
 cache = BlockCache(CACHE_BYTES)

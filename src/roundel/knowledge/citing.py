@@ -25,18 +25,21 @@ _NUMBERED = Slot("passages", int, Lasts.THREAD)
 
 @dataclass
 class Numbering:
-    """The last number that was given inside a call that holds this. A request need have no session to count in."""
+    """The last number that a passage was given. It is held in the run's context, since there may be no session."""
 
     last: int = 0
 
 
 def current_numbering() -> Numbering:
-    """That of the enclosing calls, or else a new one."""
+    """The enclosing calls' numbering, or else a new one."""
     return next((each for each in current_context().held if type(each) is Numbering), None) or Numbering()
 
 
 def numbered(hits: Sequence[Hit], session: Session | None) -> list[Source]:
-    """No number is used twice, so one from an earlier turn, search or subagent cannot point at another passage."""
+    """The hits as sources, each with a number.
+
+    No number is used twice, so one from an earlier turn, search or subagent cannot point at another passage.
+    """
     numbering = current_numbering()
     in_thread = session.root.read(_NUMBERED) if session else None
     before = max(numbering.last, in_thread or 0)
@@ -64,8 +67,9 @@ def shown(name: str, sources: Sequence[Source]) -> Message:
 
 def found_by(tool: str, request: Request) -> list[Source]:
     """What this tool has found in the current turn. It is read from the stored results, so it outlasts a pause."""
+    history = request.parent.history.branch if request.parent else request.messages
     turn: list[Message] = []
-    for message in reversed(request.parent.history.branch if request.parent else request.messages):
+    for message in reversed(history):
         if message.begins_turn:
             break
         turn.append(message)

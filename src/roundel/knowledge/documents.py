@@ -1,6 +1,6 @@
 """What goes into knowledge, and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ from roundel.errors import RoundelError
 
 MAX_FILE_BYTES = 32 << 20
 MAX_CHARACTERS = 10_000_000
+_MOST_CAUSES = 20
 
 
 class Document(Struct, frozen=True):
@@ -84,9 +85,10 @@ class Passage(Struct, frozen=True):
     page: int | None = None
 
     def with_context(self, title: str | None) -> str:
-        """What is indexed: a paragraph may not name its own subject."""
-        is_in_heading = title and self.heading and self.heading.startswith(title)
-        return "\n".join(filter(None, [None if is_in_heading else title, self.heading, self.text]))
+        """The text under its title and heading. That is what is indexed, since a paragraph may not name its subject."""
+        if title and self.heading and self.heading.startswith(title):
+            title = None
+        return "\n".join(filter(None, [title, self.heading, self.text]))
 
 
 class UnreadableError(RoundelError):
@@ -100,8 +102,13 @@ class DocumentError(RoundelError):
     status = 422
 
     def __init__(self, result: Added) -> None:
-        causes: Sequence[str] = [f"{id} {cause}" for id, cause in result.failed.items()]
-        self.public = " ".join(causes[:20]) + (f" {len(causes) - 20:,} more failed." if len(causes) > 20 else "")
+        causes = [f"{id} {cause}" for id, cause in result.failed.items()]
+        self.public = " ".join(causes[:_MOST_CAUSES])
+        if len(causes) > _MOST_CAUSES:
+            self.public += f" {len(causes) - _MOST_CAUSES:,} more failed."
+        message = self.public
         others = len(result.added) + len(result.unchanged)
-        super().__init__(self.public + (f" The other {others:,} went in." if others else ""))
+        if others:
+            message += f" The other {others:,} went in."
+        super().__init__(message)
         self.result = result

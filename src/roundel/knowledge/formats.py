@@ -13,7 +13,7 @@ from roundel.knowledge.documents import MAX_CHARACTERS, MAX_FILE_BYTES, Unreadab
 
 _MAX_UNPACKED_BYTES = 64 << 20
 _OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -50,18 +50,17 @@ def is_document(name: str) -> bool:
 
 
 def read(name: str, content: str | bytes) -> Reading:
-    """Raises `UnreadableError`."""
+    """A file's text. Raises `UnreadableError`."""
     suffix = _suffix(name)
     if isinstance(content, str):
         _check_length(len(content))
-        return _from_html(content) if _READERS.get(suffix) is _html else Reading([Part(content, suffix != ".txt")])
+        if _READERS.get(suffix) is _html:
+            return _from_html(content)
+        return Reading([Part(content, is_markdown=suffix != ".txt")])
     check_size(len(content))
     if not content:
         raise UnreadableError("is empty.")
-    # Downloads often have the wrong ending, or none.
-    reader = _pdf if content.startswith(b"%PDF-") else _READERS.get(suffix) if suffix else _markdown
-    if reader is None:
-        raise UnreadableError("is of a kind that cannot be read. Add .txt, .md, .html, .pdf or .docx files.")
+    reader = _reader_for(suffix, content)
     try:
         reading = reader(content)
     except UnreadableError:
@@ -72,6 +71,17 @@ def read(name: str, content: str | bytes) -> Reading:
     return reading
 
 
+def _reader_for(suffix: str, content: bytes) -> Callable[[bytes], Reading]:
+    # Downloads often have the wrong ending, or none.
+    if content.startswith(b"%PDF-"):
+        return _pdf
+    if not suffix:
+        return _markdown
+    if suffix not in _READERS:
+        raise UnreadableError("is of a kind that cannot be read. Add .txt, .md, .html, .pdf or .docx files.")
+    return _READERS[suffix]
+
+
 def check_size(size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise UnreadableError(f"is larger than {MAX_FILE_BYTES >> 20} MiB. Split it.")
@@ -79,7 +89,7 @@ def check_size(size: int) -> None:
 
 def decode(data: bytes, declared: str | None = None) -> str:
     """Text in the encoding that it names, or UTF-8. A guess at any other could silently garble it."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), declared or "utf-8")
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), declared or "utf-8")
     try:
         text = data.decode(encoding)
     except (UnicodeDecodeError, LookupError):
@@ -125,12 +135,16 @@ def _from_html(html: str) -> Reading:
 
     class Converter(MarkdownConverter):
         def escape(self, text: str, parent_tags: set[str]) -> str:
-            """A paragraph such as "# of days" is no heading. In a cell or a heading it could not be taken for one."""
-            return text if "_inline" in parent_tags else _LOOKS_LIKE_MARKDOWN.sub(r"\g<0>\\", text)
+            """Keep a paragraph such as "# of days" from reading as a heading. In a cell or a heading it cannot."""
+            if "_inline" in parent_tags:
+                return text
+            return _LOOKS_LIKE_MARKDOWN.sub(r"\g<0>\\", text)
 
     with warnings.catch_warnings(action="ignore"):  # that a short page looks like a file's name, and the like
         page = BeautifulSoup(html, "lxml")
-    title = page.head.title.get_text(" ", strip=True) if page.head and page.head.title else None
+    title = None
+    if page.head and page.head.title:
+        title = page.head.title.get_text(" ", strip=True)
     _keep_only_content(page)
     converter = Converter(
         heading_style="ATX",
@@ -147,7 +161,7 @@ def _from_html(html: str) -> Reading:
 
 
 def _keep_only_content(page: Any) -> None:
-    """What a reader can unfold, such as an answer in a list of questions, is content though it is hidden."""
+    """Remove scripts, navigation and hidden elements. What a reader can unfold, such as an answer in a FAQ, stays."""
     unfolded = {id for button in page.select("[aria-controls]") for id in button["aria-controls"].split()}
     hidden = page.select("[hidden]:not([hidden=until-found], [role=tabpanel])")
     for element in [*page.select(_NOT_CONTENT), *(each for each in hidden if each.get("id") not in unfolded)]:
@@ -220,16 +234,18 @@ def _pages(pdf: Any, image: int) -> Reading:
         parts.append(_page_part(text, heading, index))
     if scanned and not any(part.text.strip() for part in parts):
         raise UnreadableError("is a scan: its pages are pictures with no text. Run it through OCR first.")
-    note = f"has pages that are only pictures, and were left out: {', '.join(map(str, scanned))}." if scanned else None
+    note = None
+    if scanned:
+        note = f"has pages that are only pictures, and were left out: {', '.join(map(str, scanned))}."
     return Reading(parts, pdf.get_metadata_value("Title").strip() or None, note)
 
 
 def _page_part(text: str, heading: str | None, index: int) -> Part:
-    return Part(_WRAPPED_LINE.sub(" ", text), False, heading, index + 1)
+    return Part(_WRAPPED_LINE.sub(" ", text), is_markdown=False, heading=heading, page=index + 1)
 
 
 def _bookmarks(pdf: Any) -> Iterator[tuple[int, str, str]]:
-    """The page of each, its title, and that after the titles above it."""
+    """Each bookmark's page index, its title, and the path of titles that leads to it."""
     path: list[str] = []
     for bookmark in pdf.get_toc():
         title = bookmark.get_title().strip()

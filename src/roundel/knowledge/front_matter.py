@@ -11,12 +11,14 @@ _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.{0,20000}?)\n---[ \t]*(?:\n|\Z)",
 def split_front_matter(text: str, *, strict: bool = False) -> tuple[dict[str, Any], str]:
     """The fields, with every value as text, and the rest. Faulty YAML is part of the rest, or if `strict` raises."""
     found = _FRONT_MATTER.match(text)
+    if found is None:
+        return {}, text
     try:
-        fields = yaml.load(found[1], yaml.BaseLoader) if found else None
+        fields = yaml.load(found[1], yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
         if strict:
             raise
-        fields = None
-    if not found or not isinstance(fields, dict):
+        return {}, text
+    if not isinstance(fields, dict):
         return {}, text
     return {key: value for key, value in fields.items() if isinstance(value, str)}, text[found.end() :]

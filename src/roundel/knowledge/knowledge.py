@@ -15,7 +15,7 @@ from roundel.content.caller import Caller, names_of
 from roundel.content.usage import Usage
 from roundel.errors import UsageError
 from roundel.knowledge import upkeep
-from roundel.knowledge.adding import Adding, open_corpus, workers
+from roundel.knowledge.adding import Adder, open_corpus, workers
 from roundel.knowledge.documents import Added, Document, DocumentError, Hit, Passage, StoredDocument
 from roundel.knowledge.retrieval import Retrievable
 from roundel.knowledge.searching import Search, check_search
@@ -42,7 +42,9 @@ class Knowledge(Retrievable):
         check_name(name)
         self.name = name
         self._owns_store = isinstance(store, str)
-        self._setup = Setup(store_from_url(store) if isinstance(store, str) else store, None, **settings)
+        if isinstance(store, str):
+            store = store_from_url(store)
+        self._setup = Setup(store, None, **settings)
         self._owner = Owner(name)
         self._payer = Caller("")
 
@@ -58,7 +60,7 @@ class Knowledge(Retrievable):
         result = Added(len(sources))
         if sources:
             corpus = await open_corpus(self._setup, self._owner)
-            await Adding(self._setup, corpus, self._bill, result, on_progress).add_sources(sources)
+            await Adder(self._setup, corpus, self._bill, result, on_progress).add_sources(sources)
         if result.failed:
             raise DocumentError(result)
         return result
@@ -77,12 +79,16 @@ class Knowledge(Retrievable):
         search = Search(self._setup, self._owner, self._bill, query, where or {})
         if self._setup.reranker is None:
             return await search.hits(limit)
-        return (await self._reranked(query, await search.hits(max(limit, _RERANKED))))[:limit]
+        candidates = await search.hits(max(limit, _RERANKED))
+        reranked = await self._reranked(query, candidates)
+        return reranked[:limit]
 
     async def _reranked(self, query: str, hits: list[Hit]) -> list[Hit]:
         assert self._setup.reranker
+        if not hits:
+            return []
         texts = [Passage(hit.text, hit.heading).with_context(hit.title) for hit in hits]
-        scores: Sequence[float] = await call_back(self._setup.reranker, query, texts) if hits else []
+        scores: Sequence[float] = await call_back(self._setup.reranker, query, texts)
         if len(scores) != len(hits):
             raise UsageError(f"The reranker was given {len(hits)} passages, and gave {len(scores)} scores.")
         scored = [structs.replace(hit, score=float(score)) for hit, score in zip(hits, scores, strict=True)]
@@ -111,7 +117,10 @@ class Knowledge(Retrievable):
 
     async def list(self, *, after: str = "") -> AsyncIterator[StoredDocument]:
         """The documents, in the order of their ids: all, or those after this one."""
-        while rows := await self._setup.read(_page, self._owner, after):
+        while True:
+            rows = await self._setup.read(_page, self._owner, after)
+            if not rows:
+                return
             for id, title, url, metadata, size, written in rows:
                 yield StoredDocument(id, title, url, json.decode(metadata), size, datetime.fromtimestamp(written, UTC))
             after = rows[-1][0]
@@ -139,12 +148,13 @@ class Knowledge(Retrievable):
         return await self.search(query, limit=limit, where=where)
 
     async def _bill(self, usage: Usage) -> None:
-        embedder, record, payer = self._setup.embedder, self._setup.record, self._payer
+        embedder = self._setup.embedder
+        record = self._setup.record
         asked = Asked(usage.provider or "", usage.model, embedder.address if embedder else None)
         await report_call(usage, asked)
         if record and current_run() is None:
             agent = f"knowledge:{self.name.lstrip('/')}"
-            tenant, user = names_of(payer)
+            tenant, user = names_of(self._payer)
             await record(usage, asked, tenant=tenant, user=user, agent=agent)
 
 

@@ -45,8 +45,11 @@ class LocalEmbedder(Embedder):
         passage_prefix: str = "",
     ) -> None:
         self.model = os.fspath(model)
+        details = [file, f"{max_tokens} tokens"]
+        if passage_prefix:
+            details.append(passage_prefix)
         # Without its owner or its folder, so that a downloaded copy counts as the same model.
-        self.name = f"{Path(self.model).name} ({file}, {max_tokens} tokens{passage_prefix and ', '}{passage_prefix})"
+        self.name = f"{Path(self.model).name} ({', '.join(details)})"
         self._file = file
         self._max_tokens = max_tokens
         self._query_prefix = query_prefix
@@ -62,7 +65,12 @@ class LocalEmbedder(Embedder):
 
     async def embed(self, texts: Sequence[str], *, is_query: bool) -> Embeddings:
         loop = asyncio.get_running_loop()
-        pool, prefix = (_for_queries, self._query_prefix) if is_query else (_for_passages, self._passage_prefix)
+        if is_query:
+            pool = _for_queries
+            prefix = self._query_prefix
+        else:
+            pool = _for_passages
+            prefix = self._passage_prefix
         # One at a time: padding is wasted work, and a quantized model's vectors would depend on the rest of a batch.
         work = [loop.run_in_executor(pool, self._embed, prefix + text) for text in texts]
         return Embeddings(await asyncio.gather(*work))
@@ -82,7 +90,8 @@ class LocalEmbedder(Embedder):
             import onnxruntime  # type: ignore[import-untyped]
             from tokenizers import Tokenizer
 
-        vocabulary, weights = self._find("tokenizer.json"), self._find(self._file)
+        vocabulary = self._find("tokenizer.json")
+        weights = self._find(self._file)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         onnxruntime.disable_telemetry_events()

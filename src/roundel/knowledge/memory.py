@@ -11,7 +11,7 @@ from roundel.chat.spans import NOT_TRACED
 from roundel.content.caller import Caller
 from roundel.content.messages import labelled_data
 from roundel.errors import ToolError, UsageError
-from roundel.knowledge.adding import Adding, open_corpus
+from roundel.knowledge.adding import Adder, open_corpus
 from roundel.knowledge.bases import list_owners, owner_of
 from roundel.knowledge.documents import Added, Passage
 from roundel.knowledge.knowledge import OwnedKnowledge
@@ -66,9 +66,10 @@ class UserMemory:
             raise RefusedFactError("No fact has the id in `replaces`.")
         if corpus.size >= MAX_FACTS and replaces is None and not await self._find([id]):
             raise RefusedFactError(f"The memory is full, with {MAX_FACTS:,} facts. Forget or replace one first.")
-        adding = Adding(self._setup, corpus, self._knowledge._bill, Added(1), learnt=learnt)
-        await adding.add_group([prepared(id, [Passage(text)], None, None, {})])
-        return next(iter(await self._find([id])), Fact(id, text, []))
+        adder = Adder(self._setup, corpus, self._knowledge._bill, Added(1), learnt=learnt)
+        await adder.add_group([prepared(id, [Passage(text)], title=None, url=None, metadata={})])
+        stored = await self._find([id])
+        return stored[0] if stored else Fact(id, text, [])
 
     async def search(self, query: str, *, limit: int = 5) -> Sequence[Fact]:
         """The facts that bear most on the query."""
@@ -85,21 +86,27 @@ class UserMemory:
         """After a change of embedder, embed every fact again."""
         return await self._knowledge.reembed(on_progress)
 
-    async def _find(self, ids: Sequence[str] | None) -> Sequence[Fact]:
-        if ids is not None:
-            ids = [id for id in ids if isinstance(id, str) and id.isascii() and id.isalnum()]
-        return [] if ids == [] else await self._setup.read(read_facts, self._owner, ids)
+    async def _find(self, ids: Sequence[str]) -> Sequence[Fact]:
+        valid = [id for id in ids if isinstance(id, str) and id.isascii() and id.isalnum()]
+        if not valid:
+            return []
+        return await self._setup.read(read_facts, self._owner, valid)
+
+    async def _all(self) -> Sequence[Fact]:
+        return await self._setup.read(read_facts, self._owner, None)
 
     async def _relevant(self, query: str, limit: int) -> Sequence[Fact]:
-        """While there are few, all: no search knows that "vegetarian" bears on "book me a table"."""
+        """The facts to show. While there are few, that is all: no search links "vegetarian" to "book me a table"."""
         corpus = await self._setup.read(corpora.find, self._owner)
         if corpus is None or not corpus.size:
             return []
-        return await (self._find(None) if corpus.size <= limit else self.search(query, limit=limit))
+        if corpus.size <= limit:
+            return await self._all()
+        return await self.search(query, limit=limit)
 
     async def list(self) -> AsyncIterator[Fact]:
         """All the facts, newest first."""
-        for fact in await self._find(None):
+        for fact in await self._all():
             yield fact
 
 

@@ -71,12 +71,17 @@ class OpenAIEmbedder(Embedder):
         self._connection = Connection(type(self).__name__, model, named_server(provider), "embeddings", settings, {})
         self.address = self._connection.endpoint.host
         self.model = model
-        self.name = ", ".join(filter(None, [model, f"{dimensions} dimensions" if dimensions else "", passage_prefix]))
+        self.name = model
+        self._body: dict[str, Any] = {"model": model}
+        if dimensions:
+            self.name += f", {dimensions} dimensions"
+            self._body["dimensions"] = dimensions
+        if passage_prefix:
+            self.name += f", {passage_prefix}"
+        self._body |= settings.get("extra_body") or {}
         self.batch_size = batch_size
         self._query_prefix = query_prefix
         self._passage_prefix = passage_prefix
-        self._body = {"model": model, **({"dimensions": dimensions} if dimensions else {})}
-        self._body |= settings.get("extra_body") or {}
 
     async def embed(self, texts: Sequence[str], *, is_query: bool) -> Embeddings:
         connection = self._connection

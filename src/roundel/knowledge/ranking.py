@@ -14,7 +14,8 @@ from roundel.knowledge.blocks import Array, Block, Postings, Wanted
 from roundel.knowledge.words import Query
 
 LISTED = 100
-_K1, _B = 1.2, 0.75
+_K1 = 1.2  # BM25's usual parameters
+_B = 0.75
 _FEEDBACK_PASSAGES = 3
 
 
@@ -26,7 +27,7 @@ class Statistics(NamedTuple):
 
 
 class Leaders(NamedTuple):
-    """The best passages so far, best first."""
+    """The best passages so far, best first. `codes` counts how many of the query's codes each has."""
 
     places: Array
     by_words: Array
@@ -75,7 +76,9 @@ class Tally:
         postings = Postings(*map(np.concatenate, zip(*self._postings, strict=True)))
         by_words = self._bm25(postings, statistics)
         allowed = np.concatenate(self._allowed)
-        rows = np.flatnonzero(allowed if self._vector is not None else allowed & (by_words > 0))
+        if self._vector is None:
+            allowed &= by_words > 0
+        rows = np.flatnonzero(allowed)
         if not len(rows):
             return None
         is_code = np.array([term in self._query.codes for term in self._query.terms], bool)
@@ -115,13 +118,13 @@ def with_feedback(leaders: Leaders, vectors: Array, query: Array, count: int) ->
 
 
 def _dot(vectors: Array, vector: Array) -> Array:
-    """Not `@`, whose threads spin on every core long after so small a job is done."""
+    """Each vector's dot product with one. It avoids `@`, whose threads spin on every core long after so small a job."""
     products: Array = np.einsum("ij,j->i", vectors, vector)
     return products
 
 
 def _scaled(scores: Array) -> Array:
-    """The best is 1, and all that do not make the list are 0."""
+    """The scores, scaled so that the best is 1 and all outside the best `LISTED` are 0."""
     below = scores[scores < _least_of_best(scores, LISTED)]
     floor = float(below.max()) if len(below) else min(float(scores.min()), 0.0)
     scaled: Array = np.maximum(scores - floor, 0) / max(float(scores.max()) - floor, 1e-9)
@@ -129,7 +132,9 @@ def _scaled(scores: Array) -> Array:
 
 
 def _least_of_best(scores: Array, count: int) -> float:
-    return float(np.partition(scores, -count)[-count]) if len(scores) > count else -np.inf
+    if len(scores) <= count:
+        return -np.inf
+    return float(np.partition(scores, -count)[-count])
 
 
 def _best(scores: Array, count: int) -> Array:

@@ -85,7 +85,9 @@ class _SearchTool(Tool):
 
     async def invoke(self, arguments: Arguments, ctx: ToolContext) -> str:
         hits = await self._find(arguments["query"])
-        return shown(self._source, numbered(hits, ctx.session)).text if hits else "Nothing was found."
+        if not hits:
+            return "Nothing was found."
+        return shown(self._source, numbered(hits, ctx.session)).text
 
 
 class _BeforeEachTurn(Middleware):
@@ -103,16 +105,18 @@ class _BeforeEachTurn(Middleware):
         hits = await self._find(last_question(request))
         with holding(current_numbering()):
             sources = numbered(hits, request.session or request.parent)
+            passages = shown(self._source, sources) if sources else None
             # The instructions are the same with no passages, so that providers' prompt caches keep working.
-            context = Context(instructions=INSTRUCTIONS, messages=shown(self._source, sources) if sources else None)
+            context = Context(instructions=INSTRUCTIONS, messages=passages)
             show = ContextProviders(lambda _: context).bind(target)
             cite = Citing(lambda _: sources).bind(target)
             return await show(request, emit, lambda request, emit: cite(request, emit, call_next))
 
 
 def last_question(request: Request) -> str:
-    """What began the turn. A run that goes on after a pause brings no message of its own."""
-    for messages in (request.messages, request.session.history.branch if request.session else ()):
+    """The text that began the turn. After a pause, that is in the session and not in the request."""
+    history = request.session.history.branch if request.session else ()
+    for messages in (request.messages, history):
         for message in reversed(messages):
             if message.begins_turn:
                 return message.text

@@ -38,7 +38,7 @@ def check_search(limit: int, where: Mapping[str, Any] | None) -> None:
 
 
 class Search:
-    """The owner comes only from whoever makes this, and `where` can only narrow what is theirs."""
+    """A search of one owner's documents. `where` can narrow it, and can never reach another owner's."""
 
     def __init__(self, setup: Setup, owner: Owner, bill: Bill, text: str, where: Mapping[str, Any]) -> None:
         self._setup = setup
@@ -50,14 +50,14 @@ class Search:
         self._query = parse_query(text)
         self._vector: Array | None = None
         self._blocks: dict[int, Block] = {}
-        self._was_overtaken = False
+        self._corpus_has_changed = False
 
     async def hits(self, count: int) -> list[Hit]:
-        """A document that is replaced during the search would be missed, so then it is made again."""
+        """The best hits. If a document is replaced meanwhile it would be missed, so the search is then made again."""
         for _ in range(_ATTEMPTS):
-            self._was_overtaken = False
+            self._corpus_has_changed = False
             hits = await self._attempt(count)
-            if not self._was_overtaken:
+            if not self._corpus_has_changed:
                 break
         return hits
 
@@ -71,11 +71,14 @@ class Search:
             if self._vector is None:
                 [self._vector] = await unit_vectors(setup.embedder, [self._text], self._bill, is_query=True)
             check_embedder(corpus, setup.embedder_name, len(self._vector))
-        ranked = await (self._rank_in_database if corpus.lists else self._rank_in_memory)(corpus, count)
+        if corpus.lists:
+            ranked = await self._rank_in_database(corpus, count)
+        else:
+            ranked = await self._rank_in_memory(corpus, count)
         if not ranked:
             return []
         rows = await setup.read(_read_text, corpus.id, [each.place for each in ranked])
-        self._was_overtaken |= len(rows) < len(ranked)
+        self._corpus_has_changed |= len(rows) < len(ranked)
         hits = [_hit(each, rows[each.place]) for each in ranked if each.place in rows]
         return [hit for hit in hits if passes(hit.metadata, self._where)]  # two tags may share a term
 
@@ -84,14 +87,14 @@ class Search:
         self._blocks = {}
         room = cache.most_bytes // 2  # one corpus neither takes the whole cache, nor pushes out its own first blocks
         for index, number in enumerate(sorted(corpus.blocks)):
-            if index % 4 == 3:
+            if index % 4 == 3:  # a large corpus must not hold up the event loop
                 await asyncio.sleep(0)
             revision, size = corpus.blocks[number]
             block = cache.get(corpus.id, number, revision)
             if block is None:
                 stretch = (number * BLOCK, (number + 1) * BLOCK)
                 block = await self._read_block(corpus, "p.place >= ? AND p.place < ?", stretch)
-                self._was_overtaken |= len(block.places) != size
+                self._corpus_has_changed |= len(block.places) != size
                 if block.bytes <= room and len(block.places) == size:
                     cache.put(corpus.id, number, revision, block)
             room -= block.bytes
@@ -122,7 +125,7 @@ class Search:
         if not places:
             return []
         block = await self._read_places(corpus, places)
-        self._was_overtaken |= len(block.places) < len(places)
+        self._corpus_has_changed |= len(block.places) < len(places)
         tally = Tally(self._query, self._vector, self._tags)
         tally.add(block)
         leaders = tally.leaders(statistics)
@@ -149,7 +152,7 @@ def _gather(blocks: Sequence[Block], places: Array, dimensions: int) -> Array:
 
 
 def _read_vectors(corpus: Corpus, condition: str, arguments: Sequence[int]) -> Steps[Sequence[Any]]:
-    """Nothing, if a change of embedder has begun since the corpus's row was read."""
+    """The rows of a `Block`. There are none if a change of embedder has begun since the corpus's row was read."""
     is_same = "EXISTS (SELECT 1 FROM roundel_corpora WHERE id = ? AND embedder = ? AND reembedded IS NULL)"
     statement = f"SELECT p.place, p.terms, p.embedding FROM {LIVE_PASSAGES} AND {condition} AND {is_same}"
     return (yield statement, (corpus.id, *arguments, corpus.id, corpus.embedder))

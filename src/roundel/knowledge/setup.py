@@ -30,7 +30,8 @@ class Setup:
     def __init__(
         self, store: SessionStore, record: Callable[..., Awaitable[None]] | None, **settings: Unpack[SearchSettings]
     ) -> None:
-        if unknown := settings.keys() - SearchSettings.__optional_keys__:
+        unknown = settings.keys() - SearchSettings.__optional_keys__
+        if unknown:
             raise UsageError(f"Knowledge has no setting {min(unknown)!r}.")
         if not isinstance(store, SqlStore):
             raise UsageError(f"Knowledge is kept in SQLite or PostgreSQL, and {type(store).__name__} is neither.")

@@ -60,7 +60,9 @@ class Skills(ToolSource):
         """
         skill = self._find(name)
         files = _files_of(skill.folder)[:_MAX_LISTED]
-        return f"{skill.body}\n\nFiles, for `read_skill_file`: {json.encode(files).decode()}" if files else skill.body
+        if not files:
+            return skill.body
+        return f"{skill.body}\n\nFiles, for `read_skill_file`: {json.encode(files).decode()}"
 
     def _read(self, name: str, path: str) -> str:
         """Read one of a skill's files.
@@ -86,10 +88,17 @@ class Skills(ToolSource):
 def _skill_files(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}.")
-    for folders in ([folder], sorted(each for each in folder.iterdir() if each.is_dir() and each.name[0] != ".")):
-        if files := [file for each in folders for file in each.iterdir() if file.name.lower() == "skill.md"]:
-            return files
-    raise UsageError(f"{folder} has no skills. Each is a folder in it that has a SKILL.md.")
+    files = _skill_files_in(folder)  # it may be one skill's own folder
+    if not files:
+        subfolders = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+        files = [file for subfolder in subfolders for file in _skill_files_in(subfolder)]
+    if not files:
+        raise UsageError(f"{folder} has no skills. Each is a folder in it that has a SKILL.md.")
+    return files
+
+
+def _skill_files_in(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if file.name.lower() == "skill.md"]
 
 
 def _read_skill(file: Path) -> _Skill:

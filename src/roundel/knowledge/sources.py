@@ -68,7 +68,10 @@ def _sources(given: object) -> Iterator[Document | File]:
         yield given
     elif isinstance(given, os.PathLike):
         path = Path(given).expanduser()
-        yield from _files_in(path) if path.is_dir() else [File(_file_id(path.name), path)]
+        if path.is_dir():
+            yield from _files_in(path)
+        else:
+            yield File(_file_id(path.name), path)
     else:
         raise UsageError(
             f"add takes Document(id, content) and Path(file_or_folder), each as an argument of its own, "
@@ -81,10 +84,9 @@ def check_document(document: Document) -> None:
         raise UsageError(f"A document's id is one line of 1 to {MAX_ID} characters, not {document.id!r:.60}.")
     if not isinstance(document.content, str | bytes):
         raise UsageError(f"The content of {document.id!r} must be str or bytes, not {type(document.content).__name__}.")
-    if not all(
-        each is None or (isinstance(each, str) and _is_storable(each)) for each in (document.title, document.url)
-    ):
-        raise UsageError(f"The title and the url of {document.id!r} must be text.")
+    for label in (document.title, document.url):
+        if label is not None and not (isinstance(label, str) and _is_storable(label)):
+            raise UsageError(f"The title and the url of {document.id!r} must be text.")
     if not isinstance(document.metadata, Mapping):
         raise UsageError(f"The metadata of {document.id!r} must be a dict.")
     tags_of(document.metadata)
@@ -93,14 +95,14 @@ def check_document(document: Document) -> None:
 
 
 def _files_in(folder: Path) -> Iterator[File]:
-    closed: list[OSError] = []
-    for root, folders, files in os.walk(folder, onerror=closed.append):
+    unreadable_folders: list[OSError] = []
+    for root, folders, files in os.walk(folder, onerror=unreadable_folders.append):
         folders[:] = sorted(name for name in folders if not _is_clutter(name))
         links = [name for name in folders if Path(root, name).is_symlink()]
         for name in sorted(name for name in [*files, *links] if not _is_clutter(name)):
             path = Path(root, name)
             yield File(_file_id(path.relative_to(folder).as_posix()), path, folder)
-    for error in closed:
+    for error in unreadable_folders:
         yield File(_file_id(Path(error.filename).relative_to(folder).as_posix()), Path(error.filename), folder)
 
 
@@ -110,12 +112,12 @@ def _is_clutter(name: str) -> bool:
 
 
 def _file_id(name: str) -> str:
-    """The same on macOS, which stores accents apart from their letters."""
+    """A file's name as an id. It is the same on macOS, which stores accents apart from their letters."""
     return clean(name.encode(errors="replace").decode()).replace("\n", " ")
 
 
 def prepare(source: Document | File) -> Prepared:
-    """Raises `UnreadableError`."""
+    """Read a document and split it into passages. Raises `UnreadableError`."""
     document = Document(source.id, _read(source)) if isinstance(source, File) else source
     reading = formats.read(document.id, document.content)
     passages, own_title = split(reading)

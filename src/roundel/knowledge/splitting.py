@@ -30,13 +30,20 @@ class Split(NamedTuple):
     title: str | None
 
 
+class _Section(NamedTuple):
+    """`heading` is the path of headings that leads to the text."""
+
+    heading: str | None
+    body: str
+
+
 def split(reading: Reading) -> Split:
-    """Raises `UnreadableError` if there is no text."""
+    """Split a document. Raises `UnreadableError` if it has no text."""
     title = reading.title
     passages: list[Passage] = []
     for part in reading.parts:
         text = clean(part.text)
-        sections = [(part.heading and one_line(part.heading), text)]
+        sections = [_Section(part.heading and one_line(part.heading), text)]
         if part.is_markdown:
             fields, text = split_front_matter(_EMBEDDED_FILE.sub("", text))
             sections = list(_sections(text))
@@ -59,49 +66,65 @@ def one_line(text: str) -> str:
     return " ".join(clean(text).split())[:_MAX_HEADING]
 
 
-def _sections(markdown: str) -> Iterator[tuple[str | None, str]]:
-    """The text under each heading, with the path of headings that leads to it."""
+class _Heading(NamedTuple):
+    level: int
+    words: str
+
+
+def _sections(markdown: str) -> Iterator[_Section]:
+    """The text under each heading, starting with what comes before the first."""
     lines = markdown.split("\n")
     tokens = _blocks.parse(markdown)
-    above: list[tuple[int, str]] = []
+    above: list[_Heading] = []
     start = 0
 
-    def section(end: int, next_level: int) -> tuple[str | None, str]:
+    def section(end: int, next_level: int) -> _Section:
         body = "\n".join(lines[start:end])
-        if above and not body.strip() and next_level <= above[-1][0]:  # nothing else would hold this heading's words
-            body = above[-1][1]
-        return one_line(" > ".join(words for _, words in above)) or None, body
+        if above and not body.strip() and next_level <= above[-1].level:  # nothing else would hold this heading's words
+            body = above[-1].words
+        path = one_line(" > ".join(heading.words for heading in above))
+        return _Section(path or None, body)
 
     for index, token in enumerate(tokens):
         if token.type == "heading_open" and token.level == 0 and token.map:
-            level, words = int(token.tag[1]), tokens[index + 1].content
-            if len(words) <= _MAX_HEADING:  # otherwise it is a paragraph that has a line of dashes under it
-                yield section(token.map[0], level)
-                above = [*(each for each in above if each[0] < level), (level, words)]
+            heading = _Heading(int(token.tag[1]), tokens[index + 1].content)
+            if len(heading.words) <= _MAX_HEADING:  # otherwise it is a paragraph that has a line of dashes under it
+                yield section(token.map[0], heading.level)
+                above = [outer for outer in above if outer.level < heading.level]
+                above.append(heading)
                 start = token.map[1]
     yield section(len(lines), 0)
 
 
-def _opening_heading(markdown: str, sections: list[tuple[str | None, str]]) -> str | None:
-    first = markdown.lstrip().partition("\n")[0]
-    return sections[1][0] if len(sections) > 1 and not sections[0][1] and not first.startswith("##") else None
+def _opening_heading(markdown: str, sections: list[_Section]) -> str | None:
+    """The top-level heading with which a document begins, if it does."""
+    if len(sections) < 2 or sections[0].body or markdown.lstrip().startswith("##"):
+        return None
+    return sections[1].heading
 
 
 def _pieces(text: str, part: Part) -> list[str]:
     text = text.strip()
+    if not text:
+        return []
     size = len(text.encode())
     if size <= PASSAGE_BYTES:
-        return [text] if text else []
+        return [text]
     most = PASSAGE_BYTES * len(text) // size
     # Even halves, not a full passage and a scrap that says too little to be judged by.
     least = len(text) // 2 if size <= 2 * PASSAGE_BYTES else most
-    splitter = (MarkdownSplitter if part.is_markdown else TextSplitter)((least, most))
+    splitter_type = MarkdownSplitter if part.is_markdown else TextSplitter
+    splitter = splitter_type((least, most))
     # A stretch at a time: the splitter's work grows with the square of a paragraph's length.
     pieces: list[str] = []
-    start, stretch = 0, most * _PASSAGES_AT_ONCE
+    start = 0
+    stretch = most * _PASSAGES_AT_ONCE
     while len(text) - start > stretch:
         found = splitter.chunk_indices(text[start : start + stretch])
-        cut_short = found.pop()[0] if len(found) > 1 else stretch
+        if len(found) > 1:  # the stretch may have cut its last piece short, so the next one begins with that
+            offset, _ = found.pop()
+            start += offset
+        else:
+            start += stretch
         pieces += [piece for _, piece in found]
-        start += cut_short
     return pieces + splitter.chunks(text[start:])

@@ -7,6 +7,7 @@ from typing import Any
 from roundel.errors import UsageError
 from roundel.knowledge import vector_index
 from roundel.knowledge.adding import stored_vectors
+from roundel.knowledge.blocks import dimensions_of
 from roundel.knowledge.documents import Passage
 from roundel.knowledge.embedders import Bill
 from roundel.knowledge.setup import Setup
@@ -36,7 +37,9 @@ async def reembed(setup: Setup, owner: Owner, bill: Bill, on_progress: OnProgres
 
 def _begin(owner: Owner, embedder: str) -> Steps[Corpus | None]:
     found = yield from corpora.find(owner)
-    corpus = (yield from corpora.lock(found.id)) if found else None
+    if found is None:
+        return None
+    corpus = yield from corpora.lock(found.id)
     if corpus is None or corpus.embedder == embedder:
         return corpus
     yield from vector_index.drop(corpus)
@@ -69,7 +72,7 @@ def _advance(corpus_id: int, embedder: str, places: Sequence[int], vectors: Sequ
         yield from corpora.save_blocks(corpus)
         yield "UPDATE roundel_corpora SET reembedded = NULL WHERE id = ?", (corpus_id,)
         return None
-    dimensions = len(vectors[0]) // 2
+    dimensions = dimensions_of(vectors[0])
     check_dimensions(corpus, dimensions)
     for place, vector in zip(places, vectors, strict=True):
         yield "UPDATE roundel_passages SET embedding = ? WHERE corpus = ? AND place = ?", (vector, corpus_id, place)
@@ -90,7 +93,9 @@ async def build_index(setup: Setup, owner: Owner, on_progress: OnProgress) -> No
     await store.scan(partial(vector_index.begin, store.dialect, corpus.id), "sync")
     # Read again: all that is written from here on goes into the table by itself.
     corpus = await setup.read(corpora.find, owner) or corpus
-    for start in () if corpus.lists else range(corpus.first, corpus.written, BLOCK):
-        await setup.transact("write", vector_index.fill, corpus.id, range(start, start + BLOCK))
-        on_progress(min(start + BLOCK, corpus.written) - corpus.first, corpus.written - corpus.first)
+    if not corpus.lists:
+        total = corpus.written - corpus.first
+        for start in range(corpus.first, corpus.written, BLOCK):
+            await setup.transact("write", vector_index.fill, corpus.id, range(start, start + BLOCK))
+            on_progress(min(start + BLOCK - corpus.first, total), total)
     await store.scan(partial(vector_index.finish, corpus), "sync")

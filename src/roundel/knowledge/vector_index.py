@@ -21,7 +21,7 @@ _MAX_DIMENSIONS = 4000  # of an index on halfvec
 _PASSAGES_IN_A_LIST = 1000
 _FEWEST_PROBES = 20
 _RARE = 1000
-"""Of a term that no more passages have, every one is looked at."""
+"""If at most this many passages have a term, all of them are looked at."""
 _SAMPLE = 500
 
 
@@ -120,11 +120,17 @@ def candidates(
         "FROM unnest(?::integer[]) WITH ORDINALITY AS given (term, n) ORDER BY n"
     )
     found = yield statement, (*tags, query.terms)
-    having = [len(its) if len(its) < _RARE and not tags else max(len(its), share * corpus.size) for its, share in found]
+    having = []  # for each term, how many passages have it
     weights: dict[int, float] = {}
-    for term, (its, _), how_many in zip(query.terms, found, having, strict=True):
-        rarity = math.log1p(corpus.size / (how_many + 1)) * (len(query.terms) if term in query.codes else 1)
-        for place in its:
+    for term, (term_places, share_of_sample) in zip(query.terms, found, strict=True):
+        how_many = len(term_places)
+        if how_many >= _RARE or tags:  # not all of them were counted
+            how_many = max(how_many, share_of_sample * corpus.size)
+        having.append(how_many)
+        rarity = math.log1p(corpus.size / (how_many + 1))
+        if term in query.codes:
+            rarity *= len(query.terms)
+        for place in term_places:
             weights[place] = weights.get(place, 0) + rarity
     places += sorted(weights, key=weights.__getitem__, reverse=True)[:count]
     statement = f"SELECT place FROM {table} WHERE terms @> ?::integer[]{allowed} LIMIT {count}"

@@ -18,7 +18,7 @@ _UNSPACED = r"\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Hangul}\p{Thai}\p{La
 _LETTER = r"[\p{L}\p{M}\p{N}]"
 _WORD = regex.compile(rf"[{_LETTER}--[{_UNSPACED}]]+", regex.V1)
 _JOINED = regex.compile(rf"{_WORD.pattern}(?:[-\u2010-\u2013_./]{_WORD.pattern})*", regex.V1)
-_STRETCH = regex.compile(rf"[{_LETTER}&&[{_UNSPACED}]]+", regex.V1)
+_UNSPACED_RUN = regex.compile(rf"[{_LETTER}&&[{_UNSPACED}]]+", regex.V1)
 _OPTIONAL_MARKS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Cyrillic}\p{Arabic}\p{Hebrew}])\p{Mn}+|[\u00ad\u0640]")
 _PLAIN_LETTERS = str.maketrans("\u0131łđø", "ildo")  # Unicode does not take these apart. The first has no dot.
 _DIGIT = regex.compile(r"\d")
@@ -48,19 +48,21 @@ def passage_terms(text: str, tags: Iterable[int]) -> bytes:
     folded = _folded(text)
     words = _stems(_WORD.findall(folded))
     words += [code for code, parts in _codes(folded) if parts > 1]
-    for stretch in _STRETCH.findall(folded):
+    for stretch in _UNSPACED_RUN.findall(folded):
         words += [*stretch, *_pairs(stretch)]
     return np.array([*map(_term, words), *tags], "<i4").tobytes()
 
 
 def parse_query(text: str) -> Query:
-    """No character of a query is syntax."""
+    """A query's terms. No character in it is syntax."""
     folded = _folded(text)
     words = _WORD.findall(folded)
     joined = [code for code, _ in _codes(folded)]
-    pairs = [pair for stretch in _STRETCH.findall(folded) for pair in _pairs(stretch) or [stretch]]
-    telling = [word for word in words if word not in _COMMON]
-    stems = _stems(telling if telling or pairs else words)
+    pairs = [pair for stretch in _UNSPACED_RUN.findall(folded) for pair in _pairs(stretch) or [stretch]]
+    uncommon = [word for word in words if word not in _COMMON]
+    if uncommon or pairs:  # common words count only in a query that has nothing else
+        words = uncommon
+    stems = _stems(words)
     terms = list(dict.fromkeys(map(_term, [*joined, *stems, *pairs])))[:MAX_QUERY_TERMS]
     codes = {_term(code) for code in joined}.intersection(terms)
     return Query(sorted(terms), sorted(codes))
@@ -84,8 +86,10 @@ def _tags(key: str, given: object) -> set[str]:
 
 
 def _whole(value: object) -> object:
-    """2.0 is 2."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    """A whole float as an int, so that 2.0 matches 2."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
 
 
 def _folded(text: str) -> str:
@@ -97,12 +101,15 @@ def _folded(text: str) -> str:
 
 def _codes(folded: str) -> list[tuple[str, int]]:
     """Each code without its punctuation, and how many parts it had."""
+    if not _DIGIT.search(folded):
+        return []
     codes = []
-    for found in _JOINED.findall(folded) if _DIGIT.search(folded) else ():
+    for found in _JOINED.findall(folded):
         if _DIGIT.search(found) and not _ORDINAL.fullmatch(found):
             parts = _WORD.findall(found)
             code = "".join(parts)
-            if len(code) >= (_SHORTEST_NUMBER_THAT_IS_A_CODE if code.isdigit() else _SHORTEST_CODE):
+            shortest = _SHORTEST_NUMBER_THAT_IS_A_CODE if code.isdigit() else _SHORTEST_CODE
+            if len(code) >= shortest:
                 codes.append((code, len(parts)))
     return codes
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from roundel.errors import RoundelError, SessionDeletedError, UsageError
 from roundel.knowledge import vector_index
+from roundel.knowledge.blocks import dimensions_of
 from roundel.knowledge.sources import Prepared
 from roundel.sessions.rows import SessionKey
 from roundel.stores import corpora
@@ -33,7 +34,15 @@ class Learnt(NamedTuple):
 
     @property
     def thread(self) -> str:
-        return digest(self.key) if self.key and self.key.thread else ""
+        """The thread's digest, or "" if the memory comes from none."""
+        if self.key and self.key.thread:
+            return digest(self.key)
+        return ""
+
+
+class LiveDocument(NamedTuple):
+    digest: str
+    places: range
 
 
 class PassageRow(NamedTuple):
@@ -48,10 +57,11 @@ class PassageRow(NamedTuple):
 
 
 def check_embedder(corpus: Corpus, embedder: str, dimensions: int = 0) -> None:
-    """Vectors of two embedders cannot be compared."""
+    """Raise unless this embedder made all of the corpus's vectors. Those of two embedders cannot be compared."""
     fix = "Run `roundel knowledge reembed`, or await reembed()."
     if corpus.embedder != embedder:
-        theirs, ours = corpus.embedder or "no embedder", embedder or "none"
+        theirs = corpus.embedder or "no embedder"
+        ours = embedder or "none"
         raise EmbedderChangedError(f"These documents were stored with {theirs}, and the embedder is now {ours}. {fix}")
     if corpus.reembedded is not None:
         raise EmbedderChangedError(f"These documents are only partly embedded by {embedder or 'no embedder'}. {fix}")
@@ -68,12 +78,13 @@ def check_dimensions(corpus: Corpus, dimensions: int) -> None:
 
 def open_corpus(owner: Owner, embedder: str, learnt: Learnt | None) -> Steps[Corpus]:
     """The owner's corpus, which is made if need be. An empty one takes any embedder."""
-    yield from _hold_thread(learnt)
+    yield from _lock_thread(learnt)
+    new_id = corpora.new_corpus_id()  # which is also its first place
     rows = yield (
         f"INSERT INTO roundel_corpora (id, first, written, digest, base, tenant, user_id) VALUES ({marks(7)}) "
         "ON CONFLICT (digest) DO UPDATE SET base = excluded.base, tenant = excluded.tenant, user_id = excluded.user_id "
         f"RETURNING {corpora.COLUMNS}",
-        (*[corpora.new_corpus_id()] * 3, owner.digest, *owner),
+        (new_id, new_id, new_id, owner.digest, *owner),
     )
     corpus = Corpus.of(rows[0])
     any_document = "SELECT 1 FROM roundel_documents WHERE corpus = ? AND start >= ? AND start < ? LIMIT 1"
@@ -84,10 +95,11 @@ def open_corpus(owner: Owner, embedder: str, learnt: Learnt | None) -> Steps[Cor
     return Corpus.of(rows[0])
 
 
-def find_live(corpus: Corpus, names: Sequence[str]) -> Steps[Sequence[Any]]:
-    """The name, digest, start and size of each."""
+def find_live(corpus: Corpus, names: Sequence[str]) -> Steps[dict[str, LiveDocument]]:
+    """Those of the named documents that are live, by name."""
     statement = "SELECT name, digest, start, size FROM roundel_documents WHERE corpus = ? AND state = 'live'"
-    return (yield f"{statement} AND label IN ({marks(len(names))})", (corpus.id, *corpus.labels(names)))
+    rows = yield f"{statement} AND label IN ({marks(len(names))})", (corpus.id, *corpus.labels(names))
+    return {name: LiveDocument(stored_digest, range(start, start + size)) for name, stored_digest, start, size in rows}
 
 
 def read_digests(corpus_id: int, stretches: Sequence[range]) -> Steps[dict[str, int]]:
@@ -100,14 +112,14 @@ def read_digests(corpus_id: int, stretches: Sequence[range]) -> Steps[dict[str, 
 
 
 def read_embeddings(corpus_id: int, places: Sequence[int]) -> Steps[dict[str, bytes]]:
-    """By the digest of what was embedded."""
+    """The embeddings at these places, by the digest of what was embedded."""
     statement = f"SELECT digest, embedding FROM roundel_passages WHERE corpus = ? AND place IN ({marks(len(places))})"
     return dict((yield statement, (corpus_id, *places)))
 
 
 def stage(corpus_id: int, embedder: str, documents: Sequence[Prepared]) -> Steps[list[int]]:
     """Set places aside for the documents' passages, and return where each document starts."""
-    corpus = yield from _hold(corpus_id, embedder)
+    corpus = yield from _lock_corpus(corpus_id, embedder)
     starts: list[int] = []
     values: list[Any] = []
     for each in documents:
@@ -125,8 +137,8 @@ def stage(corpus_id: int, embedder: str, documents: Sequence[Prepared]) -> Steps
 
 def write(corpus_id: int, embedder: str, starts: Sequence[int], passages: Sequence[PassageRow]) -> Steps[None]:
     """Store some passages of staged documents, but none of one that was removed meanwhile."""
-    dimensions = len(passages[0].embedding) // 2
-    corpus = yield from _hold(corpus_id, embedder, dimensions)
+    dimensions = dimensions_of(passages[0].embedding)
+    corpus = yield from _lock_corpus(corpus_id, embedder, dimensions)
     staged = yield (
         f"UPDATE roundel_documents SET written = {{now}} {_staged(starts)} RETURNING start",
         (corpus_id, *starts),
@@ -146,8 +158,8 @@ def write(corpus_id: int, embedder: str, starts: Sequence[int], passages: Sequen
 
 def publish(corpus_id: int, embedder: str, starts: Sequence[int], learnt: Learnt | None) -> Steps[None]:
     """Put staged documents in the place of those with their names."""
-    yield from _hold_thread(learnt)
-    corpus = yield from _hold(corpus_id, embedder)
+    yield from _lock_thread(learnt)
+    corpus = yield from _lock_corpus(corpus_id, embedder)
     staged = yield f"SELECT name, start, size FROM roundel_documents {_staged(starts)}", (corpus_id, *starts)
     if not staged:
         return
@@ -160,11 +172,15 @@ def publish(corpus_id: int, embedder: str, starts: Sequence[int], learnt: Learnt
 
 
 def _note_origin(corpus_id: int, name: str, learnt: Learnt) -> Steps[None]:
-    key = learnt.key
+    agent = None
+    thread_name = None
+    if learnt.key:
+        agent = learnt.key.agent
+        thread_name = learnt.key.thread
     yield (
         "INSERT INTO roundel_origins (corpus, name, thread, agent, thread_name, run, written) "
         "VALUES (?, ?, ?, ?, ?, ?, {now}) ON CONFLICT DO NOTHING",
-        (corpus_id, name, learnt.thread, key.agent if key else None, key.thread if key else None, learnt.run_id),
+        (corpus_id, name, learnt.thread, agent, thread_name, learnt.run_id),
     )
     if learnt.instead_of and learnt.instead_of != name:
         yield from corpora.remove(corpus_id, [learnt.instead_of])
@@ -180,7 +196,7 @@ def discard(corpus_id: int, starts: Sequence[int]) -> Steps[None]:
     yield f"UPDATE roundel_documents SET state = 'dead' {_staged(starts)}", (corpus_id, *starts)
 
 
-def _hold(corpus_id: int, embedder: str, dimensions: int = 0) -> Steps[Corpus]:
+def _lock_corpus(corpus_id: int, embedder: str, dimensions: int = 0) -> Steps[Corpus]:
     corpus = yield from corpora.lock(corpus_id)
     if corpus is None:
         raise ErasedError(ErasedError.public)
@@ -188,8 +204,8 @@ def _hold(corpus_id: int, embedder: str, dimensions: int = 0) -> Steps[Corpus]:
     return corpus
 
 
-def _hold_thread(learnt: Learnt | None) -> Steps[None]:
-    """Takes turns with the thread's deletion, so that either this sees that or that sees the memory."""
+def _lock_thread(learnt: Learnt | None) -> Steps[None]:
+    """Lock the row of a memory's thread. Its deletion then either comes first and is seen, or finds the memory."""
     if learnt and learnt.thread:
         rows = yield "UPDATE roundel_threads SET cancel = cancel WHERE digest = ? RETURNING deleted", (learnt.thread,)
         if rows and rows[0][0]:
