@@ -1,3 +1,4 @@
+import operator
 import re
 import shutil
 import subprocess
@@ -211,13 +212,14 @@ def test_checks_are_known_again_in_another_process(tmp_path):
 
 async def test_the_built_in_checks_keep_the_digests_that_saved_reports_know_them_by():
     model = ScriptedClient(otherwise=GOOD_GRADE)
-    checks = [Equals(), ToolCalls("look"), Schema({}), Rubric(model, "Is kind.")]
+    checks = [Equals(), ToolCalls("look"), Schema({}), Rubric(model, "Is kind."), Check(operator.truth)]
     report = await evaluate(echo, [Case("1", "1")], checks)
     assert report.definitions == {
         "equals": ["33fee6e51473f727"],
         "tool_calls": ["5c31243671c52d19"],
         "schema": ["e33c3242b5b3fb72"],
         "rubric": ["cd468010ebe4c4c1"],
+        "truth": ["841753ff6e0fa7c8"],
     }
 
 

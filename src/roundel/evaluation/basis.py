@@ -16,6 +16,7 @@ from roundel.chat.client import ChatClient
 from roundel.evaluation.cases import SCORED_FIELDS, Case, without_ids
 from roundel.evaluation.checks import Evaluator, Schema
 from roundel.evaluation.fingerprint import Fingerprint, held_by, is_library
+from roundel.evaluation.function_check import Check
 
 _DIGEST_LENGTH = 16
 
@@ -31,6 +32,8 @@ class _Definition(Fingerprint):
             return [agent.instructions, agent.client]
         if type(value) is Schema:
             return [value.name, value.settings]
+        if type(value) is Check:  # without what it has worked out from the function, which an upgrade may change
+            return [value.name, value.function, value.at_least]
         if isinstance(value, Evaluator):
             return [type(value), dict(sorted(vars(value).items()))]
         if isinstance(value, types.ModuleType) and is_library(value.__name__):
