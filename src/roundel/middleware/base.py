@@ -1,6 +1,7 @@
 """What the built-in middleware share: reaching an agent's model calls, and watching what a call has done."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeGuard, TypeVar
 
 from roundel._util import Class
@@ -75,12 +76,10 @@ class ModelLayer(Middleware):
         assert isinstance(target, ChatClient)
         if self.owner.duplicates(target.get_service(type(self.owner))):
             return self
-        handler = self.owner.bind_model(target)
+        return partial(self._around, self.owner.bind_model(target))
 
-        def handle(request: Request, emit: Emit, call_next: Respond) -> Awaitable[Response[Any]]:
-            return self(request, emit, lambda request, emit: handler(request, emit, call_next))
-
-        return handle
+    def _around(self, handler: Handler, request: Request, emit: Emit, call_next: Respond) -> Awaitable[Response[Any]]:
+        return self(request, emit, lambda request, emit: handler(request, emit, call_next))
 
     def get_service(self, service_type: Class[T]) -> T | None:
         return self.owner.get_service(service_type)
