@@ -86,6 +86,8 @@ class ProviderError(RoundelError):
 class ProviderConnectionError(ProviderError):
     """The model's server could not be reached, went silent, or stopped before its reply ended."""
 
+    public = "The connection to the model failed, or broke off before its answer ended."
+
 
 class ProviderTimeoutError(ProviderConnectionError):
     """The model's server took too long to connect or to answer."""

@@ -191,7 +191,19 @@ async def test_images_and_pdfs_reach_the_model_from_users_and_from_tools(api):
 
 async def test_a_text_file_is_given_as_text(api):
     table = Media("document", "text/csv; charset=utf-8", base64.b64encode(b"name,age").decode(), name="people.csv")
-    assert "name,age" in json.dumps(await body_for(api, Message("user", [table])))
+    script = Media("document", "application/x-sh", base64.b64encode("echo hi".encode("utf-16")).decode())
+    untyped = Media("document", "application/octet-stream", base64.b64encode(b"FROM debian").decode())
+    sent = json.dumps(await body_for(api, Message("user", [table, script, untyped])))
+    assert [each in sent for each in ("people.csv", "name,age", "echo hi", "FROM debian")] == [True] * 4
+
+
+async def test_text_in_an_unknown_encoding_is_left_out_by_name_and_not_garbled(api):
+    old = Media("document", "text/plain", base64.b64encode("Blåbær".encode("cp1252")).decode(), name="old.txt")
+    async with upstream(api.says("One.")) as server:
+        updates = await updates_of(as_agent(server.client(api)), Message("user", [Text("Look"), old]))
+    [notice] = [update.message for update in updates if isinstance(update, Notice)]
+    assert notice == "The attachment 'old.txt' was left out: it is not text in UTF-8."
+    assert "Bl" not in json.dumps(server.bodies[0])
 
 
 @pytest.mark.parametrize(

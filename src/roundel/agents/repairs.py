@@ -8,7 +8,7 @@ from roundel.agents.fitting import Blocks, limit_of, remember_cut, with_short_re
 from roundel.chat.client import ChatClient
 from roundel.chat.tokens import message_tokens
 from roundel.chat.updates import Emit, Notice
-from roundel.content.messages import Media, Message, Part, Text, ToolResult
+from roundel.content.messages import Media, Message, Part, Text, ToolResult, named
 from roundel.errors import AttachmentRefusedError, ContextOverflowError, ProviderError
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
@@ -71,7 +71,7 @@ class Repairs:
         if self._sent is self._given:
             return
         for media in self._suspected.values():
-            emit(Notice("part_skipped", f"{_named(media)} was left out, because the model refused it."))
+            emit(Notice("part_skipped", f"{named(media)} was left out, because the model refused it."))
         was_cut = len(self._sent) < len(self._given)
         if was_cut:
             remember_cut(self._session, self._sent, limit_of(client), self._model)
@@ -138,9 +138,5 @@ def _without(message: Message, keys: set[str]) -> Message:
     return structs.replace(message, content=parts)
 
 
-def _named(media: Media) -> str:
-    return f"The attachment {media.name[:100]!r}" if media.name else f"An attachment ({media.media_type or media.kind})"
-
-
 def _note(media: Media) -> str:
-    return f"[{_named(media)} was left out.]"
+    return f"[{named(media)} was left out.]"

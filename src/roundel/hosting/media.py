@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from roundel.chat.updates import Notice
 from roundel.content.caller import Caller, names_of
-from roundel.content.messages import Media, Text
+from roundel.content.messages import Media, Text, named
 from roundel.hosting.references import Reference
 from roundel.sessions.rows import Mark
 from roundel.sessions.store import SessionStore
@@ -45,7 +45,8 @@ class MediaPolicy:
             else:
                 reason = await self._objection(part, isolation) if isinstance(part, Media) else None
             if reason and len(notices) < _MAX_NOTICES:
-                notices.append(Notice("part_skipped", f"An attachment was left out: {reason}."))
+                what = named(part) if isinstance(part, Media) and part.name else "An attachment"
+                notices.append(Notice("part_skipped", f"{what} was left out: {reason}."))
             admitted.append(Text("[An attachment was left out.]") if reason or part is None else part)
         return admitted
 
@@ -58,4 +59,6 @@ class MediaPolicy:
         if (file_id := media.file_id) is not None:
             issued = file_id.isprintable() and await self._store.find_marks(_ISSUED, isolation, file_id)
             return None if issued else "its file was not issued to you"
-        return None if media.data and MEDIA_TYPE.fullmatch(media.media_type or "") else "it has no data or media type"
+        if not media.data:
+            return "it is empty"
+        return None if MEDIA_TYPE.fullmatch(media.media_type or "") else "it has no media type"

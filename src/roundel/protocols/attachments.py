@@ -1,19 +1,24 @@
 """Sorts attachments into those that an API takes, those that can travel as text, and those left out."""
 
 import base64
+import codecs
 import re
 from collections.abc import Container, Sequence
 
 from msgspec import structs
 
 from roundel.chat.updates import Emit, Notice
-from roundel.content.messages import Media, Message, Part, Text, ToolResult, is_all_text, labelled_data
+from roundel.content.messages import Media, Message, Part, Text, ToolResult, is_all_text, labelled_data, named
 
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/wave": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 SHORTENED = "roundel.shortened"
 """The key in a shown message's metadata under which a shortened result has its whole `length`, and its `url`."""
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_TEXT_TYPE = re.compile(r"text/.+|application/(.+\+)?(json|xml|yaml|x-yaml|toml)")
+_TEXT_TYPE = re.compile(
+    r"text/.+|application/(.+\+|x-)?(json|jsonl|ndjson|xml|yaml|toml|sql|sh|shellscript|javascript|tex)"
+)
+_ANY_TYPE = "application/octet-stream"
+"""What clients call a file that they do not know, such as a Dockerfile."""
 _DATA_URL = re.compile(r"data:([^,]*);base64,")
 _MAX_NOTICES = 20
 
@@ -62,7 +67,7 @@ def _fit_all(messages: Sequence[Message], forms: Container[str], provider: str, 
         fit = _Fit(forms if message.role in ("user", "tool") else (), provider, fresh if place > answered else [])
         fitted[place] = structs.replace(message, content=[fit.part(part) for part in message.parts])
     for media in fresh[:_MAX_NOTICES]:
-        emit(Notice("part_skipped", f"An attachment was left out: the model cannot read this {media.kind}."))
+        emit(Notice("part_skipped", f"{named(media)} was left out: {_why_skipped(media)}."))
     return fitted
 
 
@@ -86,7 +91,7 @@ class _Fit:
         if form and form in self._forms and not is_anothers:
             return media
         self._skipped.append(media)
-        return Text(f"[An attachment was left out, because you cannot read this {media.kind}.]")
+        return Text(f"[{named(media)} was left out: {_why_skipped(media)}.]")
 
 
 def _normalised(media: Media) -> Media:
@@ -97,9 +102,24 @@ def _normalised(media: Media) -> Media:
 
 
 def _as_text(media: Media) -> str | None:
-    if not (media.data and _TEXT_TYPE.fullmatch(media.media_type or "")):
+    """None if it is not text, or is in an encoding that could only be guessed."""
+    may_be_text = media.kind == "document" and media.media_type == _ANY_TYPE
+    if not media.data or not (_is_labelled_text(media) or may_be_text):
         return None
     try:
-        return base64.b64decode(media.data).decode(errors="replace")
+        content = base64.b64decode(media.data)
+        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except ValueError:
         return None
+    return None if "\0" in text or (may_be_text and text.startswith("%PDF-")) else text
+
+
+def _is_labelled_text(media: Media) -> bool:
+    return bool(_TEXT_TYPE.fullmatch(media.media_type or ""))
+
+
+def _why_skipped(media: Media) -> str:
+    if media.data and _is_labelled_text(media):
+        return "it is not text in UTF-8"
+    return f"the model cannot read this {media.kind}"
