@@ -1,5 +1,7 @@
 """The routes that list a thread's branches and switch between them. A branch is named by the position of its end."""
 
+from itertools import zip_longest
+
 from starlette.responses import Response
 
 from roundel._util import new_id
@@ -23,7 +25,8 @@ async def list_branches(visit: Visit) -> Response:
     if saved is None:
         raise thread_not_found()
     await saved.session.load()
-    return json_response({"branches": branches_of(saved.session.history)})
+    history = saved.session.history
+    return json_response({"branches": branches_of(history), "forks": _forks(history)})
 
 
 def branches_of(history: History) -> list[Json]:
@@ -51,6 +54,32 @@ def _write_branch(history: History, end: int, current: set[int]) -> Json:
         "firstMessageId": first.id if first else None,
         "preview": first.text[:_PREVIEW] if first else None,
     }
+
+
+def _forks(history: History) -> list[Json]:
+    """Where other branches leave the current one. Each way on from there is named by its latest branch."""
+    ways_on: dict[int, list[int]] = {}
+    latest_end: dict[int, int] = {}
+    for position in reversed(range(history.size)):
+        parent = history.parent(position)
+        ways_on.setdefault(parent, []).append(position)
+        end = latest_end.setdefault(position, position)
+        latest_end[parent] = max(end, latest_end.get(parent, end))
+    path = history.path_to(history.head)
+    shown = {message.id for message in history.visible(history.branch)}
+    forks: list[Json] = []
+    next_shown = None
+    for fork, taken in reversed(list(zip_longest([START, *path], path))):
+        if taken is not None and history.at(taken).id in shown:
+            next_shown = history.at(taken).id
+        ways = ways_on.get(fork, [])[::-1]
+        # At its head, the current branch is a way of its own: the one that stops.
+        current = len(ways) if taken is None else ways.index(taken)
+        ends = [latest_end[way] for way in ways if way != taken]
+        ends.insert(current, history.head)
+        if len(ends) > 1:
+            forks.append({"messageId": next_shown, "branches": list(map(str, ends)), "current": current})
+    return forks[::-1]
 
 
 async def switch_branch(visit: Visit) -> Response:

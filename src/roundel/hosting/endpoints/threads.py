@@ -11,6 +11,7 @@ from starlette.responses import Response
 from roundel.content.approvals import Approval
 from roundel.content.messages import Media, Message
 from roundel.errors import RequestError, UsageError
+from roundel.hosting.endpoints.outcomes import outcomes_of
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.hosting.references import References
@@ -110,14 +111,16 @@ async def read_thread(visit: Visit, shapes: Shapes) -> Response:
     if saved is None:
         raise thread_not_found()
     session, history = saved.session, saved.session.history
+    shelf = await access.shelf(thread_id)
     if limit is None:
         await session.load()
         page = Page(history.visible(history.branch), None)
     else:
-        page = await last_page(history, await access.shelf(thread_id), limit)
+        page = await last_page(history, shelf, limit)
     about: Json = {"id": thread_id, "title": saved.title, "activeRunId": saved.active.run_id if saved.active else None}
     taken = session.read(TAKEN_OVER)
     about |= {"takenOverBy": taken.name if taken else None, "waiting": list(map(_write_waiting, session.waiting))}
+    about |= await outcomes_of(saved, shelf)
     return json_response(about | shapes.thread(session, shown(page.messages)) | {"earlier": _cursor(page)})
 
 

@@ -243,7 +243,7 @@ def write_interrupt(approval: Approval) -> Json:
     written: Json = {
         "id": approval.id,
         "reason": "tool_call" if call else "confirmation" if approval.schema is None else "input_required",
-        "message": approval.message or (f"Allow {call.name}?" if call else "Continue?"),
+        "message": question_of(approval),
         "responseSchema": _YES_OR_NO if approval.schema is None else approval.schema,
     }
     if call:
@@ -255,6 +255,11 @@ def write_interrupt(approval: Approval) -> Json:
     if approval.expires_at is not None:
         written["expiresAt"] = write_time(approval.expires_at)
     return written
+
+
+def question_of(approval: Approval) -> str:
+    """What its user is asked."""
+    return approval.message or (f"Allow {approval.call.name}?" if approval.call else "Continue?")
 
 
 def _already_ran(approval: Approval) -> str:

@@ -48,6 +48,32 @@ async def test_state_and_values_follow_their_branch():
     assert (old["forksAfter"], old["preview"]) == (first_answer["id"], "b")
 
 
+async def test_forks_name_the_latest_branch_of_each_way_on_and_a_read_has_that_branchs_own_last_run():
+    async with Desk("A", "B", RuntimeError(), "D").serve() as client:
+
+        async def forks():
+            return (await client.request("GET", "/threads/t/branches")).json()["forks"]
+
+        async def last_run():
+            run = (await client.thread())["lastRun"]
+            return run["id"], run["status"]
+
+        await client.run(user("u1"), runId="a")
+        await client.run(user("u2"), runId="b")
+        await client.run(user("u2", "Edited"), runId="c")
+        await client.run(user("u1"), runId="d")
+        first, edited, regenerated = (branch["id"] for branch in await branches(client))
+        assert await forks() == [{"messageId": "u1", "branches": [edited, regenerated], "current": 1}]
+        await client.request("POST", f"/threads/t/branches/{edited}")
+        assert await last_run() == ("c", "failed")
+        await client.request("POST", f"/threads/t/branches/{first}")
+        assert await last_run() == ("b", "finished")
+        assert await forks() == [
+            {"messageId": "u1", "branches": [first, regenerated], "current": 0},
+            {"messageId": "u2", "branches": [first, edited], "current": 0},
+        ]
+
+
 async def test_parent_run_id_names_where_a_turn_goes():
     desk = Desk("A", "B")
     async with desk.serve() as client:

@@ -44,6 +44,7 @@ async def test_thread_is_read_after_a_restart_without_a_model(tmp_path):
     async with after.serve(store=store) as client:
         thread = await client.thread()
     assert [message["role"] for message in thread.pop("messages")] == ["user", "assistant"]
+    assert thread.pop("lastRun")["status"] == "finished"
     assert thread == {
         "id": "t",
         "title": "Hello",
@@ -52,6 +53,8 @@ async def test_thread_is_read_after_a_restart_without_a_model(tmp_path):
         "activeRunId": None,
         "takenOverBy": None,
         "waiting": [],
+        "answered": [],
+        "alreadyRan": [],
         "earlier": None,
     }
     assert after.model.requests == []

@@ -1,0 +1,72 @@
+"""What a thread's messages do not show: how its last run ended, what its user answered, and what ran elsewhere."""
+
+from roundel.agents.ledger import ran_on_other_branches
+from roundel.protocols.agui.messages import Json, question_of
+from roundel.runtime.saved import SavedThread
+from roundel.sessions.approvals import ApprovalRecord
+from roundel.sessions.contents import Shelf
+from roundel.sessions.history import History
+from roundel.sessions.runs import INTERRUPTED
+from roundel.sessions.session import Session
+
+
+async def outcomes_of(saved: SavedThread, shelf: Shelf) -> Json:
+    """For the current branch, as far back as the session has been read."""
+    return {
+        "lastRun": await _last_run(saved, shelf),
+        "answered": _answered(saved.session),
+        "alreadyRan": ran_on_other_branches(saved.session),
+    }
+
+
+async def _last_run(saved: SavedThread, shelf: Shelf) -> Json | None:
+    """The run that left the branch as it is. None while one is at work."""
+    history = saved.session.history
+    ids = [entry.run for entry in history.entries if entry.run and entry.last == history.head]
+    if saved.active or not ids:
+        return None
+    # A regeneration begins here too, but ends on another branch. A run whose process died has no head.
+    records = [record for record in await shelf.runs(ids) if record.head in (history.head, None)]
+    if not records:
+        return None
+    ending = records[-1].ending or INTERRUPTED
+    return {"id": records[-1].id, "status": ending.status, "code": ending.code, "message": ending.message}
+
+
+def _answered(session: Session) -> list[Json]:
+    records = session.contents.approvals.records.values()
+    answered = [record for record in records if record.answer and record.approval.is_for_owner]
+    if not answered:
+        return []
+    shown_at = _last_shown_at(session.history)
+    return [_write_answer(record, shown_at[record.asked_at]) for record in answered if record.asked_at in shown_at]
+
+
+def _last_shown_at(history: History) -> dict[int, str | None]:
+    """For each position on the current branch, the id of the latest message up to there that people are shown."""
+    shown = {message.id for message in history.visible(history.branch)}
+    places: dict[int, str | None] = {}
+    latest = None
+    for position in history.path_to(history.head):
+        if history.at(position).id in shown:
+            latest = history.at(position).id
+        places[position] = latest
+    return places
+
+
+def _write_answer(record: ApprovalRecord, after: str | None) -> Json:
+    approval = record.approval
+    answer = record.answer
+    assert answer
+    written: Json = {
+        "id": approval.id,
+        "runId": record.answered_in,
+        "after": after,
+        "toolCallId": approval.call.id if approval.call else None,
+        "message": question_of(approval),
+        "approved": answer.approved,
+        "reason": answer.reason,
+    }
+    if approval.schema is not None and answer.approved:
+        written["value"] = answer.value
+    return written
