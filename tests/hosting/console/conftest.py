@@ -4,6 +4,8 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from tests.support.serving import serve
+
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -20,14 +22,38 @@ async def browser():
         yield browser
 
 
+class Site:
+    """Serves whichever app a test gives it."""
+
+    url = app = None
+
+    async def __call__(self, scope, receive, send):
+        await self.app(scope, receive, send)
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def site():
+    site = Site()
+    async with serve(site, lifespan="off") as site.url:
+        yield site
+
+
 @pytest_asyncio.fixture(loop_scope="session")
-async def page(browser):
+async def page(browser, site):
     """A page that must log no error but those that a test puts in `page.expected`. `page.requested` has its URLs."""
     async with await browser.new_context(viewport={"width": 1280, "height": 800}, reduced_motion="reduce") as context:
         page, problems = await context.new_page(), []
-        page.expected, page.requested = [], []
+        page.expected, page.requested, page.site = [], [], site
         page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(error.stack))
         page.on("request", lambda request: page.requested.append(request.url))
         yield page
     assert [each for each in problems if not any(text in each for text in page.expected)] == []
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def phone(page):
+    """The page at a phone's width, in dark mode."""
+    await page.set_viewport_size({"width": 340, "height": 640})
+    await page.emulate_media(color_scheme="dark")
+    return page

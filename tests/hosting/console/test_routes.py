@@ -136,6 +136,19 @@ async def test_html_and_unsafe_links_stay_text(render, text):
     assert set(re.findall(r"<(\w+)", await render(text))) == {"p"}
 
 
+@pytest.mark.parametrize(
+    ("text", "links"),
+    [
+        ("See https://a.invalid/b_c/__d__.py?e=1&f=2.", ["https://a.invalid/b_c/__d__.py?e=1&amp;f=2"]),
+        ("(http://a.invalid/b_(c)), **https://d.invalid**!", ["http://a.invalid/b_(c)", "https://d.invalid"]),
+        ("[https://a.invalid](https://b.invalid) `https://c.invalid`", ["https://b.invalid"]),
+        ('https://a.invalid"onclick=f() xhttps://b.invalid https://', ["https://a.invalid"]),
+    ],
+)
+async def test_a_bare_address_becomes_a_link_without_the_sentences_punctuation(render, text, links):
+    assert re.findall(r'href="([^"]*)"', await render(text)) == links
+
+
 async def test_an_image_becomes_a_link_that_opens_apart(render):
     link = '<a href="https://a.invalid/b.png" target="_blank" rel="noopener noreferrer">Image: &lt;i&gt;</a>'
     assert await render("![<i>](https://a.invalid/b.png)") == f"<p>{link}</p>\n"

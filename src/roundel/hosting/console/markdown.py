@@ -1,6 +1,7 @@
 """Markdown as HTML that runs nothing and loads nothing. The text is a model's or a user's, so it is not trusted."""
 
 import asyncio
+import re
 import time
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -22,6 +23,11 @@ MAX_TEXTS, MAX_CHARACTERS = 200, 50_000
 """For one request. markdown.js keeps within them."""
 _MAX_STEPS = 30_000
 """For one request too. Prose takes a step for every few characters, and unclosed brackets take more than one each."""
+_SCHEME = re.compile(r"(?<!\w)https?\Z", re.IGNORECASE)
+# Brackets count only in pairs, and the punctuation at the end is the sentence's.
+_REST_OF_URL = re.compile(
+    r"""://(?:[.,:;!?*_~']*+(?:[^\s<>()\[\]"`.,:;!?*_~'\u3000-\u303f\uff00-\uffef]|\([^\s<>()]*+\)))++"""
+)
 
 
 class _Texts(Struct):
@@ -41,12 +47,30 @@ def _pace(state: StateBlock | StateInline, *_: object) -> bool:
     return False
 
 
+def _bare_url(state: StateInline, silent: bool) -> bool:
+    """Makes a link of a web address in running text. The parser stops at its colon, with the scheme already read."""
+    if silent or state.linkLevel or state.src[state.pos] != ":":
+        return False
+    scheme = _SCHEME.search(state.pending[-6:])
+    rest = _REST_OF_URL.match(state.src, state.pos, state.posMax) if scheme else None
+    if not scheme or not rest:
+        return False
+    url = scheme[0] + rest[0]
+    state.pending = state.pending.removesuffix(scheme[0])
+    state.push("link_open", "a", 1).attrs = {"href": state.md.normalizeLink(url)}
+    state.push("text", "", 0).content = url
+    state.push("link_close", "a", -1)
+    state.pos = rest.end()
+    return True
+
+
 class _Parser(MarkdownIt):
     def __init__(self, *extensions: str) -> None:
-        super().__init__("commonmark", {"html": False, "breaks": True})
+        super().__init__("commonmark", {"html": False, "breaks": True, "tasklists": True})
         self.enable(["strikethrough", *extensions])
         self.block.ruler.before("table", "pace", _pace)
         self.inline.ruler.before("text", "pace", _pace)
+        self.inline.ruler.after("text", "bare_url", _bare_url)
 
     def validateLink(self, url: str) -> bool:
         # Not relative ones either: they would lead into the host, with whatever cookies the user has there.

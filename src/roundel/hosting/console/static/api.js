@@ -1,43 +1,70 @@
 // Requests to the host, with one caller's credentials.
 
-/** A refusal, or with the status 0 a host that could not be reached. */
+/** A refusal, or with the status 0 a host that could not be reached. `code` is the host's own, if it answered. */
 export class ApiError extends Error {
-  constructor(status, { message, id } = {}) {
-    super((message ?? `The server answered with status ${status}.`) + (id && status >= 500 ? ` (error ${id})` : ""));
+  constructor(status, { code, message, id } = {}) {
+    const words = message ?? `The server answered with status ${status}.`;
+    super(id && status >= 500 ? `${words} (error ${id})` : words);
     this.status = status;
+    this.code = code;
   }
 }
 
 export class Api {
-  /** `onUnauthorized` is called on each 401, as when a token has expired. */
-  constructor(key) {
-    this.headers = key ? { Authorization: `Bearer ${key}` } : {};
-    this.onUnauthorized = () => {};
+  /** After a 401, `renew(isUrgent)` resolves when there is a new `key`, and the request is then sent again. */
+  constructor(key, renew) {
+    this.key = key;
+    this.renew = renew;
   }
 
-  async request(method, url, { body, headers, signal } = {}) {
-    const type = body ? { "Content-Type": "application/json" } : {};
-    const options = { method, signal, body: JSON.stringify(body), headers: { ...this.headers, ...type, ...headers } };
-    const response = await fetch(url, options).catch(() => {
-      throw new ApiError(0, { message: "The server cannot be reached. Check that it is running." });
-    });
-    if (response.ok) return response;
-    const refusal = await response.json().catch(() => null);
-    const error = new ApiError(response.status, refusal?.error ?? undefined);
-    if (response.status === 401) this.onUnauthorized(error);
-    throw error;
+  /** `body` is a Blob or JSON data. A request `isUrgent` if the user has just asked for it. */
+  async request(method, url, { isUrgent = method !== "GET", ...options } = {}) {
+    for (;;) {
+      const key = this.key;
+      const response = await send(method, url, key, options);
+      if (response.ok) return response;
+      const refusal = await response.json().catch(() => null);
+      if (response.status !== 401 || !this.renew) throw new ApiError(response.status, refusal?.error ?? undefined);
+      if (key === this.key) await unlessAborted(this.renew(isUrgent), options.signal);
+    }
   }
 
   async get(url, options) {
-    return parseJson(await (await this.request("GET", url, options)).text());
+    const response = await this.request("GET", url, options);
+    return parseJson(await response.text());
   }
 }
 
+async function send(method, url, key, { body, headers: extra, signal }) {
+  const headers = new Headers(extra);
+  if (key) headers.set("Authorization", `Bearer ${key}`);
+  if (body && !(body instanceof Blob)) {
+    headers.set("Content-Type", "application/json");
+    body = JSON.stringify(body);
+  }
+  try {
+    return await fetch(url, { method, body, headers, signal });
+  } catch {
+    throw unreachable();
+  }
+}
+
+const unreachable = () => new ApiError(0, { message: "The server cannot be reached. Check your connection." });
+
+function unlessAborted(promise, signal) {
+  return new Promise((resolve, reject) => {
+    signal?.addEventListener("abort", () => reject(unreachable()));
+    promise.then(resolve);
+  });
+}
+
 /** An integer that a number would round, such as a 64-bit id, keeps its digits where the browser has `rawJSON`. */
-export const parseJson = (text) =>
-  JSON.parse(text, (_, value, context) =>
-    context && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value,
-  );
+export function parseJson(text) {
+  return JSON.parse(text, (_, value, context) => {
+    const wouldRound = Number.isInteger(value) && !Number.isSafeInteger(value);
+    return context && wouldRound ? JSON.rawJSON(context.source) : value;
+  });
+}
 
 export const consoleUrl = (name) => new URL(`api/${name}`, import.meta.url);
 
@@ -63,4 +90,9 @@ export async function* readEvents(response, signal) {
       else if (line.startsWith("data: ")) yield { id, event: parseJson(line.slice(6)) };
     }
   }
+}
+
+/** How long to wait before another try, after this many have failed. */
+export function pauseAfter(failures) {
+  return new Promise((resolve) => setTimeout(resolve, Math.min(250 * 2 ** failures, 5000)));
 }

@@ -99,7 +99,8 @@ export class Transcript {
         break;
       }
       case "ACTIVITY_SNAPSHOT":
-        if (event.activityType === "event") this.add({ id, role: "activity", activityType: "event", content: event.content });
+        if (event.activityType === "event")
+          this.add({ id, role: "activity", activityType: "event", content: event.content });
     }
   }
 

@@ -4,12 +4,14 @@ import { Icon } from "./icons.js";
 
 /** `kind` is "primary", "danger" or nothing. */
 export function Button({ kind = "", ...props }) {
-  return html`<button type="button" class="button ${kind}" ...${props} />`;
+  return html`
+    <button type="button" class="button ${kind}" ...${props} />
+  `;
 }
 
-export function IconButton({ icon, label, kind = "", ...props }) {
+export function IconButton({ icon, label, kind = "", buttonRef, ...props }) {
   return html`
-    <button type="button" class="icon-button ${kind}" title=${label} aria-label=${label} ...${props}>
+    <button ref=${buttonRef} type="button" class="icon-button ${kind}" title=${label} aria-label=${label} ...${props}>
       <${Icon} name=${icon} />
     </button>
   `;
@@ -17,16 +19,33 @@ export function IconButton({ icon, label, kind = "", ...props }) {
 
 /** What stands in for content that is missing: a heading, a hint, and perhaps something to do. */
 export function Empty({ title, hint, children }) {
-  return html`<div class="empty"><h2>${title}</h2>${hint && html`<p>${hint}</p>`}${children}</div>`;
+  return html`
+    <div class="empty">
+      <h2>${title}</h2>
+      ${
+        hint &&
+        html`
+          <p>${hint}</p>
+        `
+      }${children}
+    </div>
+  `;
 }
 
 export function Loading({ children }) {
-  return html`<div class="empty" role="status"><span class="spinner" />${children}</div>`;
+  return html`
+    <div class="empty" role="status">
+      <span class="spinner" />
+      ${children}
+    </div>
+  `;
 }
 
 /** It is on the page also while it is empty, so that a screen reader announces what comes. */
 export function Problem({ children }) {
-  return html`<p class="problem" role="alert">${children}</p>`;
+  return html`
+    <p class="problem" role="alert">${children}</p>
+  `;
 }
 
 /** Modal for as long as it is drawn. Escape calls `onClose`, and the focus then returns to where it was. */

@@ -3,7 +3,8 @@ import { html } from "../view.js";
 
 const FRAME = "M5 3.5h10a2 2 0 0 1 2 2v9a2 2 0 0 1-2 2H5a2 2 0 0 1-2-2v-9a2 2 0 0 1 2-2z";
 const RING = "M10 3a7 7 0 1 0 0 14 7 7 0 0 0 0-14z";
-const THUMB = "M6.5 9v7.5h-3V9zM6.5 9l3-6c1.5 0 2.2 1 2 2.3L11 8h4.2c1 0 1.7.9 1.4 1.9l-1.4 5.4c-.2.7-.8 1.2-1.5 1.2H6.5";
+const THUMB =
+  "M6.5 9v7.5h-3V9zM6.5 9l3-6c1.5 0 2.2 1 2 2.3L11 8h4.2c1 0 1.7.9 1.4 1.9l-1.4 5.4c-.2.7-.8 1.2-1.5 1.2H6.5";
 const PATHS = {
   alert: `${RING}M10 6.5v4M10 13.4v.1`,
   attach: "M15.5 9.5l-5.6 5.6a3.5 3.5 0 0 1-5-5l6-6a2.4 2.4 0 0 1 3.4 3.4l-5.9 5.9a1.2 1.2 0 0 1-1.7-1.7L12 6.4",
@@ -37,9 +38,13 @@ const PATHS = {
 
 /** One of the icons above by its `name`, or a `path` of your own. */
 export function Icon({ name = "own", path = PATHS[name] }) {
-  return html`<svg viewBox="0 0 20 20" class="icon icon-${name}" aria-hidden="true"><path d=${path} /></svg>`;
+  return html`
+    <svg viewBox="0 0 20 20" class="icon icon-${name}" aria-hidden="true"><path d=${path} /></svg>
+  `;
 }
 
 export function Logo() {
-  return html`<img class="logo" src=${new URL("../logo.svg", import.meta.url).href} alt="" />`;
+  return html`
+    <img class="logo" src=${new URL("../logo.svg", import.meta.url).href} alt="" />
+  `;
 }

@@ -1,0 +1,134 @@
+// What the user can do with a turn: copy, regenerate or rate its answer, and go to another version of it.
+import { Button, IconButton, Problem, submitOnEnter, submitted, useFocus } from "../ui/controls.js";
+import { html, useState, useStore } from "../view.js";
+
+export function AnswerActions({ conversation, message, question }) {
+  const draft = useStore(conversation.draft);
+  const [isCopied, setCopied] = useState(false);
+  const [problem, setProblem] = useState(null);
+  const { id, content } = message;
+  const rating = conversation.ratings.get(id)?.rating;
+  const comment = draft.get("comments", id);
+
+  async function copy() {
+    await navigator.clipboard.writeText(content);
+    setCopied(true);
+    setTimeout(() => setCopied(false), 1500);
+  }
+
+  /** `nextComment` is what the comment's form holds afterwards. With none, that form closes. */
+  async function rate(verdict, words, nextComment) {
+    try {
+      await conversation.rate(id, verdict, words);
+      draft.put("comments", id, nextComment);
+      setProblem(null);
+    } catch (error) {
+      setProblem(`Your rating was not saved. ${error.message}`);
+    }
+  }
+
+  const rateUp = () => rate(rating === "up" ? null : "up");
+  const rateDown = () => (rating === "down" ? rate(null) : rate("down", "", ""));
+  const regenerate = () => conversation.redo(question.id, question.content);
+  return html`
+    <div class="actions">
+      ${
+        content &&
+        navigator.clipboard &&
+        html`
+          <${IconButton} icon=${isCopied ? "check" : "copy"} label="Copy" kind="small" onClick=${copy} />
+        `
+      }
+      <${IconButton}
+        icon="thumb-up"
+        label="Good answer"
+        kind="small"
+        aria-pressed=${rating === "up"}
+        onClick=${rateUp}
+      />
+      <${IconButton}
+        icon="thumb-down"
+        label="Bad answer"
+        kind="small"
+        aria-pressed=${rating === "down"}
+        onClick=${rateDown}
+      />
+      ${
+        question &&
+        html`
+          <${IconButton}
+            icon="reload"
+            label="Regenerate"
+            kind="small"
+            disabled=${Boolean(conversation.run)}
+            onClick=${regenerate}
+          />
+        `
+      }
+      ${
+        conversation.ratings.get(id)?.comment &&
+        html`
+          <span class="hint">Thank you for telling us.</span>
+        `
+      }
+    </div>
+    ${
+      comment !== undefined &&
+      html`
+        <${Comment}
+          text=${comment}
+          onType=${(text) => draft.put("comments", id, text)}
+          onSend=${() => rate("down", comment.trim())}
+        />
+      `
+    }
+    <${Problem}>${problem}<//>
+  `;
+}
+
+function Comment({ text, onType, onSend }) {
+  const close = () => onType(undefined);
+  return html`
+    <form class="comment" onSubmit=${submitted(onSend)} onKeyDown=${({ key }) => key === "Escape" && close()}>
+      <textarea
+        ref=${useFocus()}
+        rows="2"
+        dir="auto"
+        maxlength="4000"
+        aria-label="What was wrong?"
+        placeholder="What was wrong? (optional)"
+        value=${text}
+        onInput=${({ target }) => onType(target.value)}
+        onKeyDown=${submitOnEnter}
+      />
+      <div class="buttons">
+        <${Button} onClick=${close}>Skip<//>
+        <${Button} kind="primary" type="submit">Send comment<//>
+      </div>
+    </form>
+  `;
+}
+
+/** Steps through the branches that part at one message. */
+export function Versions({ conversation, fork: { branches, current } }) {
+  function step(icon, label, branch) {
+    const canGo = branch !== undefined && !conversation.run;
+    // Not `disabled`, which would drop the focus at the first and the last version.
+    return html`
+      <${IconButton}
+        ...${{ icon, label }}
+        kind="small"
+        aria-disabled=${!canGo}
+        onClick=${() => canGo && conversation.switchBranch(branch)}
+      />
+    `;
+  }
+
+  return html`
+    <div class="versions" role="group" aria-label="Versions">
+      ${step("back", "Earlier version", branches[current - 1])}
+      <span aria-live="polite">${current + 1} / ${branches.length}</span>
+      ${step("chevron", "Later version", branches[current + 1])}
+    </div>
+  `;
+}

@@ -1,0 +1,91 @@
+// What the host has stored of one conversation, and the requests that read and change it without a run.
+import { threadsUrl } from "../api.js";
+import { Store } from "./store.js";
+import { Transcript } from "./transcript.js";
+
+const PAGE = 50;
+
+export class Thread extends Store {
+  transcript = new Transcript();
+  title = "";
+  state = {};
+  /** These are as a read of the thread gives them. */
+  interrupts = [];
+  answered = [];
+  alreadyRan = [];
+  waiting = [];
+  takenOverBy = null;
+  /** The cursor of the messages before those that are here. */
+  earlier = null;
+  /** Where other branches leave this one, by the id of the message that follows, or null at the end. */
+  forks = new Map();
+  /** `{rating, comment}` by the answer's id. */
+  ratings = new Map();
+  /** It counts every `set`, so that a view can skip what has not changed. */
+  revision = 0;
+  #frame = null;
+
+  constructor(api, agent, id) {
+    super();
+    Object.assign(this, { api, agent, id });
+  }
+
+  set(changes) {
+    this.revision++;
+    super.set(changes);
+  }
+
+  /** For a stream's events, of which many can come between two frames. */
+  drawSoon() {
+    this.#frame ??= requestAnimationFrame(() => {
+      this.#frame = null;
+      super.set();
+    });
+  }
+
+  url(...parts) {
+    return threadsUrl(this.agent, this.id, ...parts);
+  }
+
+  readEnd(signal) {
+    return this.api.get(`${this.url()}?limit=${PAGE}`, { signal });
+  }
+
+  /** Take in what `readEnd` gave. Earlier pages stay, if it follows on from them. */
+  takeIn({ messages, earlier, title, state, interrupts, answered, alreadyRan, waiting, takenOverBy }) {
+    const before = earlier && this.transcript.before(messages[0]?.id);
+    if (before?.length) {
+      this.transcript.replace([...before, ...messages]);
+    } else {
+      this.transcript.replace(messages);
+      this.earlier = earlier;
+    }
+    this.set({ title, state, interrupts, answered, alreadyRan, waiting, takenOverBy });
+  }
+
+  async readEarlier() {
+    const before = this.earlier;
+    const page = await this.api.get(`${this.url()}?${new URLSearchParams({ limit: PAGE, before })}`);
+    if (before !== this.earlier) return;
+    this.transcript.replace([...page.messages, ...this.transcript.messages]);
+    this.set({ earlier: page.earlier });
+  }
+
+  async readForks(signal) {
+    const { forks } = await this.api.get(this.url("branches"), { signal });
+    this.set({ forks: new Map(forks.map((fork) => [fork.messageId, fork])) });
+  }
+
+  async readRatings(signal) {
+    const { feedback } = await this.api.get(this.url("feedback"), { signal });
+    const stored = feedback.map((each) => [each.messageId, each]);
+    this.set({ ratings: new Map([...stored, ...this.ratings]) });
+  }
+
+  /** `rating` is "up", "down", or null to take one back. */
+  async rate(messageId, rating, comment = "") {
+    await this.api.request("POST", this.url("feedback"), { body: { messageId, rating, comment } });
+    this.ratings.set(messageId, { rating, comment });
+    this.set();
+  }
+}
