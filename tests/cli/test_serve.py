@@ -14,6 +14,8 @@ def test_a_bare_agent_is_served_to_its_local_user_with_no_extra(cli):
         body = {"model": "echo", "messages": [{"role": "user", "content": "Hi"}]}
         reply = httpx.post(f"{url}/v1/chat/completions", json=body)
         assert reply.json()["choices"][0]["message"]["content"] == "1: Hi"
+        assert httpx.get(f"{url}/_console/api/agents").json()["office"]["url"] == "./admin"
+        assert httpx.get(f"{url}/admin/runs").json()["items"][-1]["status"] == "finished"
         assert httpx.get(f"{url}/agent/threads", headers={"x-forwarded-for": "127.0.0.1"}).status_code == 401
 
 

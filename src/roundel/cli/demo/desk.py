@@ -5,11 +5,19 @@ from dataclasses import dataclass
 from roundel import Agent, ChatClient, SessionStore, Tool, ToolError, as_agent, tool
 from roundel.cli.demo.articles import ARTICLES
 from roundel.hosting import ApiKeys, Caller, Host
+from roundel.middleware import TokenBudget
 
 CALLERS = {"acme-key": Caller(user="ada", tenant="acme"), "globex-key": Caller(user="grace", tenant="globex")}
+_SUPERVISING = [
+    "refunds:approve",
+    "roundel:threads:read",
+    "roundel:threads:write",
+    "roundel:usage:read",
+    "roundel:knowledge:write",
+]
 SUPERVISORS = {
-    "acme-supervisor-key": Caller(user="sue", tenant="acme", scopes=["refunds:approve"]),
-    "globex-supervisor-key": Caller(user="sam", tenant="globex", scopes=["refunds:approve"]),
+    "acme-supervisor-key": Caller(user="sue", tenant="acme", scopes=_SUPERVISING),
+    "globex-supervisor-key": Caller(user="sam", tenant="globex", scopes=_SUPERVISING),
 }
 REFUND_LIMIT = 100
 
@@ -96,13 +104,19 @@ def create_desk(client: ChatClient, store: SessionStore | str = "sqlite://") -> 
             return f"Refunded ${order.dollars} for order {number} ({order.item})."
 
         instructions = f"You are the support assistant of the shop {shop.name}. Be brief. Never guess about an order."
-        return as_agent(client, instructions=instructions, tools=[look_up_order, refund_order, help_center.search])
+        agent = as_agent(client, instructions=instructions, tools=[look_up_order, refund_order, help_center.search])
+        return agent.use(TokenBudget(5_000_000, per="tenant", period="month"))
 
     host.map_agui("/support", support)
     host.map_ai_sdk("/chat", support)
     host.map_admin("/admin")
     # For the demo only: whoever can load the page gets these keys.
-    keys = {shops[caller.tenant].name: key for key, caller in CALLERS.items()}
+    keys = {
+        "Acme customer": "acme-key",
+        "Acme supervisor": "acme-supervisor-key",
+        "Globex customer": "globex-key",
+        "Globex supervisor": "globex-supervisor-key",
+    }
     suggestions = ["Where is order 1001?", "Refund order 1001", "Refund order 1003", "What is your return policy?"]
     host.map_console("/", demo_keys=keys, suggestions=suggestions)
     return host

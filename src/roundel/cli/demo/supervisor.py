@@ -9,7 +9,8 @@ from roundel.runtime.inbox import HostedApproval
 
 _KEYS = {caller.tenant: key for key, caller in SUPERVISORS.items()}
 _HOW_TO_DECIDE = """
-A refund of order {number} waits for the supervisor of {tenant}. Approve it from another terminal, or say false:
+A refund of order {number} waits for the supervisor of {tenant}. Switch to them in the page and open the inbox.
+Or approve it from another terminal, or say false:
 
 curl {url} -H 'Authorization: Bearer {key}' -H 'Content-Type: application/json' -d '{{"approved":true}}'"""
 

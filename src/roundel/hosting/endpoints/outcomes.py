@@ -13,13 +13,13 @@ from roundel.sessions.session import Session
 async def outcomes_of(saved: SavedThread, shelf: Shelf) -> Json:
     """For the current branch, as far back as the session has been read."""
     return {
-        "lastRun": await _last_run(saved, shelf),
+        "lastRun": await last_run(saved, shelf),
         "answered": _answered(saved.session),
         "alreadyRan": ran_on_other_branches(saved.session),
     }
 
 
-async def _last_run(saved: SavedThread, shelf: Shelf) -> Json | None:
+async def last_run(saved: SavedThread, shelf: Shelf) -> Json | None:
     """The run that left the branch as it is. None while one is at work."""
     history = saved.session.history
     ids = [entry.run for entry in history.entries if entry.run and entry.last == history.head]

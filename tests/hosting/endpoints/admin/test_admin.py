@@ -90,6 +90,12 @@ async def test_a_supervisors_day(store):
         trace = await office.get(SUE, f"{thread}/runs/{run_id}/trace")
         assert [span["kind"] for span in trace["spans"]] == ["tool", "model"]
         prompt = trace["spans"][1]["prompt"]
+        outline = await office.get(SUE, f"{thread}/runs/{run_id}/trace", prompts=False)
+        assert outline["spans"][1] == trace["spans"][1] | {"prompt": None}
+        assert await office.get(SUE, f"{thread}/runs/{run_id}/prompt", span=1) == prompt
+        for span in (0, 2):
+            response = await office.send(SUE, "GET", f"{thread}/runs/{run_id}/prompt", span=span)
+            assert refusal(response) == (404, "prompt_not_found")
         assert (prompt["instructions"], prompt["messages"][0]["text"]) == ("Be kind.", "My parcel is late")
         [feedback] = (await office.get(SUE, "/feedback", rating="down"))["items"]
         assert (feedback["comment"], feedback["runId"], feedback["threadKey"]) == ("Too short", "run/1", shop.key)

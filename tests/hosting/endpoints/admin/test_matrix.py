@@ -65,6 +65,7 @@ RULES = {
     "GET /threads/{key}/files/rf_{file}": Rule({READ}, audited_as="read"),
     "GET /threads/{key}/export": Rule({READ}, audited_as="export"),
     "GET /threads/{key}/runs/{run:path}/trace": Rule({READ}, audited_as="trace"),
+    "GET /threads/{key}/runs/{run:path}/prompt": Rule({READ}, query=lambda shop: {"span": 0}, audited_as="trace"),
     "POST /threads/{key}/take-over": Rule({WRITE}, body=lambda shop: {}, audited_as="take_over"),
     "POST /threads/{key}/say": Rule({WRITE}, body=lambda shop: {"text": "Hi"}, audited_as="say", prepare=take_over),
     "POST /threads/{key}/hand-back": Rule({WRITE}, body=lambda shop: {}, audited_as="hand_back", prepare=take_over),

@@ -2,7 +2,9 @@
 
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from roundel.chat.spans import SpanKind
 from roundel.content.caller import READ_THREADS
@@ -117,6 +119,14 @@ class Trace(Shape):
     spans: list[Span]
 
 
+class TraceQuery(Shape):
+    prompts: Annotated[bool, Meta(description="Each repeats the conversation, so they make most of a trace.")] = True
+
+
+class PromptQuery(Shape):
+    span: Annotated[int, Meta(ge=0, description="Counted from 0, with each span before its children.")]
+
+
 class FeedbackQuery(Listing, kw_only=True):
     thread: Name | None = None
     rating: Rating | None = None
@@ -152,14 +162,9 @@ async def list_runs(staff: Staff, query: RunQuery) -> RunPage:
 
 
 @operations.add("GET", "/threads/{key}/runs/{run:path}/trace", READ_THREADS)
-async def read_trace(staff: Staff, key: str, run: str) -> Trace:
+async def read_trace(staff: Staff, key: str, run: str, query: TraceQuery) -> Trace:
     """Read what a run did, and what its models were sent. That includes the agent's instructions."""
-    found = await staff.find_thread(key)
-    staff.visit.limits.check_id("The run id", run)
-    async with staff.reading(found, "trace", run) as access:
-        trace = await traces.read_trace(await access.shelf(found.thread.id), run)
-    if trace is None:
-        raise RequestError(404, "run_not_found", "There is no such run.")
+    trace = await _stored_trace(staff, key, run)
     return Trace(
         run_id=trace.run_id,
         status=trace.status,
@@ -167,8 +172,18 @@ async def read_trace(staff: Staff, key: str, run: str) -> Trace:
         started_at=trace.started_at,
         ended_at=trace.ended_at,
         usage=tokens_of(trace.usage, trace.usage.cost if trace.ended_at else None, staff),
-        spans=[_span(span, staff) for span in trace.spans],
+        spans=[_span(span, staff, query) for span in trace.spans],
     )
+
+
+@operations.add("GET", "/threads/{key}/runs/{run:path}/prompt", READ_THREADS)
+async def read_prompt(staff: Staff, key: str, run: str, query: PromptQuery) -> Prompt:
+    """Read what one of a trace's model calls was sent."""
+    spans = list((await _stored_trace(staff, key, run)).walk())
+    prompt = spans[query.span].prompt if query.span < len(spans) else None
+    if prompt is None:
+        raise RequestError(404, "prompt_not_found", "No prompt is stored for this span.")
+    return _prompt(prompt)
 
 
 @operations.add("GET", "/feedback", READ_THREADS)
@@ -179,6 +194,16 @@ async def list_feedback(staff: Staff, query: FeedbackQuery) -> FeedbackPage:
         sources = [partial(store.find_feedback, where, query.rating) for store in stores if keeps_feedback(store)]
         rows, rest = await one_page(sources, query, lambda row: row.at)
     return FeedbackPage([_feedback(row) for row in rows if await staff.may_use(row.key.agent)], rest)
+
+
+async def _stored_trace(staff: Staff, key: str, run: str) -> traces.Trace:
+    found = await staff.find_thread(key)
+    staff.visit.limits.check_id("The run id", run)
+    async with staff.reading(found, "trace", run) as access:
+        trace = await traces.read_trace(await access.shelf(found.thread.id), run)
+    if trace is None:
+        raise RequestError(404, "run_not_found", "There is no such run.")
+    return trace
 
 
 def _run(row: RunSummary, staff: Staff) -> Run:
@@ -199,7 +224,7 @@ def _run(row: RunSummary, staff: Staff) -> Run:
     )
 
 
-def _span(span: traces.TraceSpan, staff: Staff) -> Span:
+def _span(span: traces.TraceSpan, staff: Staff, query: TraceQuery) -> Span:
     return Span(
         kind=span.kind,
         name=span.name,
@@ -208,11 +233,11 @@ def _span(span: traces.TraceSpan, staff: Staff) -> Span:
         started_at=span.started_at,
         ended_at=span.ended_at,
         usage=tokens_of(span.usage, span.usage.cost, staff),
-        prompt=_prompt(span.prompt) if span.prompt else None,
+        prompt=_prompt(span.prompt) if span.prompt and query.prompts else None,
         output=[_message(message) for message in span.output],
         call=_call(span.call) if span.call else None,
         result=_result(span.result) if span.result else None,
-        children=[_span(child, staff) for child in span.children],
+        children=[_span(child, staff, query) for child in span.children],
     )
 
 

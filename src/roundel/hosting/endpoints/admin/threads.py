@@ -18,6 +18,7 @@ from roundel.hosting.endpoints.admin.staff import Address, FoundThread, Name, St
 from roundel.hosting.endpoints.agui.stream import EventStream
 from roundel.hosting.endpoints.branches import branches_of
 from roundel.hosting.endpoints.files import file_response
+from roundel.hosting.endpoints.outcomes import last_run
 from roundel.hosting.endpoints.threads import earlier_page, thread_not_found
 from roundel.hosting.references import Reference, References
 from roundel.protocols.agui.messages import write_interrupt, write_messages
@@ -28,7 +29,7 @@ from roundel.runtime.listings import moment
 from roundel.runtime.saved import SavedThread
 from roundel.runtime.take_over import TAKEN_OVER
 from roundel.sessions.pages import Page, last_page
-from roundel.sessions.rows import Filter, SessionKey, SessionSummary
+from roundel.sessions.rows import Filter, RunStatus, SessionKey, SessionSummary
 
 operations = Operations()
 
@@ -76,6 +77,15 @@ class TakenOver(Shape):
     name: str
 
 
+class LastRun(Shape):
+    """The run that left the thread as it is. If it failed, `code` and `message` are what its client was told."""
+
+    id: str
+    status: RunStatus
+    code: str | None
+    message: str | None
+
+
 class Thread(Shape):
     """`interrupts` are AG-UI's, and only the owner can answer them."""
 
@@ -85,6 +95,7 @@ class Thread(Shape):
     owner: Person
     title: str
     active_run_id: str | None
+    last_run: LastRun | None
     taken_over: TakenOver | None
     waiting: list[Waiting]
     interrupts: list[dict[str, Any]]
@@ -147,7 +158,9 @@ async def read_thread(staff: Staff, key: str, query: LastPageQuery) -> Thread:
     found = await staff.find_thread(key)
     async with staff.reading(found, "read") as access:
         saved = await _saved(access, found)
-        page = await last_page(saved.session.history, await access.shelf(found.thread.id), query.limit)
+        shelf = await access.shelf(found.thread.id)
+        page = await last_page(saved.session.history, shelf, query.limit)
+        last = await last_run(saved, shelf)
     session = saved.session
     taken = session.read(TAKEN_OVER)
     shown = _shown(page, references_for(staff, key, found))
@@ -158,6 +171,7 @@ async def read_thread(staff: Staff, key: str, query: LastPageQuery) -> Thread:
         owner=Person.of(found.thread.owner),
         title=saved.title,
         active_run_id=saved.active.run_id if saved.active else None,
+        last_run=LastRun(**last) if last else None,
         taken_over=TakenOver(Person(taken.tenant or None, taken.user), taken.name) if taken else None,
         waiting=[Waiting(each.kind, each.call.id if each.call else None) for each in session.waiting],
         interrupts=[write_interrupt(approval) for approval in session.approvals],
