@@ -10,6 +10,7 @@ from roundel.chat.ambient import HostMemory
 from roundel.chat.shares import Capacity
 from roundel.errors import UsageError
 from roundel.runtime.agents import named
+from roundel.runtime.collector import fewer_collections
 from roundel.runtime.erasure import following_erasures
 from roundel.runtime.limits import Limits
 from roundel.runtime.runtime import Runtime
@@ -39,6 +40,7 @@ async def running(
     if runtime.singletons:
         raise UsageError("This host is already running.")
     async with AsyncExitStack() as stack:
+        stack.enter_context(fewer_collections())
         stack.push_async_callback(runtime.feeds.aclose)
         if owns_store:
             stack.push_async_callback(runtime.store.aclose)

@@ -21,6 +21,8 @@ Mode: TypeAlias = Literal["read", "write", "sync", "erase"]
 """A "sync" write is on disk when it returns. So is an "erase", and no log keeps what it removed."""
 
 BATCH = 200
+# From the table, since SQLite would build a temporary one for a list of values.
+_HELD = "WITH held (id) AS (SELECT id FROM roundel_threads WHERE id = ?) "
 
 
 class Dialect(NamedTuple):
@@ -59,7 +61,7 @@ def in_turn(first: Statement, others: Sequence[Statement]) -> Steps[Sequence[Any
     rows = yield first
     if rows:
         for statement, arguments in others:
-            yield f"WITH held (id) AS (VALUES (CAST(? AS BIGINT))) {statement}", (rows[0][0], *arguments)
+            yield _HELD + statement, (rows[0][0], *arguments)
     return rows
 
 
