@@ -68,6 +68,8 @@ class Calls:
     @property
     def model_has_news(self) -> bool:
         """Whether this run brings an answer for a call that the model, as an agent, has parked."""
+        if not self._answers:
+            return False
         records = filter(None, map(self._approvals.get, self._answers))
         return any((record.parked_in or "").startswith(self._session.view_path) for record in records)
 

@@ -1,6 +1,6 @@
 """The agent that is a chat client with instructions and tools."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from typing import Any, TypeVar
 
 from roundel._util import Class
@@ -62,11 +62,11 @@ class ChatAgent(Agent):
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         # The client's guards go around the whole run, or its input would be stored before they had seen it.
-        return await inside(self.guards, self._loop)(request, emit)
+        return await inside(self.client.guards, self._loop)(request, emit)
 
-    async def _loop(self, request: Request, emit: Emit) -> Response[Any]:
+    def _loop(self, request: Request, emit: Emit) -> Awaitable[Response[Any]]:
         options = self.options.merge(request.options)
-        return await Loop(self.client, options, request, emit).run(self.max_model_calls)
+        return Loop(self.client, options, request, emit).run(self.max_model_calls)
 
     def get_service(self, service_type: Class[T], key: object = None) -> T | None:
         return super().get_service(service_type, key) or self.client.get_service(service_type, key)
@@ -96,6 +96,8 @@ def as_agent(
 
 def _distinct(given: list[ToolLike]) -> tuple[Any, ...]:
     tools = tuple(map(as_tool, given))
+    if len(tools) < 2:
+        return tools
     seen: dict[str, object] = {}
     for each in tools:
         if not isinstance(each, ToolSource):

@@ -51,7 +51,8 @@ async def check_cut(session: Session, client: ChatClient, model: str) -> None:
         return
     session.write(_CUT, None)
     if session.root is session:
-        await session.load()
+        if not session.history.is_whole:
+            await session.load()
         session.contents.horizon = 0
 
 

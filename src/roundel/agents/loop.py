@@ -224,7 +224,10 @@ class Loop:
             if sent is not None:
                 messages = messages[sent + 1 :]
                 options = options.replace(conversation_id=held.id)
-        if background := ledger.with_reminders(session, ledger.unreported(session), request.background):
+        background = request.background
+        if session.contents.approvals.records:
+            background = ledger.with_reminders(session, ledger.unreported(session), background)
+        if background:
             messages = with_background(messages, background)
         if options.tool_choice not in (None, "auto", "none") and not self._may_force_a_tool(messages):
             options = options.replace(tool_choice=None)

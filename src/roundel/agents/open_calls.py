@@ -67,6 +67,8 @@ class OpenCalls:
 
     @property
     def callers_calls(self) -> list[ToolCall]:
+        if not self.blocking:
+            return []
         return [each.call for each in self.blocking.values() if each.status == "caller"]
 
     @property

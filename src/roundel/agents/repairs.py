@@ -1,6 +1,7 @@
 """Keeps a thread alive when its model refuses the request: because it is too long, or for one of its attachments."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from msgspec import Struct, structs
 
@@ -26,6 +27,7 @@ class _Learnt(Struct, omit_defaults=True):
 
 
 _LEARNT = Slot("fits", _Learnt, Lasts.THREAD)
+_learnt_of = lru_cache(maxsize=64)(_LEARNT.__getitem__)
 
 
 class Repairs:
@@ -34,7 +36,7 @@ class Repairs:
     def __init__(self, session: Session, model: str) -> None:
         self._session = session
         self._model = model
-        self._learnt = session.read(_LEARNT[model]) or _Learnt()
+        self._learnt = session.read(_learnt_of(model)) or _Learnt()
         self._room = self._learnt.room
         self._suspected: dict[str, Media] = {}
         self._suspects: Iterator[dict[str, Media]] | None = None
@@ -82,7 +84,7 @@ class Repairs:
             )
         elif self._room != self._learnt.room:
             emit(Notice("result_trimmed", "A tool's result is too long for the model, so its middle was left out."))
-        self._session.write(_LEARNT[self._model], _Learnt(self._room, [*self._learnt.left_out, *self._suspected]))
+        self._session.write(_learnt_of(self._model), _Learnt(self._room, [*self._learnt.left_out, *self._suspected]))
 
     def _halve_room(self) -> bool:
         refused = self._sent

@@ -163,7 +163,10 @@ def _with_open_approvals(
     session: Session, request: Request, response: Response[Any], *, by_middleware: bool
 ) -> Response[Any]:
     """Only whoever asked can close an approval. Middleware that answers in the agent's place does not."""
-    asked = session.read(_ASKED) or _Asked([])
+    asked = session.read(_ASKED)
+    if not (asked or response.approvals or session.contents.approvals.records):
+        return response
+    asked = asked or _Asked([])
     if asked.ids or response.approvals:
         known = {record.approval.id for record in session.contents.approvals.waiting_in(session.path)}
         own = [each for each in response.approvals if each.id in asked.ids or each.id not in known]

@@ -80,7 +80,10 @@ class ReplyBuilder:
     @property
     def size(self) -> int:
         """A number that grows whenever a piece is added."""
-        return sum(1 + len(draft.pieces) for draft in self._drafts)
+        size = 0
+        for draft in self._drafts:
+            size += 1 + len(draft.pieces)
+        return size
 
     def notice(self, code: str, message: str) -> None:
         """Tell the user something that is no part of the reply."""
@@ -97,9 +100,10 @@ class ReplyBuilder:
         """Add to the answer."""
         if delta:
             if self._text is None:
-                if self._think_tags:
+                if self._think_tags and (self._think_tags.started or delta.lstrip()[:1] in "<"):
                     self._add_split(self._think_tags.read(delta))
                     return
+                self._think_tags = None
                 self._text = self._open(Draft(Text)).pieces
             self._text.append(delta)
             self._emit(TextDelta(self.message_id, delta))

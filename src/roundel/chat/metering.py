@@ -2,7 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from operator import attrgetter
 from typing import Any
+
+from msgspec import structs
 
 from roundel.chat.ambient import RunContext, current_context, entering, within
 from roundel.chat.exchange import Request, Response
@@ -12,6 +15,7 @@ from roundel.chat.tokens import message_tokens, settings_tokens, text_tokens
 from roundel.chat.updates import CallDelta, Emit, ReasoningDelta, TextDelta, Update, discard
 from roundel.content.usage import Usage
 
+_tokens_of = attrgetter("total_tokens")
 PRICE_REQUIRED = object()
 """While a call holds this, no model whose price is unknown is called."""
 
@@ -48,6 +52,8 @@ async def report_call(usage: Usage, asked: Asked) -> None:
 
 def unmetered(reported: Iterable[Usage], metered: Iterable[Usage]) -> list[Usage]:
     """What an agent says that it used beyond the calls that were metered, as through an SDK of its own."""
+    if reported == metered:
+        return []
     left = sum(usage.total_tokens for usage in metered)
     missed = []
     for usage in reported:
@@ -87,12 +93,12 @@ async def metered_call(
         emit(update)
 
     try:
-        with within(meters=(*meters, inner.append)):
+        with entering(structs.replace(context, meters=(*meters, inner.append))):
             response = await respond(request, emit if emit is discard else listen)
         if isinstance(response, Response):
             if prices and not inner:
                 response = _with_costs(response, prices, asked)
-            used = [usage for usage in response.usages if usage.total_tokens]
+            used = list(filter(_tokens_of, response.usages))
             if estimates and not response.usages:
                 used = [_estimate(asked, prices, request, sum(map(message_tokens, response.messages)))]
         return response

@@ -73,15 +73,19 @@ def describe_problems(error: "ValidationError") -> str:
     return "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}".removeprefix(": ") for p in problems)
 
 
-async def respond_typed(
+def respond_typed(
     send: Callable[[Request], Awaitable[Response[Any]]], request: Request, kind: Any, retries: int
-) -> Response[Any]:
+) -> Awaitable[Response[Any]]:
     """Send the request until its answer parses as `kind`. A paused run comes back with no value.
 
     With None as the `kind`, any answer will do.
     """
-    if kind is None:
-        return await send(request)
+    return send(request) if kind is None else _respond_until_valid(send, request, kind, retries)
+
+
+async def _respond_until_valid(
+    send: Callable[[Request], Awaitable[Response[Any]]], request: Request, kind: Any, retries: int
+) -> Response[Any]:
     from pydantic import ValidationError
 
     if not isinstance(kind, Hashable):

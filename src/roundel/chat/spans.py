@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Self, TypeAlias
 
-from roundel.chat.ambient import current_context, entering, within
+from msgspec import structs
+
+from roundel.chat.ambient import RunContext, current_context, entering
 from roundel.chat.exchange import Request, Response
 from roundel.content.usage import Usage
 
@@ -40,12 +42,12 @@ class Span:
         if context.span:
             context.span.children.append(self)
             self.hides_text = context.span.hides_text or context.is_judging
-        self._block = self._within()
+        self._block = entering(self._inside(context))
         self._block.__enter__()
         return self
 
-    def _within(self) -> entering:
-        return within(span=self)
+    def _inside(self, context: RunContext) -> RunContext:
+        return structs.replace(context, span=self)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> None:
         self._block.__exit__()
@@ -76,8 +78,8 @@ class ModelSpan(Span):
         self.response: Response[Any] | None = None
         self.usages: list[Usage] = []
 
-    def _within(self) -> entering:
-        return within(span=self, meters=(*current_context().meters, self.usages.append))
+    def _inside(self, context: RunContext) -> RunContext:
+        return structs.replace(context, span=self, meters=(*context.meters, self.usages.append))
 
     @property
     def is_sent(self) -> bool:

@@ -23,8 +23,13 @@ def results_by_call(messages: Iterable[Message]) -> dict[str, Message]:
 
 def unanswered(messages: Sequence[Message]) -> list[ToolCall]:
     """The calls that have no result among these messages."""
-    calls = [call for message in messages if type(message.content) is not str for call in message.tool_calls]
-    answered = results_by_call(messages) if calls else {}
+    calls: list[ToolCall] = []
+    for message in messages:
+        if type(message.content) is not str:
+            calls += message.tool_calls
+    if not calls:
+        return []
+    answered = results_by_call(messages)
     return [call for call in calls if call.id not in answered]
 
 

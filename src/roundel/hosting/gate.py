@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
@@ -98,8 +98,9 @@ class Endpoint:
                     hold.release()
                     send = intake.closing(send)
                 send = paced(send, hold, runtime.limits.stall_seconds)
-            with suppress(StalledReaderError):
-                await response(scope, receive, send)
+            await response(scope, receive, send)
+        except StalledReaderError:
+            pass
         finally:
             if handling.done():
                 hold.release()

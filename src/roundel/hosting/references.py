@@ -6,6 +6,7 @@ A reference is a path under its endpoint. It grants nothing: it is looked up amo
 import base64
 import re
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Annotated, NamedTuple, Self
 
 from msgspec import Meta, json, structs
@@ -22,6 +23,7 @@ from roundel.sessions.entries import LARGE, blob_name
 _BLOB = re.compile(r"blob:[0-9a-f]{64}")
 _IN_URL = re.compile(r"/files/rf_([\w-]+)$", re.ASCII)
 _SHOWN = 16_000
+_event_of = attrgetter("event")
 _MAY_BE_LARGE = frozenset({InputStored, MessageDone, SubagentUpdate, Transcript})
 
 
@@ -88,7 +90,7 @@ class References:
             return MessageDone(self._message(update.message, inline=self._longest))
         if type(update) is MessageDone and update.message.event:
             return MessageDone(self._outcome(update.message))
-        if type(update) is InputStored:
+        if type(update) is InputStored and any(map(_event_of, update.messages)):
             return InputStored([self._outcome(message) for message in update.messages])
         if type(update) is SubagentUpdate:  # the thread does not keep a subagent's results
             return structs.replace(update, update=References(self._longest)._update(update.update))
@@ -100,7 +102,7 @@ class References:
         """`inline` is the length of the longest data that stays as it is."""
         if message.event:
             message = self._outcome(message)
-        if type(message.content) is str:
+        if type(message.content) is str or all(map(self._is_short_result, message.content)):
             return message
         parts: list[Part] = []
         metadata = message.metadata
@@ -117,6 +119,9 @@ class References:
                     part = structs.replace(part, content=f"{part.content}\n[A large attachment was left out.]")
             parts.append(part)
         return structs.replace(message, content=parts, metadata=metadata)
+
+    def _is_short_result(self, part: object) -> bool:
+        return type(part) is ToolResult and not part.media and len(part.content) <= self._longest
 
     def _outcome(self, message: Message) -> Message:
         """A late result is part of an event's text. That has no blob, so there is no reference to the rest."""

@@ -1,5 +1,7 @@
 """Server-sent events, by the WHATWG grammar."""
 
+from itertools import repeat
+
 from roundel.errors import ProviderError
 
 MAX_EVENT_BYTES = 32 << 20
@@ -31,17 +33,16 @@ class EventReader:
             if rest.find(b"\n\n", seam) < 0:
                 return self._hold(b"")
             chunk, self._rest = bytes(rest), bytearray()
+        if events := _plain_events(chunk):
+            self._began = True
+            return events
         blocks = chunk.split(b"\n\n")
         if tail := blocks.pop():
             self._hold(tail)
         if not self._began and blocks:
             self._began = True
             blocks[0] = blocks[0].removeprefix(b"\xef\xbb\xbf")
-        return [
-            event
-            for block in blocks
-            if (event := (b"", block[6:]) if block[:6] == b"data: " and 10 not in block else _parse(block))
-        ]
+        return list(filter(None, map(_parse, blocks)))
 
     def _hold(self, tail: bytes) -> list[Event]:
         self._rest += tail
@@ -56,7 +57,19 @@ class EventReader:
         return chunk[skip:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
+def _plain_events(chunk: bytes) -> list[Event] | None:
+    """The events of the usual chunk, in which each is whole and is one line of data. It runs no Python for each."""
+    if chunk[:6] != b"data: " or chunk[-2:] != b"\n\n":
+        return None
+    lines = chunk[6:-2].split(b"\n\ndata: ")
+    if b"\n" in b"".join(lines):
+        return None
+    return list(zip(repeat(b""), lines))
+
+
 def _parse(block: bytes) -> Event | None:
+    if block[:6] == b"data: " and b"\n" not in block:
+        return (b"", block[6:])
     first, found, rest = block.partition(b"\ndata: ")
     if found and first[:7] == b"event: " and 10 not in first and 10 not in rest:
         return (first[7:], rest)

@@ -117,7 +117,9 @@ class Endpoint:
                     raise provider_error(await _read_some(response.content, _MAX_ERROR_BYTES), response.status)
                 if response.headers.get("content-type", "").startswith(("application/json", "text/html")):
                     reader.feed_whole(await _read_some(response.content, MAX_EVENT_BYTES))
-                await self._read_stream(response.content, reader, silence, attempt.idle_timeout)
+                reading = self._read_stream(response.content, reader, silence, attempt.idle_timeout)
+                # Waking this task for each token would pass through every layer that waits for the reply.
+                await (reading if response.content.is_eof() else asyncio.create_task(reading))
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
             if not reader.ended:
                 cause = (

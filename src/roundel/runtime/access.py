@@ -34,7 +34,7 @@ T = TypeVar("T")
 _LONGEST_TITLE = 200
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Access:
     """It touches no store until it is asked to, and lasts as long as its scope.
 

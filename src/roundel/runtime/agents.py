@@ -1,14 +1,13 @@
 """The agent of a run, and the name that its conversations are kept under."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.errors import UsageError
 from roundel.runtime.services import Scope
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """A run's agent. A registered one is not built until a run needs it."""
 
     identity: str

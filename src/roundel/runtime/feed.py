@@ -76,7 +76,8 @@ class Feed:
                 self._call_id = update.call_id
             self._gathered.append(update.delta)
         else:
-            self._flush()
+            if self._gathered:
+                self._flush()
             self._add_whole(update)
         if self._waiters:
             self.wake()

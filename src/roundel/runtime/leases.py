@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, Literal
@@ -79,7 +78,7 @@ class OpenRuns:
         self.accepting = True
         self.on_stateless_end: Callable[[Place], None] | None = None
         self._limits = limits
-        self._per_caller: Counter[tuple[str | None, str]] = Counter()
+        self._per_caller: dict[tuple[str | None, str], int] = {}
         self._checking: set[int] = set()  # the ids of stores with a renewal under way
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -87,10 +86,11 @@ class OpenRuns:
         limits = self._limits
         if not self.accepting:
             raise RequestError(503, "shutting_down", "The server is shutting down.")
-        if self._per_caller[place.caller] >= limits.runs_per_caller or len(self.places) >= limits.runs_per_process:
+        count = self._per_caller.get(place.caller, 0)
+        if count >= limits.runs_per_caller or len(self.places) >= limits.runs_per_process:
             raise too_many_runs()
         self.places[place.lease.token] = place
-        self._per_caller[place.caller] += 1
+        self._per_caller[place.caller] = count + 1
 
     def leave(self, place: Place) -> None:
         place.stop = None

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any
 
 from msgspec import structs
@@ -46,6 +47,7 @@ from roundel.sessions.session import Session
 from roundel.sessions.store import SessionStore
 from roundel.sessions.stored import keep_aside
 
+_id_of = attrgetter("id")
 ATTEMPTS = 10
 """How often a durable run is begun. One that kills every worker that touches it must come to an end."""
 
@@ -410,8 +412,8 @@ class Run:
 
 
 def _finished(response: Response[Any], session: Session | None) -> Ending:
-    pending = [call.id for call in response.tool_calls]
-    approvals = [approval.id for approval in response.approvals]
+    pending = list(map(_id_of, response.tool_calls))
+    approvals = list(map(_id_of, response.approvals))
     return Ending(
         "finished",
         pending=pending,

@@ -6,6 +6,7 @@ import logging
 import typing
 from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from roundel._util import Class
@@ -205,7 +206,7 @@ class Scope:
         self._services = services
         self._root = root
         self._built: dict[Key, Any] = {}
-        self._building: dict[Key, asyncio.Lock] = {}
+        self._building: dict[Key, asyncio.Event | None] = {}  # with an event once anybody waits
         self._open: list[tuple[Registration, Any]] = []
         self._closed = False
         self._queues: Queues = {}
@@ -276,20 +277,33 @@ class Scope:
             return await self._root.resolve(key)
         if registration.lifetime == "transient":
             return await self._build(registration)
-        async with self._building.setdefault(key, asyncio.Lock()):  # parallel tools may ask at once
-            if key not in self._built:
-                self._built[key] = await self._build(registration)
-        return self._built[key]
+        if key in self._building:  # parallel tools may ask at once
+            await self._wait_until_built(key)
+            return await self.resolve(key)
+        self._building[key] = None
+        try:
+            built = self._built[key] = await self._build(registration)
+        finally:
+            if is_built := self._building.pop(key):
+                is_built.set()
+        return built
+
+    async def _wait_until_built(self, key: Key) -> None:
+        is_built = self._building[key] = self._building[key] or asyncio.Event()
+        await is_built.wait()
 
     async def _build(self, registration: Registration) -> Any:
-        made = registration.factory(**{name: await self.resolve(key) for name, key in registration.needs.items()})
-        if inspect.iscoroutine(made):
+        arguments = {}
+        for name, key in registration.needs.items():
+            arguments[name] = await self.resolve(key)
+        made = registration.factory(**arguments)
+        if type(made) is CoroutineType:
             return await made
-        if registration.yields and not (inspect.isasyncgen(made) or inspect.isgenerator(made)):
+        if registration.yields and type(made) not in (AsyncGeneratorType, GeneratorType):
             made = _entered(made)  # the factory is decorated as a context manager
-        if inspect.isasyncgen(made):
+        if type(made) is AsyncGeneratorType:
             value = await anext(made)
-        elif inspect.isgenerator(made):
+        elif type(made) is GeneratorType:
             value = next(made)
         else:
             return made

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -40,9 +40,10 @@ def save_trace(root: Span, session: Session, record: RunRecord, given: Sequence[
     writer = _Writer(root, session, given)
     try:
         attempt = StoredAttempt(history.first_entry, history.next_entry, history.head, writer.spans_in(root))
-        if record.first_entry == 0 and sum(map(len, writer.new_texts.values())) <= _BYTES_IN_RECORD:
-            attempt.texts = {name: Raw(text) for name, text in writer.new_texts.items()}
-            writer.new_texts.clear()
+        texts = writer.new_texts
+        if record.first_entry == 0 and sum(map(len, texts.values())) <= _BYTES_IN_RECORD:
+            attempt.texts = dict(zip(texts, map(Raw, texts.values()), strict=True))
+            texts.clear()
         earlier = json.decode(record.trace, type=list[Raw]) if record.trace else []
         record.trace = Raw(_encode([*earlier, attempt]))
     except Exception as error:
@@ -177,7 +178,7 @@ class _Writer:
 
     def _keep(self, text: bytes, *, may_keep: bool) -> str | None:
         """The text's name, unless it is new and may not be kept."""
-        name = hashlib.blake2s(text, digest_size=12).hexdigest()
+        name = hashlib.sha256(text).hexdigest()[:24]
         if name not in self._kept and name not in self.used:
             if not may_keep:
                 return None
@@ -196,10 +197,14 @@ def _add_place(pieces: list[Piece], place: int) -> None:
 
 def _has(history: History, reply: Message) -> bool:
     """By its text, since the tool loop may have given it other ids."""
-    text = reply.text
     if reply.id in history.on_branch:
         kept = history.at(history.on_branch[reply.id])
-        return kept.text == text and [c.arguments for c in kept.tool_calls] == [c.arguments for c in reply.tool_calls]
+        if kept is reply:
+            return True
+        return kept.text == reply.text and [c.arguments for c in kept.tool_calls] == [
+            c.arguments for c in reply.tool_calls
+        ]
+    text = reply.text
     return not text or any(message.text == text for message in reversed(history.branch))
 
 
@@ -214,10 +219,20 @@ def _outcome(span: Span) -> tuple[SpanStatus, str | None]:
 
 def _settings(options: ChatOptions) -> ChatOptions:
     """Without what may hold a key: headers, the extra body, and a provider's tools in its own format."""
-    kinds = [tool if isinstance(tool, str) else str(tool.get("type", "tool")) for tool in options.provider_tools or ()]
+    kinds = tuple(map(_kind_of, options.provider_tools or ()))
     return structs.replace(options, tools=(), provider_tools=kinds, extra_body=None, extra_headers=None)
 
 
+def _kind_of(provider_tool: str | Mapping[str, Any]) -> str:
+    return provider_tool if isinstance(provider_tool, str) else str(provider_tool.get("type", "tool"))
+
+
 def _specs(tools: Sequence[Any]) -> list[ToolSpec]:
-    found = [each if type(each) is ToolSpec else as_tool(each) for each in tools]
-    return [each if isinstance(each, ToolSpec) else each.spec for each in found if isinstance(each, ToolSpec | Tool)]
+    specs = []
+    for given in tools:
+        tool = given if type(given) is ToolSpec else as_tool(given)
+        if isinstance(tool, ToolSpec):
+            specs.append(tool)
+        elif isinstance(tool, Tool):
+            specs.append(tool.spec)
+    return specs

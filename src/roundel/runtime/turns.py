@@ -64,6 +64,8 @@ def is_left_to_others(session: Session) -> bool:
     """Whether the agent cannot answer until somebody other than the owner has acted."""
     if session.read(TAKEN_OVER):
         return True
+    if not session.contents.approvals.records:
+        return False
     waiting = [record for record in session.contents.approvals.with_others() if record.is_waiting]
     return any(record.approval.kind != "person" and not record.parked_in for record in waiting)
 

@@ -256,9 +256,11 @@ class Contents:
         """The title of a conversation that was given none."""
         if not self.history.is_whole:
             return self.title
-        said = (each.text for each in self.history.branch if each.begins_turn and each.event is None)
-        opening = next(said, "")[: _TITLE_LENGTH * 4]
-        return " ".join(opening.replace("\0", " ").split())[:_TITLE_LENGTH]
+        for message in self.history.branch:
+            if message.begins_turn and message.event is None:
+                words = message.text[: _TITLE_LENGTH * 4].replace("\0", " ").split()
+                return " ".join(words)[:_TITLE_LENGTH]
+        return ""
 
     def _entry_rows(self, number: int) -> list[Row]:
         entry, blobs = split_blobs(self.history.entry(number))

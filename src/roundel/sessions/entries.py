@@ -109,7 +109,7 @@ def encode_entry(entry: Entry) -> bytes:
 def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
     """A copy in which large attachments and results are only named, and their bytes by name."""
     blobs: dict[str, bytes] = {}
-    if is_all_text(entry.messages):
+    if is_all_text(entry.messages) or not any(map(_may_be_large, entry.messages)):
         return entry, blobs
 
     def put_aside(message: Message, text: str) -> str:
@@ -124,6 +124,13 @@ def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
     if not blobs:
         return entry, blobs
     return structs.replace(entry, messages=messages, blobs=tuple(blobs)), blobs
+
+
+def _may_be_large(message: Message) -> bool:
+    for part in () if isinstance(message.content, str) else message.content:
+        if type(part) is Media or (type(part) is ToolResult and (part.media or len(str(part.content)) >= LARGE)):
+            return True
+    return False
 
 
 def blob_name(data: bytes | str, message: Message | None = None) -> str:

@@ -14,12 +14,15 @@ from roundel.sessions.entries import FORMAT, START, Entry, decode_entries
 _MESSAGES_IN_ENTRY = 256
 _id_of = attrgetter("id")
 _first_of = attrgetter("first")
+_heard_in = attrgetter("heard")
+_held_in = attrgetter("held")
 
 
 class History:
     """The tree, and the current branch through it. `branch` holds that branch, and `on_branch` its positions by id.
 
     It may hold only the end of the log, from the entry numbered `first_entry`. Its branches then begin there.
+    `size` is the position that the next message will take.
     """
 
     def __init__(self, entries: list[Entry], first_entry: int = 0) -> None:
@@ -43,19 +46,25 @@ class History:
 
     def _link(self) -> None:
         self._offset = self.entries[0].first if self.entries else 0
+        self.size = self._offset
         self._nodes: list[Message] = []
         self._parents: list[int] = []
         self._call_ids: set[str] | None = None
         for entry in self.entries:
             if entry.messages:
                 self._append(entry.after, entry.messages)
-        self._follow(self.entries[-1].last if self.entries else START)
+        self.head = START
+        self.branch: list[Message] = []
+        self.on_branch: dict[str, int] = {}
+        if self.entries:
+            self._follow(self.entries[-1].last)
 
     def _append(self, after: int, messages: list[Message]) -> None:
         self._parents.append(after)
         if len(messages) > 1:
             self._parents += range(self.size, self.size + len(messages) - 1)
         self._nodes += messages
+        self.size += len(messages)
 
     def _follow(self, head: int) -> None:
         self.head = head
@@ -68,11 +77,6 @@ class History:
     @property
     def is_whole(self) -> bool:
         return self.first_entry == 0
-
-    @property
-    def size(self) -> int:
-        """The position that the next message will take."""
-        return self._offset + len(self._nodes)
 
     @property
     def next_entry(self) -> int:
@@ -138,12 +142,12 @@ class History:
 
     def heard(self) -> set[str]:
         """The ids of input that was received, and is not stored under them."""
-        return {id for entry in self.entries for id in entry.heard}
+        return set().union(*map(_heard_in, self.entries))
 
     def visible(self, messages: Iterable[Message]) -> list[Message]:
         """Those of the messages that people may be shown."""
         messages = list(messages)
-        held = {id for entry in self.entries for id in entry.held}
+        held = set().union(*map(_held_in, self.entries))
         if not held and is_for_all(messages):
             return messages
         return [each for each in messages if each.audience in (None, "people") and each.id not in held]

@@ -252,12 +252,14 @@ class Session:
 
     def read(self, slot: Slot[T]) -> T | None:
         """A copy of one of Roundel's own values."""
-        data = self.contents.values.get(self.path + _OURS + slot.name)
-        return None if data is None else slot.decode(data)
+        values = self.contents.values.current
+        value = values.get(self.path + _OURS + slot.name) if values else None
+        return slot.decode(value.data) if value else None
 
     def write(self, slot: Slot[T], value: T | None) -> None:
         """Set one of Roundel's own values. None removes it."""
-        self._set(_OURS + slot.name, value, slot.lasts)
+        if value is not None or self.contents.values.current:
+            self._set(_OURS + slot.name, value, slot.lasts)
 
     def clear(self, slot: Slot[Any]) -> None:
         """Remove a family of Roundel's own values, or the children in a slot."""

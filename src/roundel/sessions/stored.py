@@ -10,6 +10,7 @@ from roundel.sessions.values import Lasts, Slot
 
 _ASIDE = Slot("unrecorded", list[Message], Lasts.TURN)
 """The input and the steps of a live turn whose agent leaves its history to us, in the order of their keys."""
+_FIRST_ASIDE = _ASIDE[0]
 
 
 async def open_session(stored: StoredSession, shelf: Shelf) -> Session:
@@ -20,7 +21,7 @@ async def open_session(stored: StoredSession, shelf: Shelf) -> Session:
 def keep_aside(session: Session, messages: Sequence[Message]) -> None:
     """Save messages that are not yet in the history, in case the process dies. With none, forget those so far."""
     if not messages:
-        if session.read(_ASIDE[0]) is not None:
+        if session.read(_FIRST_ASIDE) is not None:
             session.clear(_ASIDE)
     elif session.writer:
         start = f"#{_ASIDE.name}/"

@@ -48,6 +48,7 @@ class Turn:
         self._size_before = history.size
         self._answered: set[str] = set()  # the ids in the answer that the agent gave its middleware
         self._produced: dict[str, int] = {}  # positions by id
+        self._held: dict[str, int] = {}  # those of them that people are not shown yet
         self._came_out: dict[str, Message] = {}
 
     @property
@@ -84,7 +85,9 @@ class Turn:
         new = self._history.add([message])
         if new:
             self._produced[message.id] = self._history.head
-            self._history.reopen(self._history.head).held += (message.id,)
+            entry = self._history.reopen(self._history.head)
+            entry.held += (message.id,)
+            self._held[message.id] = self._history.head
         return new
 
     def revise(self, id: str, final: Message | None) -> None:
@@ -111,7 +114,7 @@ class Turn:
         self._came_out[message.id] = message
         position = self._produced.get(message.id)
         if position is not None and _is_same(self._history.at(position), message):
-            self._release(position)
+            self._release(message.id)
         elif self.stage is Stage.WITH_AGENT:
             self._keep_aside([message])
 
@@ -127,7 +130,8 @@ class Turn:
         elif self.stage is not Stage.STORED:
             self.accept(())
         changes = {}
-        for position, own in self._own_messages():
+        for position in self._produced.values():
+            own = self._history.at(position)
             shown = self._came_out.get(own.id)
             if own.id in returned:
                 kept = returned[own.id] if shown is None or not _is_same(returned[own.id], own) else shown
@@ -142,7 +146,8 @@ class Turn:
             if shown and shown is not kept and shown.text not in ("", kept.text):
                 self.showed_replaced_output = True
         self._settle(changes)
-        self._history.add(answer)
+        if not returned.keys() <= self._history.on_branch.keys():
+            self._history.add(answer)
 
     def break_off(self, *, was_cancelled: bool) -> None:
         """The turn gave no answer. What ran is kept, and what middleware had not let through is not."""
@@ -154,7 +159,8 @@ class Turn:
         elif self.stage is not Stage.STORED:
             self.accept(())
         changes = {}
-        for position, own in self._own_messages():
+        for position in self._produced.values():
+            own = self._history.at(position)
             kept = self._came_out.get(own.id)
             is_answer = own.id in self._answered and not own.has_calls_or_results
             if is_answer and not was_cancelled:  # the agent had finished, so it was middleware that raised
@@ -178,19 +184,16 @@ class Turn:
             else:
                 self._history.add([message])
 
-    def _own_messages(self) -> list[tuple[int, Message]]:
-        return [(position, self._history.at(position)) for position in self._produced.values()]
-
     def _settle(self, changes: dict[int, Message]) -> None:
         if changes:
             self.replaced_saved_output = True  # even an unsaved message may have been saved as a step's result
             self._history.replace(changes)
-        for position in self._produced.values():
-            self._release(position)
+        for id in list(self._held):
+            self._release(id)
 
-    def _release(self, position: int) -> None:
-        id = self._history.at(position).id
-        if id in self._history.entry(self._history.entry_of(position)).held:
+    def _release(self, id: str) -> None:
+        position = self._held.pop(id, None)
+        if position is not None:
             entry = self._history.reopen(position)
             place = entry.held.index(id)
             entry.held = entry.held[:place] + entry.held[place + 1 :]

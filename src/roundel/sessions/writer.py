@@ -1,6 +1,7 @@
 """Saves a conversation under a lease."""
 
 import asyncio
+from operator import attrgetter
 
 from roundel.errors import StoreError
 from roundel.sessions.contents import Contents
@@ -8,6 +9,7 @@ from roundel.sessions.rows import Changes, Lease, UsageRow
 from roundel.sessions.store import SessionStore
 
 _LAST_SAVE_SECONDS = 1.0
+_place_of = attrgetter("table", "name")
 
 
 class Writer:
@@ -86,5 +88,5 @@ def _joined(earlier: Changes | None, changes: Changes) -> Changes:
         for field in ("title", "horizon", "listed"):
             if getattr(changes, field) is None:
                 setattr(changes, field, getattr(earlier, field))
-    changes.rows = list({(row.table, row.name): row for row in changes.rows}.values())
+    changes.rows = list(dict(zip(map(_place_of, changes.rows), changes.rows, strict=True)).values())
     return changes

@@ -11,12 +11,14 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from decimal import Decimal
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 from roundel.content.money import to_dollars
 from roundel.sessions.rows import BudgetRow, Filter, Spent
 from roundel.stores.statements import Conditions, Dialect, Steps, batches, marks
 
+_DAY = 86_400
 TABLES = ("totals", "budgets")
 SCHEMA = (
     "CREATE INDEX roundel_usage_untallied ON roundel_usage (at) WHERE tallied = 0",
@@ -64,7 +66,12 @@ def dollars(millidollars: int, picodollars: int) -> Decimal:
 
 
 def day_of(moment: float) -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(moment))
+    return _day_named(int(moment // _DAY))
+
+
+@lru_cache(maxsize=8)
+def _day_named(number: int) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(number * _DAY))
 
 
 def spent(where: Filter, most: int) -> Steps[Spent | None]:

@@ -142,12 +142,12 @@ class SqlStore(SessionStore):
         mode: Mode = "sync" if sync else "write"
         if changes.erases:
             mode = "erase"
-        if len(changes.rows) + len(changes.usage) + len(changes.inbox) <= BATCH and not threads.removed_entries(
-            changes
-        ):
-            await self._perform(mode, threads.save, self.chain, self.dialect.blob, lease, changes, release)
+        size = len(changes.rows) + len(changes.usage) + len(changes.inbox)
+        removed = threads.removed_entries(changes)
+        if size <= BATCH and not removed:
+            await self._perform(mode, threads.save, self.chain, self.dialect.blob, lease, changes, removed, release)
         else:  # one statement takes only so many arguments
-            await self._transact(mode, threads.save, in_turn, self.dialect.blob, lease, changes, release)
+            await self._transact(mode, threads.save, in_turn, self.dialect.blob, lease, changes, removed, release)
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[LeaseStatus]:
         return await self._perform("write", threads.renew, leases, ttl)

@@ -6,11 +6,14 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 from functools import lru_cache
+from operator import attrgetter
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 from roundel._sqlite import briefly_patient, connect_private, use_wal
 from roundel._util import on_thread, thread_pool
@@ -22,7 +25,7 @@ from roundel.stores.statements import Mode, Steps
 
 T = TypeVar("T")
 
-_STRONGEST_FIRST: tuple[Mode, ...] = ("erase", "sync", "write", "read")
+_STRENGTH: dict[Mode, int] = {"read": 0, "write": 1, "sync": 2, "erase": 3}
 _RETRY_SECONDS = 0.5
 _LARGE_WRITE = 4 << 20
 _SHORTEST_PAUSE = 0.03
@@ -30,12 +33,14 @@ _LONGEST_PAUSE = 0.5
 _closers = thread_pool(4, "roundel-sqlite-close")
 
 
-class _Job(NamedTuple):
+class _Job(Struct):
     operation: Callable[[], Steps[Any]]
     mode: Mode
     future: "asyncio.Future[Any]"
 
 
+_mode_of = attrgetter("mode")
+_operation_of = attrgetter("operation")
 _Outcome = tuple[Any, Exception | None]
 _Jobs: TypeAlias = "SimpleQueue[list[_Job] | None]"
 """None tells the threads to end."""
@@ -63,7 +68,10 @@ class SqliteStore(SqlStore):
             await lane.aclose()
 
     async def save(self, lease: Lease, changes: Changes, *, sync: bool = True, release: bool = False) -> None:
-        if sum([len(row.body or b"") for row in changes.rows]) < _LARGE_WRITE:
+        size = 0
+        for row in changes.rows:
+            size += len(row.body or b"")
+        if size < _LARGE_WRITE:
             return await super().save(lease, changes, sync=sync, release=release)
         async with self._turn_for_large_write():
             return await super().save(lease, changes, sync=sync, release=release)
@@ -85,8 +93,11 @@ class SqliteStore(SqlStore):
             self._large_write_seconds = time.monotonic() - began
 
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
+        return await self.perform(operation, mode)
+
+    def perform(self, operation: Callable[[], Steps[T]], mode: Mode) -> Awaitable[T]:
         lane = self._reads if mode == "read" else self._writes
-        return await lane.gather(operation, mode)
+        return lane.gather(operation, mode)
 
     async def scan(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
         if mode != "read":
@@ -301,14 +312,16 @@ def _serve_writes(database: Database, jobs: _Jobs) -> None:
 
 
 def _commit(database: Database, batch: list[_Job]) -> None:
-    modes = {job.mode for job in batch}
-    mode = next(mode for mode in _STRONGEST_FIRST if mode in modes)
+    mode = max(map(_mode_of, batch), key=_STRENGTH.__getitem__)
+    outcomes = database.run(list(map(_operation_of, batch)), mode)
     by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], _Outcome]]] = {}
-    for job, outcome in zip(batch, database.run([job.operation for job in batch], mode), strict=True):
+    for job, outcome in zip(batch, outcomes, strict=True):
         by_loop.setdefault(job.future.get_loop(), []).append((job.future, outcome))
     for loop, results in by_loop.items():
-        with suppress(RuntimeError):  # the loop has closed
+        try:
             loop.call_soon_threadsafe(_deliver, results)
+        except RuntimeError:  # the loop has closed
+            continue
 
 
 def _deliver(results: "list[tuple[asyncio.Future[Any], _Outcome]]") -> None:

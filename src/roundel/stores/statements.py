@@ -67,7 +67,7 @@ def in_turn(first: Statement, others: Sequence[Statement]) -> Steps[Sequence[Any
 
 def digest(key: SessionKey) -> str:
     """What a thread is found by, and all that is left of it after its deletion."""
-    return hashlib.blake2s(json.encode(key), digest_size=20).hexdigest()
+    return hashlib.sha256(json.encode(key)).hexdigest()[:40]
 
 
 def marks(count: int, each: str = "?") -> str:

@@ -5,6 +5,9 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
 from roundel.sessions.rows import Row, Table
 from roundel.stores import audit, feedback, inbox, search, usage
 from roundel.stores.statements import BATCH, Statement, marks
@@ -129,7 +132,7 @@ NAMES = [f"roundel_{table}" for table in ("threads", *OF_A_THREAD, "uploads", *u
 _UNSTORED = {"name": "CAST(r.number AS TEXT)", "number": "0", "label": "''", "after": "-1"}
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True, gc=False):
     """Whose a new run is, and when it began if that was not now."""
 
     tenant: str | None
@@ -157,7 +160,7 @@ def row_writes(blob: str, rows: Sequence[Row], origin: Origin) -> list[Statement
                 written.setdefault(row.table, []).extend(_READ_FIELDS[row.table](row))
         for table, values in written.items():
             statement = _upsert(table, len(values) // len(LAYOUTS[table].columns), blob)
-            writes.append((statement, [*origin, *values] if table == "runs" else values))
+            writes.append((statement, [*astuple(origin), *values] if table == "runs" else values))
         for table, keys in removed.items():
             writes.append((_removal(table, len(keys) // len(LAYOUTS[table].key)), keys))
     return writes

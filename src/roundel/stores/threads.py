@@ -95,8 +95,9 @@ def read(key: SessionKey, table: Table, numbers: range | None, names: Sequence[s
     return rows
 
 
-def save(chain: Chain, blob: str, lease: Lease, changes: Changes, release: bool) -> Steps[None]:
-    assignments = ["cancel = cancel"] if not (release or changes.rows) else []
+def save(chain: Chain, blob: str, lease: Lease, changes: Changes, removed: list[int], release: bool) -> Steps[None]:
+    """`removed` is what `removed_entries` gives."""
+    assignments = [RELEASED if release else "cancel = cancel"]
     arguments: list[Any] = []
     if changes.rows:
         assignments.append("updated = {now}")
@@ -104,18 +105,19 @@ def save(chain: Chain, blob: str, lease: Lease, changes: Changes, release: bool)
         assignments.append("listed_at = {now}, indexed = 0")
         assignments.append("tenant = COALESCE(tenant, ?), user_id = COALESCE(user_id, ?)")
         arguments += [changes.tenant, changes.user]
-    listed = None if changes.listed is None else int(changes.listed)
-    for column, value in (("title", changes.title), ("horizon", changes.horizon), ("listed", listed)):
-        if value is not None:
-            assignments.append(f"{column} = ?")
-            arguments.append(value)
-    if release:
-        assignments.append(RELEASED)
+    if changes.title is not None:
+        assignments.append("title = ?")
+        arguments.append(changes.title)
+    if changes.horizon is not None:
+        assignments.append("horizon = ?")
+        arguments.append(changes.horizon)
+    if changes.listed is not None:
+        assignments.append("listed = 1" if changes.listed else "listed = 0")
     check = f"UPDATE roundel_threads SET {', '.join(assignments)} WHERE digest = ? AND token = ? RETURNING id, updated"
     writes = row_writes(blob, changes.rows, Origin(changes.tenant, changes.user))
     if changes.usage:
         writes += usage_writes(changes.usage, in_save=True)
-    if removed := removed_entries(changes):
+    if removed:
         writes += [*search.FORGET, feedback.void_from(min(removed))]
     if changes.inbox or changes.erases:
         writes += inbox.writes(changes)

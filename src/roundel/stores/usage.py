@@ -8,7 +8,7 @@ from roundel.content.money import to_picodollars
 from roundel.content.usage import Usage
 from roundel.sessions.rows import Filter, UsageField, UsageRow, UsageSum
 from roundel.stores import spending
-from roundel.stores.statements import Conditions, Statement, Steps, batches, marks
+from roundel.stores.statements import BATCH, Conditions, Statement, Steps, marks
 
 TABLES = ("usage", *spending.TABLES)
 SCHEMA = (
@@ -54,9 +54,14 @@ _FIELDS: dict[UsageField, str] = {
 
 def usage_writes(rows: Sequence[UsageRow], *, in_save: bool) -> list[Statement]:
     """The statements that record model calls. Those in a save write only if the lease is `held`."""
-    return [
-        (_insert(len(batch), in_save), [value for row in batch for value in _values(row)]) for batch in batches(rows)
-    ]
+    writes: list[Statement] = []
+    for start in range(0, len(rows), BATCH):
+        batch = rows[start : start + BATCH]
+        arguments: list[Any] = []
+        for row in batch:
+            arguments += _values(row)
+        writes.append((_insert(len(batch), in_save), arguments))
+    return writes
 
 
 @lru_cache(maxsize=32)

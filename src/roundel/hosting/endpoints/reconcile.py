@@ -54,11 +54,10 @@ async def reconcile(session: Session, spoken: list[S], *, resumes: bool, parent_
     # Input that middleware stopped is tried again only as the last message.
     retried = spoken[-1] if spoken and not resumes else None
     if not history.size:
-        return News(
-            _first_of_each(
-                [m for m in spoken if m.role != "tool" and m.content and (m.id not in heard or m is retried)]
-            )
-        )
+        said = [m for m in spoken if m.content and m.role != "tool"]
+        if heard:
+            said = [m for m in said if m.id not in heard or m is retried]
+        return News(_first_of_each(said))
     places = history.positions()
     if spoken and spoken[-1].role == "user" and spoken[-1].id in places:
         last = spoken[-1]

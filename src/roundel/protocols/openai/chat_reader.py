@@ -1,9 +1,9 @@
 """Reads Chat Completions, as real servers send them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
-from msgspec import Struct, convert, json
+from msgspec import Struct, convert, defstruct, json
 
 from roundel.chat.builder import Draft, ReplyBuilder, parse_arguments
 from roundel.content.messages import FinishReason
@@ -89,6 +89,18 @@ class _Chunk(Struct, gc=False):
     message: Any = None
 
 
+def _having_only(whole: type[Struct], name: str, kind: object, **others: object) -> Any:
+    """A type that decodes like `whole`, if it has this field and the rest are absent, null or of the `others` kinds."""
+    rest = [(each, others.get(each), None) for each in whole.__struct_fields__ if each != name]
+    return defstruct(whole.__name__, [(name, kind), *rest], gc=False)
+
+
+# Nearly every chunk has only words. The decoder can see that much sooner than a dozen tests in Python.
+_WordsDelta = _having_only(_Delta, "content", str)
+_WordsChoice = _having_only(_Choice, "delta", _WordsDelta, index=Literal[0])
+_WordsChunk = _having_only(_Chunk, "choices", tuple[_WordsChoice])  # type: ignore[valid-type]
+
+_decode_words = json.Decoder(_WordsChunk).decode
 _decode_chunk = json.Decoder(_Chunk).decode
 _decode_head = json.Decoder(_Head).decode
 
@@ -99,45 +111,60 @@ class ChatReader(Reader):
     def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
         super().__init__(reply, provider, model, max_tokens)
         self._words: list[str] = []
+        self._expects_words = False
         self._calls: _Calls | None = None
         self._thought: Draft | None = None
         self._details: list[Json] = []
         self._extra_content: Json | None = None
 
     def _read(self, events: Sequence[Event]) -> None:
-        write = self._reply.text if len(events) == 1 else self._words.append
+        words = self._words
         for name, data in events:
-            try:
-                chunk = _decode_chunk(data)
-            except UNREADABLE as error:
-                self._write_words()
-                if data.strip() == b"[DONE]" and name != b"error":
-                    return self._end()
-                self._skip_unreadable(name, data, error)
-                continue
-            if chunk.error or name == b"error" or (chunk.message and not chunk.choices and name != b"ping"):
-                self._write_words()
-                raise provider_error(data)
-            for choice in chunk.choices or ():
-                if choice.index:  # a second answer, which `n` in extra_body asked for
+            if self._expects_words and not name:
+                try:
+                    words.append(_decode_words(data).choices[0].delta.content)
                     continue
-                if delta := choice.delta:
-                    content = delta.content
-                    if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
-                        self._read_reasoning(delta)
-                    if type(content) is str:
-                        write(content)
-                    elif type(content) is list:
-                        self._read_parts(content)
-                    if delta.tool_calls or delta.refusal or delta.extra_content or delta.annotations:
-                        self._read_rest(delta)
-                if choice.finish_reason or choice.error:
-                    self._read_finish(choice)
-                    self._read_head(data)
-            if chunk.usage or chunk.x_groq:
-                self._read_usage(chunk)
-        if self._words:
+                except UNREADABLE:
+                    self._expects_words = False
+            self._read_event(name, data)
+            if self.ended:
+                return
+        self._write_words()
+        if self._calls:
+            self._calls.write_arguments()
+
+    def _read_event(self, name: bytes, data: bytes) -> None:
+        if data.strip() == b"[DONE]" and name != b"error":
             self._write_words()
+            self._end()
+            return
+        try:
+            chunk = _decode_chunk(data)
+        except UNREADABLE as error:
+            self._write_words()
+            self._skip_unreadable(name, data, error)
+            return
+        if chunk.error or name == b"error" or (chunk.message and not chunk.choices and name != b"ping"):
+            self._write_words()
+            raise provider_error(data)
+        for choice in chunk.choices or ():
+            if choice.index:  # a second answer, which `n` in extra_body asked for
+                continue
+            if delta := choice.delta:
+                if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
+                    self._read_reasoning(delta)
+                if type(delta.content) is list:
+                    self._read_parts(delta.content)
+                elif type(delta.content) is str and delta.content:
+                    self._words.append(delta.content)
+                    self._expects_words = True
+                if delta.tool_calls or delta.refusal or delta.extra_content or delta.annotations:
+                    self._read_rest(delta)
+            if choice.finish_reason or choice.error:
+                self._read_finish(choice)
+                self._read_head(data)
+        if chunk.usage or chunk.x_groq:
+            self._read_usage(chunk)
 
     def _write_words(self) -> None:
         """Text that arrived together goes on as one update, since every layer above pays for each."""
@@ -189,7 +216,8 @@ class ChatReader(Reader):
             self._reply.text(part.text or "")
 
     def _read_rest(self, delta: _Delta) -> None:
-        self._write_words()
+        if self._words:
+            self._write_words()
         for annotation in convert(delta.annotations, list[_Annotation]) if delta.annotations else ():
             if annotation.url_citation:
                 self._count_item()
@@ -271,11 +299,21 @@ class _Calls:
         self._reply = reply
         self._all: list[_Call] = []
         self._known: dict[tuple[str | None, int | None], _Call] = {}
+        self._latest: _Call | None = None
+        self._arguments: list[str] = []  # more of the latest call's, which have arrived together
 
     def read(self, fragment: _Fragment) -> bool:
         """Add a fragment, and say whether it began a call."""
-        function, id = fragment.function or _Function(), str(fragment.id) if fragment.id else None
-        name, given = function.name or "", function.arguments
+        function = fragment.function or _Function()
+        given = function.arguments
+        latest = self._latest
+        only_adds = type(given) is str and not (fragment.id or function.name or fragment.extra_content)
+        if only_adds and latest and latest.index == fragment.index and not latest.named_again:
+            self._arguments.append(given)  # type: ignore[arg-type]
+            return False
+        self.write_arguments()
+        id = str(fragment.id) if fragment.id else None
+        name = function.name or ""
         arguments = json.encode(given).decode() if isinstance(given, dict) else given or ""
         found = self._find(id, fragment.index, name)
         if found and (draft := found.draft):
@@ -292,8 +330,18 @@ class _Calls:
                     found, name = None, draft.name
         if not found:
             self._all.append(_Call(id, fragment.index))
-        self._add(found or self._all[-1], id, fragment, name, arguments)
+        call = found or self._all[-1]
+        self._add(call, id, fragment, name, arguments)
+        self._latest = call if call.draft and call.index is not None else None
         return not found
+
+    def write_arguments(self) -> None:
+        """Pass on what has been gathered, as one update."""
+        if self._arguments:
+            assert self._latest and self._latest.draft
+            arguments = "".join(self._arguments)
+            self._arguments.clear()
+            self._reply.arguments(self._latest.draft, arguments)
 
     def _find(self, id: str | None, index: int | None, name: str) -> _Call | None:
         if id and (call := self._known.get((id, index))):
@@ -321,6 +369,7 @@ class _Calls:
 
     def close(self, loose_signature: Json | None) -> None:
         """A signature that came outside any call belongs to the first, which is where Gemini looks for it."""
+        self.write_arguments()
         for call in self._all:
             if not call.draft and any(call.early):
                 self._begin(call, "")  # the model is told that there is no such tool

@@ -39,6 +39,8 @@ async def catch_up(session: Session, given: RunInput, asked: Asked) -> tuple[lis
 
 async def with_references(opening: list[Update], references: References, unsure: Collection[str]) -> list[Update]:
     """The opening as its client gets it. The `unsure` messages stay whole, since middleware may change them."""
+    if not opening:
+        return opening
 
     def shown(update: Update) -> Update:
         if type(update) is not Transcript:

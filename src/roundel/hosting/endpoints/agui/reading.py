@@ -2,7 +2,8 @@
 
 from itertools import starmap
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from roundel.agents.resumes import load_records, stretch_of
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
@@ -23,6 +24,8 @@ from roundel.tools.tool import VALID_NAME
 _id_of = attrgetter("id")
 _role_of = attrgetter("role")
 _content_of = attrgetter("content")
+_subagent_of = attrgetter("subagent_run_id")
+_message_fields = attrgetter("role", "content", "id")
 
 
 def validate(given: RunInput, limits: Limits) -> None:
@@ -57,7 +60,7 @@ def _validate_message(message: InputMessage, field: str, limits: Limits) -> None
         limits.check_id(f"{field}.toolCallId", message.tool_call_id or "")
 
 
-class Asked(NamedTuple):
+class Asked(Struct, frozen=True):
     """What a request asks for, what its client is told of the parts that were left out, and whether it is behind.
 
     It `is_bulky` if its transcript has so much in attachments that, resent, it would soon pass the limit on bodies.
@@ -77,10 +80,13 @@ def note_of(given: RunInput) -> dict[str, object]:
 
 async def read_request(visit: Visit, access: Access, session: Session, given: RunInput) -> Asked:
     notices: list[Notice] = []
-    spoken = [m for m in given.messages if m.role in ("user", "assistant", "tool") and not m.subagent_run_id]
+    is_plain_chat = _is_plain_chat(given.messages)
+    spoken = given.messages
+    if not is_plain_chat or any(map(_subagent_of, spoken)):
+        spoken = [m for m in spoken if m.role in ("user", "assistant", "tool") and not m.subagent_run_id]
     news = await reconcile(session, spoken, resumes=bool(given.resume), parent_run_id=given.parent_run_id)
-    if _is_plain_chat(news.messages):
-        messages = list(starmap(Message, map(attrgetter("role", "content", "id"), news.messages)))
+    if is_plain_chat:
+        messages = list(starmap(Message, map(_message_fields, news.messages)))
     else:
         messages = [await _read_message(visit, access, message, notices) for message in news.messages]
     order = Order(messages, props=given.forwarded_props, after=news.after, via=VIA, note=note_of(given))
@@ -89,13 +95,19 @@ async def read_request(visit: Visit, access: Access, session: Session, given: Ru
         order.resume, is_repeated = await _answers(session, given.resume, notices)
     # A repeated request's state is from before the approved call, whose changes it must not undo.
     order.take_state(NO_STATE if is_repeated else given.state)
-    order.context = [{"description": each.description, "value": each.value} for each in given.context or ()]
-    order.background = _background(given, order.context)
-    tools = [ToolSpec(tool.name, tool.description or "", tool.parameters) for tool in given.tools or ()]
+    if given.context:
+        order.context = [{"description": each.description, "value": each.value} for each in given.context]
+    if given.context or not is_plain_chat:
+        order.background = _background(given, order.context)
+    options = NO_OPTIONS
+    if given.tools:
+        options = ChatOptions(
+            tools=[ToolSpec(each.name, each.description or "", each.parameters) for each in given.tools]
+        )
     is_plain_turn = bool(messages) and news.after is None and not given.resume
     may_resend = len(spoken) > len(messages) or not session.history.size
-    is_bulky = is_plain_turn and may_resend and _has_bulky_attachments(visit, given)
-    return Asked(order, ChatOptions(tools=tools) if tools else NO_OPTIONS, notices, news.is_behind, is_bulky)
+    is_bulky = not is_plain_chat and is_plain_turn and may_resend and _has_bulky_attachments(visit, given)
+    return Asked(order, options, notices, news.is_behind, is_bulky)
 
 
 def _has_bulky_attachments(visit: Visit, given: RunInput) -> bool:
