@@ -64,8 +64,11 @@ class Mcp(Driver):
         return Reply({"cancelled": "stopped"}.get(run.status, run.status), raw=run)
 
     async def _last_run(self):
-        [run, *_] = [run async for run in self.site.host.runs.list(user=self.owner.user, agent=self.agent)]
-        return run
+        """A run is listed from its first save, which it does not wait for."""
+        while True:
+            async for run in self.site.host.runs.list(user=self.owner.user, agent=self.agent):
+                return run
+            await asyncio.sleep(0.05)
 
     async def cancel(self):
         """Hanging up is MCP's only way. A durable run outlives that, so the application stops it."""

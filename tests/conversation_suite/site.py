@@ -16,6 +16,7 @@ from tests.conversation_suite.ai_sdk_driver import AiSdk
 from tests.conversation_suite.drivers import A2a, AgUi, Code, Responses
 from tests.conversation_suite.mcp_driver import Mcp
 from tests.support.serving import serve
+from tests.support.sqlite_files import contents_of
 
 DRIVERS = [Code, AgUi, Responses, A2a, AiSdk, Mcp]
 
@@ -28,7 +29,7 @@ class Site:
 
     def stored_bytes(self):
         """The store, its log and the durable queue. The queue's journal lasts for only one transaction."""
-        return b"".join(path.read_bytes() for path in self.folder.iterdir() if path.suffix != ".db-journal")
+        return b"".join(contents_of(path) for path in self.folder.iterdir() if path.suffix != ".db-journal")
 
     async def export(self, owner):
         """What `roundel threads export` writes of one caller's threads."""

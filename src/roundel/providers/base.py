@@ -123,9 +123,9 @@ class HttpClient(RemoteModel):
     @abstractmethod
     def _body(self, prompt: Prompt, request: Request) -> Json: ...
 
-    async def _call(self, prompt: Prompt, request: Request, reply: ReplyBuilder) -> Response[Any]:
+    def _call(self, prompt: Prompt, request: Request, reply: ReplyBuilder) -> Awaitable[Response[Any]]:
         new_reader = partial(self._reader, reply, self._provider, prompt.model, prompt.options.max_tokens)
-        return await self._post(prompt, request, reply, new_reader)
+        return self._post(prompt, request, reply, new_reader)
 
     async def _post(
         self, prompt: Prompt, request: Request, reply: ReplyBuilder, new_reader: Callable[[], Reader]

@@ -3,8 +3,9 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import urlsplit
 
@@ -49,7 +50,8 @@ class _ToTheEnd:
     ended = False
 
     def __init__(self, inner: StreamReader) -> None:
-        self._inner, self._events = inner, EventReader()
+        self._inner = inner
+        self._events = EventReader()
 
     def feed(self, chunk: bytes) -> None:
         self._inner.read(self._events.feed(chunk))
@@ -68,85 +70,78 @@ class Endpoint:
     def __init__(self, url: str, *, connect_timeout: float, idle_timeout: float, max_retries: int) -> None:
         if not all(isinstance(seconds, int | float) and seconds > 0 for seconds in (connect_timeout, idle_timeout)):
             raise UsageError("connect_timeout and idle_timeout must be positive numbers of seconds.")
-        self._parts, self._url = parse_url(url), url
+        self._url = url
+        self._parts = parse_url(url)
         self.host = self._parts.netloc
-        self._connect_timeout, self._idle_timeout, self._max_retries = connect_timeout, idle_timeout, max_retries
+        self._connect_timeout = connect_timeout
+        self._idle_timeout = idle_timeout
+        self._max_retries = max_retries
         self._settings: dict[str, Any] | None = None
 
-    async def stream(
+    def stream(
         self,
         body: object,
         headers: Mapping[str, str],
         reply: ReplyBuilder,
         new_reader: Callable[[], Reader | StreamReader],
-    ) -> Response[Any]:
+    ) -> Awaitable[Response[Any]]:
         """Post `body`, and retry a passing failure for as long as nothing of the reply has been emitted."""
         try:
             data = json.encode(body)
         except (TypeError, ValueError) as error:
             raise UsageError(f"The request cannot be sent as JSON: {error}") from error
-        del body  # an open stream keeps its request once, as bytes, in case of a retry
-
-        async def post(attempt: Attempt) -> Response[Any]:
-            try:
-                return await self._post(data, headers, new_reader(), attempt)
-            except ProviderError as error:
-                # Servers quote the key that they refuse, and aiohttp's own errors carry the request's headers.
-                error.args, error.__context__ = (masked(str(error), self._secrets(headers)),), None
-                raise
-
-        return await retrying(post, reply, self.host, idle_timeout=self._idle_timeout, max_retries=self._max_retries)
+        post = partial(self._post, data, headers, new_reader)
+        return retrying(post, reply, self.host, idle_timeout=self._idle_timeout, max_retries=self._max_retries)
 
     async def _post(
-        self, data: bytes, headers: Mapping[str, str], given: Reader | StreamReader, attempt: Attempt
+        self, data: bytes, headers: Mapping[str, str], new_reader: Callable[[], Reader | StreamReader], attempt: Attempt
     ) -> Response[Any]:
+        given = new_reader()
+        reader = given if isinstance(given, Reader) else _ToTheEnd(given)
+        try:
+            await self._exchange(data, headers, reader, attempt)
+            return reader.finish()
+        except ProviderError as error:
+            # Servers quote the key that they refuse, and aiohttp's own errors carry the request's headers.
+            error.args = (masked(str(error), self._secrets(headers)),)
+            error.__context__ = None
+            raise
+
+    async def _exchange(
+        self, data: bytes, headers: Mapping[str, str], reader: Reader | _ToTheEnd, attempt: Attempt
+    ) -> None:
         import aiohttp
 
-        reader = given if isinstance(given, Reader) else _ToTheEnd(given)
         session = await pool.http_session(self)
         body: bytes | AsyncIterator[memoryview] = data
         if len(data) > _PIECE_BYTES:
-            body, headers = _in_pieces(data), {**headers, "content-length": str(len(data))}
+            body = _in_pieces(data)
+            headers = {**headers, "content-length": str(len(data))}
         try:
             async with (
                 asyncio.timeout(attempt.idle_timeout) as silence,
-                session.post(self._url, data=body, headers=headers, **self._request_settings()) as response,
+                # Awaited first, or its context manager would keep the request's frame for as long as the stream.
+                await session.post(self._url, data=body, headers=headers, **self._request_settings()) as response,
             ):
+                content = response.content
                 if response.status != 200:
                     attempt.asked_wait = _asked_wait(response.headers)
-                    raise provider_error(await _read_some(response.content, _MAX_ERROR_BYTES), response.status)
+                    raise provider_error(await _read_some(content, _MAX_ERROR_BYTES), response.status)
                 if response.headers.get("content-type", "").startswith(("application/json", "text/html")):
-                    reader.feed_whole(await _read_some(response.content, MAX_EVENT_BYTES))
-                reading = self._read_stream(response.content, reader, silence, attempt.idle_timeout)
-                # Waking this task for each token would pass through every layer that waits for the reply.
-                await (reading if response.content.is_eof() else asyncio.create_task(reading))
+                    reader.feed_whole(await _read_some(content, MAX_EVENT_BYTES))
+                reading = _read_stream(content, reader, silence, attempt.idle_timeout)
+                if content.is_eof():
+                    await reading
+                else:  # waking this task for each token would pass through every layer that waits for the reply
+                    await asyncio.create_task(reading)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
-            if not reader.ended:
-                cause = (
-                    f"it was silent for {attempt.idle_timeout:.4g} s."
-                    if silence.expired()
-                    else str(error) or type(error).__name__
-                )
-                kind = ProviderTimeoutError if isinstance(error, TimeoutError) else ProviderConnectionError
-                raise kind(f"The connection to {self.host} failed: {cause}") from None
-        return reader.finish()
-
-    async def _read_stream(
-        self, content: "aiohttp.StreamReader", reader: Reader | _ToTheEnd, silence: asyncio.Timeout, idle_timeout: float
-    ) -> None:
-        # aiohttp's own read time-out would set a new timer for every token. This one moves now and then, with slack.
-        clock, slack, renew_at = asyncio.get_running_loop().time, idle_timeout / 20, 0.0
-        while not reader.ended:
-            if (now := clock()) >= renew_at and not content.is_eof():
-                renew_at = now + slack
-                silence.reschedule(renew_at + idle_timeout)
-            if not (chunk := await content.readany()):
+            if reader.ended:
                 return
-            reader.feed(chunk)
-            del chunk
-        if not content.is_eof():  # the connection can be used again only if its body has ended
-            silence.reschedule(clock() + _WAIT_FOR_EOF)
-            await content.wait_eof()
+            cause = str(error) or type(error).__name__
+            if silence.expired():
+                cause = f"it was silent for {attempt.idle_timeout:.4g} s."
+            kind = ProviderTimeoutError if isinstance(error, TimeoutError) else ProviderConnectionError
+            raise kind(f"The connection to {self.host} failed: {cause}") from None
 
     def _request_settings(self) -> dict[str, Any]:
         if self._settings is None:
@@ -180,6 +175,28 @@ def masked(message: str, secrets: Iterable[str]) -> str:
         if len(secret) >= _MIN_SECRET:
             message = message.replace(secret, "***")
     return message[:_MAX_MESSAGE]
+
+
+async def _read_stream(
+    content: "aiohttp.StreamReader", reader: Reader | _ToTheEnd, silence: asyncio.Timeout, idle_timeout: float
+) -> None:
+    # aiohttp's own read time-out would set a new timer for every token. This one moves now and then, with slack.
+    clock = asyncio.get_running_loop().time
+    slack = idle_timeout / 20
+    renew_at = 0.0
+    while not reader.ended:
+        now = clock()
+        if now >= renew_at and not content.is_eof():
+            renew_at = now + slack
+            silence.reschedule(renew_at + idle_timeout)
+        chunk = await content.readany()
+        if not chunk:
+            return
+        reader.feed(chunk)
+        del chunk
+    if not content.is_eof():  # the connection can be used again only if its body has ended
+        silence.reschedule(clock() + _WAIT_FOR_EOF)
+        await content.wait_eof()
 
 
 async def _in_pieces(data: bytes) -> AsyncIterator[memoryview]:

@@ -3,7 +3,7 @@
 import logging
 import re
 from abc import abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Awaitable, Container, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -61,7 +61,7 @@ class RemoteModel(ChatClient):
         """What this model accepts on this API, as far as is known before any refusal."""
 
     @abstractmethod
-    async def _call(self, prompt: Prompt, request: Request, reply: ReplyBuilder) -> Response[Any]: ...
+    def _call(self, prompt: Prompt, request: Request, reply: ReplyBuilder) -> Awaitable[Response[Any]]: ...
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         prompt = await self._prompt_for(request, emit)

@@ -152,7 +152,8 @@ def _move_thread(
             f"listed_at) VALUES ({marks(10)}) RETURNING id",
             (digest(key), *key, tenant, user, title, int(is_listed(rows)), updated, updated),
         )
-        yield from in_turn(thread, row_writes(dialect.blob, rows, Origin(tenant, user, updated)))
+        writes = row_writes(dialect.blob, rows, Origin(tenant, user, updated))
+        yield from in_turn(thread, writes, "roundel_threads_2")
 
 
 def _converted(key: SessionKey, records: dict[str, bytes], updated: float) -> list[Row]:

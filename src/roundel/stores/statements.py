@@ -21,8 +21,6 @@ Mode: TypeAlias = Literal["read", "write", "sync", "erase"]
 """A "sync" write is on disk when it returns. So is an "erase", and no log keeps what it removed."""
 
 BATCH = 200
-# From the table, since SQLite would build a temporary one for a list of values.
-_HELD = "WITH held (id) AS (SELECT id FROM roundel_threads WHERE id = ?) "
 
 
 class Dialect(NamedTuple):
@@ -56,12 +54,14 @@ class Conditions:
             self.arguments += values
 
 
-def in_turn(first: Statement, others: Sequence[Statement]) -> Steps[Sequence[Any]]:
+def in_turn(first: Statement, others: Sequence[Statement], threads: str = "roundel_threads") -> Steps[Sequence[Any]]:
     """The `Chain` for use inside a transaction."""
     rows = yield first
     if rows:
+        # From the table, since SQLite would build a temporary one for a list of values.
+        held = f"WITH held (id) AS (SELECT id FROM {threads} WHERE id = ?) "
         for statement, arguments in others:
-            yield _HELD + statement, (rows[0][0], *arguments)
+            yield held + statement, (rows[0][0], *arguments)
     return rows
 
 
