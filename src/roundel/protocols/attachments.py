@@ -14,6 +14,11 @@ AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/wave": "wav", 
 SHORTENED = "roundel.shortened"
 """The key in a shown message's metadata under which a shortened result has its whole `length`, and its `url`."""
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_READABLE_TYPES: dict[str, Container[str]] = {
+    "image": _IMAGE_TYPES,
+    "pdf": ("application/pdf",),
+    "audio": AUDIO_FORMATS,
+}
 _TEXT_TYPE = re.compile(
     r"text/.+|application/(.+\+|x-)?(json|jsonl|ndjson|xml|yaml|toml|sql|sh|shellscript|javascript|tex)"
 )
@@ -25,19 +30,23 @@ _MAX_NOTICES = 20
 
 def form_of(media: Media) -> str | None:
     """One of image, pdf, audio and video, with "_url" or "_file" unless it is inline. None if no API reads it."""
-    source = "" if media.data else "_url" if media.url else "_file" if media.file_id else None
     kind = "pdf" if media.kind == "document" else media.kind
-    if source is None or not (media.media_type or source):
+    if media.media_type and kind in _READABLE_TYPES and media.media_type not in _READABLE_TYPES[kind]:
         return None
-    known: Container[str] | None = {"image": _IMAGE_TYPES, "pdf": ("application/pdf",), "audio": AUDIO_FORMATS}.get(
-        kind
-    )
-    return None if known and media.media_type and media.media_type not in known else kind + source
+    if media.data:
+        return kind if media.media_type else None
+    if media.url:
+        return f"{kind}_url"
+    if media.file_id:
+        return f"{kind}_file"
+    return None
 
 
 def url_of(media: Media) -> str:
     """Its data as a URL, or its address."""
-    return f"data:{media.media_type};base64,{media.data}" if media.data else media.url or ""
+    if media.data:
+        return f"data:{media.media_type};base64,{media.data}"
+    return media.url or ""
 
 
 def has_media(message: Message) -> bool:
@@ -58,47 +67,65 @@ def fit_attachments(messages: Sequence[Message], forms: Container[str], provider
 
 
 def _fit_all(messages: Sequence[Message], forms: Container[str], provider: str, emit: Emit) -> list[Message]:
+    last_answer = max((place for place, message in enumerate(messages) if message.role == "assistant"), default=-1)
     fitted = list(messages)
-    places = [i for i, message in enumerate(fitted) if type(message.content) is not str and has_media(message)]
-    answered = max((i for i, message in enumerate(fitted) if message.role == "assistant"), default=-1)
-    fresh: list[Media] = []
-    for place in places:
-        message = fitted[place]
-        fit = _Fit(forms if message.role in ("user", "tool") else (), provider, fresh if place > answered else [])
-        fitted[place] = structs.replace(message, content=[fit.part(part) for part in message.parts])
-    for media in fresh[:_MAX_NOTICES]:
+    newly_skipped: list[Media] = []
+    for place, message in enumerate(messages):
+        if type(message.content) is str or not has_media(message):
+            continue
+        fitter = _Fitter(forms if message.role in ("user", "tool") else (), provider)
+        fitted[place] = structs.replace(message, content=[fitter.fit(part) for part in message.parts])
+        if place > last_answer:
+            newly_skipped += fitter.skipped
+    for media in newly_skipped[:_MAX_NOTICES]:
         emit(Notice("part_skipped", f"{named(media)} was left out: {_why_skipped(media)}."))
     return fitted
 
 
-class _Fit:
-    def __init__(self, forms: Container[str], provider: str, skipped: list[Media]) -> None:
-        self._forms, self._provider, self._skipped = forms, provider, skipped
+class _Fitter:
+    """Fits the parts of one message, and notes the attachments that it has `skipped`."""
 
-    def part(self, part: Part) -> Part:
-        if type(part) is not ToolResult:
-            return self._media(part) if type(part) is Media else part
-        fitted = [self._media(media) for media in part.media]
-        content = "\n".join(filter(None, [part.content, *(each.text for each in fitted if type(each) is Text)]))
-        return structs.replace(part, content=content, media=tuple(each for each in fitted if type(each) is Media))
+    def __init__(self, forms: Container[str], provider: str) -> None:
+        self._forms = forms
+        self._provider = provider
+        self.skipped: list[Media] = []
 
-    def _media(self, media: Media) -> Media | Text:
+    def fit(self, part: Part) -> Part:
+        if type(part) is Media:
+            return self._fit_media(part)
+        if type(part) is ToolResult:
+            return self._fit_result(part)
+        return part
+
+    def _fit_result(self, result: ToolResult) -> ToolResult:
+        fitted = [self._fit_media(media) for media in result.media]
+        texts = [result.content, *(each.text for each in fitted if type(each) is Text)]
+        kept = tuple(each for each in fitted if type(each) is Media)
+        return structs.replace(result, content="\n".join(filter(None, texts)), media=kept)
+
+    def _fit_media(self, media: Media) -> Media | Text:
         media = _normalised(media)
-        if (text := _as_text(media)) is not None:
+        text = _as_text(media)
+        if text is not None:
             return Text(labelled_data("An attached file", {"name": media.name, "text": text}).text)
         form = form_of(media)
-        is_anothers = not media.data and media.provider not in (None, self._provider)  # its file, or a URL that it gave
-        if form and form in self._forms and not is_anothers:
+        is_held_elsewhere = not media.data and media.provider not in (None, self._provider)
+        if form and form in self._forms and not is_held_elsewhere:
             return media
-        self._skipped.append(media)
+        self.skipped.append(media)
         return Text(f"[{named(media)} was left out: {_why_skipped(media)}.]")
 
 
 def _normalised(media: Media) -> Media:
-    if media.url and (inline := _DATA_URL.match(media.url)):
-        media = structs.replace(media, media_type=inline[1], data=media.url[inline.end() :], url=None)
-    plain = (media.media_type or "").partition(";")[0].strip().lower()
-    return structs.replace(media, media_type="image/jpeg" if plain == "image/jpg" else plain or None)
+    """With a data URL as plain data, and a media type as APIs spell it."""
+    url = media.url or ""
+    inline = _DATA_URL.match(url)
+    if inline:
+        media = structs.replace(media, media_type=inline[1], data=url[inline.end() :], url=None)
+    media_type = (media.media_type or "").partition(";")[0].strip().lower()
+    if media_type == "image/jpg":
+        media_type = "image/jpeg"
+    return structs.replace(media, media_type=media_type or None)
 
 
 def _as_text(media: Media) -> str | None:
@@ -112,7 +139,9 @@ def _as_text(media: Media) -> str | None:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except ValueError:
         return None
-    return None if "\0" in text or (may_be_text and text.startswith("%PDF-")) else text
+    if "\0" in text or (may_be_text and text.startswith("%PDF-")):
+        return None
+    return text
 
 
 def _is_labelled_text(media: Media) -> bool:

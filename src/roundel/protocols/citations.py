@@ -19,26 +19,30 @@ class _Written(Struct, rename="camel", omit_defaults=True):
 
 
 def write_citations(citations: Sequence[Citation]) -> list[dict[str, Any]]:
-    """Without what only their provider may see."""
-    written = [
-        _Written(c.title, c.url, c.document_id, c.quote, list(c.span) if c.span else None, c.heading, c.page)
-        for c in citations
-    ]
-    plain: list[dict[str, Any]] = to_builtins(written)
-    return plain
+    """The citations as JSON, without the data that is only for their provider."""
+    written: list[dict[str, Any]] = to_builtins([_write(citation) for citation in citations])
+    return written
+
+
+def _write(cited: Citation) -> _Written:
+    span = list(cited.span) if cited.span else None
+    return _Written(cited.title, cited.url, cited.document_id, cited.quote, span, cited.heading, cited.page)
 
 
 def read_citations(given: object, offset: int = 0) -> list[Citation]:
-    """Nothing, if another server means something else by that name. Their text began at `offset` in the message."""
+    """Read another server's `citations`, whose text began at `offset` in the message.
+
+    Anything in another shape is ignored, since that server may mean something else by the name.
+    """
     try:
         written = convert(given or [], list[_Written], strict=False)  # protobuf turns whole numbers into floats
     except ValidationError:
         return []
-    citations = []
-    for each in written:
-        span = (offset + each.span[0], offset + each.span[-1]) if each.span else None
-        if each.url or each.document_id or each.title:
-            citations.append(
-                Citation(each.title, each.url, each.document_id, each.quote, span, heading=each.heading, page=each.page)
-            )
-    return citations
+    return [_read(each, offset) for each in written if each.url or each.document_id or each.title]
+
+
+def _read(given: _Written, offset: int) -> Citation:
+    span = (offset + given.span[0], offset + given.span[-1]) if given.span else None
+    return Citation(
+        given.title, given.url, given.document_id, given.quote, span, heading=given.heading, page=given.page
+    )

@@ -62,7 +62,7 @@ _KIND_OF_STATUS: dict[int | None, type[ProviderError]] = {
     408: ProviderTimeoutError,
     504: ProviderTimeoutError,
 }
-# An error inside a 200 has no status of its own, but its name says whether it may pass.
+# An error inside a 200 has no status of its own, but its name says whether a retry could help.
 _STATUS_OF = {
     "api_error": 500,
     "authentication_error": 401,
@@ -81,19 +81,27 @@ _MAX_TEXT = 64 << 10
 def provider_error(body: bytes, status: int | None = None) -> ProviderError:
     """The error for a failed response's body, or for an error event inside a 200."""
     text = body[:_MAX_TEXT].decode(errors="replace")
-    try:
-        detail: Any = json.decode(body)
-    except UNREADABLE:
-        detail = None
-    if isinstance(detail, list) and detail:
-        detail = detail[0]
+    detail = _error_in(body)
     if isinstance(detail, dict):
-        detail = detail.get("error") or detail
-    if isinstance(detail, dict):
-        status, detail = status or _status_in(detail), _message_in(detail)
+        status = status or _status_in(detail)
+        detail = _message_in(detail)
     message = detail if isinstance(detail, str) and detail else text
+    heading = f"The model's server failed ({status})" if status else "The model's server failed"
     kind = _kind_of(text, status)
-    return kind(f"The model's server failed{f' ({status})' if status else ''}: {message}", upstream_status=status)
+    return kind(f"{heading}: {message}", upstream_status=status)
+
+
+def _error_in(body: bytes) -> Any:
+    """The error's object or text. Servers send it bare, under "error", or as the first item of a list."""
+    try:
+        found = json.decode(body)
+    except UNREADABLE:
+        return None
+    if isinstance(found, list) and found:
+        found = found[0]
+    if isinstance(found, dict):
+        return found.get("error") or found
+    return found
 
 
 def _kind_of(text: str, status: int | None) -> type[ProviderError]:
@@ -113,7 +121,7 @@ def _kind_of(text: str, status: int | None) -> type[ProviderError]:
 
 
 def without_attachments(error: AttachmentRefusedError) -> ProviderError:
-    """What a refusal that reads like an attachment's means, when the request had none."""
+    """The right error for a request that had no attachments, though its refusal sounded as if it had."""
     kind = ContextOverflowError if error.upstream_status == 413 else ProviderError
     return kind(str(error), upstream_status=error.upstream_status)
 
@@ -126,6 +134,9 @@ def _status_in(error: dict[str, Any]) -> int | None:
 
 
 def _message_in(error: dict[str, Any]) -> object:
-    message, metadata = error.get("message"), error.get("metadata")
+    message = error.get("message")
+    metadata = error.get("metadata")
     # OpenRouter's own message says only that the provider behind it failed.
-    return f"{message}: {metadata['raw']}" if isinstance(metadata, dict) and "raw" in metadata else message
+    if isinstance(metadata, dict) and "raw" in metadata:
+        return f"{message}: {metadata['raw']}"
+    return message

@@ -1,15 +1,15 @@
 """LiteLLM's dialect of Chat Completions. It differs in where it keeps thinking and signatures."""
 
-from typing import Any
-
 from msgspec import structs, to_builtins
 
 from roundel.protocols.openai.chat import request_body
 from roundel.protocols.prompt import Json, Prompt
+from roundel.protocols.schema_parts import without
 from roundel.protocols.servers import Server
 
 _DIALECT = Server(name="litellm", reasoning=("reasoning_content", "reasoning_details"), alternates=True)
-_TEXT, _SEALED = "reasoning.text", "reasoning.encrypted"
+_TEXT = "reasoning.text"
+_ENCRYPTED = "reasoning.encrypted"
 
 
 def arguments(prompt: Prompt) -> Json:
@@ -19,11 +19,11 @@ def arguments(prompt: Prompt) -> Json:
         prompt = structs.replace(prompt, tools=(), options=prompt.options.replace(provider_tools=()))
     body: Json = to_builtins(request_body(prompt, _DIALECT))
     messages = body["messages"]
-    question = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=0)
+    last_question = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=0)
     for place, message in enumerate(messages):
         details = message.pop("reasoning_details", None)
-        # An earlier exchange's prompt may have changed since, which such a model answers with a refusal.
-        if details and (place > question or not prompt.accepts.binds_thinking):
+        # A model that binds thinking to its prompt refuses an earlier exchange's, if that prompt has since changed.
+        if details and (place > last_question or not prompt.accepts.binds_thinking):
             message["thinking_blocks"] = [_as_block(detail) for detail in details]
         for call in message.get("tool_calls", ()):
             if "extra_content" in call:
@@ -43,15 +43,11 @@ def plain_chunk(chunk: Json) -> Json:
 
 def _as_detail(block: Json) -> Json:
     if block.get("type") == "redacted_thinking":
-        return {**block, "type": _SEALED}
-    return {**_without(block, "thinking"), "type": _TEXT, "text": block.get("thinking", "")}
+        return {**block, "type": _ENCRYPTED}
+    return {**without(block, "thinking"), "type": _TEXT, "text": block.get("thinking", "")}
 
 
 def _as_block(detail: Json) -> Json:
-    if detail["type"] == _SEALED:
+    if detail["type"] == _ENCRYPTED:
         return {**detail, "type": "redacted_thinking"}
-    return {**_without(detail, "text"), "type": "thinking", "thinking": detail.get("text", "")}
-
-
-def _without(fields: Json, name: str) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if key != name}
+    return {**without(detail, "text"), "type": "thinking", "thinking": detail.get("text", "")}

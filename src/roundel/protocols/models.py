@@ -20,7 +20,7 @@ class Model(Struct, frozen=True, kw_only=True):
     """Options and request fields that it never takes. "tool_choice" stands for a choice that forces a call."""
     refuses_while_reasoning: frozenset[str] = frozenset()
     reads_schema: bool = False
-    """Whether it is shown an output schema. Other models are only held to one, and then cannot call a tool."""
+    """Whether it sees an output schema in its prompt. Other models only have one enforced, which rules out calls."""
 
     api: Literal["chat", "responses"] | None = None
     """The one of OpenAI's APIs that it needs for all that it can do."""
@@ -29,10 +29,12 @@ class Model(Struct, frozen=True, kw_only=True):
     caches_instructions: bool = True
     """Whether the Responses API's `instructions` are part of its cached prefix."""
     cache_breakpoints: bool = False
+    """Whether the Responses API lets a request mark which of its prefixes to cache."""
 
     adaptive: bool = False
     """Whether Anthropic's API asks it to think with an effort, and not with a budget of tokens."""
     thinking_off: Literal["disabled", "between_tools"] = "disabled"
+    """The type of `thinking` that stands for the effort "none"."""
     binds_thinking: bool = False
     """Whether its thinking is valid only after the very prompt that led to it."""
     max_tokens: int = 16_000
@@ -50,8 +52,12 @@ class Model(Struct, frozen=True, kw_only=True):
         """The least effort that it takes at or above the one wanted, or else its greatest."""
         if self.efforts is None or wanted not in EFFORTS:
             return wanted
-        enough = (effort for effort in EFFORTS[EFFORTS.index(wanted) :] if effort in self.efforts)
-        return next(enough, self.efforts[-1] if self.efforts else None)
+        if not self.efforts:
+            return None
+        for effort in EFFORTS[EFFORTS.index(wanted) :]:
+            if effort in self.efforts:
+                return effort
+        return self.efforts[-1]
 
 
 UNKNOWN = Model()
@@ -85,8 +91,10 @@ _CLAUDE_4_6 = _CLAUDE_4_5.replace(
 _CLAUDE_4_7 = _CLAUDE_4_6.replace(efforts=("none", *_FIVE_EFFORTS)).without("temperature", "top_p")
 _CLAUDE_5 = _CLAUDE_4_7.replace(reasons=True)
 _CLAUDE_5_5 = _CLAUDE_5.replace(efforts=_FIVE_EFFORTS, binds_thinking=True).without("tool_choice")
+_SONNET_5_5 = _CLAUDE_5_5.replace(efforts=_CLAUDE_5.efforts, thinking_off="between_tools")
 
 _GROK = Model(reads_schema=True).without("stop", *_PENALTIES)
+_DEEPSEEK_4 = Model(reasons=True, refuses_while_reasoning=frozenset({"tool_choice"}))
 
 
 class _Row(NamedTuple):
@@ -113,9 +121,7 @@ _TABLE = (  # the first row that fits counts
     _Row("gpt", (3, 0), "", _GPT_4),
     _Row("o", (1, 0), "", _O_SERIES),
     _Row("claude", (5, 0), "haiku-5[-.]5", _CLAUDE_5.replace(binds_thinking=True)),
-    _Row(
-        "claude", (5, 0), "sonnet-5[-.]5", _CLAUDE_5_5.replace(efforts=_CLAUDE_5.efforts, thinking_off="between_tools")
-    ),
+    _Row("claude", (5, 0), "sonnet-5[-.]5", _SONNET_5_5),
     _Row("claude", (5, 5), "", _CLAUDE_5_5),
     _Row("claude", (5, 1), "fable|mythos", _CLAUDE_5_5),
     _Row("claude", (0, 0), "fable|mythos", _CLAUDE_5.replace(efforts=_FIVE_EFFORTS)),
@@ -131,12 +137,7 @@ _TABLE = (  # the first row that fits counts
     _Row("grok", (4, 7), "", _GROK.replace(reasons=True, efforts=(*_THREE_EFFORTS, "xhigh"))),
     _Row("grok", (4, 5), "", _GROK.replace(reasons=True, efforts=_THREE_EFFORTS)),
     _Row("grok", (0, 0), "", _GROK),
-    _Row(
-        "deepseek",
-        (0, 0),
-        "deepseek-(flash|v4)",
-        Model(reasons=True, refuses_while_reasoning=frozenset({"tool_choice"})),
-    ),
+    _Row("deepseek", (0, 0), "deepseek-(flash|v4)", _DEEPSEEK_4),
     _Row("mistral", (0, 0), "^mistral-large-(latest|4)", Model(reasons=True, efforts=_THREE_EFFORTS)),
     _Row("mistral", (0, 0), "^mistral-(small|medium)-latest", Model(efforts=("none", "high"))),
 )

@@ -8,6 +8,7 @@ from msgspec import json
 from roundel.protocols.prompt import Json
 
 DEFINITIONS = ("$defs", "definitions")
+# Each holds schemas by name.
 _MAPS = frozenset(("properties", "patternProperties", "dependentSchemas", "dependencies", *DEFINITIONS))
 # Each holds a schema or a list of them.
 _HOLDERS = frozenset(
@@ -24,15 +25,17 @@ SILENT = frozenset(("title", "$schema", "$id", "$anchor", "$comment", "discrimin
 def map_children(node: Json, change: Callable[[Json], Json]) -> Json:
     """A copy with each schema directly inside it changed."""
 
-    def each(child: object) -> object:
+    def changed(child: object) -> object:
         return change(child) if isinstance(child, dict) else child
 
     copy = dict(node)
     for key, value in node.items():
         if key in _MAPS and isinstance(value, dict):
-            copy[key] = {name: each(child) for name, child in value.items()}
+            copy[key] = {name: changed(child) for name, child in value.items()}
+        elif key in _HOLDERS and isinstance(value, list):
+            copy[key] = [changed(child) for child in value]
         elif key in _HOLDERS:
-            copy[key] = list(map(each, value)) if isinstance(value, list) else each(value)
+            copy[key] = changed(value)
     return copy
 
 
@@ -57,7 +60,9 @@ def required_of(node: Json) -> list[str]:
 
 def types_of(node: Json) -> list[Any]:
     """The types that a node names. None named means any."""
-    return listed(node, "type") or ([node["type"]] if "type" in node else [])
+    if "type" not in node:
+        return []
+    return listed(node, "type") or [node["type"]]
 
 
 def described(node: Json, text: object) -> Json:
@@ -65,19 +70,24 @@ def described(node: Json, text: object) -> Json:
     before = node.get("description")
     if not text or text == before:
         return node
-    return {**node, "description": f"{before} {text}" if before else text}
+    if before:
+        text = f"{before} {text}"
+    return {**node, "description": text}
 
 
-def noting(node: Json, constraints: Json) -> Json:
+def with_note(node: Json, constraints: Json) -> Json:
     """A copy whose description tells the model of constraints that cannot be sent as such."""
-    said = {key: value for key, value in constraints.items() if key not in SILENT}
-    return described(node, json.encode(said).decode()[:_MAX_NOTE]) if said else node
+    meaningful = without(constraints, *SILENT)
+    if not meaningful:
+        return node
+    return described(node, json.encode(meaningful).decode()[:_MAX_NOTE])
 
 
-def keeping(node: Json, keywords: Container[str]) -> Json:
+def reduced_to(node: Json, keywords: Container[str]) -> Json:
     """A copy with only these keywords, and the others in its description."""
     kept = {key: value for key, value in node.items() if key in keywords}
-    return noting(kept, {key: value for key, value in node.items() if key not in keywords})
+    others = {key: value for key, value in node.items() if key not in keywords}
+    return with_note(kept, others)
 
 
 def joined(first: Json, second: Json, spelt_out: Callable[[Json], Json]) -> Json:
@@ -89,8 +99,10 @@ def joined(first: Json, second: Json, spelt_out: Callable[[Json], Json]) -> Json
     def join_children(one: object, other: object) -> object:
         if one == other or other is True:
             return one
+        if one is True or other is False:
+            return other
         if not isinstance(one, dict) or not isinstance(other, dict):
-            return other if one is True or other is False else one
+            return one
         if "$ref" in one or "$ref" in other:
             return {"allOf": [one, other]}
         return joined(one, other, spelt_out)
@@ -112,4 +124,6 @@ def joined(first: Json, second: Json, spelt_out: Callable[[Json], Json]) -> Json
             both[key] = join_children(first[key], value)
         else:
             overruled[key] = value
-    return noting(both, spelt_out(overruled)) if overruled else both
+    if overruled:
+        return with_note(both, spelt_out(overruled))
+    return both

@@ -60,13 +60,13 @@ class _Hoister:
 
     def __init__(self, root: Json) -> None:
         self._root = root
-        self._addressed: dict[str, Json] = {"": root}
-        self._nested: dict[str, object] = {}
-        self._bases: dict[int, str] = {}
-        self._names: dict[int, str] = {}
-        self._waiting: list[tuple[str, object, str]] = []
+        self._addressed: dict[str, Json] = {"": root}  # by $id or $anchor
+        self._nested: dict[str, object] = {}  # every definition at any depth, by the pointer it would have at the top
+        self._bases: dict[int, str] = {}  # each node's base URI, by the node's identity
+        self._names: dict[int, str] = {}  # each target's name in the new $defs, likewise
+        self._waiting: list[tuple[str, object, str]] = []  # the name, node and base of targets still to be copied
         self._definitions: Json = {}
-        self._containers: set[str] = set()
+        self._containers: set[str] = set()  # unknown keys at the top that only held targets
         self._index(root, "")
 
     def hoisted(self) -> Json:
@@ -78,7 +78,9 @@ class _Hoister:
             elif target is False:
                 self._definitions[name] = {"not": {}}
         top = without(top, *self._containers)
-        return {**top, "$defs": self._definitions} if self._definitions else top
+        if self._definitions:
+            top["$defs"] = self._definitions
+        return top
 
     def _index(self, node: Json, base: str) -> Json:
         if isinstance(node.get("$id"), str):
@@ -104,10 +106,12 @@ class _Hoister:
         target = self._find(address, unquote(fragment))
         if not isinstance(target, dict | bool):
             return described(copy, f"As defined at {reference}")
-        if id(target) not in self._names:
-            self._names[id(target)] = self._new_name(fragment or address)
-            self._waiting.append((self._names[id(target)], target, address))
-        return {"$ref": f"#/$defs/{self._names[id(target)]}", **copy}
+        name = self._names.get(id(target))
+        if name is None:
+            name = self._new_name(fragment or address)
+            self._names[id(target)] = name
+            self._waiting.append((name, target, address))
+        return {"$ref": f"#/$defs/{name}", **copy}
 
     def _find(self, address: str, fragment: str) -> object:
         if fragment and not fragment.startswith("/"):
@@ -141,7 +145,10 @@ def _absolute(base: str, reference: str) -> str:
 
 
 class Unfolder:
-    """Writes out the simple references of one schema, within a budget. `inside` holds those being written out."""
+    """Replaces one schema's simple references with their targets, until a budget is used up.
+
+    `inside` has the references that led to a node, by which a type that contains itself is noticed.
+    """
 
     def __init__(self, root: Json) -> None:
         self._root = root
@@ -150,7 +157,7 @@ class Unfolder:
         self._bytes_left = _MAX_BYTES
 
     def deep(self, node: Json, inside: frozenset[str] = frozenset(), depth: int = 0) -> Json:
-        """The node, with no reference or `allOf` anywhere. Where a type contains itself, only its kind is given."""
+        """The node, with no reference or `allOf` anywhere. Where a type contains itself, only its `type` is given."""
         own = without(node, "$ref", "allOf", *_ADDRESSING)
         whole = map_children(own, lambda child: self.deep(child, inside, depth + 1))
         for part, around in self._parts(node, inside, depth):
@@ -177,14 +184,15 @@ class Unfolder:
         target = _at(self._root, reference)
         if not isinstance(target, dict):
             return {}
-        kind = {"type": target["type"]} if "type" in target else {}
+        only_type = {"type": target["type"]} if "type" in target else {}
         if reference in inside:
-            return described(kind, f"Has the same form as the {reference.rpartition('/')[2]} that holds it.")
+            return described(only_type, f"Has the same form as the {reference.rpartition('/')[2]} that holds it.")
         if reference not in self._encoded:
             self._encoded[reference] = json.encode(target)
         is_branching = b'"$ref"' in self._encoded[reference]
         if self._bytes_left <= 0 or depth > _MAX_DEPTH or (is_branching and self._branching_left <= 0):
-            return kind
+            return only_type
         self._bytes_left -= len(self._encoded[reference])
-        self._branching_left -= is_branching
+        if is_branching:
+            self._branching_left -= 1
         return target

@@ -19,12 +19,12 @@ from roundel.protocols.schema_parts import (
     DEFINITIONS,
     fields_of,
     joined,
-    keeping,
     listed,
     map_children,
-    noting,
+    reduced_to,
     required_of,
     types_of,
+    with_note,
     without,
 )
 from roundel.protocols.schema_references import Unfolder, with_simple_references
@@ -44,13 +44,13 @@ _OPENING = frozenset(
     {"prefixItems", "patternProperties", "minProperties", "if", "dependentSchemas", "dependentRequired", "dependencies"}
 )
 _MAX_UNION_DEPTH = 8
-_MAX_REMEMBERED_BYTES = 4096
+_MAX_CACHED_BYTES = 4096
 # Anthropic's limits on the schemas that it enforces.
 _MAX_OPTIONAL = 24
 _MAX_UNIONS = 16
 
 
-def _remembered(rewrite: Callable[[Json], T]) -> Callable[[Json], T]:
+def _cached(rewrite: Callable[[Json], T]) -> Callable[[Json], T]:
     """Rewrites each small schema once, since the same ones go out with every request. Each caller gets a copy."""
 
     @lru_cache(maxsize=256)
@@ -58,13 +58,13 @@ def _remembered(rewrite: Callable[[Json], T]) -> Callable[[Json], T]:
         return json.encode(rewrite(json.decode(encoded)))
 
     @wraps(rewrite)
-    def remembered(schema: Json) -> T:
+    def cached(schema: Json) -> T:
         encoded = json.encode(schema)
-        if len(encoded) > _MAX_REMEMBERED_BYTES:
+        if len(encoded) > _MAX_CACHED_BYTES:
             return rewrite(schema)
         return cast(T, json.decode(rewritten(encoded)))
 
-    return remembered
+    return cached
 
 
 def tool_schema(schema: Json) -> Json:
@@ -75,25 +75,30 @@ def tool_schema(schema: Json) -> Json:
         schema = _one_object(schema, Unfolder(schema))
     if schema.get("type") != "object" or "properties" not in schema:
         schema = {"properties": {}, **schema, "type": "object"}
-    return _with_items(schema) if b'"array"' in encoded else schema
+    if b'"array"' in encoded:
+        return _with_items(schema)
+    return schema
 
 
 def _one_object(node: Json, unfolder: Unfolder, depth: int = 0) -> Json:
     """An object with the fields of all of the node's alternatives. Which go together is in its description."""
     node = unfolder.shallow(node)
     whole = without(node, *_NOT_AT_THE_TOP, "discriminator")
-    for union in _UNIONS if depth < _MAX_UNION_DEPTH else ():
+    if depth >= _MAX_UNION_DEPTH:
+        return whole
+    for union in _UNIONS:
         options = [_one_object(each, unfolder, depth + 1) for each in listed(node, union) if isinstance(each, dict)]
         objects = [option for option in options if "object" in (types_of(option) or ["object"])]
         if objects:
-            whole = joined(whole, _any_of(objects, own_fields=fields_of(whole)), unfolder.deep)
-    if depth:
+            whole = joined(whole, _merged_options(objects, own_fields=fields_of(whole)), unfolder.deep)
+    if depth > 0:
         return whole
-    return noting(whole, unfolder.deep({key: value for key, value in node.items() if key in _NOT_AT_THE_TOP}))
+    alternatives = {key: value for key, value in node.items() if key in _NOT_AT_THE_TOP}
+    return with_note(whole, unfolder.deep(alternatives))
 
 
-def _any_of(objects: list[Json], own_fields: Container[str]) -> Json:
-    """Each field in every form that it has, and required only if it always is."""
+def _merged_options(objects: list[Json], own_fields: Container[str]) -> Json:
+    """One object with the fields of all. A field takes any form that it has in one, and is required if it is in all."""
     forms: dict[str, list[object]] = defaultdict(list)
     times_required: Counter[str] = Counter()
     for option in objects:
@@ -122,7 +127,7 @@ def _with_items(node: Json) -> Json:
     return map_children(node, _with_items)
 
 
-@_remembered
+@_cached
 def plain_schema(schema: Json) -> Json:
     """For servers that know no references and few keywords. A type that contains itself is cut off there."""
     schema = with_simple_references(schema, json.encode(schema))
@@ -137,21 +142,23 @@ def _plain(node: Json) -> Json:
     if listed(node, "prefixItems"):
         node = _as_list(node)
     if fields_of(node):
-        node = {**node, "properties": {name: {} if form is True else form for name, form in fields_of(node).items()}}
-    return map_children(keeping(_with_any_of(node), _PLAIN), _plain)
+        fields: Json = {name: {} if form is True else form for name, form in fields_of(node).items()}
+        node = {**node, "properties": fields}
+    return map_children(reduced_to(_with_any_of(node), _PLAIN), _plain)
 
 
 def _as_list(node: Json) -> Json:
     """A tuple as a list whose items take any of its forms. Their order goes into the description with the tuple."""
     places = node["prefixItems"]
     rest = node.get("items", {})
-    if rest is False:
-        node = {"maxItems": len(places), **node}
     forms = list(places)
     most = node.get("maxItems")
-    if rest is not False and not (isinstance(most, int) and most <= len(places)):
-        node = noting(node, {"items": rest} if rest else {})
+    if rest is False:
+        node = {"maxItems": len(places), **node}
+    elif not isinstance(most, int) or most > len(places):  # more items may follow the tuple's
         forms.append(rest)
+        if rest:
+            node = with_note(node, {"items": rest})
     if not all(isinstance(form, dict) and form for form in forms):
         return {**node, "items": {}}
     return {**node, "items": _either(forms)}
@@ -163,7 +170,7 @@ def _with_any_of(node: Json) -> Json:
     return node
 
 
-@_remembered
+@_cached
 def strict_schema(schema: Json) -> Json | None:
     """The schema for OpenAI's strict mode, or None if that would change its meaning: it has no optional fields."""
     closer = _Closer(_STRICT, bare_references=True)
@@ -226,9 +233,8 @@ class _Closer:
         if not isinstance(node, dict):
             raise _OpenEndedError
         parts = listed(node, "allOf")
-        if (
-            len(parts) == 1 and isinstance(parts[0], dict) and "$ref" not in node
-        ):  # how older tools describe a reference
+        # This is how older tools give a reference a description.
+        if len(parts) == 1 and isinstance(parts[0], dict) and "$ref" not in node:
             return self._closed(joined(without(node, "allOf"), parts[0], dict))
         node = _with_any_of(node)
         _refuse_open_ended(node)
@@ -237,18 +243,19 @@ class _Closer:
         if "object" in types_of(node):
             node = {"properties": {}, "required": [], **node, "additionalProperties": False}
         self.optional += len(fields_of(node).keys() - required_of(node))
-        self.unions += "anyOf" in node or isinstance(node.get("type"), list)
-        return map_children(keeping(node, self.keywords), self._closed)
+        if "anyOf" in node or isinstance(node.get("type"), list):
+            self.unions += 1
+        return map_children(reduced_to(node, self.keywords), self._closed)
 
     def _reference(self, node: Json) -> Json:
-        node = keeping(node, ("$ref", "description"))
+        node = reduced_to(node, ("$ref", "description"))
         if self.bare_references and "description" in node:
             return {"anyOf": [{"$ref": node["$ref"]}], "description": node["description"]}
         return node
 
 
 def _refuse_open_ended(node: Json) -> None:
-    """Raises if this node would lose values by being closed. Those inside it have their own turn."""
+    """Raise if closing this node would rule out values that it allows. Its children are checked separately."""
     if "allOf" in node or "oneOf" in node or not _OPENING.isdisjoint(node):
         raise _OpenEndedError
     if "$ref" in node or "anyOf" in node:
@@ -272,12 +279,10 @@ def _refuse_open_ended(node: Json) -> None:
 
 
 def _is_recursive(schema: Json) -> bool:
-    groups = [group for group in DEFINITIONS if group in schema]
-    uses = {
-        f"#/{group}/{name}": re.findall(r'"\$ref":"([^"]*)"', json.encode(node).decode())
-        for group in groups
-        for name, node in schema[group].items()
-    }
+    uses = {}
+    for group in DEFINITIONS:
+        for name, node in schema.get(group, {}).items():
+            uses[f"#/{group}/{name}"] = re.findall(r'"\$ref":"([^"]*)"', json.encode(node).decode())
     try:
         TopologicalSorter(uses).prepare()
     except CycleError:

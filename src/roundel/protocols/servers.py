@@ -31,9 +31,11 @@ class Server(Struct, frozen=True, kw_only=True):
     reasoning: tuple[str, ...] = ()
     """The fields in which it takes its own reasoning back."""
     call_ids: str = r".+"
+    """A pattern for the ids that it accepts for tool calls."""
     documents: Literal["file", "document_url"] = "file"
     """The type of the part that holds a PDF."""
     tool_schemas: Literal["full", "plain"] = "full"
+    """With "plain", it understands no references and few keywords."""
     names_tools: bool = True
     """Whether `tool_choice` may name a tool. If not, that tool alone is offered, and required."""
     json_mode: bool = True
@@ -231,5 +233,8 @@ AZURE = SERVERS["azure"]
 @lru_cache(maxsize=256)
 def server_at(hostname: str) -> Server:
     """The server that a host name belongs to."""
-    dotted = f".{hostname}"
-    return next((server for server in _TABLE for host in server.hosts if dotted.endswith(f".{host}")), COMPATIBLE)
+    for server in _TABLE:
+        for host in server.hosts:
+            if hostname == host or hostname.endswith(f".{host}"):
+                return server
+    return COMPATIBLE

@@ -1,6 +1,6 @@
 """Writes a run's updates as the events of an A2A task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from roundel._util import new_id
 from roundel.chat import updates as u
@@ -11,11 +11,22 @@ from roundel.protocols.agui.messages import Json, write_marks
 
 def write_artifact(message: Message) -> Json | None:
     """An assistant's message as an artifact, if it says anything. What it said before a tool call is `interim`."""
-    if message.role != "assistant" or not (parts := write_parts(message.parts)):
+    if message.role != "assistant":
         return None
+    parts = write_parts(message.parts)
+    if not parts:
+        return None
+    artifact: Json = {"artifactId": message.id, "parts": parts}
     marks = {"interim": bool(message.tool_calls), **write_marks(message)}
     metadata = {name: value for name, value in marks.items() if value}
-    return {"artifactId": message.id, "parts": parts} | ({"metadata": metadata} if metadata else {})
+    if metadata:
+        artifact["metadata"] = metadata
+    return artifact
+
+
+def write_artifacts(messages: Iterable[Message]) -> list[Json]:
+    """The artifacts of those messages that have one."""
+    return list(filter(None, map(write_artifact, messages)))
 
 
 class TaskWriter:
@@ -35,7 +46,8 @@ class TaskWriter:
 
     def emit(self, update: u.Update) -> None:
         if type(update) is u.TextDelta:
-            if pieces := self._waiting.get(update.message_id):
+            pieces = self._waiting.get(update.message_id)
+            if pieces:
                 pieces.append(update.text)
             elif update.message_id not in self._done:
                 self._waiting[update.message_id] = [update.text]
@@ -49,9 +61,9 @@ class TaskWriter:
             self._report(update.name, {"step": update.name})
 
     def flush(self) -> None:
-        while self._waiting:
-            id = next(iter(self._waiting))
-            self._chunk({"artifactId": id, "parts": [{"text": "".join(self._waiting.pop(id))}]}, last=False)
+        for id, pieces in self._waiting.items():
+            self._chunk({"artifactId": id, "parts": [{"text": "".join(pieces)}]}, last=False)
+        self._waiting.clear()
 
     def end(self, status: Json) -> None:
         """Close what is open, and send the status that ends the stream."""
@@ -61,21 +73,24 @@ class TaskWriter:
         self._send({"statusUpdate": {**self._ids, "status": status}})
 
     def _finish(self, message: Message) -> None:
-        if message.id in self._done or not (artifact := write_artifact(message)):
+        artifact = write_artifact(message)
+        if artifact is None or message.id in self._done:
             return
         text = "".join(self._waiting.pop(message.id, ()))
-        if message.id in self._open:
-            artifact["parts"] = [{"text": text}, *write_parts(p for p in message.parts if type(p) is Media)]
+        if message.id in self._open:  # the client has the rest of its text
+            attachments = write_parts(part for part in message.parts if type(part) is Media)
+            artifact["parts"] = [{"text": text}, *attachments]
         self._chunk(artifact, last=True)
 
     def _chunk(self, artifact: Json, *, last: bool) -> None:
         id = artifact["artifactId"]
-        self._send(
-            {"artifactUpdate": {**self._ids, "artifact": artifact, "append": id in self._open, "lastChunk": last}}
-        )
+        update = {**self._ids, "artifact": artifact, "append": id in self._open, "lastChunk": last}
+        self._send({"artifactUpdate": update})
         if last:
             self._open.discard(id)
-        (self._done if last else self._open).add(id)
+            self._done.add(id)
+        else:
+            self._open.add(id)
 
     def _report(self, text: str, metadata: Json) -> None:
         self.flush()

@@ -3,15 +3,15 @@
 import string
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeAlias, cast
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import UNSET, Meta, Struct, convert, json
 
 from roundel.content.approvals import Answer, Approval
-from roundel.content.messages import Media, MediaKind, Text, ToolCall
+from roundel.content.messages import Media, Text, ToolCall
 from roundel.protocols.agui.incoming import Interrupt
 from roundel.protocols.agui.input import read_interrupt
-from roundel.protocols.agui.messages import Json, write_interrupt
+from roundel.protocols.agui.messages import Json, kind_of, write_interrupt
 
 _BASE64_DIGITS = f"{string.ascii_letters}{string.digits}+/".encode()
 State: TypeAlias = Literal[
@@ -77,11 +77,13 @@ class ListParams(Struct, rename="camel"):
 
 def with_integers(value: Any) -> Any:
     """Protobuf has only floats, so the SDKs turn 5 into 5.0. This turns it back."""
-    if type(value) is float:
-        return int(value) if value.is_integer() and abs(value) <= _EXACT_IN_A_FLOAT else value
+    if type(value) is float and value.is_integer() and abs(value) <= _EXACT_IN_A_FLOAT:
+        return int(value)
     if type(value) is dict:
         return {key: with_integers(each) for key, each in value.items()}
-    return [with_integers(each) for each in value] if type(value) is list else value
+    if type(value) is list:
+        return [with_integers(each) for each in value]
+    return value
 
 
 def read_part(part: Part) -> Text | Media | None:
@@ -90,15 +92,24 @@ def read_part(part: Part) -> Text | Media | None:
         return Text(part.text)
     if part.data is not UNSET:
         return Text(json.encode(with_integers(part.data)).decode())
-    major = (part.media_type or "").partition("/")[0]
-    kind = cast(MediaKind, major if major in ("image", "audio", "video") else "document")
-    if part.raw is None:
-        return Media(kind, part.media_type, url=part.url, name=part.filename) if part.url else None
-    # Protobuf's JSON allows both alphabets, with or without padding. Decoding a large file would stall the event loop.
-    digits = part.raw.rstrip("=").replace("-", "+").replace("_", "/")
-    if len(digits) % 4 == 1 or not digits.isascii() or digits.encode().translate(None, _BASE64_DIGITS):
+    kind = kind_of(part.media_type or "")
+    if part.raw is not None:
+        data = _standard_base64(part.raw)
+        return None if data is None else Media(kind, part.media_type, data, name=part.filename)
+    if part.url:
+        return Media(kind, part.media_type, url=part.url, name=part.filename)
+    return None
+
+
+def _standard_base64(given: str) -> str | None:
+    """Protobuf's JSON allows both alphabets, with or without padding. None if it is not base64.
+
+    It is only checked, since decoding a large file would stall the event loop.
+    """
+    digits = given.rstrip("=").replace("-", "+").replace("_", "/")
+    if len(digits) % 4 == 1 or not digits.isascii() or digits.encode().translate(None, delete=_BASE64_DIGITS):
         return None
-    return Media(kind, part.media_type, digits + "=" * (-len(digits) % 4), name=part.filename)
+    return digits + "=" * (-len(digits) % 4)
 
 
 def write_parts(parts: Iterable[object]) -> list[Json]:
@@ -115,12 +126,16 @@ def write_parts(parts: Iterable[object]) -> list[Json]:
 
 def write_approvals(approvals: Sequence[Approval]) -> list[Json]:
     """The parts of an input-required status: words for a person, and data for a program."""
-    lines, entries = [], []
+    lines = []
+    entries = []
     for approval in approvals:
-        entry, call = write_interrupt(approval), approval.call
+        entry = write_interrupt(approval)
+        line = entry["message"]
+        call = approval.call
         if call:  # as text, since an SDK would round large integers, and a person must see what will run
             entry["metadata"] = {"tool": call.name, "argumentsJson": call.arguments_json}
-        lines.append(f"{entry['message']} {call.arguments_json}" if call else entry["message"])
+            line += f" {call.arguments_json}"
+        lines.append(line)
         entries.append(entry)
     return [{"text": "\n".join(lines)}, {"data": {"approvals": entries}, "mediaType": "application/json"}]
 
@@ -131,12 +146,17 @@ def read_approvals(parts: Iterable[Part]) -> dict[str, Approval]:
     for part in parts:
         if isinstance(part.data, dict) and "approvals" in part.data:
             for entry in convert(with_integers(part.data["approvals"]), list[Interrupt]):
-                about, calls = entry.metadata or {}, {}
-                if entry.tool_call_id and "argumentsJson" in about:
-                    arguments = json.decode(str(about["argumentsJson"]), type=dict[str, Any])
-                    calls[entry.tool_call_id] = ToolCall(entry.tool_call_id, str(about.get("tool")), arguments)
-                found[entry.id] = read_interrupt(entry, calls)
+                found[entry.id] = read_interrupt(entry, _calls_in(entry))
     return found
+
+
+def _calls_in(entry: Interrupt) -> dict[str, ToolCall]:
+    """The call that an approval is for, if any, by its id."""
+    metadata = entry.metadata or {}
+    if not entry.tool_call_id or "argumentsJson" not in metadata:
+        return {}
+    arguments = json.decode(str(metadata["argumentsJson"]), type=dict[str, Any])
+    return {entry.tool_call_id: ToolCall(entry.tool_call_id, str(metadata.get("tool")), arguments)}
 
 
 def write_answer(approval_id: str, answer: Answer) -> Json:
@@ -148,15 +168,20 @@ def write_answer(approval_id: str, answer: Answer) -> Json:
 
 def answered_id(part: Part) -> str | None:
     """The id of the approval that this part means to answer."""
-    id = part.data.get("approvalId") if isinstance(part.data, dict) else None
-    return id if isinstance(id, str) else None
+    match part.data:
+        case {"approvalId": str(id)}:
+            return id
+    return None
 
 
 def read_answer(data: Json, asked: Approval) -> Answer | None:
-    """Only `"approved": true` is a yes, and a part that gives neither that, a no nor a wanted value is no answer."""
-    approved, reason = data.get("approved"), data.get("reason")
+    """Only `"approved": true` is a yes. None if the part has no yes, no refusal and no value that was asked for."""
+    approved = data.get("approved")
     if approved is False:
+        reason = data.get("reason")
         return asked.refuse(reason if isinstance(reason, str) else None)
-    if asked.schema is None:
-        return asked.approve() if approved is True else None
-    return asked.answer(with_integers(data.get("value"))) if approved is True or "value" in data else None
+    if asked.schema is None and approved is True:
+        return asked.approve()
+    if asked.schema is not None and (approved is True or "value" in data):
+        return asked.answer(with_integers(data.get("value")))
+    return None

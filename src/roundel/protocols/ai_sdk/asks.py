@@ -44,9 +44,14 @@ class Ask:
 
 
 def fit_on_calls(approvals: Sequence[Approval], waiting: Mapping[str, ToolCall], pending: Collection[str]) -> bool:
-    """Whether the approvals can go on the last step's calls that are `waiting`, of which the client runs `pending`."""
+    """Whether each approval can go on its own call's part.
+
+    That needs one yes-or-no approval for each call that is `waiting` in the last step, apart from the `pending` ones,
+    which the client runs.
+    """
     gated = {each.call.id: each.call for each in approvals if each.call and each.schema is None}
-    return len(gated) == len(approvals) and gated == {id: call for id, call in waiting.items() if id not in pending}
+    left_to_server = {id: call for id, call in waiting.items() if id not in pending}
+    return len(gated) == len(approvals) and gated == left_to_server
 
 
 def describe(approval: Approval) -> Json:

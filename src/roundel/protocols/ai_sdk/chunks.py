@@ -29,17 +29,18 @@ _FINISH_REASONS = {
 
 @dataclass
 class Shown:
-    """The message as the client has it. It has no `id` until it has begun.
-
-    `open_calls` are the tool parts that have no outcome, `left_to_client` those that it was told to run, `given` those
-    in its last step that it has run, and `asks` the approvals that it shows, by their parts' ids.
-    """
+    """The message as the client has it."""
 
     id: str | None = None
+    """None until the message has begun."""
     open_calls: set[str] = field(default_factory=set)
+    """The tool parts that have no outcome."""
     left_to_client: set[str] = field(default_factory=set)
-    given: list[UIPart] = field(default_factory=list)
+    """The tool parts that the client was told to run."""
+    client_results: list[UIPart] = field(default_factory=list)
+    """The tool parts in the last step that the client has run."""
     asks: dict[str, Ask] = field(default_factory=dict)
+    """The approvals that it shows, by their parts' ids."""
 
 
 class ChunkWriter:
@@ -51,10 +52,11 @@ class ChunkWriter:
     def __init__(self, shown: Shown) -> None:
         self._shown = shown
         self._frames: list[bytes] = []
-        self._has_started = self._is_in_step = False
+        self._has_started = False
+        self._is_in_step = False
         self._writing: set[str] = set()  # the messages that have begun and not ended
-        self._texts: set[str] = set()
-        self._thoughts: set[str] = set()
+        self._open_texts: set[str] = set()
+        self._open_thoughts: set[str] = set()
         self._arriving: dict[str, str] = {}  # the names of the calls whose arguments are not whole
         self._waiting: dict[str, ToolCall] = {}  # this step's calls that have no result
 
@@ -65,7 +67,8 @@ class ChunkWriter:
         return frames
 
     def emit(self, update: u.Update) -> None:
-        if write := _WRITERS.get(type(update)):
+        write = _WRITERS.get(type(update))
+        if write:
             write(self, update)
 
     def end(self, ending: Ending, approvals: Sequence[Approval], pending: Sequence[ToolCall]) -> None:
@@ -75,7 +78,7 @@ class ChunkWriter:
             self._leave_to_client(pending)
             self._ask(approvals, ending.pending)
         if not self._is_in_step and ending.status != "failed":
-            self._acknowledge()
+            self._acknowledge_answers()
         self._end_step()
         if ending.status == "finished":
             self._send({"type": "finish", "finishReason": _FINISH_REASONS.get(ending.finish_reason, "stop")})
@@ -87,10 +90,15 @@ class ChunkWriter:
 
     def _send(self, chunk: Json) -> None:
         frame = b"data: %b\n\n" % _encode(chunk)
-        self._frames.append(_rename_refused_keys(frame) if b"proto" in frame else frame)
+        if b"proto" in frame:
+            frame = _rename_refused_keys(frame)
+        self._frames.append(frame)
 
     def _start(self, id: str) -> None:
-        """A client takes a change of id for another message, so this waits until the first step has one."""
+        """Begin the message, if that is still to do.
+
+        A client would take a later change of id for another message, so this is put off until there is an id to give.
+        """
         if not self._has_started:
             self._has_started = True
             self._shown.id = self._shown.id or id
@@ -110,37 +118,37 @@ class ChunkWriter:
             self._is_in_step = False
             self._send({"type": "finish-step"})
 
-    def _enter(self, message_id: str) -> None:
+    def _enter_message(self, message_id: str) -> None:
         if not self._writing:
             self._begin_step(message_id)
         self._writing.add(message_id)
 
     def _on_text(self, update: u.TextDelta) -> None:
         id = update.message_id
-        if id not in self._texts:
+        if id not in self._open_texts:
             if not update.text:
                 return
-            self._enter(id)
+            self._enter_message(id)
             self._end_thought(id)
-            self._texts.add(id)
+            self._open_texts.add(id)
             self._send({"type": "text-start", "id": id})
         self._send({"type": "text-delta", "id": id, "delta": update.text})
 
     def _on_reasoning(self, update: u.ReasoningDelta) -> None:
         id = update.message_id
-        if id not in self._thoughts:
-            self._enter(id)
-            self._thoughts.add(id)
+        if id not in self._open_thoughts:
+            self._enter_message(id)
+            self._open_thoughts.add(id)
             self._send({"type": "reasoning-start", "id": id})
         self._send({"type": "reasoning-delta", "id": id, "delta": update.delta})
 
     def _end_thought(self, id: str) -> None:
-        if id in self._thoughts:
-            self._thoughts.remove(id)
+        if id in self._open_thoughts:
+            self._open_thoughts.remove(id)
             self._send({"type": "reasoning-end", "id": id})
 
     def _on_call(self, update: u.CallStarted) -> None:
-        self._enter(update.message_id)
+        self._enter_message(update.message_id)
         self._end_thought(update.message_id)
         self._arriving[update.call_id] = update.name
         self._send(_about_call("tool-input-start", update.call_id, update.name))
@@ -155,10 +163,10 @@ class ChunkWriter:
             self._on_result(result)
         if message.role != "assistant":
             return
-        self._enter(message.id)
+        self._enter_message(message.id)
         self._end_thought(message.id)
-        if message.id in self._texts:
-            self._texts.remove(message.id)
+        if message.id in self._open_texts:
+            self._open_texts.remove(message.id)
             self._send({"type": "text-end", "id": message.id, **marks_of(message)})
         for chunk in (*write_files(message.parts), *write_sources(message)):
             self._send(chunk)
@@ -175,16 +183,19 @@ class ChunkWriter:
         self._send(chunk | {"input": call.arguments, "providerExecuted": not by_client})
 
     def _on_result(self, result: ToolResult, *, is_nested: bool = False) -> None:
-        shown_asks = self._shown.asks.values()
-        asks = [ask for ask in shown_asks if ask.call_id == result.call_id and (ask.has_own_part or not is_nested)]
+        """Give a result to its call's part, and to the parts that ask about that call.
+
+        A subagent's call `is_nested`, and has no part of its own.
+        """
+        asks = self._asks_about(result.call_id, is_nested)
+        refused = {ask.part_id for ask in asks if ask.verdict is Verdict.REFUSED}
         part_ids = {ask.part_id for ask in asks}
-        if len({ask.approval_id for ask in asks}) > 1:  # two subagents have used one id
-            asks, part_ids = [], set()
         if not is_nested:
             part_ids.add(result.call_id)
             self._waiting.pop(result.call_id, None)
-        refused = {ask.part_id for ask in asks if ask.verdict is Verdict.REFUSED}
         part_ids &= self._shown.open_calls
+        if not part_ids:
+            return
         for id in part_ids:
             if not result.is_error:
                 self._conclude(id, {"type": "tool-output-available", "output": output_of(result)})
@@ -192,10 +203,19 @@ class ChunkWriter:
                 self._conclude(id, {"type": "tool-output-denied"})
             else:
                 self._conclude(id, {"type": "tool-output-error", "errorText": result.content})
-        for chunk in write_files(result.media) if part_ids else ():
+        for chunk in write_files(result.media):
             self._send(chunk)
 
+    def _asks_about(self, call_id: str, is_nested: bool) -> list[Ask]:
+        asks = [ask for ask in self._shown.asks.values() if ask.call_id == call_id]
+        if is_nested:
+            asks = [ask for ask in asks if ask.has_own_part]
+        if len({ask.approval_id for ask in asks}) > 1:  # two subagents have used one id, so it could be either's
+            return []
+        return asks
+
     def _conclude(self, part_id: str, outcome: Json) -> None:
+        """Give a tool part its outcome."""
         shown = self._shown
         self._start(part_id)
         shown.open_calls.discard(part_id)
@@ -205,13 +225,13 @@ class ChunkWriter:
     def _on_subagent(self, update: u.SubagentUpdate) -> None:
         """What a subagent writes is not the answer, but what its tools tell the user is for the user."""
         inner = update.update
-        if type(inner) is u.MessageDone:
-            for result in inner.message.tool_results if self._shown.asks else ():
+        if type(inner) is u.MessageDone and self._shown.asks:
+            for result in inner.message.tool_results:
                 self._on_result(result, is_nested=True)
         elif type(inner) in (u.SubagentUpdate, u.StateChanged, u.Progress, u.Custom, u.Notice):
             self.emit(inner)
 
-    def _data(self, name: str, data: object, **fields: object) -> None:
+    def _send_data(self, name: str, data: object, **fields: object) -> None:
         if self._shown.id is None:  # there is no message yet to hold it
             fields["transient"] = True
         elif not fields.get("transient"):
@@ -219,25 +239,25 @@ class ChunkWriter:
         self._send({"type": f"data-{name}", "data": data, **fields})
 
     def _on_custom(self, update: u.Custom) -> None:
-        self._data(update.name, update.value)
+        self._send_data(update.name, update.value)
 
     def _on_progress(self, update: u.Progress) -> None:
         progress = {**update.data, "toolCallId": update.call_id, "message": update.message}
-        self._data("roundel-progress", progress, id=update.call_id)
+        self._send_data("roundel-progress", progress, id=update.call_id)
 
     def _on_state(self, update: u.StateChanged) -> None:
-        self._data("roundel-state", update.state, transient=True)
+        self._send_data("roundel-state", update.state, transient=True)
 
     def _on_notice(self, update: u.Notice) -> None:
-        self._data("roundel-notice", {"code": update.code, "message": update.message}, transient=True)
+        self._send_data("roundel-notice", {"code": update.code, "message": update.message}, transient=True)
 
-    def _on_stage(self, update: u.StepStarted | u.StepFinished) -> None:
-        self._data("roundel-step", {"name": update.name, "done": type(update) is u.StepFinished}, transient=True)
+    def _on_workflow_step(self, update: u.StepStarted | u.StepFinished) -> None:
+        self._send_data("roundel-step", {"name": update.name, "done": type(update) is u.StepFinished}, transient=True)
 
     def _close_parts(self) -> None:
-        for id in list(self._thoughts):
+        for id in list(self._open_thoughts):
             self._end_thought(id)
-        for id in self._texts:
+        for id in self._open_texts:
             self._send({"type": "text-end", "id": id})
         for id, name in self._arriving.items():
             self._send(_about_call("tool-input-error", id, name) | {"input": {}, "errorText": "The call was not run."})
@@ -263,13 +283,15 @@ class ChunkWriter:
             self._show_call(call, by_client=True)
 
     def _ask(self, approvals: Sequence[Approval], pending: Sequence[str]) -> None:
+        """Put the open approvals in the last step, unless they are all there already."""
         unanswered = [ask for ask in self._shown.asks.values() if ask.verdict is Verdict.UNANSWERED]
-        if {approval.id for approval in approvals} <= {ask.approval_id for ask in unanswered if ask.is_in_last_step}:
+        in_last_step = {ask.approval_id for ask in unanswered if ask.is_in_last_step}
+        if all(approval.id in in_last_step for approval in approvals):
             return
         if fit_on_calls(approvals, self._waiting, pending):
             for approval in approvals:
                 assert approval.call
-                self._request(approval, approval.id, approval.call.id)
+                self._request_approval(approval, approval.id, approval.call.id)
             return
         for ask in unanswered:
             if ask.has_own_part:
@@ -279,11 +301,11 @@ class ChunkWriter:
             call = own_call(approval)
             self._show_call(call, by_client=approval.schema is not None)
             if approval.schema is None:
-                self._request(approval, call.id, call.id)
+                self._request_approval(approval, call.id, call.id)
 
-    def _acknowledge(self) -> None:
-        """While its last step holds results or answers of its own, a client sends them again, for ever."""
-        for part in self._shown.given:
+    def _acknowledge_answers(self) -> None:
+        """Mark the client's results and answers as received. While its last step has new ones, it keeps resending."""
+        for part in self._shown.client_results:
             if part.state == "output-available":
                 outcome = {"type": "tool-output-available", "output": part.output}
             else:
@@ -294,7 +316,7 @@ class ChunkWriter:
             # A client takes note of a new step only with the next change to the message, such as its id.
             self._send({"type": "start", "messageId": self._shown.id})
 
-    def _request(self, approval: Approval, id: str, part_id: str) -> None:
+    def _request_approval(self, approval: Approval, id: str, part_id: str) -> None:
         ids = {"approvalId": id, "toolCallId": part_id}
         self._send({"type": "tool-approval-request", **ids, "approvalDescriptor": describe(approval)})
 
@@ -321,6 +343,6 @@ _WRITERS: dict[type[u.Update], Callable[[ChunkWriter, Any], None]] = {
     u.Progress: ChunkWriter._on_progress,
     u.StateChanged: ChunkWriter._on_state,
     u.Notice: ChunkWriter._on_notice,
-    u.StepStarted: ChunkWriter._on_stage,
-    u.StepFinished: ChunkWriter._on_stage,
+    u.StepStarted: ChunkWriter._on_workflow_step,
+    u.StepFinished: ChunkWriter._on_workflow_step,
 }

@@ -25,7 +25,8 @@ def write_thread(session: Session, messages: Sequence[Message]) -> Json:
         if record.approval.call and record.answer and not record.answer.approved
     }
     written = write_messages(messages, pending, refused)
-    if approvals := session.approvals:
+    approvals = session.approvals
+    if approvals:
         _add_approvals(written, approvals, _waiting_in_last_step(messages), pending)
     return {"messages": written, "state": Raw(session.state_json)}
 
@@ -33,8 +34,9 @@ def write_thread(session: Session, messages: Sequence[Message]) -> Json:
 def write_messages(
     messages: Sequence[Message], pending: Collection[str] = (), refused: Mapping[str, Approval] | None = None
 ) -> list[Json]:
-    """`pending` has the ids of the calls that are left to the client, and `refused` the approvals by their calls'."""
+    """`pending` has the ids of the calls that are left to the client. `refused` has approvals by their call's id."""
     results = {call_id: message.tool_results[0] for call_id, message in results_by_call(messages).items()}
+    refused = refused or {}
     written: list[Json] = []
     for message in messages:
         if message.role == "assistant" and type(message.content) is str and _has_only_text(message):
@@ -44,9 +46,10 @@ def write_messages(
             parts += _write_step(message)
             for call in message.tool_calls:
                 result = results.get(call.id)
-                outcome = _write_outcome(call, result, refused.get(call.id) if refused else None)
+                outcome = _write_outcome(call, result, refused.get(call.id))
                 parts.append(_write_call(call, by_client=call.id in pending) | outcome)
-                parts += write_files(result.media if result else ())
+                if result:
+                    parts += write_files(result.media)
         elif event := Event.of(message):
             part = {"type": "data-roundel-event", "data": {"name": event.name, "data": event.data}}
             written.append({"id": message.id, "role": "system", "parts": [part]})
@@ -72,23 +75,28 @@ def _reply_parts(written: list[Json], id: str) -> list[Json]:
 
 
 def _has_only_text(message: Message) -> bool:
-    """Most messages of a long thread do, and need not be searched for each kind of part."""
+    """True of most messages in a long thread, which then need not be searched for each kind of part."""
     return bool(message.content) and not (message.author or message.cut_short or message.citations)
 
 
 def _write_input(message: Message) -> list[Json]:
     written: list[Json] = []
     for part in message.parts:
-        written += [{"type": "text", "text": part.text}] if type(part) is Text else write_files([part])
+        if type(part) is Text:
+            written.append({"type": "text", "text": part.text})
+        else:
+            written += write_files([part])
     return written or [{"type": "text", "text": ""}]  # the SDK refuses a user's message with no parts
 
 
 def _write_step(message: Message) -> list[Json]:
     """An assistant's message, up to its calls."""
     parts: list[Json] = [_STEP]
-    if thinking := "".join([part.text for part in message.parts if type(part) is Reasoning]):
+    thinking = "".join([part.text for part in message.parts if type(part) is Reasoning])
+    if thinking:
         parts.append({"type": "reasoning", "id": message.id, "text": thinking, "state": "done"})
-    if text := message.text:
+    text = message.text
+    if text:
         parts.append({"type": "text", "text": text, "state": "done", **marks_of(message)})
     return [*parts, *write_files(message.parts), *write_sources(message)]
 
@@ -134,7 +142,9 @@ def _add_approvals(
     for approval in approvals:
         call = own_call(approval)
         part = _write_call(call, by_client=approval.schema is not None)
-        parts.append(part | _write_request(call.id, approval) if approval.schema is None else part)
+        if approval.schema is None:
+            part |= _write_request(call.id, approval)
+        parts.append(part)
 
 
 def _write_request(id: str, approval: Approval) -> Json:

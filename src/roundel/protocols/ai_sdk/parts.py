@@ -14,7 +14,9 @@ Json = dict[str, Any]
 
 def write_file(media: Media) -> Json:
     file = {"type": "file", "mediaType": media.media_type or "application/octet-stream", "url": url_of(media)}
-    return file | {"filename": media.name} if media.name else file
+    if media.name:
+        file["filename"] = media.name
+    return file
 
 
 def write_files(parts: Iterable[object]) -> list[Json]:
@@ -32,19 +34,21 @@ def write_sources(message: Message) -> list[Json]:
         else:
             title = citation.title or citation.document_id or "Untitled"
             source |= {"type": "source-document", "mediaType": "text/plain", "title": title}
-        written.append(source | _ours(documentId=citation.document_id, quote=citation.quote))
+        written.append(source | _provider_metadata(documentId=citation.document_id, quote=citation.quote))
     return written
 
 
 def marks_of(message: Message) -> Json:
     """The fields that say who wrote a text, and why it is not whole."""
     by_staff = message.author if message.metadata and message.metadata.get("byStaff") else None
-    return _ours(author=message.author, byStaff=by_staff, cutShort=message.cut_short)
+    return _provider_metadata(author=message.author, byStaff=by_staff, cutShort=message.cut_short)
 
 
-def _ours(**fields: str | None) -> Json:
+def _provider_metadata(**fields: str | None) -> Json:
     given = {name: value for name, value in fields.items() if value}
-    return {"providerMetadata": {"roundel": given}} if given else {}
+    if not given:
+        return {}
+    return {"providerMetadata": {"roundel": given}}
 
 
 def output_of(result: ToolResult) -> Any:

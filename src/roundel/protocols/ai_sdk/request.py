@@ -43,17 +43,18 @@ class UIPart(Struct, rename="camel", gc=False):
         if self.type != "file" or not self.url:
             return None
         inline = _DATA_URL.match(self.url)
-        media_type = self.media_type or (inline[1] if inline else None)
-        kind = kind_of(media_type or "")
         if inline:
-            return Media(kind, media_type, self.url[inline.end() :], name=self.filename)
-        return Media(kind, media_type, url=self.url, name=self.filename)
+            media_type = self.media_type or inline[1]
+            return Media(kind_of(media_type), media_type, self.url[inline.end() :], name=self.filename)
+        return Media(kind_of(self.media_type or ""), self.media_type or None, url=self.url, name=self.filename)
 
     def output_text(self) -> str:
         """What a model is told of a tool that the client ran."""
         if self.state != "output-available":
             return self.error_text or "The call failed."
-        return self.output if isinstance(self.output, str) else json.encode(self.output).decode()
+        if isinstance(self.output, str):
+            return self.output
+        return json.encode(self.output).decode()
 
 
 class UIMessage(Struct, gc=False):
@@ -79,11 +80,14 @@ class UIMessage(Struct, gc=False):
 
     @property
     def tool_call_id(self) -> None:
+        """A result is a part here, never a message of its own."""
         return None
 
     def read_parts(self) -> list[Text | Media | None]:
         content = self.content
-        return [Text(content)] if isinstance(content, str) else [part.read() for part in content]
+        if isinstance(content, str):
+            return [Text(content)]
+        return [part.read() for part in content]
 
 
 class UITool(Struct):

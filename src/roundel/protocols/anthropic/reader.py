@@ -15,7 +15,7 @@ from roundel.protocols.prompt import Json
 from roundel.protocols.reader import MalformedError, Reader
 from roundel.protocols.sse import Event
 
-_FINISH: dict[str, FinishReason] = {
+_FINISH_REASONS: dict[str, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "refusal": "refusal",
@@ -111,15 +111,15 @@ class MessagesReader(Reader):
 
     def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
         super().__init__(reply, provider, model, max_tokens)
-        self._calls: dict[int | None, Draft | None] = {}
-        self._inputs: list[tuple[Draft, object]] = []
+        self._drafts: dict[int | None, Draft | None] = {}  # where each block's arguments go, by its index
+        self._whole_inputs: list[tuple[Draft, object]] = []  # for calls whose arguments turn out not to be streamed
         self._signatures: dict[Draft, list[str]] = {}
         self._thought: Draft | None = None
-        self._uncached = 0
-        self._text_start = 0
-        self._sources: list[Json] = []
+        self._uncached_tokens = 0
+        self._text_start = 0  # where the current block begins in the reply's text
+        self._sources: list[Json] = []  # its citations so far
         self._paused = False
-        self._container: _Container | None = None
+        self._container = _Container()
 
     def _read(self, events: Sequence[Event]) -> None:
         text = self._reply.text
@@ -138,13 +138,14 @@ class MessagesReader(Reader):
             if kind == "content_block_delta" and delta:
                 self._read_delta(event.index, delta)
             elif kind == "content_block_start" and event.content_block:
-                self._begin(event.index, event.content_block)
+                self._begin_block(event.index, event.content_block)
             elif kind == "message_start" and isinstance(event.message, _Message):
                 self._read_message(event.message)
             elif kind == "message_delta":
                 self._read_ending(delta or _Delta(), event.usage)
             elif kind == "message_stop":
-                return self._end()
+                self._end()
+                return
             elif kind == "error" or name == b"error" or event.error:
                 raise provider_error(data)
 
@@ -158,15 +159,15 @@ class MessagesReader(Reader):
     def _read_message(self, message: _Message) -> None:
         self._identify(message.id, message.model)
         for index, block in enumerate(message.content or ()):
-            self._begin(index, block)
+            self._begin_block(index, block)
         self._read_ending(message, message.usage)
 
-    def _begin(self, index: int | None, given: Json) -> None:
+    def _begin_block(self, index: int | None, given: Json) -> None:
         block = convert(given, _Block)
         self._count_item()
         if self._sources:
             self._cite()
-        self._calls[index] = None  # a block of a kind that we do not know may stream arguments too
+        self._drafts[index] = None  # a block of a kind that we do not know may stream arguments too
         if block.type == "text":
             self._text_start = self._reply.text_length()
             self._sources += block.citations or ()
@@ -177,11 +178,13 @@ class MessagesReader(Reader):
         elif block.type == "redacted_thinking":
             self._reply.reasoning(new=True).opaque = {"type": block.type, "data": block.data}
         elif block.type == "tool_use":
-            call = self._calls[index] = self._reply.call(block.name or "", block.id)
-            self._inputs.append((call, block.input))
+            call = self._reply.call(block.name or "", block.id)
+            self._drafts[index] = call
+            self._whole_inputs.append((call, block.input))
         elif block.type.endswith("_tool_use"):
-            step = self._calls[index] = self._reply.step(_step_name(block.name or block.type))
+            step = self._reply.step(_step_name(block.name or block.type))
             step.opaque = given
+            self._drafts[index] = step
         elif block.tool_use_id:
             self._reply.step(_step_name(block.type.removesuffix("_tool_result"))).opaque = given
             self._reply.end_step()
@@ -203,9 +206,9 @@ class MessagesReader(Reader):
         elif delta.signature and self._thought:
             self._signatures[self._thought].append(delta.signature)
         elif delta.partial_json:
-            if index not in self._calls:
+            if index not in self._drafts:
                 raise MalformedError("The model's server sent arguments for a call that it never began.")
-            draft = self._calls[index]
+            draft = self._drafts[index]
             if draft and draft.kind is ProviderStep:
                 draft.pieces.append(delta.partial_json)
             elif draft:
@@ -215,30 +218,41 @@ class MessagesReader(Reader):
 
     def _read_ending(self, ending: _Delta | _Message, usage: _Usage | None) -> None:
         reason = ending.stop_reason
-        self._paused |= reason == "pause_turn"
+        if reason == "pause_turn":
+            self._paused = True
         self._container = ending.container or self._container
         if reason == "schema_enforcement_failed":
             raise ProviderError("The model's server could not make the answer fit its schema.")
-        self._reason = _FINISH.get(reason or "", self._reason)
-        if usage:  # each count is a running total, and one that is left out stands
-            before = self._usage or _NO_USAGE
-            self._uncached = usage.input_tokens or self._uncached
-            read = usage.cache_read_input_tokens or before.cached_input_tokens
-            written = usage.cache_creation_input_tokens or before.cache_write_tokens
-            made = usage.output_tokens or before.output_tokens
-            details = usage.output_tokens_details
-            thinking = (details.thinking_tokens if details else None) or before.reasoning_tokens
-            sent = self._uncached + read + written
-            self._usage = Usage(sent, made, read, written, thinking, self._provider, self._model)
+        self._reason = _FINISH_REASONS.get(reason or "", self._reason)
+        if usage:
+            self._read_usage(usage)
+
+    def _read_usage(self, given: _Usage) -> None:
+        """Each count is a running total. One that is left out keeps its earlier value."""
+        before = self._usage or _NO_USAGE
+        self._uncached_tokens = given.input_tokens or self._uncached_tokens
+        cache_reads = given.cache_read_input_tokens or before.cached_input_tokens
+        cache_writes = given.cache_creation_input_tokens or before.cache_write_tokens
+        details = given.output_tokens_details or _OutputDetails()
+        self._usage = Usage(
+            input_tokens=self._uncached_tokens + cache_reads + cache_writes,
+            output_tokens=given.output_tokens or before.output_tokens,
+            cached_input_tokens=cache_reads,
+            cache_write_tokens=cache_writes,
+            reasoning_tokens=details.thinking_tokens or before.reasoning_tokens,
+            provider=self._provider,
+            model=self._model,
+        )
 
     def _close(self) -> None:
-        for call, given in self._inputs:
+        for call, given in self._whole_inputs:
             if given and not call.pieces:
                 self._reply.arguments(call, json.encode(given).decode())
         for thought, pieces in self._signatures.items():
-            if signature := "".join(pieces):
+            signature = "".join(pieces)
+            if signature:
                 thought.opaque = {"type": "thinking", "signature": signature}
-        for step in self._calls.values():
+        for step in self._drafts.values():
             if step and step.kind is ProviderStep and step.pieces:
                 step.opaque["input"] = parse_arguments("".join(step.pieces)) or {}
         if self._sources:
@@ -246,7 +260,8 @@ class MessagesReader(Reader):
 
     def _response(self, reason: FinishReason) -> Response[Any]:
         if self._paused:
-            raise PausedTurn([self._usage] if self._usage else [], self._container.id if self._container else None)
+            usages = [self._usage] if self._usage else []
+            raise PausedTurn(usages, self._container.id)
         return super()._response(reason)
 
 

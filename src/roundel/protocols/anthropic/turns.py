@@ -15,19 +15,22 @@ def turns_of(messages: Sequence[Message], issuer: str) -> list[Json]:
     turns: list[Json] = []
     has_steps = False
     for message in messages:
-        content = message.content
         if message.role == "system":
             continue
+        content = message.content
         if message.citations:
             blocks = _cited_blocks(message, issuer)
         elif isinstance(content, str):
-            blocks = [{"type": "text", "text": content}] if content.strip() else []
+            blocks = _text_blocks(content)
         else:
             blocks = _blocks(content, issuer)
-        if not isinstance(content, str):
-            has_steps = has_steps or ProviderStep in map(type, content)
-        _add(turns, "assistant" if message.role == "assistant" else "user", blocks)
-    return _with_steps_paired(turns) if has_steps else turns
+        if not isinstance(content, str) and ProviderStep in map(type, content):
+            has_steps = True
+        role = "assistant" if message.role == "assistant" else "user"
+        _add(turns, role, blocks)
+    if has_steps:
+        return _with_steps_paired(turns)
+    return turns
 
 
 def _add(turns: list[Json], role: str, blocks: list[Json]) -> None:
@@ -46,68 +49,76 @@ def start_of_exchange(turns: list[Json]) -> int:
     return 0
 
 
-def without_earlier_thinking(turns: list[Json]) -> list[Json]:
-    """The turns with thinking only in the exchange that is under way."""
-    start = start_of_exchange(turns)
-    for turn in turns[:start]:
+def drop_earlier_thinking(turns: list[Json]) -> None:
+    """Leave thinking only in the exchange that is under way."""
+    for turn in turns[: start_of_exchange(turns)]:
         turn["content"] = [block for block in turn["content"] if block["type"] not in THINKING]
-    return turns
 
 
 def _with_steps_paired(turns: list[Json]) -> list[Json]:
-    """The API refuses half of a pair, except for a use that its last reply left for it to finish now."""
-    used = {block["id"] for turn in turns for block in turn["content"] if _is_use(block)}
-    answered = {block["tool_use_id"] for turn in turns for block in turn["content"] if _is_result(block)}
-    last = turns[-1]["content"] if turns else []
-    still_open = turns[-2:] if all(block["type"] == "tool_result" for block in last) else turns[-1:]
-    answered.update(block["id"] for turn in still_open for block in turn["content"] if _is_use(block))
-    whole = used & answered
+    """Leave out each use of a server's tool that lacks its result, and each result that lacks its use.
+
+    The API refuses those, except for a use in its latest reply, which it will now finish.
+    """
+    if not turns:
+        return turns
+    ends_in_results = all(block["type"] == "tool_result" for block in turns[-1]["content"])
+    latest_reply = turns[-2:] if ends_in_results else turns[-1:]
+    answered = {block["tool_use_id"] for turn in turns for block in turn["content"] if _is_step_result(block)}
+    whole_steps = (_step_uses(turns) & answered) | _step_uses(latest_reply)
+
+    def is_accepted(block: Json) -> bool:
+        if _is_step_use(block):
+            return block["id"] in whole_steps
+        return not _is_step_result(block) or block["tool_use_id"] in whole_steps
+
     paired: list[Json] = []
     for turn in turns:
-        kept = [block for block in turn["content"] if _step_id(block) is None or _step_id(block) in whole]
+        kept = [block for block in turn["content"] if is_accepted(block)]
         _add(paired, turn["role"], _without_last_thinking(kept))
     return paired
 
 
-def _is_use(block: Json) -> bool:
+def _step_uses(turns: list[Json]) -> set[str]:
+    return {block["id"] for turn in turns for block in turn["content"] if _is_step_use(block)}
+
+
+def _is_step_use(block: Json) -> bool:
     return "id" in block and block["type"] != "tool_use"
 
 
-def _is_result(block: Json) -> bool:
+def _is_step_result(block: Json) -> bool:
     return "tool_use_id" in block and block["type"] != "tool_result"
 
 
-def _step_id(block: Json) -> str | None:
-    if _is_use(block):
-        return str(block["id"])
-    return str(block["tool_use_id"]) if _is_result(block) else None
-
-
 def _cited_blocks(message: Message, issuer: str) -> list[Json]:
-    """A reply's blocks as they came: each stretch of text that has citations is a block, with them."""
-    cited: dict[tuple[int, int], list[Json]] = {}
+    """A reply's blocks as they came: each span of text that has citations is a block of its own."""
+    citations_by_span: dict[tuple[int, int], list[Json]] = {}
     for citation in message.citations:
         # One that points into a document would be refused once that document has left the prompt.
         if citation.provider == issuer and citation.span and "encrypted_index" in citation.opaque:
-            cited.setdefault(citation.span, []).append(citation.opaque)
-    cuts = sorted({cut for span in cited for cut in span})
-    whole_text = message.text
+            citations_by_span.setdefault(citation.span, []).append(citation.opaque)
+    cuts = sorted({cut for span in citations_by_span for cut in span})
+    text = message.text
     blocks: list[Json] = []
-    start = 0
+    part_start = 0
     for part in message.parts:
         if not isinstance(part, Text):
-            blocks += filter(None, [_block(part, issuer)])
+            blocks += _blocks_of_part(part, issuer)
             continue
-        end = start + len(part.text)
-        for span in pairwise([start, *(cut for cut in cuts if start < cut < end), end]):
-            if block := _block(Text(whole_text[span[0] : span[1]]), issuer):
-                blocks.append({**block, "citations": cited[span]} if span in cited else block)
-        start = end
+        part_end = part_start + len(part.text)
+        inner_cuts = [cut for cut in cuts if part_start < cut < part_end]
+        for start, end in pairwise([part_start, *inner_cuts, part_end]):
+            for block in _text_blocks(text[start:end]):
+                if (start, end) in citations_by_span:
+                    block["citations"] = citations_by_span[start, end]
+                blocks.append(block)
+        part_start = part_end
     return _without_last_thinking(blocks)
 
 
 def _blocks(parts: Sequence[Part], issuer: str) -> list[Json]:
-    return _without_last_thinking([block for part in parts if (block := _block(part, issuer))])
+    return _without_last_thinking([block for part in parts for block in _blocks_of_part(part, issuer)])
 
 
 def _without_last_thinking(blocks: list[Json]) -> list[Json]:
@@ -116,28 +127,50 @@ def _without_last_thinking(blocks: list[Json]) -> list[Json]:
     return blocks
 
 
-def _block(part: Part, issuer: str) -> Json | None:
+def _blocks_of_part(part: Part, issuer: str) -> list[Json]:
+    """One block, or none for a part that this server would refuse."""
     if isinstance(part, Text):
-        return {"type": "text", "text": part.text} if part.text.strip() else None  # blank text is refused
+        return _text_blocks(part.text)
     if isinstance(part, ToolCall):
         id = wire_id(part.id, _CALL_IDS)
-        return {"type": "tool_use", "id": id, "name": wire_name(part.name), "input": part.arguments}
+        return [{"type": "tool_use", "id": id, "name": wire_name(part.name), "input": part.arguments}]
     if isinstance(part, ToolResult):
-        result: Json = {"type": "tool_result", "tool_use_id": wire_id(part.call_id, _CALL_IDS)}
-        text = part.content if part.content.strip() or not part.is_error else "The tool failed."
-        if content := _blocks([Text(text), *part.media], issuer):
-            result["content"] = content
-        return {**result, "is_error": True} if part.is_error else result
-    if isinstance(part, Reasoning):
-        if part.provider != issuer or not part.opaque:
-            return None
-        return {**part.opaque, "thinking": part.text} if part.opaque["type"] == "thinking" else dict(part.opaque)
-    if isinstance(part, ProviderStep):
-        return part.opaque if part.provider == issuer else None
-    return {"type": "image" if part.kind == "image" else "document", "source": _source(part)}
+        return [_result_block(part)]
+    if isinstance(part, Media):
+        return [_media_block(part)]
+    if part.provider != issuer or not part.opaque:
+        return []
+    if isinstance(part, Reasoning) and part.opaque["type"] == "thinking":
+        return [{**part.opaque, "thinking": part.text}]
+    return [dict(part.opaque)]
+
+
+def _text_blocks(text: str) -> list[Json]:
+    if not text.strip():  # blank text is refused
+        return []
+    return [{"type": "text", "text": text}]
+
+
+def _result_block(result: ToolResult) -> Json:
+    block: Json = {"type": "tool_result", "tool_use_id": wire_id(result.call_id, _CALL_IDS)}
+    content = _text_blocks(result.content)
+    if result.is_error and not content:
+        content = _text_blocks("The tool failed.")
+    content += map(_media_block, result.media)
+    if content:
+        block["content"] = content
+    if result.is_error:
+        block["is_error"] = True
+    return block
+
+
+def _media_block(media: Media) -> Json:
+    return {"type": "image" if media.kind == "image" else "document", "source": _source(media)}
 
 
 def _source(media: Media) -> Json:
     if media.data:
         return {"type": "base64", "media_type": media.media_type, "data": media.data}
-    return {"type": "url", "url": media.url} if media.url else {"type": "file", "file_id": media.file_id}
+    if media.url:
+        return {"type": "url", "url": media.url}
+    return {"type": "file", "file_id": media.file_id}

@@ -1,7 +1,8 @@
 """Writes a request to OpenAI's Responses API."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 
 from roundel.chat.output import output_format
 from roundel.content.messages import Media, Part, ProviderStep, Reasoning, Text, ToolCall, ToolResult
@@ -9,6 +10,7 @@ from roundel.protocols.attachments import url_of
 from roundel.protocols.models import Model, model_named
 from roundel.protocols.openai.chat import function_of, json_schema_format
 from roundel.protocols.prompt import TOOL_MODES, Json, Prompt, result_text, wire_id, wire_name
+from roundel.protocols.schema_parts import without
 from roundel.protocols.servers import Server
 
 MEDIA = ("image", "image_url", "image_file", "pdf", "pdf_url", "pdf_file")
@@ -29,20 +31,24 @@ def on_responses(name: str, at_openai: bool) -> Model:
 
 def request_body(prompt: Prompt, server: Server, *, store: bool, held_ids: Mapping[str, str]) -> Json:
     """A streaming request. `held_ids` gives the server's own id for each call that it holds and we renamed."""
-    options, output, model = prompt.options, output_format(prompt.options.response_format), prompt.accepts
+    options = prompt.options
+    model = prompt.accepts
+    output = output_format(options.response_format)
+    at_openai = server.output == "strict"
+    is_held = store or bool(options.conversation_id)
     items = _input(prompt, held_ids)
     body: Json = {"model": prompt.model, "input": items, "stream": True, "store": store}
     body |= prompt.settings("temperature", "top_p")
-    held = store or bool(options.conversation_id)
     # Other servers take a schema and then ignore it.
-    instructions = prompt.instructions(output if output and output.schema and server.output != "strict" else None)
+    needs_schema_in_words = output and output.schema and not at_openai
+    instructions = prompt.instructions(output if needs_schema_in_words else None)
     # A held conversation keeps its input, so there every change of instructions would be added to the last.
-    if instructions and (model.caches_instructions or held):
+    if instructions and (model.caches_instructions or is_held):
         body["instructions"] = instructions
     elif instructions:
         items.insert(0, {"type": "message", "role": "developer", "content": instructions})
-    marked = model.cache_breakpoints and "prompt_cache_breakpoint" not in model.refuses
-    if marked and server.output == "strict" and not held:
+    takes_breakpoints = model.cache_breakpoints and "prompt_cache_breakpoint" not in model.refuses
+    if takes_breakpoints and at_openai and not is_held:
         _mark_for_caching(items)
     if "include" not in model.refuses:
         body["include"] = ["reasoning.encrypted_content"]
@@ -67,30 +73,38 @@ def _mark_for_caching(items: list[Json]) -> None:
 
     So mark what is sure to be repeated: the instructions, and the questions of the two turns before this one.
     """
-    marked = items[:1] if items and items[0].get("role") == "developer" else []
-    room = len(marked) + 2
-    answered = False
+    marked = list(islice(_answered_questions(items), 2))
+    if items and items[0].get("role") == "developer":
+        marked.append(items[0])
+    for item in marked:
+        blocks = item["content"]
+        if type(blocks) is str:
+            blocks = [{"type": "input_text", "text": blocks}]
+        item["content"] = [*blocks[:-1], {**blocks[-1], "prompt_cache_breakpoint": _BREAKPOINT}]
+
+
+def _answered_questions(items: list[Json]) -> Iterator[Json]:
+    """The user's messages that the model answered next, newest first."""
+    is_answered = False
     for item in reversed(items):
         role = item.get("role")
-        if role == "user" and answered:
-            marked.append(item)
-            if len(marked) == room:
-                break
-        answered = role == "assistant" or (answered and role != "user")
-    for item in marked:
-        content = item["content"]
-        blocks = [{"type": "input_text", "text": content}] if type(content) is str else content
-        item["content"] = [*blocks[:-1], {**blocks[-1], "prompt_cache_breakpoint": _BREAKPOINT}]
+        if role == "assistant":
+            is_answered = True
+        elif role == "user" and is_answered:
+            yield item
+            is_answered = False
 
 
 def _tools(prompt: Prompt) -> Json:
     # Unless told otherwise, this API makes a tool strict, and so every optional argument required.
     tools = [{"type": "function", "strict": False, **function_of(tool)} for tool in prompt.tools]
-    if prompt.options.provider_tools:
-        tools += prompt.provider_tools(_PROVIDER_TOOLS)
+    tools += prompt.provider_tools(_PROVIDER_TOOLS)
     fields: Json = {"tools": tools, **prompt.settings("parallel_tool_calls")}
-    if choice := prompt.options.tool_choice:
-        fields["tool_choice"] = choice if choice in TOOL_MODES else {"type": "function", "name": choice}
+    choice = prompt.options.tool_choice
+    if choice in TOOL_MODES:
+        fields["tool_choice"] = choice
+    elif choice:
+        fields["tool_choice"] = {"type": "function", "name": choice}
     return fields
 
 
@@ -100,7 +114,7 @@ def _input(prompt: Prompt, held_ids: Mapping[str, str]) -> list[Json]:
         if type(message.content) is str:
             items.append({"type": "message", "role": message.role, "content": message.content})
         elif message.role == "assistant":
-            items += _output_items(message.parts, prompt.issuer)
+            items += _reply_items(message.parts, prompt.issuer)
         elif message.role == "tool":
             items += [_result(result, held_ids) for result in message.tool_results]
         else:
@@ -108,13 +122,30 @@ def _input(prompt: Prompt, held_ids: Mapping[str, str]) -> list[Json]:
     return items
 
 
-def _output_items(parts: Sequence[Part], issuer: str) -> list[Json]:
-    """The API refuses reasoning without the item that followed it, and that item's id without the reasoning.
+def _reply_items(parts: Sequence[Part], issuer: str) -> list[Json]:
+    """An earlier reply as input items.
 
-    So a reply goes back either whole, with its ids, or with no ids, no reasoning and none of the provider's steps.
+    The API refuses reasoning without the item that followed it, and that item's id without the reasoning. So a reply
+    goes back either whole, with its ids, or with no ids, no reasoning and none of the provider's steps.
     """
+    items = _all_items(parts, issuer)
+    while items and items[-1]["type"] == "reasoning":
+        items.pop()
+    plain = [item for item in items if item["type"] in ("message", "function_call")]
+    if len(plain) < len(items) and all(map(_can_go_back, items)):
+        return [_as_output(item) if item["type"] == "message" else item for item in items]
+    return [without(item, "id") for item in plain]
+
+
+def _can_go_back(item: Json) -> bool:
+    if item["type"] == "reasoning" and not item.get("encrypted_content"):
+        return False
+    return bool(item.get("id"))
+
+
+def _all_items(parts: Sequence[Part], issuer: str) -> list[Json]:
     items: list[Json] = []
-    heading: Json = {}
+    heading: Json = {}  # the id and phase of the next text, which the reader kept in a Reasoning part
     for part in parts:
         if type(part) is Reasoning and part.provider == issuer:
             if part.opaque and part.opaque["type"] == "message":
@@ -130,18 +161,7 @@ def _output_items(parts: Sequence[Part], issuer: str) -> list[Json]:
             items.append({"type": "function_call", "id": id, **call, "arguments": part.arguments_json})
         elif type(part) is ProviderStep and part.provider == issuer and part.opaque:
             items.append(part.opaque)
-    while items and items[-1]["type"] == "reasoning":
-        items.pop()
-    thoughts = [item for item in items if item["type"] == "reasoning"]
-    has_records = any(item["type"] not in ("message", "function_call") for item in items)
-    if (
-        has_records
-        and all(item.get("id") for item in items)
-        and all(item.get("encrypted_content") for item in thoughts)
-    ):
-        return [_as_output(item) if item["type"] == "message" else item for item in items]
-    said = [item for item in items if item["type"] in ("message", "function_call")]
-    return [{key: item[key] for key in item if key != "id"} for item in said]
+    return items
 
 
 def _as_output(message: Json) -> Json:
@@ -170,8 +190,12 @@ def _content(parts: Sequence[Part]) -> list[Json]:
 
 def _media(media: Media) -> Json:
     url = url_of(media)
+    if media.kind == "image" and url:
+        return {"type": "input_image", "detail": "auto", "image_url": url}
     if media.kind == "image":
-        return {"type": "input_image", "detail": "auto", **({"image_url": url} if url else {"file_id": media.file_id})}
+        return {"type": "input_image", "detail": "auto", "file_id": media.file_id}
     if media.data:
         return {"type": "input_file", "filename": media.name or "document.pdf", "file_data": url}
-    return {"type": "input_file", **({"file_url": url} if url else {"file_id": media.file_id})}
+    if url:
+        return {"type": "input_file", "file_url": url}
+    return {"type": "input_file", "file_id": media.file_id}

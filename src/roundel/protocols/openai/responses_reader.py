@@ -1,11 +1,13 @@
 """Reads a reply from OpenAI's Responses API."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType, convert, json, to_builtins
 
 from roundel.chat.builder import Draft, ReplyBuilder
+from roundel.content.messages import FinishReason
 from roundel.errors import ProviderError
 from roundel.protocols.failures import UNREADABLE, provider_error
 from roundel.protocols.prompt import Json
@@ -59,16 +61,17 @@ class _Response(Struct):
     error: Any = None
 
 
+@dataclass(slots=True)
 class _Open:
-    """An output item that is arriving. `heard` says that some of its content was streamed."""
+    """An output item that is arriving."""
 
-    __slots__ = ("done", "draft", "heard", "item", "offset")
-
-    def __init__(self, item: _Item) -> None:
-        self.item = item
-        self.draft: Draft | None = None
-        self.done = self.heard = False
-        self.offset = 0  # where a message's text begins in the reply's
+    item: _Item
+    draft: Draft | None = None
+    is_done: bool = False
+    has_content: bool = False
+    """Whether any of its content has gone into the reply."""
+    offset: int = 0
+    """Where a message's text begins in the reply's."""
 
 
 _decode_event = json.Decoder(_Event).decode
@@ -101,8 +104,8 @@ class ResponsesReader(Reader):
 
     def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
         super().__init__(reply, provider, model, max_tokens)
-        self._known: dict[tuple[str, int | str], _Open] = {}
-        self._latest: dict[str, _Open] = {}
+        self._known: dict[tuple[str, int | str], _Open] = {}  # by kind, with each of its index, id and call id
+        self._latest: dict[str, _Open] = {}  # by kind
 
     def _read(self, events: Sequence[Event]) -> None:
         for name, data in events:
@@ -112,22 +115,22 @@ class ResponsesReader(Reader):
                 if data.strip() != b"[DONE]":
                     self._skip_unreadable(name, data, error)
                 continue
-            type_ = event.type or name.decode()
-            if type_ == "response.output_text.delta" and type(event.delta) is str and self._continues_text(event):
+            event_type = event.type or name.decode()
+            if event_type == "response.output_text.delta" and type(event.delta) is str and self._continues_text(event):
                 self._reply.text(event.delta)
                 continue
-            if kind := _KIND_OF_DELTA.get(type_):
-                if type_ == "response.refusal.delta":
-                    self._reason = "refusal"
-                delta = event.delta if type(event.delta) is str else convert(event.delta, str | None)
-                self._add(self._find(kind, event.output_index, event.item_id), delta)
-            elif type_ == "response.output_item.added" or type_ == "response.output_item.done":
-                self._read_item(event.item, event.output_index, done=type_.endswith("done"))
-            elif type_ == "response.reasoning_summary_part.added" and event.summary_index:
+            if event_type in _KIND_OF_DELTA:
+                self._read_delta(event_type, event)
+            elif event_type == "response.output_item.added":
+                self._read_item(event.item, event.output_index, done=False)
+            elif event_type == "response.output_item.done":
+                self._read_item(event.item, event.output_index, done=True)
+            elif event_type == "response.reasoning_summary_part.added" and event.summary_index:
                 self._add(self._find("reasoning", event.output_index, event.item_id), "\n\n")
-            elif type_ in _ENDINGS:
-                return self._read_response(convert(event.response or {}, _Response), type_.removeprefix("response."))
-            elif type_ == "error" or name == b"error" or event.error:
+            elif event_type in _ENDINGS:
+                self._read_response(convert(event.response or {}, _Response), event_type.removeprefix("response."))
+                return
+            elif event_type == "error" or name == b"error" or event.error:
                 raise provider_error(data)
 
     def _read_whole(self, body: bytes) -> None:
@@ -139,19 +142,38 @@ class ResponsesReader(Reader):
     def _continues_text(self, event: _Event) -> bool:
         """Whether the event is for the message that is being written, as nearly all are."""
         opened = self._latest.get("message")
-        return opened is not None and opened.heard and not opened.done and opened.item.id == (event.item_id or "")
+        if opened is None or opened.is_done:
+            return False
+        return opened.has_content and opened.item.id == (event.item_id or "")
+
+    def _read_delta(self, event_type: str, event: _Event) -> None:
+        if event_type == "response.refusal.delta":
+            self._reason = "refusal"
+        delta = event.delta
+        if type(delta) is not str:
+            delta = convert(delta, str | None)  # raises unless it is null
+        self._add(self._find(_KIND_OF_DELTA[event_type], event.output_index, event.item_id), delta)
 
     def _find(self, kind: str, index: int | None, id: str | None) -> _Open:
-        """The item that an event names. Some servers leave out the index, and some change the id as they go."""
+        """The open item that an event is for, which is begun if need be.
+
+        Some servers leave out the index, and some change the id as they go.
+        """
         found = self._named(kind, index, id) or self._latest.get(kind)
-        return found if found and not found.done else self._begin(_Item(kind, id), index)
+        if found and not found.is_done:
+            return found
+        return self._begin(_Item(kind, id), index)
 
     def _named(self, kind: str, index: int | None, id: str | None) -> _Open | None:
-        return self._known.get((kind, id or "")) or (None if index is None else self._known.get((kind, index)))
+        found = self._known.get((kind, id or ""))
+        if found is None and index is not None:
+            return self._known.get((kind, index))
+        return found
 
     def _begin(self, item: _Item, index: int | None) -> _Open:
         self._count_item()
-        opened = self._latest[item.type] = _Open(item)
+        opened = _Open(item)
+        self._latest[item.type] = opened
         for key in (index, item.id or None, item.call_id or None):
             if key is not None:
                 self._known[item.type, key] = opened
@@ -161,7 +183,9 @@ class ResponsesReader(Reader):
         if not isinstance(given, dict) or given.get("type") not in _KINDS:
             return
         step = _STEPS.get(given["type"])
-        item = convert({"type": given["type"], "id": given.get("id")} if step else given, _Item)
+        # A step's other fields may have the names of an _Item's, with other types.
+        fields = {"type": given["type"], "id": given.get("id")} if step else given
+        item = convert(fields, _Item)
         if not done:
             opened = self._begin(item, index)
             if step:
@@ -170,10 +194,10 @@ class ResponsesReader(Reader):
                 self._call(opened)
             return
         opened = self._named(item.type, index, item.id or item.call_id) or self._find(item.type, index, item.id)
-        if opened.done:
+        if opened.is_done:
             opened = self._begin(item, index)
         if step:
-            opened.done = True
+            opened.is_done = True
             opened.draft = opened.draft or self._reply.step(step)
             opened.draft.opaque = given
             self._reply.end_step()
@@ -182,15 +206,17 @@ class ResponsesReader(Reader):
 
     def _complete(self, opened: _Open, item: _Item) -> None:
         """Take from the finished item whatever was not streamed."""
-        opened.item, opened.done = item, True
+        opened.item = item
+        opened.is_done = True
         pieces = item.summary or item.content or ()
         if any(piece.refusal for piece in pieces):
             self._reason = "refusal"
         if item.type == "function_call":
             self._call(opened)
-        if not opened.heard:
+        if not opened.has_content:
             texts = [piece.text or piece.refusal or "" for piece in pieces]
-            self._add(opened, item.arguments or ("\n\n" if item.summary else "").join(texts))
+            separator = "\n\n" if item.summary else ""
+            self._add(opened, item.arguments or separator.join(texts))
         if item.type == "reasoning":
             kept = {"id": item.id, "summary": item.summary or [], "encrypted_content": item.encrypted_content}
             opened.draft = opened.draft or self._reply.reasoning(new=True)
@@ -210,7 +236,9 @@ class ResponsesReader(Reader):
     def _add(self, opened: _Open, delta: str | None) -> None:
         if not delta:
             return
-        item, is_first, opened.heard = opened.item, not opened.heard, True
+        item = opened.item
+        is_first = not opened.has_content
+        opened.has_content = True
         if item.type == "message":
             if is_first:
                 self._begin_text(opened)
@@ -220,7 +248,7 @@ class ResponsesReader(Reader):
         elif opened.draft or item.name:
             self._reply.arguments(self._call(opened), delta)
         else:
-            opened.heard = False  # the name is still to come, and the finished item repeats the arguments
+            opened.has_content = False  # the name is still to come, and the finished item repeats the arguments
 
     def _begin_text(self, opened: _Open) -> None:
         opened.offset = self._reply.text_length()
@@ -235,28 +263,40 @@ class ResponsesReader(Reader):
         return opened.draft
 
     def _read_response(self, response: _Response, status: str) -> None:
-        status = (response.status or status) if status == "completed" else status
+        if status == "completed" and response.status:
+            status = response.status
         if response.error:
             raise provider_error(json.encode({"error": response.error}))
         if status not in ("completed", "incomplete"):
             raise ProviderError(f"The model's server did not complete its reply: its status is {status}.")
-        streamed = set(self._latest)
-        for index, given in enumerate(response.output or ()):
-            kind, id = str(given.get("type")), given.get("id") or given.get("call_id")
-            opened = self._named(kind, None, id if type(id) is str else None)
-            if kind not in streamed or (opened and not opened.done):
-                self._read_item(given, None if opened else index, done=True)
+        self._read_unfinished_items(response.output or [])
         self._identify(response.id, response.model)
         if response.usage:
             self._usage = response.usage.read(self._provider, self._model)
-        if status == "completed":
-            # llama.cpp calls every reply complete, and has no field to say otherwise, so only the count tells.
-            used_up = self._usage and self._max_tokens and self._usage.output_tokens >= self._max_tokens
-            self._end("length" if used_up and response.incomplete_details is UNSET else "stop")
-        else:
-            filtered = (response.incomplete_details or _Incomplete()).reason == "content_filter"
-            self._end("refusal" if filtered else "length")
+        self._end(self._finish_reason(response, status))
+
+    def _read_unfinished_items(self, output: list[Json]) -> None:
+        """Take from the final response the items that were never streamed, or never marked as done."""
+        streamed_kinds = set(self._latest)
+        for index, given in enumerate(output):
+            kind = str(given.get("type"))
+            id = given.get("id") or given.get("call_id")
+            opened = self._named(kind, None, id) if type(id) is str else None
+            if kind not in streamed_kinds or (opened and not opened.is_done):
+                self._read_item(given, None if opened else index, done=True)
+
+    def _finish_reason(self, response: _Response, status: str) -> FinishReason:
+        details = response.incomplete_details
+        if status == "incomplete":
+            return "refusal" if details and details.reason == "content_filter" else "length"
+        # llama.cpp calls every reply complete, and has no field to say otherwise, so only the count tells.
+        is_used_up = self._usage and self._max_tokens and self._usage.output_tokens >= self._max_tokens
+        return "length" if is_used_up and details is UNSET else "stop"
 
 
 def _heading(message: _Item) -> Json:
-    return {"type": "message", "id": message.id} | ({"phase": message.phase} if message.phase else {})
+    """The fields that must go back with a message's text."""
+    heading = {"type": "message", "id": message.id}
+    if message.phase:
+        heading["phase"] = message.phase
+    return heading

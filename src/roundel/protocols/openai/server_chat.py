@@ -9,14 +9,16 @@ from msgspec import Meta, Struct, json
 from roundel.chat.exchange import Response
 from roundel.chat.options import ChatOptions
 from roundel.content.messages import Citation, Message, Part, Text, ToolCall
-from roundel.protocols.openai import server as shared
-from roundel.protocols.openai.server import Admit, AnswerWriter, Json
+from roundel.protocols.openai import server_input as shared
+from roundel.protocols.openai.server import Json, ParameterError, ending_error
+from roundel.protocols.openai.server_answer import AnswerWriter, last_answer
 from roundel.protocols.openai.server_citations import chat_annotation
+from roundel.protocols.openai.server_input import Admit
 from roundel.sessions.runs import Ending
 
 _encode = json.Encoder().encode
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_FINISH = {"length": "length", "refusal": "content_filter"}
+_FINISH_REASONS = {"length": "length", "refusal": "content_filter"}
 
 
 class _Called(Struct):
@@ -79,6 +81,7 @@ class ChatRequest(Struct):
         return bool(self.functions)
 
     def options(self) -> ChatOptions:
+        reasoning = self.reasoning or _Reasoning()
         return ChatOptions(
             temperature=self.temperature,
             top_p=self.top_p,
@@ -86,7 +89,7 @@ class ChatRequest(Struct):
             seed=self.seed,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
-            reasoning_effort=self.reasoning_effort or (self.reasoning.effort if self.reasoning else None),
+            reasoning_effort=self.reasoning_effort or reasoning.effort,
             stop=self.stop or (),
             response_format=shared.read_format(self.response_format, "response_format"),
             **self._read_tools(),
@@ -95,10 +98,10 @@ class ChatRequest(Struct):
     def _read_tools(self) -> Json:
         if not self.functions:
             if self.function_call not in (None, "auto", "none"):
-                raise shared.ParameterError("function_call", "It needs functions.")
+                raise ParameterError("function_call", "It needs functions.")
             return shared.read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
         if self.tools:
-            raise shared.ParameterError("functions", "Send either functions or tools.")
+            raise ParameterError("functions", "Send either functions or tools.")
         tools = [shared.ToolEntry(type="function", function=each) for each in self.functions]
         choice = self.function_call
         if isinstance(choice, shared.Function):
@@ -106,19 +109,21 @@ class ChatRequest(Struct):
         return shared.read_tools(tools, choice, False)  # the form has room for one call
 
     async def read_messages(self, admit: Admit) -> list[Message]:
-        messages = [
-            Message(m.role, m.content)
-            if type(m.content) is str and m.role in ("user", "assistant") and not m.tool_calls and not m.function_call
-            else await _read_message(m, index, admit)
-            for index, m in enumerate(self.messages)
-        ]
+        messages = []
+        for index, given in enumerate(self.messages):
+            has_calls = given.tool_calls or given.function_call
+            # Most of a long transcript is plain text, which is not worth an await for each message.
+            if type(given.content) is str and given.role in ("user", "assistant") and not has_calls:
+                messages.append(Message(given.role, given.content))
+            else:
+                messages.append(await _read_message(given, index, admit))
         shared.check_results(messages, "messages")
         return messages
 
 
 async def _read_message(given: _Message, index: int, admit: Admit) -> Message:
     if given.content is None and given.role not in ("assistant", "function"):
-        raise shared.ParameterError(f"messages[{index}].content", "It is required.")
+        raise ParameterError(f"messages[{index}].content", "It is required.")
     parts = await shared.read_content(given.content or given.refusal, admit)
     if given.role == "tool":
         return shared.result_message(given.tool_call_id, parts)
@@ -129,10 +134,20 @@ async def _read_message(given: _Message, index: int, admit: Admit) -> Message:
     text = shared.text_of(parts)
     if given.role != "assistant":
         return Message("system", text)
-    calls: list[Part] = [shared.read_call(c.id, c.function.name, c.function.arguments) for c in given.tool_calls or ()]
-    if given.function_call and not calls:
-        calls = [shared.read_call(_legacy_id(index), given.function_call.name, given.function_call.arguments)]
-    return Message("assistant", [Text(text), *calls] if text and calls else calls or text)
+    calls = _read_calls(given, index)
+    if not calls:
+        return Message("assistant", text)
+    if not text:
+        return Message("assistant", calls)
+    return Message("assistant", [Text(text), *calls])
+
+
+def _read_calls(given: _Message, index: int) -> list[Part]:
+    if given.tool_calls:
+        return [shared.read_call(call.id, call.function.name, call.function.arguments) for call in given.tool_calls]
+    if given.function_call:
+        return [shared.read_call(_legacy_id(index), given.function_call.name, given.function_call.arguments)]
+    return []
 
 
 def _legacy_id(index: int) -> str:
@@ -148,12 +163,14 @@ def completion_head(id: str, model: str, kind: str) -> Json:
 def completion(response: Response[Any], *, is_legacy: bool) -> Json:
     """The rest of a whole completion."""
     calls = response.tool_calls
-    message: Json = {"role": "assistant", "content": response.text or (None if calls else ""), "refusal": None}
+    message: Json = {"role": "assistant", "content": response.text, "refusal": None}
+    if calls and not response.text:
+        message["content"] = None
     if calls and is_legacy:
         message["function_call"] = _write_call(calls[0])["function"]
     elif calls:
         message["tool_calls"] = [_write_call(call) for call in calls]
-    answer = next((m for m in reversed(response.messages) if m.role == "assistant" and m.text), None)
+    answer = last_answer(response)
     if answer and answer.citations and response.text:
         message["annotations"] = [chat_annotation(each) for each in answer.citations]
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(response, is_legacy)}
@@ -166,20 +183,24 @@ class ChunkWriter(AnswerWriter):
     def __init__(self, head: Json, *, usage: bool, is_legacy: bool) -> None:
         super().__init__()
         self._is_legacy = is_legacy
-        self._head, self._usage = head | {"usage": None} if usage else head, usage
-        self._before = b'data: %b,"choices":[{"index":0,"delta":' % _encode(self._head)[:-1]
+        self._includes_usage = usage
+        self._head = head | {"usage": None} if usage else head
+        # A chunk up to its delta, encoded once for all the tokens.
+        self._prefix = b'data: %b,"choices":[{"index":0,"delta":' % _encode(self._head).removesuffix(b"}")
         self._length = 0  # of the text so far
-        self._opened_at = 0
+        self._opened_at = 0  # where in that text the current message begins
         self._annotations: list[Json] = []
 
     def start(self, extra: Json) -> None:
         choice = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        self._send(b"data: %b\n\n" % _encode({**self._head, "choices": [choice], **extra}))
+        self._send_json({**self._head, "choices": [choice], **extra})
 
     def end(self, ending: Ending, response: Response[Any]) -> None:
         if ending.status != "finished":
             self._finish_text(None)
-            return self._send(b"data: %b\n\n" % _encode({"error": shared.ending_error(ending)[1]}))
+            _, error = ending_error(ending)
+            self._send_json({"error": error})
+            return
         self._finish_text(response)
         if self._annotations:  # all at once, since the official SDK cannot join two lists of them
             self._chunk({"annotations": self._annotations})
@@ -190,12 +211,12 @@ class ChunkWriter(AnswerWriter):
             for index, call in enumerate(calls):
                 self._chunk({"tool_calls": [{"index": index, **_write_call(call)}]})
         self._chunk({}, _finish_reason(response, self._is_legacy))
-        if self._usage:
-            self._send(b"data: %b\n\n" % _encode({**self._head, "choices": [], "usage": _write_usage(response)}))
-        return self._send(b"data: [DONE]\n\n")
+        if self._includes_usage:
+            self._send_json({**self._head, "choices": [], "usage": _write_usage(response)})
+        self._send(b"data: [DONE]\n\n")
 
     def _open(self, message_id: str) -> None:
-        if self._spoke:  # a completion is one message, and an agent may say several
+        if self._has_spoken:  # a completion is one message, and an agent may say several
             self._delta("\n\n")
         self._opened_at = self._length
 
@@ -204,20 +225,23 @@ class ChunkWriter(AnswerWriter):
 
     def _delta(self, text: str) -> None:
         self._length += len(text)
-        self._send(b'%b{"content":%b},"finish_reason":null}]}\n\n' % (self._before, _encode(text)))
+        self._send(b'%b{"content":%b},"finish_reason":null}]}\n\n' % (self._prefix, _encode(text)))
 
     def _still_waiting(self, fields: Json) -> None:
         choice = {"index": 0, "delta": {}, "finish_reason": None}
-        self._send(b"data: %b\n\n" % _encode({**self._head, "choices": [choice], **fields}))
+        self._send_json({**self._head, "choices": [choice], **fields})
+
+    def _send_json(self, value: Json) -> None:
+        self._send(b"data: %b\n\n" % _encode(value))
 
     def _chunk(self, delta: Json, finish: str | None = None) -> None:
-        self._send(b'%b%b,"finish_reason":%b}]}\n\n' % (self._before, _encode(delta), _encode(finish)))
+        self._send(b'%b%b,"finish_reason":%b}]}\n\n' % (self._prefix, _encode(delta), _encode(finish)))
 
 
 def _finish_reason(response: Response[Any], is_legacy: bool) -> str:
     if response.tool_calls:
         return "function_call" if is_legacy else "tool_calls"
-    return _FINISH.get(response.finish_reason, "stop")
+    return _FINISH_REASONS.get(response.finish_reason, "stop")
 
 
 def _write_call(call: ToolCall) -> Json:

@@ -10,7 +10,8 @@ from roundel.chat.exchange import Response
 from roundel.content.approvals import Approval
 from roundel.content.messages import Citation
 from roundel.content.usage import Usage
-from roundel.protocols.openai.server import AnswerWriter, Json, ending_error
+from roundel.protocols.openai.server import Json, ending_error
+from roundel.protocols.openai.server_answer import AnswerWriter
 from roundel.protocols.openai.server_citations import response_annotation
 from roundel.sessions.runs import Ending
 
@@ -26,7 +27,7 @@ _ITEM_ID = re.compile(r"(msg|fc|mcpr)_(?:([0-9a-f]{48})_)?(.+)")
 
 
 class ItemId(NamedTuple):
-    """An output item's id. It has the start of its `response`'s id, so that a bare reference to it can be followed."""
+    """An output item's id. It includes part of its response's id, so that a client can refer to it by this alone."""
 
     kind: str
     response: str | None
@@ -41,12 +42,17 @@ class ItemId(NamedTuple):
         return cls(*parts.groups()) if parts else None
 
 
-def begun(id: str, model: str, created_at: int) -> Json:
+def new_response(id: str, model: str, created_at: int) -> Json:
     """A response with no output yet."""
     return {"id": id, "object": "response", "created_at": created_at, "model": model, **_BEGUN}
 
 
-def failed(response: Json, ending: Ending) -> Json:
+def at_its_start(response: Json) -> Json:
+    """The response as it was before it had any output."""
+    return response | _BEGUN
+
+
+def as_failed(response: Json, ending: Ending) -> Json:
     """The response, marked as one whose run did not finish."""
     status, error = ending_error(ending)
     code = "server_error" if status >= 500 else "invalid_prompt"  # the format has a closed list of these
@@ -66,7 +72,7 @@ class ResponseWriter(AnswerWriter):
         self._streams = streams
         self._key_in_ids = None if has_plain_ids else response["id"][_RESPONSE_KEY]
         self._output: list[Json] = []
-        self._said: list[str] = []
+        self._text_pieces: list[str] = []
         self._place: Json = {}  # of the open message's text
         self._place_json = b""
         self._sequence = 0
@@ -79,17 +85,17 @@ class ResponseWriter(AnswerWriter):
         self._event("response.in_progress", {"response": self.response | fields})
 
     def conclude(self, ending: Ending, reply: Response[Any]) -> None:
-        """Complete `response`."""
+        """Fill in `self.response` from the end of its run."""
         if ending.status != "finished":
             self._finish_text(None)
-            self.response = failed(self.response | {"output": self._output}, ending)
+            self.response = as_failed(self.response | {"output": self._output}, ending)
             return
         self._finish_text(reply)
         for call in reply.tool_calls:
             item = {"id": self._item_id("fc", call.id), "type": "function_call", "status": "completed"}
-            self._whole({**item, "call_id": call.id, "name": call.name, "arguments": call.arguments_json})
+            self._write_item({**item, "call_id": call.id, "name": call.name, "arguments": call.arguments_json})
         for approval in reply.approvals:
-            self._whole(_approval_request(self._item_id("mcpr", approval.id), approval, self.response["model"]))
+            self._write_item(_approval_request(self._item_id("mcpr", approval.id), approval, self.response["model"]))
         reason = _INCOMPLETE.get(reply.finish_reason)
         self.response = self.response | {
             "status": "incomplete" if reason else "completed",
@@ -104,33 +110,36 @@ class ResponseWriter(AnswerWriter):
 
     def _send_terminal_event(self, ending: Ending) -> None:
         if ending.status == "finished":
-            return self._event(f"response.{self.response['status']}", {"response": self.response})
+            self._event(f"response.{self.response['status']}", {"response": self.response})
+            return
         # The official SDKs raise on an event with `error`, and pass over `response.failed` in silence.
-        error = ending_error(ending)[1]
+        _, error = ending_error(ending)
         self._event("error", {"code": error["code"], "message": error["message"], "param": None, "error": error})
-        return self._event("response.failed", {"response": failed(self.response, ending)})
+        self._event("response.failed", {"response": as_failed(self.response, ending)})
 
     def replay(self, response: Json) -> None:
         """Send the rest of the events of a response that finished earlier."""
         for item in response["output"]:
-            self._whole(item)
+            self._write_item(item)
         self.response = response
         self._send_terminal_event(Ending("finished"))
 
-    def _whole(self, item: Json) -> None:
+    def _write_item(self, item: Json) -> None:
         if item["type"] == "message":
             self._open_item(item["id"])
-            self._delta(item["content"][0]["text"])
-            return self._close_with(item["content"][0]["annotations"], whole=item["status"] == "completed")
+            part = item["content"][0]
+            self._delta(part["text"])
+            self._close_with(part["annotations"], whole=item["status"] == "completed")
+            return
         place = {"item_id": item["id"], "output_index": len(self._output)}
         if item["type"] == "function_call":
-            self._add(item | {"status": "in_progress", "arguments": ""})
+            self._item_added(item | {"status": "in_progress", "arguments": ""})
             self._event("response.function_call_arguments.delta", {**place, "delta": item["arguments"]})
             done = {**place, "name": item["name"], "arguments": item["arguments"]}
             self._event("response.function_call_arguments.done", done)
         else:
-            self._add(item)
-        return self._complete(item)
+            self._item_added(item)
+        self._item_done(item)
 
     def _item_id(self, kind: str, own: str) -> str:
         return str(ItemId(kind, self._key_in_ids, own))
@@ -140,12 +149,13 @@ class ResponseWriter(AnswerWriter):
 
     def _open_item(self, id: str) -> None:
         self._place = {"item_id": id, "output_index": len(self._output), "content_index": 0}
-        self._place_json, self._said = _encode(self._place)[1:-1], []
-        self._add(self._message("in_progress", []))
+        self._place_json = _encode(self._place)[1:-1]  # without its braces, for each delta
+        self._text_pieces = []
+        self._item_added(self._message("in_progress", []))
         self._event("response.content_part.added", {**self._place, "part": _text_part("")})
 
     def _delta(self, text: str) -> None:
-        self._said.append(text)
+        self._text_pieces.append(text)
         if self._streams:
             self._send(_DELTA % (self._sequence, self._place_json, _encode(text)))
             self._sequence += 1
@@ -157,10 +167,10 @@ class ResponseWriter(AnswerWriter):
         for index, annotation in enumerate(annotations):
             added = {**self._place, "annotation_index": index, "annotation": annotation}
             self._event("response.output_text.annotation.added", added)
-        part = _text_part("".join(self._said)) | {"annotations": annotations}
+        part = _text_part("".join(self._text_pieces)) | {"annotations": annotations}
         self._event("response.output_text.done", {**self._place, "text": part["text"], "logprobs": []})
         self._event("response.content_part.done", {**self._place, "part": part})
-        self._complete(self._message("completed" if whole else "incomplete", [part]))
+        self._item_done(self._message("completed" if whole else "incomplete", [part]))
 
     def _message(self, status: str, parts: list[Json]) -> Json:
         return {
@@ -171,10 +181,10 @@ class ResponseWriter(AnswerWriter):
             "content": parts,
         }
 
-    def _add(self, item: Json) -> None:
+    def _item_added(self, item: Json) -> None:
         self._event("response.output_item.added", {"output_index": len(self._output), "item": item})
 
-    def _complete(self, item: Json) -> None:
+    def _item_done(self, item: Json) -> None:
         self._event("response.output_item.done", {"output_index": len(self._output), "item": item})
         self._output.append(item)
 
@@ -191,14 +201,10 @@ def _text_part(text: str) -> Json:
 
 def _approval_request(id: str, approval: Approval, model: str) -> Json:
     """The API's only approval item is made for MCP servers, so the agent stands as the server."""
-    call = approval.call
-    return {
-        "id": id,
-        "type": "mcp_approval_request",
-        "server_label": model,
-        "name": call.name if call else "confirm",
-        "arguments": call.arguments_json if call else _encode({"message": approval.message}).decode(),
-    }
+    item = {"id": id, "type": "mcp_approval_request", "server_label": model}
+    if approval.call:
+        return item | {"name": approval.call.name, "arguments": approval.call.arguments_json}
+    return item | {"name": "confirm", "arguments": _encode({"message": approval.message}).decode()}
 
 
 def _write_usage(usage: Usage) -> Json:

@@ -8,9 +8,10 @@ from msgspec import Struct, structs
 from roundel.chat.options import ChatOptions
 from roundel.content.approvals import Answer
 from roundel.content.messages import Message, Part, Text
-from roundel.protocols.openai import server as shared
-from roundel.protocols.openai.server import Admit, Json, ParameterError, unsupported
+from roundel.protocols.openai import server_input as shared
+from roundel.protocols.openai.server import Json, ParameterError, read_body, refuse_others, unsupported
 from roundel.protocols.openai.server_events import ItemId
+from roundel.protocols.openai.server_input import Admit
 
 _ECHOED: Json = {
     "instructions": None,
@@ -45,7 +46,7 @@ class Item(Struct, gc=False):
 
     @property
     def is_reference(self) -> bool:
-        """The type of a reference may be left out."""
+        """Whether it only names a stored item. The type of such an item may be left out."""
         if self.type == "message":
             return self.id is not None and self.role is None and self.content is None
         return self.type == "item_reference"
@@ -94,16 +95,20 @@ class ResponsesRequest(Struct):
 
     @property
     def items(self) -> list[Item]:
-        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input or []
+        if isinstance(self.input, str):
+            return [Item(role="user", content=self.input)]
+        return self.input or []
 
     def options(self) -> ChatOptions:
+        reasoning = self.reasoning or _Reasoning()
+        text = self.text or _Text()
         return ChatOptions(
             instructions=self.instructions or None,
             temperature=self.temperature,
             top_p=self.top_p,
             max_tokens=self.max_output_tokens,
-            reasoning_effort=self.reasoning.effort if self.reasoning else None,
-            response_format=shared.read_format(self.text.format if self.text else None, "text.format"),
+            reasoning_effort=reasoning.effort,
+            response_format=shared.read_format(text.format, "text.format"),
             **shared.read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
         )
 
@@ -136,14 +141,22 @@ class ResponsesRequest(Struct):
                 if not item.call_id or not item.name:
                     raise ParameterError(f"input[{index}]", "A function_call needs call_id and name.")
                 if calling is None:
-                    said = messages.pop() if messages and messages[-1].role == "assistant" else Message("assistant", "")
-                    calling = [Text(said.text)] if said.text else []
-                    messages.append(Message("assistant", calling, said.id))
+                    calling = _begin_calls(messages)
                 calling.append(shared.read_call(item.call_id, item.name, item.arguments))
             elif item.type not in ("reasoning", "mcp_approval_request", "mcp_approval_response"):
                 messages.append(await _read_item(item, f"input[{index}]", admit))
                 calling = None
         return messages
+
+
+def _begin_calls(messages: list[Message]) -> list[Part]:
+    """Make the last message an assistant's that calls can be added to, and return its parts."""
+    said = Message("assistant", "")
+    if messages and messages[-1].role == "assistant":
+        said = messages.pop()
+    parts: list[Part] = [Text(said.text)] if said.text else []
+    messages.append(Message("assistant", parts, said.id))
+    return parts
 
 
 async def _read_item(item: Item, param: str, admit: Admit) -> Message:
@@ -156,14 +169,16 @@ async def _read_item(item: Item, param: str, admit: Admit) -> Message:
     parts = await shared.read_content(item.content, admit)
     if item.role == "user":
         return Message("user", parts)
-    return Message("assistant" if item.role == "assistant" else "system", shared.text_of(parts))
+    if item.role == "assistant":
+        return Message("assistant", shared.text_of(parts))
+    return Message("system", shared.text_of(parts))
 
 
 def read_request(body: Json) -> ResponsesRequest:
     """The request, unless it asks for something that we cannot honour."""
-    given = shared.read_body(body, ResponsesRequest)
-    shared.refuse_others(body.get("text") or {}, ("format",), "text.")
-    shared.refuse_others(body.get("reasoning") or {}, ("effort", "summary", "generate_summary"), "reasoning.")
+    given = read_body(body, ResponsesRequest)
+    refuse_others(body.get("text") or {}, ("format",), "text.")
+    refuse_others(body.get("reasoning") or {}, ("effort", "summary", "generate_summary"), "reasoning.")
     # The other values add detail to kinds of item that are never in our output.
     if "message.output_text.logprobs" in (given.include or ()):
         raise unsupported("include", "Leave out message.output_text.logprobs.")
