@@ -36,11 +36,11 @@ def routes(
         "CancelTask": manage.cancel_task,
         "SubscribeToTask": manage.subscribe,
     }
+    rpc = Endpoint(gate, mapping, partial(_serve, methods), refusal)
+    agent_card = Endpoint(gate, mapping, Card(gate, public_url, card).serve)
     return [
-        Route(mapping.path or "/", Endpoint(gate, mapping, partial(_serve, methods), refusal), methods=["POST"]),
-        Route(
-            f"{mapping.path}{CARD_PATH}", Endpoint(gate, mapping, Card(gate, public_url, card).serve), methods=["GET"]
-        ),
+        Route(mapping.path or "/", rpc, methods=["POST"]),
+        Route(mapping.path + CARD_PATH, agent_card, methods=["GET"]),
     ]
 
 
@@ -48,14 +48,19 @@ async def _serve(methods: dict[str, _Method], visit: Visit) -> Response | None:
     access = await visit.choose()
     given = await read_envelope(visit)
     try:
-        version = visit.request.headers.get("a2a-version") or ("0.3" if "/" in given.method else "1.0")
-        if version.partition(".")[0] != "1":
+        if not _is_version_1(visit.request.headers.get("a2a-version"), given.method):
             raise protocol_error("version_not_supported", "This server speaks A2A 1.0.")
         if given.method not in methods:
             raise _not_served(given.method)
         return await methods[given.method](Call(visit, access, given))
     except Exception as error:
         return refusal(report(error), given.id)
+
+
+def _is_version_1(version: str | None, method: str) -> bool:
+    if version:
+        return version.partition(".")[0] == "1"
+    return "/" not in method  # 0.3 has methods such as "message/send"
 
 
 def _not_served(method: str) -> RequestError:

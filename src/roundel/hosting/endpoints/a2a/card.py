@@ -23,7 +23,7 @@ _BEARER = {
 
 
 class Card:
-    """Describes whichever agent a request chooses. The operator's `fields` are checked at once, and win."""
+    """Describes whichever agent a request chooses. The operator's `fields` are checked now, and replace ours."""
 
     def __init__(self, gate: Gate, public_url: str | None, fields: Mapping[str, Any] | None) -> None:
         if public_url is not None and not public_url.startswith(("http://", "https://")):
@@ -33,7 +33,9 @@ class Card:
         except ParseError as error:
             raise UsageError(f"card does not fit an A2A agent card: {error}") from error
         self._public_url = public_url
-        self._fields = (_BEARER if isinstance(gate.auth, ApiKeys | Jwt) else {}) | given
+        self._fields = given
+        if isinstance(gate.auth, ApiKeys | Jwt):
+            self._fields = _BEARER | given
 
     async def serve(self, visit: Visit) -> Response:
         access = await visit.choose()

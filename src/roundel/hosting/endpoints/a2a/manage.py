@@ -20,7 +20,7 @@ from roundel.runtime.order import Order
 from roundel.sessions.runs import Ending
 from roundel.tools.results import error_result
 
-_WAIT_FOR_CANCELLED = 5.0
+_CANCEL_WAIT_SECONDS = 5.0
 
 
 async def get_task(call: Call) -> Response:
@@ -34,7 +34,7 @@ async def cancel_task(call: Call) -> Response:
     """Answers once the task has stopped, or with it still working if an approved call takes long to finish."""
     access = call.access
     id = TaskId.read(call.params(TaskParams).id, call.visit.limits)
-    deadline = time.monotonic() + _WAIT_FOR_CANCELLED
+    deadline = time.monotonic() + _CANCEL_WAIT_SECONDS
     tasks = await read_tasks(access, id.context)
     if tasks.state(id) == WORKING:
         await access.cancel(id.context, tasks.runs(id)[-1].id)
@@ -52,7 +52,7 @@ async def cancel_task(call: Call) -> Response:
 
 
 async def _cancel_paused(access: Access, id: TaskId) -> None:
-    """Void the thread's approvals, and leave word for its model that their calls never ran."""
+    """Void the thread's approvals, and give each of their calls a result that says it never ran."""
     async with access.open_run(id.context, f"a2a-cancel-{new_id()}") as run:
         session = run.session
         tasks = await Tasks.of(session, id.context)
@@ -83,7 +83,7 @@ async def subscribe(call: Call) -> Response | None:
 
 
 def whole_stream(call: Call, id: TaskId, task: Json) -> Response:
-    """The stream of a task that is not at work."""
+    """The whole event stream for a task that is not running: the task, and its final status."""
     stream = TaskStream(call, id, task, "")
     stream.writer.end(task["status"])
     return Response(stream.encode(()), 200, {"cache-control": "no-store"}, "text/event-stream")

@@ -10,10 +10,10 @@ from typing import NamedTuple, Self
 from msgspec import Struct, convert
 
 from roundel.content.approvals import Answer, Approval
-from roundel.content.messages import Text
+from roundel.content.messages import Media, Part, Text
 from roundel.errors import RequestError
 from roundel.hosting.endpoints.a2a.rpc import protocol_error
-from roundel.protocols.a2a.events import write_artifact
+from roundel.protocols.a2a.events import write_artifacts
 from roundel.protocols.a2a.messages import State, write_approvals
 from roundel.protocols.agui.messages import Json, write_time
 from roundel.runtime.access import Access
@@ -32,23 +32,32 @@ CANCELED: State = "TASK_STATE_CANCELED"
 
 
 class Note(Struct, omit_defaults=True):
-    """A run's task, and the client's `message` that it answers, whose parts have the digest `content`."""
+    """What this endpoint stores with a run."""
 
     task: str
     content: str = ""
+    """A hash of the parts of the client's message."""
     answers: list[Answer] = []
     message: Json | None = None
+    """The client's message, without its words."""
     notices: list[tuple[str, str]] = []
 
 
 def note_of(record: RunRecord) -> Note | None:
     if record.via != VIA:
         return None
-    return record.note if isinstance(record.note, Note) else convert(record.note, Note)
+    if isinstance(record.note, Note):
+        return record.note
+    return convert(record.note, Note)
+
+
+class _TaskRun(NamedTuple):
+    record: RunRecord
+    note: Note
 
 
 class TaskId(NamedTuple):
-    """A client names only the task, so its id holds its context. It opens nothing outside the caller's threads."""
+    """A task's id includes its context, since a client names only the task. It is looked up in the caller's threads."""
 
     name: str
     context: str
@@ -67,17 +76,18 @@ class TaskId(NamedTuple):
 
 
 class Tasks:
-    """The tasks that some of a thread's runs make, at one moment. `active` is the id of the run that is at work."""
+    """A snapshot of the tasks that these runs of a thread belong to. `active` is the id of the run that is going on."""
 
     def __init__(self, session: Session, context: str, records: Iterable[RunRecord], active: str | None = None) -> None:
         self.session = session
         self.active = active
         self._context = context
         self._records = {record.id: record for record in records}
-        self._tasks: dict[str, list[tuple[RunRecord, Note]]] = {}
+        self._tasks: dict[str, list[_TaskRun]] = {}
         for record in self._records.values():
-            if note := note_of(record):
-                self._tasks.setdefault(note.task, []).append((record, note))
+            note = note_of(record)
+            if note:
+                self._tasks.setdefault(note.task, []).append(_TaskRun(record, note))
 
     @classmethod
     async def of(cls, session: Session, context: str, active: str | None = None) -> Self:
@@ -85,10 +95,9 @@ class Tasks:
         shelf = session.contents.shelf
         records = await shelf.runs() if shelf else []
         await session.load()
-        # A run that began since the session was read is not part of this moment.
-        return cls(
-            session, context, (each for each in records if each.first_entry < session.history.next_entry), active
-        )
+        # A run that began since the session was read is not part of this snapshot.
+        records = [record for record in records if record.first_entry < session.history.next_entry]
+        return cls(session, context, records, active)
 
     def __iter__(self) -> Iterator[TaskId]:
         return (TaskId(name, self._context) for name in self._tasks)
@@ -96,109 +105,134 @@ class Tasks:
     def __contains__(self, id: TaskId) -> bool:
         return id.name in self._tasks
 
-    def with_run(self, record: RunRecord, *, is_active: bool) -> "Tasks":
-        """The same, with one more run or a newer record of one."""
-        return Tasks(self.session, self._context, [*self._records.values(), record], record.id if is_active else None)
+    def with_active_run(self, record: RunRecord) -> "Tasks":
+        """The same tasks, after this run has begun or has been resumed."""
+        return Tasks(self.session, self._context, [*self._records.values(), record], record.id)
 
     def runs(self, id: TaskId) -> list[RunRecord]:
         """The task's runs, and then the one of another task or protocol that answered its approvals.
 
         The task ends as that run does. Shown as cancelled, an approved call would pass for one that never ran.
         """
-        own = [record for record, _ in self._own(id)]
-        asked = self._asked(own[-1])
-        if not asked or self._waits(own[-1]):
+        own = [run.record for run in self._own(id)]
+        if self._is_waiting(own[-1]):
             return own
-        approvals = filter(None, map(self.session.contents.approvals.get, asked))
-        answering = (self._records.get(approval.answered_in or "") for approval in approvals)
-        return own + [record for record in answering if record and record not in own][:1]
+        for approval_id in _asked_by(own[-1]):
+            approval = self.session.contents.approvals.get(approval_id)
+            if approval is None:
+                continue
+            answering = self._records.get(approval.answered_in or "")
+            if answering and answering not in own:
+                return [*own, answering]
+        return own
 
     def state(self, id: TaskId) -> State:
         last = self.runs(id)[-1]
         if last.ending is None and last.id == self.active:
             return WORKING
-        status = self._ending(last).status
-        if status != "finished":
-            return FAILED if status == "failed" else CANCELED
-        if self._waits(last):
-            return INPUT_REQUIRED
-        is_own = last is self._own(id)[-1][0]
-        return CANCELED if is_own and self._asked(last) else COMPLETED  # voided by something else in the thread
+        ending = last.ending or INTERRUPTED
+        state = _state_after(ending, is_waiting=self._is_waiting(last))
+        if state == COMPLETED and _asked_by(last) and last is self._own(id)[-1].record:
+            return CANCELED  # something else in the thread voided its approvals
+        return state
 
     def has_ended(self, run_id: str) -> bool:
         return run_id in self._records and self._records[run_id].ending is not None
 
     def updated_at(self, id: TaskId) -> float:
-        last, _ = self._own(id)[-1]
+        last = self._own(id)[-1].record
         return last.ended_at or last.started_at
 
     def notices(self, id: TaskId) -> list[tuple[str, str]]:
-        return self._own(id)[-1][1].notices
+        return self._own(id)[-1].note.notices
 
     def status(self, id: TaskId) -> Json:
         last = self.runs(id)[-1]
-        return write_status(
-            id, self.state(id), last.id, self._ending(last), self.session.approvals, self.updated_at(id)
-        )
+        ending = last.ending or INTERRUPTED
+        return write_status(id, self.state(id), last.id, ending, self.session.approvals, self.updated_at(id))
 
     async def write(self, id: TaskId, *, history: int | None = None, artifacts: bool = True) -> Json:
         """The task as a client sees it, with the last `history` of the client's messages."""
         task: Json = {"id": str(id), "contextId": id.context, "status": self.status(id)}
         if artifacts:
-            said = [each for record in self.runs(id) for each in await saved_output(self.session, record)]
-            task["artifacts"] = [artifact for message in said if (artifact := write_artifact(message))]
+            task["artifacts"] = []
+            for record in self.runs(id):
+                task["artifacts"] += write_artifacts(await saved_output(self.session, record))
         if history != 0:
             messages = [self._with_words(record, note.message) for record, note in self._own(id) if note.message]
-            task["history"] = messages[-(history or 0) :]
-        if notices := self.notices(id):
+            task["history"] = messages if history is None else messages[-history:]
+        notices = self.notices(id)
+        if notices:
             task["metadata"] = {"notices": [{"code": code, "message": message} for code, message in notices]}
         return task
 
     def _with_words(self, record: RunRecord, message: Json) -> Json:
-        """The thread has the attachments' bytes, which a task's history leaves out."""
+        """A copy of a client's message from a note, with the words that the thread has for it."""
         history = self.session.history
         position = history.positions().get(record.id)
         parts = () if position is None else history.at(position).parts
-        words = [
-            each.text if type(each) is Text else f"[{getattr(each, 'name', None) or 'An attachment'}]" for each in parts
-        ]
-        return message | {"parts": [*({"text": text} for text in words), *message["parts"]]}
+        words = [{"text": _as_text(part)} for part in parts]
+        return message | {"parts": [*words, *message["parts"]]}
 
-    def _own(self, id: TaskId) -> list[tuple[RunRecord, Note]]:
+    def _own(self, id: TaskId) -> list[_TaskRun]:
         if id not in self:
             raise task_not_found()
         return self._tasks[id.name]
 
-    def _ending(self, record: RunRecord) -> Ending:
-        return record.ending or INTERRUPTED
+    def _is_waiting(self, record: RunRecord) -> bool:
+        """Whether an approval that the run asked for is still open."""
+        asked = _asked_by(record)
+        return any(approval.id in asked for approval in self.session.approvals)
 
-    def _asked(self, record: RunRecord) -> list[str]:
-        return record.ending.approvals if record.ending and record.ending.status == "finished" else []
 
-    def _waits(self, record: RunRecord) -> bool:
-        return any(approval.id in self._asked(record) for approval in self.session.approvals)
+def _asked_by(record: RunRecord) -> list[str]:
+    """The ids of the approvals that a run ended on."""
+    if record.ending and record.ending.status == "finished":
+        return record.ending.approvals
+    return []
+
+
+def _as_text(part: Part) -> str:
+    """A task's history names an attachment, and leaves out its bytes."""
+    if type(part) is Text:
+        return part.text
+    if type(part) is Media and part.name:
+        return f"[{part.name}]"
+    return "[An attachment]"
+
+
+def _state_after(ending: Ending, *, is_waiting: bool) -> State:
+    if ending.status == "failed":
+        return FAILED
+    if ending.status != "finished":
+        return CANCELED
+    if is_waiting:
+        return INPUT_REQUIRED
+    return COMPLETED
 
 
 async def read_tasks(access: Access, context: str) -> Tasks:
     """The tasks of one of the caller's threads, as they are saved."""
+    tasks = await _read_once(access, context)
+    # The runs are read after the thread, so the one that was going on may have written its end in between.
+    if tasks.active and tasks.has_ended(tasks.active):
+        return await _read_once(access, context)
+    return tasks
+
+
+async def _read_once(access: Access, context: str) -> Tasks:
     saved = await access.read(context)
     if saved is None:
         return Tasks(Session(), context, ())
-    tasks = await Tasks.of(saved.session, context, saved.active.run_id if saved.active else None)
-    # The runs are read after the thread, so the one that was at work may have written its end in between.
-    if tasks.active and tasks.has_ended(tasks.active) and (saved := await access.read(context)):
-        return await Tasks.of(saved.session, context, saved.active.run_id if saved.active else None)
-    return tasks
+    active = saved.active.run_id if saved.active else None
+    return await Tasks.of(saved.session, context, active)
 
 
 def final_status(id: TaskId, run_id: str, ended: Ended) -> Json:
     """The status in which a run that has just ended leaves its task."""
-    ending, approvals = ended.ending, ended.response.approvals
-    if ending.status == "finished":
-        state = INPUT_REQUIRED if approvals else COMPLETED
-    else:
-        state = FAILED if ending.status == "failed" else CANCELED
-    return write_status(id, state, run_id, ending, approvals, ended.at)
+    approvals = ended.response.approvals
+    state = _state_after(ended.ending, is_waiting=bool(approvals))
+    return write_status(id, state, run_id, ended.ending, approvals, ended.at)
 
 
 def write_status(

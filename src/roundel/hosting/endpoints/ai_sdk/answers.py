@@ -18,7 +18,10 @@ def _last_step(message: UIMessage) -> int:
 
 
 async def read_answers(session: Session, message: UIMessage) -> tuple[list[Answer], Shown]:
-    """An answer in any other message does not count: the user has spoken since, and is asked again."""
+    """The answers to approvals in the message that a client continues, and what that message shows.
+
+    An answer in any other message does not count: the user has spoken since, and is asked again.
+    """
     shown = Shown(message.id)
     last_step = _last_step(message)
     still_open = {approval.id for approval in session.approvals}
@@ -31,14 +34,15 @@ async def read_answers(session: Session, message: UIMessage) -> tuple[list[Answe
         if not part.provider_executed:
             shown.left_to_client.add(part.tool_call_id)
             if part.has_outcome and index >= last_step:
-                shown.given.append(part)
+                shown.client_results.append(part)
         ask = _read_ask(part, part.tool_call_id)
         if ask is None:
             continue
         ask.is_in_last_step = index >= last_step
         answer = _read_answer(part, ask.approval_id)
         # A value stays on its part for good, so an old one is not an answer.
-        if part.has_outcome and not (answer and (ask.is_in_last_step or ask.approval_id in still_open)):
+        is_current = ask.is_in_last_step or ask.approval_id in still_open
+        if part.has_outcome and not (answer and is_current):
             continue
         shown.asks[ask.part_id] = ask
         if answer:
@@ -46,7 +50,8 @@ async def read_answers(session: Session, message: UIMessage) -> tuple[list[Answe
     await load_records(session, answers)
     for ask in shown.asks.values():
         record = session.contents.approvals.get(ask.approval_id)
-        ask.call_id = record.approval.call.id if record and record.approval.call else None
+        if record and record.approval.call:
+            ask.call_id = record.approval.call.id
         ask.verdict = _verdict(answers.get(ask.approval_id), record)
     return list(answers.values()), shown
 
@@ -54,7 +59,9 @@ async def read_answers(session: Session, message: UIMessage) -> tuple[list[Answe
 def _read_ask(part: UIPart, part_id: str) -> Ask | None:
     if part.type == f"tool-{INPUT}" or (part.approval and part.approval.id == part_id):
         return Ask(approval_of(part_id), part_id, None, has_own_part=True)
-    return Ask(part.approval.id, part_id, None, has_own_part=False) if part.approval else None
+    if part.approval:
+        return Ask(part.approval.id, part_id, None, has_own_part=False)
+    return None
 
 
 def _read_answer(part: UIPart, approval_id: str) -> Answer | None:
@@ -65,25 +72,30 @@ def _read_answer(part: UIPart, approval_id: str) -> Answer | None:
         return None
     if part.state == "output-available":
         return Answer(approval_id, True, value=part.output)
-    return Answer(approval_id, False, part.error_text) if part.state == "output-error" else None
+    if part.state == "output-error":
+        return Answer(approval_id, False, part.error_text)
+    return None
 
 
 def _verdict(answer: Answer | None, record: ApprovalRecord | None) -> Verdict:
     if answer is None:
         return Verdict.UNANSWERED
-    if record is None:
-        return Verdict.VOID
-    if record.answer:
-        counts = record.answer.approved == answer.approved
-    else:
-        counts = not record.approval.expired if record.is_waiting else bool(record.led_to)
-    if not counts:
+    if record is None or not _counts(answer, record):
         return Verdict.VOID
     return Verdict.APPROVED if answer.approved else Verdict.REFUSED
 
 
-def already_led_to(session: Session, message: UIMessage, answers: list[Answer]) -> list[Message]:
-    """What the client's answers and results have already led to, if they were sent before."""
+def _counts(answer: Answer, record: ApprovalRecord) -> bool:
+    """Whether the answer can still be taken, or was taken before."""
+    if record.answer:
+        return record.answer.approved == answer.approved
+    if record.is_waiting:
+        return not record.approval.expired
+    return bool(record.led_to)
+
+
+def earlier_output(session: Session, message: UIMessage, answers: list[Answer]) -> list[Message]:
+    """If the client's answers or results were sent before, the stored messages that followed them."""
     if answers:
         return led_to(session, [answer.id for answer in answers])
     last_calls = {part.tool_call_id for part in message.parts[_last_step(message) :]}
@@ -94,12 +106,14 @@ def already_led_to(session: Session, message: UIMessage, answers: list[Answer]) 
 
 
 def lacking(message: UIMessage, stored: list[Message]) -> list[Message]:
-    """Those of the stored messages that are not steps of the client's. A step has no id, only its text and calls."""
+    """The stored messages that the client's message lacks. Its steps have no ids, so they are matched by content."""
     texts = {part.text for part in message.parts if part.type == "text"}
     call_ids = {part.tool_call_id for part in message.parts}
 
     def is_shown(step: Message) -> bool:
         calls = step.tool_calls
-        return calls[0].id in call_ids if calls else step.text in texts
+        if calls:
+            return calls[0].id in call_ids
+        return step.text in texts
 
     return [each for each in stored if each.role != "assistant" or not is_shown(each)]

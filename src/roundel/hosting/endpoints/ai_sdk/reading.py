@@ -1,12 +1,14 @@
 """Checks a request from `useChat`, and turns it into an order for the runtime."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from roundel.chat.options import NO_OPTIONS, ChatOptions, ToolSpec
 from roundel.chat.updates import Notice
+from roundel.content.approvals import Answer
 from roundel.content.messages import Media, Message, Text, ToolResult, labelled_data
-from roundel.hosting.endpoints.ai_sdk.answers import already_led_to, lacking, read_answers
+from roundel.hosting.endpoints.ai_sdk.answers import earlier_output, lacking, read_answers
 from roundel.hosting.endpoints.ai_sdk.stream import OUTDATED, VIA
 from roundel.hosting.endpoints.reconcile import reconcile
 from roundel.hosting.gate import Visit
@@ -42,18 +44,17 @@ def validate(given: ChatRequest, limits: Limits) -> None:
         raise invalid("Each name in tools must have 1 to 64 letters, digits, _ or -.")
 
 
-class Asked(NamedTuple):
-    """What a request asks for, the message that its client has, and what that client is sent before the run.
-
-    It then `has` the stored messages with these ids, which the run may say again.
-    """
+class ReadRequest(NamedTuple):
+    """What a request asks for, and what its client is to be sent before the run."""
 
     order: Order
     options: ChatOptions
     shown: Shown
     notices: list[Notice]
     missed: list[Message]
-    has: set[str]
+    """The output of an earlier attempt at this request that never reached the client."""
+    known_ids: set[str]
+    """The stored messages that the client then has, which the run may announce again."""
 
 
 class _Result(NamedTuple):
@@ -69,23 +70,17 @@ class _Result(NamedTuple):
         return [Text(self.content)]
 
 
-async def read_request(visit: Visit, access: Access, session: Session, given: ChatRequest) -> Asked:
+async def read_request(visit: Visit, access: Access, session: Session, given: ChatRequest) -> ReadRequest:
     notices: list[Notice] = []
     continued = given.continued()
-    answers, shown = await read_answers(session, continued) if continued else ([], Shown())
+    answers: list[Answer] = []
+    shown = Shown()
+    if continued:
+        answers, shown = await read_answers(session, continued)
     if any(ask.verdict is Verdict.VOID for ask in shown.asks.values()):
         notices.append(Notice("unknown_interrupt", "An answer was ignored: its approval is not open."))
-    news = await reconcile(session, _spoken(given.messages, continued), resumes=bool(answers))
-    messages = []
-    for each in news.messages:
-        content = each.content
-        if isinstance(each, _Result):
-            messages.append(Message("tool", [ToolResult(each.tool_call_id, each.content, each.is_error)], each.id))
-        elif isinstance(content, str):
-            messages.append(Message(each.role, content, each.id))
-        else:
-            parts = await visit.gate.media.admit(await resolve(access, each.read_parts()), access.isolation, notices)
-            messages.append(Message("user", parts, each.id))
+    news = await reconcile(session, _transcript(given.messages, continued), resumes=bool(answers))
+    messages = await _read_messages(visit, access, news.messages, notices)
 
     order = Order(messages, answers, props=given.forwarded_props, after=news.after, via=VIA)
     if order.after is None and messages and session.history.size and not continued:
@@ -93,27 +88,51 @@ async def read_request(visit: Visit, access: Access, session: Session, given: Ch
             order.after = _end_of_transcript(session.history, given.messages)
         elif _lacks_the_end(session.history, given.messages) or _is_bulky(visit, given):
             notices.append(OUTDATED)
-    said = already_led_to(session, continued, answers) if continued and not messages else []
-    missed = lacking(continued, said) if continued else []
+    earlier: list[Message] = []
+    missed: list[Message] = []
+    if continued and not messages:
+        earlier = earlier_output(session, continued, answers)
+        missed = lacking(continued, earlier)
     # A repeated request's state is from before the approved call, whose changes it must not undo.
-    order.take_state(NO_STATE if said else given.state)
+    order.take_state(NO_STATE if earlier else given.state)
     order.background = _background(given)
-    tools = [ToolSpec(name, tool.description or "", tool.parameters) for name, tool in (given.tools or {}).items()]
-    return Asked(
-        order, ChatOptions(tools=tools) if tools else NO_OPTIONS, shown, notices, missed, {each.id for each in said}
-    )
+    return ReadRequest(order, _options(given), shown, notices, missed, {message.id for message in earlier})
 
 
-def _spoken(messages: list[UIMessage], continued: UIMessage | None) -> list[UIMessage | _Result]:
-    """The transcript up to the message that is continued, with the client's results behind its last reply."""
-    spoken: list[UIMessage | _Result] = [message for message in messages if message.role != "system"]
+async def _read_messages(
+    visit: Visit, access: Access, new: Sequence[UIMessage | _Result], notices: list[Notice]
+) -> list[Message]:
+    messages = []
+    for each in new:
+        content = each.content
+        if isinstance(each, _Result):
+            messages.append(Message("tool", [ToolResult(each.tool_call_id, each.content, each.is_error)], each.id))
+        elif isinstance(content, str):
+            messages.append(Message(each.role, content, each.id))
+        else:
+            parts = await resolve(access, each.read_parts())
+            admitted = await visit.gate.media.admit(parts, access.isolation, notices)
+            messages.append(Message("user", admitted, each.id))
+    return messages
+
+
+def _options(given: ChatRequest) -> ChatOptions:
+    if not given.tools:
+        return NO_OPTIONS
+    tools = [ToolSpec(name, tool.description or "", tool.parameters) for name, tool in given.tools.items()]
+    return ChatOptions(tools=tools)
+
+
+def _transcript(messages: list[UIMessage], continued: UIMessage | None) -> list[UIMessage | _Result]:
+    """The messages up to the one that is continued, with the results in the client's last reply as messages too."""
+    spoken = [message for message in messages if message.role != "system"]
     for index in reversed(range(len(spoken))):
         reply = spoken[index]
-        if reply.role == "assistant" and (continued is None or reply is continued):
-            assert isinstance(reply, UIMessage)
-            later = () if continued else spoken[index + 1 :]
-            return [*spoken[: index + 1], *_results(reply), *later]
-    return spoken
+        if reply is continued:
+            return [*spoken[: index + 1], *_results(reply)]
+        if reply.role == "assistant" and continued is None:
+            return [*spoken[: index + 1], *_results(reply), *spoken[index + 1 :]]
+    return list(spoken)
 
 
 def _results(reply: UIMessage) -> list[_Result]:
@@ -133,16 +152,16 @@ def _end_of_transcript(history: History, theirs: Sequence[UIMessage]) -> int | N
 
 
 def _lacks_the_end(history: History, theirs: Sequence[UIMessage]) -> bool:
-    """A client that sends none of the stored messages has chosen to send only what is new."""
+    """Whether the thread goes on beyond the client's transcript.
+
+    A client that sends none of the stored messages lacks nothing: it has chosen to send only what is new.
+    """
     known = next((index for index in reversed(range(len(theirs))) if theirs[index].id in history.on_branch), None)
     if known is None:
         return False
-    later = []
-    for message in reversed(history.branch):
-        if message.id == theirs[known].id:
-            break
-        later.append(message)
-    later = history.visible(later)
+    known_id = theirs[known].id
+    newest_first = takewhile(lambda message: message.id != known_id, reversed(history.branch))
+    later = history.visible(list(newest_first))
     if any(message.role == "user" for message in later):
         return True
     # Of a reply's steps only the first has its id there, so the newest is looked for by its text.
@@ -159,5 +178,8 @@ def _is_bulky(visit: Visit, given: ChatRequest) -> bool:
 
 
 def _background(given: ChatRequest) -> list[Message]:
-    notes = [given.system, *[message.text for message in given.messages if message.role == "system"]]
-    return [labelled_data("Notes from the user's application", list(filter(None, notes)))] if any(notes) else []
+    system_texts = [message.text for message in given.messages if message.role == "system"]
+    notes = [note for note in (given.system, *system_texts) if note]
+    if not notes:
+        return []
+    return [labelled_data("Notes from the user's application", notes)]

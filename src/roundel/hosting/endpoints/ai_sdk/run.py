@@ -31,7 +31,7 @@ async def run_agent(visit: Visit, *, detach: bool) -> None:
         asked = await read_request(visit, access, run.session, given)
         await refuse_if_abandoned(visit, run, asked.order)
         stream = UIStream(asked.shown)
-        stream.open(asked.notices, references.in_transcript(asked.missed), asked.has)
+        stream.open(asked.notices, references.in_transcript(asked.missed), asked.known_ids)
         await run.accept(agent, asked.order, asked.options)
         del given, asked  # a long transcript need not live as long as its stream
         visit.stream(run.feed, stream.encode, run.reader_left, HEADERS, references)

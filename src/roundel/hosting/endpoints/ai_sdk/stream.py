@@ -15,19 +15,19 @@ OUTDATED = Notice("outdated", "The conversation differs from what is shown here.
 
 
 class UIStream:
-    """One message, which may be one that the client has begun."""
+    """The stream of one UI message, which is new or continues the one that is `shown`."""
 
     def __init__(self, shown: Shown) -> None:
         self._writer = ChunkWriter(shown)
-        self._has: Collection[str] = ()
+        self._known_ids: Collection[str] = ()
 
-    def open(self, notices: Sequence[Notice], missed: Sequence[Message], has: Collection[str]) -> None:
-        """Begin with what only this client is told. The messages that it then `has` are not sent again."""
+    def open(self, notices: Sequence[Notice], missed: Sequence[Message], known_ids: Collection[str]) -> None:
+        """Send this client its notices and the messages that it `missed`. Updates for `known_ids` are then skipped."""
         for notice in notices:
             self._writer.emit(notice)
         if missed:
             Announcer(self._writer.emit).announce(missed)
-        self._has = has
+        self._known_ids = known_ids
 
     def encode(self, updates: Sequence[Update]) -> bytes:
         for update in updates:
@@ -41,7 +41,7 @@ class UIStream:
             self._writer.emit(StateChanged(update.data))
         elif type(update) is Transcript or _is_event(update):
             self._writer.emit(OUTDATED)
-        elif not (self._has and _message_id(update) in self._has):
+        elif not (self._known_ids and _message_id(update) in self._known_ids):
             self._writer.emit(update)
 
 
@@ -70,4 +70,6 @@ def _is_event(update: Update) -> bool:
 def _message_id(update: Update) -> str | None:
     if type(update) is MessageDone:
         return update.message.id
-    return update.message_id if isinstance(update, TextDelta | ReasoningDelta | CallStarted) else None
+    if isinstance(update, TextDelta | ReasoningDelta | CallStarted):
+        return update.message_id
+    return None

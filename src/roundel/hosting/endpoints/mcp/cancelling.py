@@ -24,7 +24,7 @@ class _Params(Struct):
 
 
 class Envelope(Struct):
-    """As much of a message as this needs."""
+    """The fields of a JSON-RPC message that cancelling needs."""
 
     method: str = ""
     id: Any = None
@@ -35,7 +35,7 @@ _decoder = json.Decoder(Envelope)
 
 
 def read_envelope(body: bytes) -> Envelope:
-    """It is for the SDK to say what is wrong with a message."""
+    """An invalid message gives an empty envelope. The SDK will tell the client what is wrong with it."""
     try:
         return _decoder.decode(body)
     except DecodeError:
@@ -56,11 +56,12 @@ def with_session_id(send: asgi.Send) -> asgi.Send:
 
 
 async def cancel_call(access: Access, prefix: str) -> None:
-    """Stop the caller's run whose id begins so, if there is one."""
+    """Stop the caller's run whose id has this prefix, if there is one."""
     tenant, user = names_of(access.caller)
     where = Filter(tenant=tenant, user=user, agent=access.choice.identity, status="running")
     store = await access.store()
-    for each in (await store.find_runs(where, limit=access.runtime.limits.runs_per_caller)).runs:
+    running = await store.find_runs(where, limit=access.runtime.limits.runs_per_caller)
+    for each in running.runs:
         run = run_summary(each)
         if run.id.startswith(prefix):
             await access.cancel(run.thread, run.id)

@@ -34,7 +34,7 @@ class RequestAgents:
             return [write_tool(self.access.choice.identity, await self.visit.gate.directory.describe(self.access))]
         return [write_tool(each.name, each.description) for each in await self._allowed()]
 
-    async def take(self, tool: str, turn: Turn) -> Outcome:
+    async def take_turn(self, tool: str, turn: Turn) -> Outcome:
         identities = [self.access.choice.identity] if self.access else self.visit.gate.directory.agents
         identity = next((each for each in identities if name_of(each) == tool), None)
         if identity is None:
@@ -57,7 +57,10 @@ class RequestAgents:
 
 
 class Exchange:
-    """Takes at most one job. The response holds this, so a reference to the request would make a cycle of them all."""
+    """Carries at most one job from the SDK to `work`, and its result back.
+
+    It keeps no reference to the request: the response holds this object, so that would make a reference cycle.
+    """
 
     def __init__(self, heartbeat: float) -> None:
         self.heartbeat = heartbeat
@@ -68,8 +71,8 @@ class Exchange:
     def list_tools(self) -> "asyncio.Future[list[Tool]]":
         return self._submit(RequestAgents.list_tools)
 
-    def take(self, tool: str, turn: Turn) -> "asyncio.Future[Outcome]":
-        return self._submit(lambda agents: agents.take(tool, turn))
+    def take_turn(self, tool: str, turn: Turn) -> "asyncio.Future[Outcome]":
+        return self._submit(lambda agents: agents.take_turn(tool, turn))
 
     def close(self) -> None:
         """Take no further job."""

@@ -23,7 +23,7 @@ from roundel.hosting.failures import failure_headers, json_response
 from roundel.hosting.gate import Endpoint, Gate, Visit
 from roundel.runtime.failures import Failure
 
-_AGENTS = "roundel.mcp"
+_EXCHANGE_KEY = "roundel.mcp"
 _any_json = json.Decoder(Raw)
 
 
@@ -49,7 +49,7 @@ class McpEndpoint:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """The SDK's task group gets a task of its own, or it would wrap the errors of the host's lifespan."""
+        """Run the SDK's server. It gets a task of its own, or its task group would wrap the lifespan's errors."""
         limit = self._gate.runtime.limits.body_bytes
         manager = StreamableHTTPSessionManager(new_server(_agents_of), stateless=True, max_request_body_size=limit)
         started = asyncio.Event()
@@ -74,27 +74,30 @@ class McpEndpoint:
         """One JSON-RPC message of the Model Context Protocol."""
         manager = self._manager
         assert manager
-        access = None if visit.mapping.is_catch_all else await visit.choose()
+        access = None
+        if not visit.mapping.is_catch_all:
+            access = await visit.choose()
         await visit.read_json(_any_json)  # for the host's limits
         body = await visit.request.body()
         envelope = cancelling.read_envelope(body)
         session_id = visit.request.headers.get(cancelling.SESSION_HEADER)
         run_prefix = cancelling.run_prefix(session_id, envelope.id) if session_id else ""
-        usable = RequestAgents(visit, access, run_prefix + new_id(), self._detach or visit.asks_to_detach)
+        detach = self._detach or visit.asks_to_detach
+        request_agents = RequestAgents(visit, access, run_prefix + new_id(), detach)
         exchange = Exchange(visit.gate.heartbeat)
         if session_id and envelope.method == "notifications/cancelled" and envelope.params:
-            await usable.cancel(cancelling.run_prefix(session_id, envelope.params.request_id))
+            await request_agents.cancel(cancelling.run_prefix(session_id, envelope.params.request_id))
 
         async def respond(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
             if envelope.method == "initialize":
                 send = cancelling.with_session_id(send)
             try:
-                await manager.handle_request({**scope, _AGENTS: exchange}, replaying(body, receive), send)
+                await manager.handle_request({**scope, _EXCHANGE_KEY: exchange}, replaying(body, receive), send)
             finally:
                 exchange.close()
 
         visit.answer(respond)
-        await exchange.work(usable)
+        await exchange.work(request_agents)
 
     def _refuse(self, failure: Failure) -> asgi.ASGIApp:
         """Clients show the message of a refusal only if it is a JSON-RPC error."""
@@ -113,5 +116,5 @@ class McpEndpoint:
 
 def _agents_of(ctx: Context) -> Exchange:
     assert ctx.request
-    exchange: Exchange = ctx.request.scope[_AGENTS]
+    exchange: Exchange = ctx.request.scope[_EXCHANGE_KEY]
     return exchange

@@ -25,19 +25,21 @@ class ResourceMetadata:
 
     @classmethod
     def of(cls, auth: Auth, public_url: str | None, given: Mapping[str, Any] | None) -> Self | None:
-        """None if no authorization server is known."""
+        """The metadata for a host with this `auth`, or None if no authorization server is known."""
         if public_url is not None and not public_url.startswith(("http://", "https://")):
             raise UsageError("public_url must begin with http:// or https://.")
         fields = dict(given or {})
         if isinstance(auth, Jwt):
             # Entra has an address at which the users of any directory sign in.
             fields.setdefault("authorization_servers", [auth.issuer.replace("{tenantid}", "organizations")])
-        if fields and not fields.get("authorization_servers"):
+        if not fields:
+            return None
+        if not fields.get("authorization_servers"):
             raise UsageError("resource_metadata needs authorization_servers, unless the host's auth is Jwt.")
-        return cls(public_url, fields) if fields else None
+        return cls(public_url, fields)
 
     def routes(self, path: str) -> list[Route]:
-        """Clients look at the site's root by themselves. A mounted host cannot answer there, but under its path."""
+        """The document is at the site's root, where clients look first, and under `path` for a host that is mounted."""
         places = dict.fromkeys([_WELL_KNOWN + path, path + _WELL_KNOWN])
         return [Route(place, self.read_resource_metadata) for place in places]
 

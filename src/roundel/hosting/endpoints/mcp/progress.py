@@ -13,9 +13,9 @@ _PAUSE_SECONDS = 0.25
 
 
 class ProgressReporter:
-    """A client shows only the latest report, so that is the only one that is sent of those that come together.
+    """Sends progress reports for one call. Of those that come together it sends the last, which is all a client shows.
 
-    Clients put their time-out back at each report, so one is sent at least once a `heartbeat`.
+    Clients restart their time-out at each report, so one is sent at least once a `heartbeat`.
     """
 
     def __init__(self, ctx: ServerRequestContext[Any], heartbeat: float) -> None:
@@ -52,7 +52,11 @@ class ProgressReporter:
 
 
 def _latest(updates: Sequence[Update]) -> str | None:
-    return next(filter(None, map(_describe, reversed(updates))), None)
+    for update in reversed(updates):
+        description = _describe(update)
+        if description:
+            return description
+    return None
 
 
 def _describe(update: Update) -> str | None:

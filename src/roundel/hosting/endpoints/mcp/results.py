@@ -19,7 +19,8 @@ from msgspec import Meta, Struct, json, to_builtins
 from roundel.agents.subagent import tool_name
 from roundel.chat.updates import MODEL_RETRY, MODEL_SILENT
 from roundel.content.messages import Citation, Media, Message
-from roundel.hosting.endpoints.mcp.turn import WORKING, Outcome, files_of, is_by_staff
+from roundel.hosting.endpoints.mcp.transcript import files_of, is_by_staff
+from roundel.hosting.endpoints.mcp.turn import WORKING, Outcome
 
 Status = Literal["finished", "waiting", "paused", "stopped", "failed"]
 
@@ -98,8 +99,8 @@ def write_tool(identity: str, description: str | None) -> Tool:
 
 
 def write_result(thread_id: str, outcome: Outcome) -> CallToolResult:
-    """Some clients show their model only the text, and others only the structured content, so each has all words."""
-    result = _result(thread_id, outcome)
+    """The result says everything twice: some clients show their model only text, and some only structured content."""
+    result = _structured_result(thread_id, outcome)
     blocks = [f"Said since your last message: {text}" for text in result.earlier]
     if result.text:
         blocks.append(result.text)
@@ -128,7 +129,7 @@ def _write_file(file: Media) -> ContentBlock:
     return EmbeddedResource(resource=blob)
 
 
-def _result(thread_id: str, outcome: Outcome) -> Result:
+def _structured_result(thread_id: str, outcome: Outcome) -> Result:
     ending = outcome.ending
     earlier = [_words(message) for message in outcome.earlier if message.text]
     if ending.status == "cancelled":
@@ -153,7 +154,9 @@ def _result(thread_id: str, outcome: Outcome) -> Result:
 
 
 def _words(message: Message) -> str:
-    return f"{message.author}: {message.text}" if is_by_staff(message) else message.text
+    if is_by_staff(message):
+        return f"{message.author}: {message.text}"
+    return message.text
 
 
 def _sources(messages: Sequence[Message]) -> list[Source]:

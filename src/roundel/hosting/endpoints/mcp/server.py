@@ -23,12 +23,12 @@ Context = ServerRequestContext[Any]
 
 
 class Agents(Protocol):
-    """The agents that one client may use. They work in another task, as the SDK cancels its own without mercy."""
+    """The agents that one client may use. They work in another task, since the SDK may cancel its own at any time."""
 
     heartbeat: float
 
     def list_tools(self) -> "asyncio.Future[list[types.Tool]]": ...
-    def take(self, tool: str, turn: Turn) -> "asyncio.Future[Outcome]": ...
+    def take_turn(self, tool: str, turn: Turn) -> "asyncio.Future[Outcome]": ...
 
 
 def unknown_tool() -> RequestError:
@@ -64,19 +64,21 @@ async def _call_tool(
         arguments = convert(params.arguments or {}, Arguments)
     except ValidationError as error:
         return _bad_arguments(f"{str(error)[:200]}. The arguments are message and thread_id.")
-    message = arguments.message if arguments.message and arguments.message.strip() else None
+    message = arguments.message
+    if message is not None and not message.strip():
+        message = None
     if not message and not arguments.thread_id:
         return _bad_arguments("Give a message.")
     # The state needs no signature: it only names one of the caller's own threads, as an argument can.
     thread_id = params.request_state or arguments.thread_id or new_id()
     responses = params.input_responses or {}
     forms = {id: each for id, each in responses.items() if isinstance(each, types.ElicitResult)}
-    if params.request_state and not forms:
+    if params.request_state and not forms:  # the repeat of a call whose message is stored already
         message = None
     progress = ProgressReporter(ctx, agents.heartbeat)
     while True:
         turn = Turn(thread_id, message, forms, _can_ask(ctx))
-        outcome = await _take(agents, params.name, turn, progress)
+        outcome = await _take_turn(agents, params.name, turn, progress)
         was_dismissed = any(filled.action == "cancel" for filled in forms.values())
         if not outcome.approvals or was_dismissed:
             return write_result(thread_id, outcome)
@@ -86,9 +88,9 @@ async def _call_tool(
         forms = {id: await ctx.session.send_request(ask, types.ElicitResult) for id, ask in asks.items()}
 
 
-async def _take(agents: Agents, tool: str, turn: Turn, progress: ProgressReporter) -> Outcome:
+async def _take_turn(agents: Agents, tool: str, turn: Turn, progress: ProgressReporter) -> Outcome:
     try:
-        outcome = agents.take(tool, turn)
+        outcome = agents.take_turn(tool, turn)
         await progress.report_until(outcome, turn.feed)
         return await asyncio.shield(outcome)
     except asyncio.CancelledError:
@@ -99,7 +101,10 @@ async def _take(agents: Agents, tool: str, turn: Turn, progress: ProgressReporte
 
 
 def _can_ask(ctx: Context) -> bool:
-    """Before 2026-07-28 a question is a request to the client, whose answer could reach another worker over HTTP."""
+    """Whether the client can show its user a form.
+
+    Before 2026-07-28 that takes a request to the client, whose answer could reach another worker over HTTP.
+    """
     capabilities = ctx.session.client_capabilities
     elicitation = capabilities.elicitation if capabilities else None
     if elicitation is None or (elicitation.url is not None and elicitation.form is None):

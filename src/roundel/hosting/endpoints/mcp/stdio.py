@@ -47,7 +47,7 @@ class LocalAgent:
 
         return self._start(describe)
 
-    def take(self, tool: str, turn: Turn) -> "asyncio.Future[Outcome]":
+    def take_turn(self, tool: str, turn: Turn) -> "asyncio.Future[Outcome]":
         if tool != name_of(self._choice.identity):
             raise unknown_tool()
         return self._start(lambda access: turn.take(access, new_id(), detach=False))
@@ -57,7 +57,8 @@ class LocalAgent:
 
         async def work() -> T:
             async with runtime.scope_of(self._caller) as scope:
-                return await job(await Access.of(runtime, scope, self._caller, self._choice))
+                access = await Access.of(runtime, scope, self._caller, self._choice)
+                return await job(access)
 
         task = asyncio.create_task(work())
         runtime.tasks.add(task)

@@ -11,8 +11,9 @@ from roundel.agents.resumes import load_records
 from roundel.chat.exchange import Response
 from roundel.chat.updates import Notice
 from roundel.content.approvals import Answer, Approval
-from roundel.content.messages import Media, Message
+from roundel.content.messages import Message
 from roundel.errors import RequestError
+from roundel.hosting.endpoints.mcp import transcript
 from roundel.hosting.endpoints.mcp.questions import read_form
 from roundel.runtime.access import Access
 from roundel.runtime.failures import failed
@@ -50,7 +51,10 @@ class Outcome:
 
 @dataclass
 class Turn:
-    """With `forms`, the call is the repeat of one that asked, whose `message` is stored already."""
+    """One call of an agent's tool.
+
+    A client sends filled `forms` by repeating the call that asked for them, so its `message` is then stored already.
+    """
 
     thread_id: str
     message: str | None
@@ -68,12 +72,12 @@ class Turn:
             self._run.reader_left()
 
     async def take(self, access: Access, run_id: str, *, detach: bool) -> Outcome:
-        """A refusal is an outcome too, since it is the calling model that must read it."""
+        """Run the agent, or with nothing to say read the thread. An error is an outcome too, for the calling model."""
         try:
             access.runtime.limits.check_id("thread_id", self.thread_id)
             if self.message or self.forms:
                 return await self._run_agent(access, run_id, detach)
-            return await self._look(access)
+            return await self._read_news(access)
         except Exception as error:
             return Outcome(failed(error))
 
@@ -86,14 +90,12 @@ class Turn:
         async with access.open_run(self.thread_id, run_id) as run:
             run.is_detached = detach
             session = run.session
-            said = _said(session)
             order = Order(unable=self._unable, via=VIA)
+            earlier = self._earlier(session)
             if self.forms:
                 order.resume = await self._read_answers(session)
-                said = said[: _last_words(said)] if self.message else []
             elif self.message:
                 order.messages = [Message("user", self.message)]
-            earlier = _unprompted(said)
             if not order.messages and not order.resume:
                 return Outcome(Ending("finished"), approvals=session.approvals, earlier=earlier)
             await run.accept(agent, order)
@@ -105,7 +107,17 @@ class Turn:
         response = ended.response
         if ended.ending.status != "finished":
             return Outcome(ended.ending, earlier=earlier)
-        return Outcome(ended.ending, _answer(response), response.approvals, _notices(run.feed), earlier)
+        notices = [update for update in run.feed.read_latest(0) if type(update) is Notice]
+        return Outcome(ended.ending, transcript.answer_in(response), response.approvals, notices, earlier)
+
+    def _earlier(self, session: Session) -> list[Message]:
+        """What was said between the caller's previous message and this one."""
+        if not self.message:
+            return []
+        messages = transcript.last_two_turns(session)
+        if self.forms:  # this message is in the thread already
+            messages = messages[: transcript.start_of_last_turn(messages)]
+        return transcript.unprompted(messages)
 
     async def _read_answers(self, session: Session) -> list[Answer]:
         await load_records(session, self.forms)
@@ -114,78 +126,24 @@ class Turn:
             record = session.contents.approvals.get(id)
             if record is None or not record.approval.is_for_owner:
                 raise RequestError(404, "approval_not_found", "Nothing in this thread waits for that answer.")
-            if answer := read_form(record.approval, filled):
+            answer = read_form(record.approval, filled)
+            if answer:
                 answers.append(answer)
         return answers
 
-    async def _look(self, access: Access) -> Outcome:
+    async def _read_news(self, access: Access) -> Outcome:
         saved = await access.read(self.thread_id)
         if saved is None:
             raise RequestError(404, "thread_not_found", "There is no such thread. Send a message to begin one.")
         session = saved.session
-        said = _said(session)
-        answer = [each for each in said[_last_words(said) :] if _says_something(each)]
+        answer = transcript.last_answer(session)
         if saved.active:
             return Outcome(Ending("finished"), answer, notices=[WORKING])
         self._unable.check(Response(approvals=session.approvals))
         awaited = [each for each in session.waiting if each.kind != "person"]
-        notices = [waiting_notice(awaited)] if awaited else []
+        notices = []
+        if awaited:
+            notices.append(waiting_notice(awaited))
         if session.read(TAKEN_OVER):
             notices.append(TAKEN_OVER_NOTICE)
         return Outcome(Ending("finished"), answer, session.approvals, notices)
-
-
-def _said(session: Session) -> list[Message]:
-    """The thread from the user's last message but one, as people see it."""
-    history = session.history
-    said = []
-    turns = 0
-    for message in reversed(history.branch):
-        said.append(message)
-        turns += _is_users(message)
-        if turns == 2:
-            break
-    return history.visible(said[::-1])
-
-
-def _is_users(message: Message) -> bool:
-    return message.role == "user" and not message.event
-
-
-def _last_words(said: Sequence[Message]) -> int:
-    """Where the user last spoke."""
-    return max((index for index, message in enumerate(said) if _is_users(message)), default=0)
-
-
-def _unprompted(said: Sequence[Message]) -> list[Message]:
-    """What staff have said since the user last spoke, and what the agent has said to events."""
-    found = []
-    follows_event = False
-    for message in said[_last_words(said) :]:
-        follows_event = follows_event or bool(message.event)
-        if _says_something(message) and (follows_event or is_by_staff(message)):
-            found.append(message)
-    return found
-
-
-def is_by_staff(message: Message) -> bool:
-    return bool(message.metadata and message.metadata.get("byStaff"))
-
-
-def _answer(response: Response[object]) -> list[Message]:
-    """The message that has the response's text, and those that have files."""
-    said = [each for each in response.messages if _says_something(each)]
-    last_text = next((each for each in reversed(said) if each.text), None) if response.text else None
-    return [each for each in said if each is last_text or files_of(each)]
-
-
-def _says_something(message: Message) -> bool:
-    return message.role == "assistant" and bool(message.text or files_of(message))
-
-
-def files_of(message: Message) -> list[Media]:
-    return [part for part in message.parts if type(part) is Media]
-
-
-def _notices(feed: Feed) -> list[Notice]:
-    return [update for update in feed.read_latest(0) if type(update) is Notice]

@@ -12,7 +12,8 @@ from roundel.chat.options import ChatOptions
 from roundel.chat.updates import Notice
 from roundel.hosting.failures import failure_headers, json_response
 from roundel.hosting.gate import Visit
-from roundel.protocols.openai.server import Admit, Json, ParameterError, ending_error, error_object, unsupported
+from roundel.protocols.openai.server import Json, ParameterError, ending_error, error_object, unsupported
+from roundel.protocols.openai.server_input import Admit
 from roundel.runtime.access import Access
 from roundel.runtime.failures import Failure
 from roundel.runtime.order import Unable
@@ -25,19 +26,22 @@ UNABLE_TO_GIVE_INPUT = Unable(give_input="which this API cannot carry. Use AG-UI
 UNABLE_TO_ANSWER = Unable("Use the Responses API with store=true, or AG-UI.", UNABLE_TO_GIVE_INPUT.give_input)
 
 
-async def read_object(visit: Visit, messages: str) -> Json:
-    """The body, within the limits. `messages` names its list of messages."""
+async def read_object(visit: Visit, messages_field: str) -> Json:
+    """The request's body, checked against the host's limits."""
     body = await visit.read_json(_decoder)
-    counts = [len(body[name]) if isinstance(body.get(name), list) else 0 for name in (messages, "tools")]
-    visit.limits.check_counts(messages=counts[0], tools=counts[1])
+    visit.limits.check_counts(messages=_length(body.get(messages_field)), tools=_length(body.get("tools")))
     return body
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, list) else 0
 
 
 async def choose(visit: Visit, model: str | None) -> Access:
     """Select the agent. A selector finds the model's name in `request.state.model`, on every route."""
     if model is not None:
         visit.limits.check_id("model", model)
-    elif visit.mapping.target is None and visit.mapping.select is None:
+    elif visit.mapping.is_catch_all:
         raise ParameterError("model", "It is required, and names the agent.")
     visit.request.state.model = model
     return await visit.choose(model)
@@ -45,23 +49,25 @@ async def choose(visit: Visit, model: str | None) -> Access:
 
 def model_name(access: Access) -> str:
     """The chosen agent's name as a model. An unnamed one is kept under a path, which would make a poor name."""
-    return "agent" if access.choice.identity.startswith("/") else access.choice.identity
+    identity = access.choice.identity
+    return "agent" if identity.startswith("/") else identity
 
 
 def takes_options(agent: Agent) -> bool:
     """Whether a run's options reach a model. A pattern hands them to each member, so all of those must take them."""
     if agent.get_service(ChatAgent):
         return True
-    if pattern := agent.get_service(Pattern):
+    pattern = agent.get_service(Pattern)
+    if pattern:
         return all(map(takes_options, pattern.members))
     workflow = agent.get_service(Workflow)
     return workflow is not None and workflow.takes_options
 
 
 def usable_options(agent: Agent, options: ChatOptions, notices: list[Notice]) -> ChatOptions:
-    """Chat front ends send the same options to every model, so an agent that takes none does without them.
+    """The options that this agent can take. Chat front ends send the same to every model, so the rest are no error.
 
-    Its caller must then send `instructions` as a message.
+    If `instructions` are left out here, the endpoint must send them as a message.
     """
     if takes_options(agent):
         return options
@@ -82,7 +88,7 @@ def streams_text(agent: Agent, options: ChatOptions) -> bool:
 
 
 def admitter(visit: Visit, access: Access, notices: list[Notice]) -> Admit:
-    """Holds a caller's attachments to the host's media policy."""
+    """The function that applies the host's media policy to this caller's attachments."""
     return partial(visit.gate.media.admit, isolation=access.isolation, notices=notices)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from roundel._util import new_id
 from roundel.content.approvals import Answer
 from roundel.errors import SessionBusyError, SessionDeletedError
-from roundel.hosting.endpoints.openai.records import VIA, Address, end_position, ended_response, note_of
+from roundel.hosting.endpoints.openai.records import VIA, Address, Note, end_position, ended_response, note_of
 from roundel.protocols.openai.server import Json, ParameterError
 from roundel.runtime.access import Access
 from roundel.runtime.order import CODE, STAFF
@@ -36,15 +36,22 @@ class Start(NamedTuple):
 async def find_start(access: Access, stack: AsyncExitStack, previous_id: str | None, *, keep: bool) -> Start:
     """Open the run on `stack`, with the earlier conversation in its session. Without `keep`, nothing is written."""
     run_id = new_id()
-    new_thread = run_id if keep else None
     if not previous_id:
-        return Start(await stack.enter_async_context(access.open_run(new_thread, run_id)), None, True)
+        run = await _open_new_thread(access, stack, run_id, keep=keep)
+        return Start(run, previous=None, is_new_thread=True)
     access.runtime.limits.check_id("previous_response_id", previous_id)
     address = Address.parse(previous_id)
     if address is None:
         raise _not_found()
-    if keep and (start := await _open_in_place(access, stack, address, run_id)):
-        return start
+    if keep:
+        start = await _open_in_place(access, stack, address, run_id)
+        if start:
+            return start
+    return await _open_copy(access, stack, address, run_id, keep=keep)
+
+
+async def _open_copy(access: Access, stack: AsyncExitStack, address: Address, run_id: str, *, keep: bool) -> Start:
+    """Copy the conversation, up to the end of the previous response, into a new thread."""
     saved = await access.read(address.thread, address.run)
     record = saved.session.contents.run if saved else None
     if saved is None or record is None:
@@ -54,12 +61,19 @@ async def find_start(access: Access, stack: AsyncExitStack, previous_id: str | N
         raise ParameterError("store", "The previous response waits for approval, so this one must be stored.")
     if previous.approvals or saved.is_at_work(record.id):
         raise SessionBusyError
-    run = await stack.enter_async_context(access.open_run(new_thread, run_id))
+    run = await _open_new_thread(access, stack, run_id, keep=keep)
     run.hosted.session = run.hosted.session or Session()
     shelf = await access.shelf(address.thread)
     not_deleted = {each.id for each in await shelf.runs() if each.via != VIA or note_of(each)}
-    await copy_branch(saved.session, await end_position(saved.session, record), run.session, not_deleted)
-    return Start(run, previous, True)
+    end = await end_position(saved.session, record)
+    await copy_branch(saved.session, end, run.session, not_deleted)
+    return Start(run, previous, is_new_thread=True)
+
+
+async def _open_new_thread(access: Access, stack: AsyncExitStack, run_id: str, *, keep: bool) -> Run:
+    """A thread is named after its first run. Without `keep` there is none."""
+    thread = run_id if keep else None
+    return await stack.enter_async_context(access.open_run(thread, run_id))
 
 
 async def _open_in_place(access: Access, stack: AsyncExitStack, address: Address, run_id: str) -> Start | None:
@@ -77,19 +91,26 @@ async def _open_in_place(access: Access, stack: AsyncExitStack, address: Address
         if not previous.approvals and await _has_moved_on(run.session, records[0]):
             return None
         stack.push_async_exit(attempt.pop_all())
-        return Start(run, previous, False)
+        return Start(run, previous, is_new_thread=False)
 
 
 async def _has_moved_on(session: Session, record: RunRecord) -> bool:
-    """What the application and its staff have added since, such as a supervisor's decision, goes with the response."""
-    end, history, shelf = await end_position(session, record), session.history, session.contents.shelf
+    """Whether the thread has gone on since this response.
+
+    What the application and its staff have added, such as a supervisor's decision, counts as part of the response.
+    """
+    history = session.history
+    end = await end_position(session, record)
     if end == history.head:
         return False
+    shelf = session.contents.shelf
     assert shelf
     await session.contents.load(record.first_entry)
-    later = {history.entry(number).run or "" for number in range(record.first_entry, history.next_entry)}
-    is_added = all(each.via in (CODE, STAFF) for each in await shelf.runs(list(later - {record.id})))
-    return not (is_added and end in history.path_to(history.head))
+    run_ids = {history.entry(number).run or "" for number in range(record.first_entry, history.next_entry)}
+    later_runs = await shelf.runs(list(run_ids - {record.id}))
+    if any(run.via not in (CODE, STAFF) for run in later_runs):
+        return True
+    return end not in history.path_to(history.head)
 
 
 async def _previous(session: Session, record: RunRecord) -> Previous:
@@ -97,16 +118,22 @@ async def _previous(session: Session, record: RunRecord) -> Previous:
     if note is None:
         raise _not_found()
     response = await ended_response(session, record, note)
-    if record.ending is None:  # its process died
-        is_last = await end_position(session, record) == session.history.head
-        return Previous(response, (), [approval.id for approval in session.approvals] if is_last else ())
-    return Previous(response, record.ending.pending, record.ending.approvals)
+    if record.ending:
+        return Previous(response, record.ending.pending, record.ending.approvals)
+    # Its process died, so the thread's open approvals are its own only if nothing has followed it.
+    if await _is_last(session, record):
+        return Previous(response, (), [approval.id for approval in session.approvals])
+    return Previous(response, (), ())
+
+
+async def _is_last(session: Session, record: RunRecord) -> bool:
+    return await end_position(session, record) == session.history.head
 
 
 async def check_answers(start: Start, answers: Sequence[Answer], resume: str | None) -> Json | None:
-    """Refuses answers that do not fit. If this very request was finished before, returns that response.
+    """Refuse answers that do not fit. If the same request has already finished, return its response.
 
-    One that was interrupted may be made again while nothing has followed it: its calls were claimed, so none repeats.
+    An interrupted request may run again while nothing has followed it: its calls were claimed, so none runs twice.
     """
     asked = start.previous.approvals if start.previous else ()
     if any(answer.id not in asked for answer in answers):
@@ -118,16 +145,24 @@ async def check_answers(start: Start, answers: Sequence[Answer], resume: str | N
     if open_ids.issuperset([answer.id for answer in answers] or asked):
         return None
     was_interrupted = False
-    for record in await session.contents.shelf.runs() if resume and session.contents.shelf else ():
-        note = note_of(record)
-        if note and note.resume == resume:
-            if record.status == "finished":
-                return await ended_response(session, record, note)
-            was_interrupted |= await end_position(session, record) == session.history.head
+    for record, note in await _earlier_attempts(session, resume):
+        if record.status == "finished":
+            return await ended_response(session, record, note)
+        if await _is_last(session, record):
+            was_interrupted = True
     if was_interrupted:
         return None
     problem = "Its approval was already answered. Continue from the response that followed it."
     raise ParameterError("previous_response_id", problem, "approval_closed")
+
+
+async def _earlier_attempts(session: Session, resume: str | None) -> list[tuple[RunRecord, Note]]:
+    """The thread's runs whose request had the digest `resume`."""
+    shelf = session.contents.shelf
+    if resume is None or shelf is None:
+        return []
+    noted = [(record, note_of(record)) for record in await shelf.runs()]
+    return [(record, note) for record, note in noted if note and note.resume == resume]
 
 
 def _not_found() -> ParameterError:

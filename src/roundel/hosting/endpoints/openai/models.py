@@ -10,17 +10,21 @@ from roundel.protocols.openai.server import Json
 
 
 async def list_models(visit: Visit) -> Response:
-    mapping, directory = visit.mapping, visit.gate.directory
-    if mapping.target is None and mapping.select is None:
-        names = [name for name in directory.agents if await directory.allows(name, visit.ctx)]
-    else:
-        try:
-            names = [model_name(await choose(visit, None))]
-        except RequestError as error:
-            if error.status not in (403, 404):
-                raise
-            names = []
+    names = await _usable_names(visit)
     return json_response({"object": "list", "data": [_model(name) for name in names]})
+
+
+async def _usable_names(visit: Visit) -> list[str]:
+    if visit.mapping.is_catch_all:
+        directory = visit.gate.directory
+        return [name for name in directory.agents if await directory.allows(name, visit.ctx)]
+    try:
+        access = await choose(visit, None)
+    except RequestError as error:
+        if error.status in (403, 404):
+            return []
+        raise
+    return [model_name(access)]
 
 
 async def read_model(visit: Visit) -> Response:

@@ -24,7 +24,7 @@ _ID = re.compile(r"resp_([0-9a-f]{24})([0-9a-f]{24})([A-Za-z0-9_-]+)")
 
 
 class Address(NamedTuple):
-    """What a response's id says. It names the model too, since reading and deleting do not."""
+    """The parts of a response's id. The model is one, since a request to read or delete a response names no model."""
 
     thread: str
     run: str
@@ -32,7 +32,8 @@ class Address(NamedTuple):
 
     @property
     def id(self) -> str:
-        return f"resp_{self.thread}{self.run}{base64.urlsafe_b64encode(self.model.encode()).decode().rstrip('=')}"
+        model = base64.urlsafe_b64encode(self.model.encode()).decode().rstrip("=")
+        return f"resp_{self.thread}{self.run}{model}"
 
     @classmethod
     def of_item(cls, item: ItemId) -> Self:
@@ -43,32 +44,37 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, id: str) -> Self | None:
         """None for an id that is not one of ours."""
-        if not (parts := _ID.fullmatch(id)):
+        match = _ID.fullmatch(id)
+        if match is None:
             return None
+        thread, run, model = match.groups()
         try:
-            return cls(parts[1], parts[2], base64.urlsafe_b64decode(parts[3] + "==").decode())
+            return cls(thread, run, base64.urlsafe_b64decode(model + "==").decode())
         except ValueError:
             return None
 
 
 class Note(Struct, omit_defaults=True):
-    """A response as it began. `resume` is the digest of a request that answered approvals.
-
-    One that `shows_steps` has all that its agent said, and not only the answer. One that `is_final` is whole already.
-    """
+    """What this endpoint stores with a run."""
 
     response: Json
+    """The response as it began."""
     streamed: bool
     resume: str | None = None
+    """The digest of the request, if it answered approvals."""
     shows_steps: bool = False
+    """Whether the output has all that the agent said, and not only its answer."""
     is_final: bool = False
+    """Whether `response` is complete as it stands, as in store format 1."""
 
 
 def note_of(record: RunRecord | None) -> Note | None:
     """None for a run that is not a response, or whose response was deleted."""
     if record is None or record.via != VIA or record.note is None:
         return None
-    return record.note if isinstance(record.note, Note) else convert(record.note, Note)
+    if isinstance(record.note, Note):
+        return record.note
+    return convert(record.note, Note)
 
 
 def digest(value: object) -> str:
@@ -100,4 +106,5 @@ async def end_position(session: Session, record: RunRecord) -> int:
     """Where in the history a response ended."""
     if record.head is not None:
         return record.head
-    return session.history.entry(await last_entry(session, record)).last
+    number = await last_entry(session, record)
+    return session.history.entry(number).last

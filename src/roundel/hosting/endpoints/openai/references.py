@@ -1,7 +1,6 @@
 """Follows references to the caller's own stored items, which the AI SDK sends for each earlier answer."""
 
 from collections import Counter
-from itertools import takewhile
 
 from msgspec import structs
 
@@ -15,44 +14,54 @@ from roundel.runtime.access import Access
 
 
 def continue_from_approval(given: ResponsesRequest) -> None:
-    """A transcript that ends in the answer to an approval continues the response that asked, which has the rest of it.
+    """If a transcript ends in answers to approvals, change the request into one that continues the response that asked.
 
-    Answers further back have had their effect, and are left out.
+    That response has the rest of the transcript. Answers further back have had their effect, and are left out.
     """
     if given.previous_response_id or not isinstance(given.input, list):
         return
     items = given.input
-    if not any(item.type == "mcp_approval_response" for item in items):
-        return
-    said = [index for index, item in enumerate(items) if item.is_from_model]
-    end = said[-1] + 1 if said else 0
-    answers = {
-        index: _asked_in(item) for index, item in enumerate(items[end:], end) if item.type == "mcp_approval_response"
-    }
+    answers = [index for index, item in enumerate(items) if item.type == "mcp_approval_response"]
     if not answers:
+        return
+    last_from_model = max((index for index, item in enumerate(items) if item.is_from_model), default=-1)
+    new_answers = [index for index in answers if index > last_from_model]
+    if not new_answers:
         given.input = [item for item in items if item.type != "mcp_approval_response"]
-    elif address := answers[max(answers)]:
-        first = min(index for index, asked_in in answers.items() if asked_in == address)
+        return
+    address = _asked_in(items[new_answers[-1]])
+    if address:
+        first = min(index for index in new_answers if _asked_in(items[index]) == address)
         given.previous_response_id = address.id
         given.input = [*_results_before(items, first), *items[first:]]
 
 
 def _asked_in(answer: Item) -> Address | None:
     id = ItemId.parse(answer.approval_request_id or "")
-    return Address.of_item(id) if id and id.response else None
+    if id is None or id.response is None:
+        return None
+    return Address.of_item(id)
 
 
 def _results_before(items: list[Item], answer: int) -> list[Item]:
     """The results of the caller's own calls that stand right before an answer, and so belong to the same step."""
-    before = (item for item in reversed(items[:answer]) if item.is_from_model or not item.is_reference)
-    return list(takewhile(lambda item: item.type == "function_call_output", before))[::-1]
+    results = []
+    for item in reversed(items[:answer]):
+        if item.type == "function_call_output":
+            results.append(item)
+        elif item.is_from_model or not item.is_reference:  # a reference to an approval request is passed over
+            break
+    return results[::-1]
 
 
 async def resolve_references(access: Access, given: ResponsesRequest) -> None:
-    """The last goes first: its thread has the transcript that led to it, so one read usually finds them all."""
+    """Replace each reference in the request's input with the item that it names.
+
+    The last goes first: its thread has the transcript that led to it, so one read usually finds them all.
+    """
     if not isinstance(given.input, list) or not any(item.is_reference for item in given.input):
         return
-    found = _Found(access, given.input)
+    stored_items = _StoredItems(access, given.input)
     resolved: list[Item] = []
     for index, item in reversed(list(enumerate(given.input))):
         if not item.is_reference:
@@ -61,19 +70,17 @@ async def resolve_references(access: Access, given: ResponsesRequest) -> None:
         id = ItemId.parse(item.id or "")
         if id and id.kind == "mcpr":  # its answer says all that there is to say
             continue
-        if id and id.response and not found.item(id):
-            await found.read(Address.of_item(id))
-        stored = found.item(id) if id else None
+        stored = await stored_items.find(id) if id else None
         if stored is None:
             raise ParameterError(f"input[{index}].id", "There is no such stored item.", "item_not_found")
         resolved.append(stored)
     given.input = resolved[::-1]
 
 
-class _Found:
-    """What the request's references stand for, of the threads that were read.
+class _StoredItems:
+    """Looks up the items that one request refers to.
 
-    It counts as part of the body, once for each reference, since a short request could otherwise grow to any size.
+    They count as part of the body, once for each reference, since a short request could otherwise grow to any size.
     """
 
     def __init__(self, access: Access, items: list[Item]) -> None:
@@ -84,7 +91,12 @@ class _Found:
         self._texts: dict[str, str] = {}
         self._calls: dict[str, Item] = {}
 
-    async def read(self, address: Address) -> None:
+    async def find(self, id: ItemId) -> Item | None:
+        if self._item(id) is None and id.response:
+            await self._read_thread(Address.of_item(id))
+        return self._item(id)
+
+    async def _read_thread(self, address: Address) -> None:
         saved = await self._access.read(address.thread, address.run)
         if saved is None or note_of(saved.session.contents.run) is None:
             return
@@ -95,11 +107,13 @@ class _Found:
                 self._keep_wanted(message)
 
     def _keep_wanted(self, message: Message) -> None:
-        if times := self._missing.pop(("msg", message.id), 0):
+        times = self._missing.pop(("msg", message.id), 0)
+        if times:
             self._texts[message.id] = message.text
             self._count(times * len(message.text))
         for call in message.tool_calls:
-            if times := self._missing.pop(("fc", call.id), 0):
+            times = self._missing.pop(("fc", call.id), 0)
+            if times:
                 arguments = call.arguments_json
                 self._calls[call.id] = Item("function_call", call_id=call.id, name=call.name, arguments=arguments)
                 self._count(times * len(arguments))
@@ -113,7 +127,7 @@ class _Found:
         if self._access.hold:
             self._access.hold.take(size)
 
-    def item(self, id: ItemId) -> Item | None:
+    def _item(self, id: ItemId) -> Item | None:
         if id.kind == "msg" and id.own in self._texts:
             return StoredText(id=str(id), role="assistant", content=self._texts[id.own], message_id=id.own)
         if id.kind == "fc" and id.own in self._calls:

@@ -13,7 +13,7 @@ from roundel.hosting.endpoints.openai.stream import AnswerStream
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.protocols.openai.server import Json, ParameterError
-from roundel.protocols.openai.server_events import ResponseWriter, begun
+from roundel.protocols.openai.server_events import ResponseWriter, at_its_start
 from roundel.runtime.access import Access
 from roundel.runtime.erasure import erase_copies
 from roundel.runtime.follow import Follower
@@ -24,28 +24,32 @@ from roundel.sessions.rows import Row
 from roundel.sessions.runs import RunRecord
 from roundel.sessions.session import Session
 
-_WAIT_FOR_THREAD = 30.0
+_DELETE_WAIT_SECONDS = 30.0
 
 
 async def read_response(visit: Visit) -> Response | None:
-    """With `stream=true`, its events from after `starting_after`, and then live."""
+    """The response. With `stream=true`, its events after `starting_after`, followed live if it is still running."""
     access, address = await _address(visit)
     query = visit.request.query_params
     if query.get("stream", "false") == "false":
         return json_response(await _read(access, address))
-    last = query.get("starting_after")
-    if last is not None and not (last.isdecimal() and len(last) < 18):
-        raise ParameterError("starting_after", "It is the sequence_number of an event.")
+    skip = _events_to_skip(query.get("starting_after"))
     saved, _, note = await _find(access, address)
-    response = note.response
-    at_its_start = response | begun(response["id"], response["model"], response["created_at"])
-    writer = ResponseWriter(at_its_start, streams=True, has_plain_ids=note.is_final)
+    writer = ResponseWriter(at_its_start(note.response), streams=True, has_plain_ids=note.is_final)
     writer.start()
-    stream = AnswerStream(writer, shows_steps=note.shows_steps, skip=0 if last is None else int(last) + 1)
+    stream = AnswerStream(writer, shows_steps=note.shows_steps, skip=skip)
     shelf = await access.shelf(address.thread)
     with visit.streaming(stream.encode) as feed:
         await Follower(access.runtime, shelf, address.run, feed).follow(saved)
     return None
+
+
+def _events_to_skip(starting_after: str | None) -> int:
+    if starting_after is None:
+        return 0
+    if not starting_after.isdecimal() or len(starting_after) >= 18:
+        raise ParameterError("starting_after", "It is the sequence_number of an event.")
+    return int(starting_after) + 1
 
 
 async def cancel_response(visit: Visit) -> Response:
@@ -56,11 +60,11 @@ async def cancel_response(visit: Visit) -> Response:
 
 
 async def delete_response(visit: Visit) -> Response:
-    """Only the holder of its thread's lease can write, so this waits a while for a later response that has it."""
+    """Deleting needs the thread's lease, so this waits a while if a later response is running there."""
     access, address = await _address(visit)
     _, _, note = await _find(access, address)
     await access.cancel(address.thread, address.run)
-    deadline = time.monotonic() + _WAIT_FOR_THREAD
+    deadline = time.monotonic() + _DELETE_WAIT_SECONDS
     while True:
         try:
             await _remove(access, address.thread, note.response["id"])
@@ -78,7 +82,7 @@ async def _remove(access: Access, thread: str, id: str) -> None:
     shelf = await access.shelf(thread)
     async with access.open_run(thread, new_id()) as run:
         records = await shelf.runs()
-        removed = [record for record in records if _goes_with(record, id)]
+        removed = [record for record in records if _is_deleted_with(record, id)]
         for record in removed:
             record.note = None
             run.session.contents.write(record.row())
@@ -95,7 +99,7 @@ async def _remove(access: Access, thread: str, id: str) -> None:
     await erase_copies(access.runtime, shelf.key, [record.lease(shelf.key) for record in removed])
 
 
-def _goes_with(record: RunRecord, id: str) -> bool:
+def _is_deleted_with(record: RunRecord, id: str) -> bool:
     note = note_of(record)
     if note is None:
         return False

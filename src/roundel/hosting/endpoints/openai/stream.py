@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from roundel.chat.updates import Update
-from roundel.protocols.openai.server import AnswerWriter
+from roundel.protocols.openai.server_answer import AnswerWriter
 from roundel.runtime.updates import Ended, FromStore
 
 
