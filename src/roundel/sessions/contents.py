@@ -10,6 +10,7 @@ from roundel.errors import SessionDeletedError, UsageError
 from roundel.sessions.approvals import Approvals
 from roundel.sessions.entries import START, encode_entry, join_blobs, result_texts, split_blobs
 from roundel.sessions.history import History
+from roundel.sessions.pieces import read_blobs
 from roundel.sessions.rows import Changes, Row, SessionKey, StoredSession, Table, UsageRow
 from roundel.sessions.runs import RunRecord
 from roundel.sessions.state import EMPTY
@@ -50,9 +51,7 @@ class Shelf:
 
     async def read_blobs(self, names: Collection[str]) -> dict[str, bytes]:
         """Those of the blobs that exist."""
-        rows = await self.store.read(self.key, "blobs", names=list(names))
-        self.count(rows)
-        return {row.name: row.body or b"" for row in rows}
+        return await read_blobs(self.store, self.key, names, self.count)
 
     async def history(self, numbers: range) -> History:
         """The entries with these numbers, as far as there are any."""

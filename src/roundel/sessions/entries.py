@@ -8,6 +8,7 @@ from msgspec import Raw, Struct, ValidationError, json, structs
 from roundel._util import parsed
 from roundel.content.messages import Media, Message, Part, ToolResult, is_all_text
 from roundel.errors import UsageError
+from roundel.sessions.pieces import in_pieces
 
 FORMAT = 2
 """The version that each stored body carries."""
@@ -15,7 +16,7 @@ START = -1
 """The position before the first message."""
 LARGE = 16_384
 """The length from which an attachment's data or a result's text is a blob."""
-_PIECE = 1 << 16
+_HASHED_AT_ONCE = 1 << 16
 _AT_ONCE = 256  # entries, whose joined text then stays in the processor's cache
 
 
@@ -107,23 +108,25 @@ def encode_entry(entry: Entry) -> bytes:
 
 
 def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
-    """A copy in which large attachments and results are only named, and their bytes by name."""
+    """A copy in which large attachments and results are only named, and the bodies of their rows by name."""
     blobs: dict[str, bytes] = {}
     if is_all_text(entry.messages) or not any(map(_may_be_large, entry.messages)):
         return entry, blobs
+    names: dict[str, None] = {}
 
     def put_aside(message: Message, text: str) -> str:
         if type(text) is not str or len(text) < LARGE:
             return text
         data = text.encode()
         name = blob_name(data, message)
-        blobs[name] = data
+        names[name] = None
+        blobs.update(in_pieces(name, data))
         return name
 
     messages = [_swapped(message, put_aside) for message in entry.messages]
     if not blobs:
         return entry, blobs
-    return structs.replace(entry, messages=messages, blobs=tuple(blobs)), blobs
+    return structs.replace(entry, messages=messages, blobs=tuple(names)), blobs
 
 
 def _may_be_large(message: Message) -> bool:
@@ -139,8 +142,8 @@ def blob_name(data: bytes | str, message: Message | None = None) -> str:
     if isinstance(data, bytes):
         digest.update(data)
     else:  # memory for a whole copy would take longer to get than the hash
-        for start in range(0, len(data), _PIECE):
-            digest.update(data[start : start + _PIECE].encode())
+        for start in range(0, len(data), _HASHED_AT_ONCE):
+            digest.update(data[start : start + _HASHED_AT_ONCE].encode())
     if message and message.role != "user":  # middleware may still replace it, and then its blob must go
         digest.update(message.id.encode())
     return f"blob:{digest.hexdigest()}"

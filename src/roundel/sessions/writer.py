@@ -1,14 +1,17 @@
 """Saves a conversation under a lease."""
 
 import asyncio
+from itertools import filterfalse
 from operator import attrgetter
 
 from roundel.errors import StoreError
 from roundel.sessions.contents import Contents
-from roundel.sessions.rows import Changes, Lease, UsageRow
+from roundel.sessions.pieces import is_later_piece
+from roundel.sessions.rows import Changes, Lease, Row, UsageRow
 from roundel.sessions.store import SessionStore
 
 _LAST_SAVE_SECONDS = 1.0
+_table_of = attrgetter("table")
 _place_of = attrgetter("table", "name")
 
 
@@ -67,6 +70,8 @@ class Writer:
             changes.tenant, changes.user = self._owner
             changes.is_follow_up = self._has_saved_rows
             self._unsaved = changes
+            if "blobs" in map(_table_of, changes.rows):
+                await self._write_later_pieces(changes)
             if changes.rows or changes.usage or changes.horizon is not None or release:
                 await self._store.save(self._lease, changes, sync=sync, release=release)
         except Exception as error:
@@ -76,6 +81,19 @@ class Writer:
         if self._last is asyncio.current_task():  # an open stream need not keep its finished saves
             self._last = None
         return None
+
+    async def _write_later_pieces(self, changes: Changes) -> None:
+        """Each in a transaction of its own, and then no longer among the changes."""
+        for piece in filter(is_later_piece, changes.rows):
+            await self._store.save(self._lease, _only(piece, changes), sync=False)
+        changes.rows = list(filterfalse(is_later_piece, changes.rows))
+
+
+def _only(row: Row, changes: Changes) -> Changes:
+    """It may be the first that is saved of its conversation, which an erasure must then find by its owner."""
+    return Changes(
+        [row], listed=changes.listed, tenant=changes.tenant, user=changes.user, is_follow_up=changes.is_follow_up
+    )
 
 
 def _joined(earlier: Changes | None, changes: Changes) -> Changes:

@@ -18,6 +18,7 @@ from msgspec import Struct
 from roundel._sqlite import briefly_patient, connect_private, use_wal
 from roundel._util import on_thread, thread_pool
 from roundel.errors import RoundelError, StoreError
+from roundel.sessions.pieces import PIECE
 from roundel.sessions.rows import Changes, Lease, Upload
 from roundel.stores.migrations import read_state
 from roundel.stores.sql import SqlStore
@@ -27,8 +28,7 @@ T = TypeVar("T")
 
 _STRENGTH: dict[Mode, int] = {"read": 0, "write": 1, "sync": 2, "erase": 3}
 _RETRY_SECONDS = 0.5
-_LARGE_WRITE = 4 << 20
-_SHORTEST_PAUSE = 0.03
+_LARGE_WRITE = PIECE
 _LONGEST_PAUSE = 0.5
 _closers = thread_pool(4, "roundel-sqlite-close")
 
@@ -87,7 +87,7 @@ class SqliteStore(SqlStore):
         had_to_wait = lock.locked()
         async with lock:
             if had_to_wait:
-                await asyncio.sleep(min(max(self._large_write_seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+                await asyncio.sleep(min(self._large_write_seconds, _LONGEST_PAUSE))
             began = time.monotonic()
             yield
             self._large_write_seconds = time.monotonic() - began
