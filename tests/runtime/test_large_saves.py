@@ -1,4 +1,4 @@
-"""A large attachment or result is saved in pieces, between which other tenants' saves have their turn."""
+"""A large attachment, result or message is saved in pieces, between which other tenants' saves have their turn."""
 
 import base64
 import random
@@ -10,6 +10,7 @@ from roundel.errors import StoreError
 from roundel.stores import SqliteStore
 from roundel.testing import ScriptedClient
 from tests.runtime.test_threads import ADA, host_of
+from tests.support.agui import connect
 
 HALF_A_MEBIBYTE = 512 << 10
 
@@ -51,6 +52,22 @@ async def test_a_photo_of_any_length_comes_back_whole_and_no_save_is_large(tmp_p
     message = with_photo(pieces * HALF_A_MEBIBYTE + surplus)
     assert await stored_after_a_turn(store, message) == message
     assert max(store.sizes) < 1.1 * HALF_A_MEBIBYTE
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+async def test_a_very_long_message_is_found_and_comes_back_whole_to_code_and_to_a_client(tmp_path, in_parts):
+    store = Watched(tmp_path / "store.db")
+    text = "Filler. " * 100 + "Zeppelin. " + "Déjà vu. " * 300_000
+    message = Message("user", [Text(text), Text("And more.")] if in_parts else text)
+    host = host_of(as_agent(ScriptedClient(otherwise="Nice.")), store=store)
+    async with connect(host) as client:
+        thread = host.thread("desk", "t", owner=ADA)
+        await thread.run(message)
+        assert (await thread.read()).messages[0] == message
+        assert text in str((await client.thread("t"))["messages"][0]["content"])
+        assert [row.id async for row in host.threads.list(tenant=ADA.tenant, search="zeppelin")] == ["t"]
+    await store.aclose()
+    assert max(store.sizes) < 1.2 * HALF_A_MEBIBYTE
 
 
 async def test_a_piece_that_could_not_be_saved_goes_with_the_next_save(tmp_path):

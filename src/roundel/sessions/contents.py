@@ -8,7 +8,7 @@ from msgspec import json
 from roundel._util import parsed
 from roundel.errors import SessionDeletedError, UsageError
 from roundel.sessions.approvals import Approvals
-from roundel.sessions.entries import START, encode_entry, join_blobs, result_texts, split_blobs
+from roundel.sessions.entries import START, blobs_of_text, encode_entry, join_blobs, split_blobs
 from roundel.sessions.history import History
 from roundel.sessions.pieces import read_blobs
 from roundel.sessions.rows import Changes, Row, SessionKey, StoredSession, Table, UsageRow
@@ -63,7 +63,7 @@ class Shelf:
         history = History.decode(bodies_in_order(rows), first_entry)
         names = {name for entry in history.entries for name in entry.blobs}
         if names and not self.reads_attachments:
-            names &= result_texts(history.entries)
+            names &= blobs_of_text(history.entries)
         if not names:
             return history
         blobs = await self.read_blobs(names)

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 
 from msgspec import Raw, Struct, ValidationError, json, structs
 
 from roundel._util import parsed
-from roundel.content.messages import Media, Message, Part, ToolResult, is_all_text
+from roundel.content.messages import Media, Message, Part, Text, ToolResult, is_all_text
 from roundel.errors import UsageError
-from roundel.sessions.pieces import in_pieces
+from roundel.sessions.pieces import PIECE, in_pieces
 
 FORMAT = 2
 """The version that each stored body carries."""
@@ -16,6 +17,9 @@ START = -1
 """The position before the first message."""
 LARGE = 16_384
 """The length from which an attachment's data or a result's text is a blob."""
+SEARCHED = 50_000
+"""How much of a message's text a search reads. A text that is long enough to be a blob leaves that in its entry."""
+_content_of = attrgetter("content")
 _HASHED_AT_ONCE = 1 << 16
 _AT_ONCE = 256  # entries, whose joined text then stays in the processor's cache
 
@@ -25,7 +29,7 @@ class Entry(Struct, omit_defaults=True, gc=False):
 
     One with no messages moves the head to `after`. `heard` has the ids of input that middleware stopped or replaced,
     and `held` those of output that it has yet to let through. In a stored entry, each attachment or result that is
-    named in `blobs` stands for the blob of that name.
+    named in `blobs` stands for the blob of that name, and so does a text in which that name follows the opening.
     """
 
     version: int
@@ -108,19 +112,21 @@ def encode_entry(entry: Entry) -> bytes:
 
 
 def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
-    """A copy in which large attachments and results are only named, and the bodies of their rows by name."""
+    """A copy in which large attachments, results and texts are only named, and the bodies of their rows by name."""
     blobs: dict[str, bytes] = {}
-    if is_all_text(entry.messages) or not any(map(_may_be_large, entry.messages)):
+    if not _may_have_blobs(entry.messages):
         return entry, blobs
     names: dict[str, None] = {}
 
-    def put_aside(message: Message, text: str) -> str:
-        if type(text) is not str or len(text) < LARGE:
+    def put_aside(message: Message, text: str, is_said: bool) -> str:
+        if type(text) is not str or len(text) < (PIECE if is_said else LARGE):
             return text
         data = text.encode()
         name = blob_name(data, message)
         names[name] = None
         blobs.update(in_pieces(name, data))
+        if is_said:
+            return f"{text[:SEARCHED]} {name}"
         return name
 
     messages = [_swapped(message, put_aside) for message in entry.messages]
@@ -129,9 +135,19 @@ def split_blobs(entry: Entry) -> tuple[Entry, dict[str, bytes]]:
     return structs.replace(entry, messages=messages, blobs=tuple(names)), blobs
 
 
+def _may_have_blobs(messages: list[Message]) -> bool:
+    if is_all_text(messages):
+        return max(map(len, map(_content_of, messages)), default=0) >= PIECE
+    return any(map(_may_be_large, messages))
+
+
 def _may_be_large(message: Message) -> bool:
-    for part in () if isinstance(message.content, str) else message.content:
-        if type(part) is Media or (type(part) is ToolResult and (part.media or len(str(part.content)) >= LARGE)):
+    for part in message.parts:
+        if type(part) is Media:
+            return True
+        if type(part) is ToolResult and (part.media or len(str(part.content)) >= LARGE):
+            return True
+        if type(part) is Text and len(str(part.text)) >= PIECE:
             return True
     return False
 
@@ -149,36 +165,51 @@ def blob_name(data: bytes | str, message: Message | None = None) -> str:
     return f"blob:{digest.hexdigest()}"
 
 
-def result_texts(entries: Iterable[Entry]) -> set[str]:
-    """The text of each result in those stored entries that have blobs. A large one's is the name of its blob."""
-    messages = (message for entry in entries if entry.blobs for message in entry.messages)
-    return {result.content for message in messages for result in message.tool_results}
+def blobs_of_text(entries: Iterable[Entry]) -> set[str]:
+    """The names of those stored entries' blobs that are not attachments."""
+    names: set[str] = set()
+    for entry in entries:
+        for message in entry.messages if entry.blobs else ():
+            names.update(result.content for result in message.tool_results)
+            names.update(_name_after(part.text) for part in message.parts if type(part) is Text)
+    return names
 
 
 def join_blobs(entry: Entry, blobs: Mapping[str, bytes]) -> None:
     """Put back what `split_blobs` took out, as far as it is given."""
     texts = {name: blobs[name].decode() for name in entry.blobs if name in blobs}
 
-    def put_back(message: Message, text: str) -> str:
-        return texts.get(text, text)
+    def put_back(message: Message, text: str, is_said: bool) -> str:
+        name = _name_after(text) if is_said else text
+        return texts.get(name, text)
 
     entry.messages = [_swapped(message, put_back) for message in entry.messages]
     entry.blobs = ()
 
 
-def _swapped(message: Message, swap: Callable[[Message, str], str]) -> Message:
-    """The message with each text that may be large put through `swap`."""
+def _name_after(opening: str) -> str:
+    """What follows the opening of a stored text. For a long one, that is the name of its blob."""
+    return opening[SEARCHED + 1 :]
+
+
+def _swapped(message: Message, swap: Callable[[Message, str, bool], str]) -> Message:
+    """The message with each text that may be large put through `swap`, which is told if the message itself says it."""
 
     def attachment(media: Media) -> Media:
-        return structs.replace(media, data=swap(message, media.data)) if media.data else media
+        if not media.data:
+            return media
+        return structs.replace(media, data=swap(message, media.data, False))
 
     if isinstance(message.content, str):
-        return message
+        return structs.replace(message, content=swap(message, message.content, True))
     parts: list[Part] = []
     for part in message.content:
-        if type(part) is Media:
+        if type(part) is Text:
+            part = structs.replace(part, text=swap(message, part.text, True))
+        elif type(part) is Media:
             part = attachment(part)
         elif type(part) is ToolResult:
-            part = structs.replace(part, content=swap(message, part.content), media=tuple(map(attachment, part.media)))
+            content = swap(message, part.content, False)
+            part = structs.replace(part, content=content, media=tuple(map(attachment, part.media)))
         parts.append(part)
     return structs.replace(message, content=parts)

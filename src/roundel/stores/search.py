@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import DecodeError
 
-from roundel.sessions.entries import decode_entries
+from roundel.sessions.entries import SEARCHED, decode_entries
 from roundel.sessions.rows import Filter
 from roundel.stores.statements import Conditions, Dialect, Statement, Steps
 from roundel.stores.terms import TERM_BYTES, terms_of_text
@@ -32,7 +32,6 @@ FORGET: Sequence[Statement] = (
 )
 """Takes the thread in `held` out of the index, until the next search."""
 
-_MESSAGE_LENGTH = 50_000
 _ENTRY_LENGTH = 200_000
 _ENTRIES_AT_ONCE = 20
 _CHARACTERS_AT_ONCE = 20_000
@@ -135,7 +134,7 @@ def _shown_texts(thread: int, body: bytes, *, is_live: bool) -> Iterator[str]:
         for message in entry.messages
         if message.audience in (None, "people") and message.id not in entry.held and message.role in roles
     ]
-    texts = [message.text[:_MESSAGE_LENGTH] for message in shown if message.event is None]
+    texts = [message.text[:SEARCHED] for message in shown if message.event is None]
     if sum(map(len, texts)) > _ENTRY_LENGTH:  # a transcript that a client brought
         texts = [text[: _ENTRY_LENGTH // len(texts)] for text in texts]
     yield from texts
