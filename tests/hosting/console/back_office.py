@@ -88,8 +88,9 @@ class Shop:
 async def open_desk():
     auth = Jwt(_SECRET, issuer="tests", audience="desk", algorithms=["HS256"])
     prices = {"scripted": {"input": 1000, "output": 2000}}
-    desk = Desk(Host(auth=auth, store=MemoryStore(), prices=prices, drain_seconds=0))
-    host = desk.host
+    # With so rare a heartbeat, a page that waits for one fails.
+    host = Host(auth=auth, store=MemoryStore(), prices=prices, drain_seconds=0, heartbeat_seconds=120)
+    desk = Desk(host)
 
     @tool(approver=APPROVE)
     async def refund(note: str, ctx: ToolContext) -> str:

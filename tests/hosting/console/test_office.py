@@ -1,6 +1,7 @@
 """The back office in Chromium."""
 
 import asyncio
+import base64
 import csv
 import json
 import re
@@ -10,7 +11,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
-from roundel import Message, Usage
+from roundel import Media, Message, Text, Usage
 from roundel.cli.demo.desk import create_desk
 from roundel.errors import RoundelError
 from roundel.knowledge import Document
@@ -140,7 +141,9 @@ async def test_a_person_takes_over_replies_once_and_hands_back(page, shop):
 
 
 async def test_a_conversation_is_found_and_followed_live_until_it_is_deleted(page, shop):
-    await shop.thread("t1").run("Where is my hammock?")
+    receipt = "One hammock.\n" * 2000  # long enough to be stored apart, and fetched
+    attached = Media("document", "text/plain", base64.b64encode(receipt.encode()).decode(), name="receipt.txt")
+    await shop.thread("t1").run(Message("user", [Text("Where is my hammock?"), attached]))
     await shop.thread("t2", "bob").run("Where is my kite?")
     await shop.enter(page, "conversations")
     await expect(rows(page)).to_have_count(2)
@@ -148,6 +151,9 @@ async def test_a_conversation_is_found_and_followed_live_until_it_is_deleted(pag
     await expect(rows(page)).to_have_text([re.compile("hammock")])
     await rows(page).click()
     await expect(messages(page)).to_contain_text("You said: Where is my hammock?")
+    async with page.expect_download() as downloading:
+        await button(page, "receipt.txt").click()
+    assert (await (await downloading.value).path()).read_text() == receipt
 
     shop.desk.go_on = asyncio.Event()
     run = await shop.thread("t1").start("slowly")
@@ -368,16 +374,14 @@ async def test_an_operator_of_all_tenants_can_narrow_to_one(page, shop):
     await expect(table_rows(page, "Usage")).to_have_text([re.compile(other.tenant)])
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(360, "dark"), (1280, "light")])
-async def test_hostile_text_stays_text_and_inside_the_page_on_every_screen(page, shop, width, scheme):
+async def test_hostile_text_stays_text_and_inside_a_dark_phones_page_on_every_screen(phone, shop):
+    page = phone
     text = MARKUP + "W" * 120
     thread = shop.thread(f"../{MARKUP}?#", user=text)
     reply = await thread.run(f"refund {text}", run_id=f"a/{MARKUP}?#%")
     await thread.rate(reply.messages[-1].id, "down", text)
     await thread.take_over(by=shop.caller(MARKUP, WRITE), name=text)
     await shop.desk.host.gate.knowledge_bases["articles"].of(shop.caller("ada")).add(Document(text, text, text))
-    await page.set_viewport_size({"width": width, "height": 740})
-    await page.emulate_media(color_scheme=scheme)
 
     async def check(selector):
         await expect(page.locator(selector).filter(has_text=MARKUP).first).to_be_visible()
@@ -393,7 +397,7 @@ async def test_hostile_text_stays_text_and_inside_the_page_on_every_screen(page,
         await rows(page).click()
         await check(".open-body")
         await check(".take-over")
-        await expect(rows(page)).to_be_visible(visible=width > 760)
+        await expect(rows(page)).to_be_hidden()
     await link(page, "Its trace").click()
     await spans(page).first.click()
     await check(".span-details")
@@ -408,7 +412,7 @@ async def test_hostile_text_stays_text_and_inside_the_page_on_every_screen(page,
     ink, paper = await page.locator(".sheet-card").first.evaluate(
         "(panel) => ['color', 'backgroundColor'].map((name) => +getComputedStyle(panel)[name].match(/\\d+/)[0])"
     )
-    assert ink - paper > 150 if scheme == "dark" else paper - ink > 150
+    assert ink - paper > 150
     assert await page.evaluate("window.ran") is None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from roundel.chat.updates import CallDelta, CallStarted, MessageDone, ReasoningDelta, TextDelta, Update
 from roundel.protocols.agui.events import EventWriter
 from roundel.protocols.agui.messages import Json
+from roundel.protocols.sse import HEARTBEAT
 from roundel.runtime.updates import Ended, FromStore, InputStored, Started, StoredState, Transcript
 
 VIA = "ag-ui"
@@ -25,7 +26,8 @@ class EventStream:
         self._watching = watching
         self._is_numbered = not watching
         self._number = 0
-        self._frames: list[bytes] = []
+        # A watcher may wait long for an event, and Firefox's `fetch` gives no response until the body has begun.
+        self._frames: list[bytes] = [HEARTBEAT] if watching else []
         self._writer: EventWriter | None = None
         self._started: Started | None = None
         self._by_transcripts = False
