@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEW_OBJECTS = 10_000
+_YOUNG_COLLECTIONS = 1  # between those of the middle generation, which must stay small enough for a short pause
 
 
 @contextmanager
@@ -14,12 +15,12 @@ def fewer_collections() -> Iterator[None]:
     At Python's own threshold, a few runs that overlap set off collections that find nothing, for a sixth of their CPU.
     A program that has switched collections off, or made them rarer still, keeps its setting.
     """
-    threshold = gc.get_threshold()[0]
-    if not 0 < threshold < _NEW_OBJECTS:
+    before = gc.get_threshold()
+    if not 0 < before[0] < _NEW_OBJECTS:
         yield
         return
-    gc.set_threshold(_NEW_OBJECTS)
+    gc.set_threshold(_NEW_OBJECTS, _YOUNG_COLLECTIONS)
     try:
         yield
     finally:
-        gc.set_threshold(threshold)
+        gc.set_threshold(*before)

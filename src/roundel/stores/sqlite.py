@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 _STRENGTH: dict[Mode, int] = {"read": 0, "write": 1, "sync": 2, "erase": 3}
 _RETRY_SECONDS = 0.5
+_IDLE_TURN = 0.00005  # a turn of the event loop that takes longer had work to do
+_LONGEST_GATHERING = 0.002
 _LARGE_WRITE = PIECE
 _LONGEST_PAUSE = 0.5
 _closers = thread_pool(4, "roundel-sqlite-close")
@@ -62,7 +64,7 @@ class SqliteStore(SqlStore):
         self._large_write_seconds = 0.0  # what the last one took
 
     async def aclose(self) -> None:
-        await asyncio.sleep(0)  # so that what was gathered in this turn of the loop is handed over first
+        await asyncio.sleep(0)  # so that saves which were begun in this turn of the loop are gathered
         # In turn, since only a connection that closes alone removes the log.
         for lane in (self._scans, self._reads, self._writes):
             await lane.aclose()
@@ -123,11 +125,13 @@ class _Lane:
         self._gathering: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
 
     def gather(self, operation: Callable[[], Steps[T]], mode: Mode) -> "asyncio.Future[T]":
-        """Waking a thread costs more than a statement, so the jobs of one turn of the loop are put together."""
+        """Waking a thread and committing cost more than a job, so jobs are put together while the loop is busy."""
         loop = asyncio.get_running_loop()
-        if (jobs := self._gathering.get(loop)) is None:
+        jobs = self._gathering.get(loop)
+        if jobs is None:
             jobs = self._gathering[loop] = []
-            loop.call_soon(self._hand_over, loop)
+            now = time.perf_counter()
+            loop.call_soon(self._hand_over_when_idle, loop, now, now + _LONGEST_GATHERING)
         future: asyncio.Future[T] = loop.create_future()
         jobs.append(_Job(operation, mode, future))
         return future
@@ -139,6 +143,7 @@ class _Lane:
             _deliver([(job.future, (None, StoreError(f"Cannot use the store: {error}"))) for job in jobs])
 
     async def aclose(self) -> None:
+        self._hand_over(asyncio.get_running_loop())
         jobs = self._jobs
         threads = self._threads
         self._jobs = None
@@ -149,8 +154,19 @@ class _Lane:
         for thread in threads:
             await on_thread(_closers, thread.join)
 
+    def _hand_over_when_idle(self, loop: asyncio.AbstractEventLoop, last_look: float, deadline: float) -> None:
+        now = time.perf_counter()
+        was_busy = now - last_look > _IDLE_TURN
+        if was_busy and now < deadline:
+            loop.call_soon(self._hand_over_when_idle, loop, now, deadline)
+        else:
+            self._hand_over(loop)
+
     def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.put(self._gathering.pop(loop))
+        """Give the threads what has been gathered on this loop."""
+        jobs = self._gathering.pop(loop, None)
+        if jobs:
+            self.put(jobs)
 
     def _started(self) -> _Jobs:
         if self._jobs is None:
