@@ -5,7 +5,10 @@ from itertools import accumulate
 from roundel.errors import RequestError
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+# Read as signed bytes, these are the steps in depth: +1 and -1.
+_OPEN = b"\x01"
+_CLOSE = b"\xff"
+_STEPS = bytes.maketrans(b"[{]}", _OPEN * 2 + _CLOSE * 2)
 _CHUNK = 1 << 16
 _SMALL = 1 << 12
 
@@ -20,7 +23,9 @@ def check_shape(body: bytes, *, nesting: int, values: int) -> int:
     depth = count = 0
     in_string = escaped = False
     for start in range(0, len(body), _CHUNK):
-        chunk = body[start + escaped : start + _CHUNK]
+        chunk = body[start : start + _CHUNK]
+        if escaped:  # the last chunk ended in a backslash
+            chunk = chunk[1:]
         escaped = False
         if b"\\" in chunk:
             chunk = chunk.replace(b"\\\\", b"")
@@ -30,18 +35,23 @@ def check_shape(body: bytes, *, nesting: int, values: int) -> int:
             continue
         # Dropping adjacent quotes leaves every other byte on the same side of a string, and far fewer pieces.
         pieces = chunk.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
-        structure = b"".join(pieces[in_string::2])
-        in_string ^= len(pieces) % 2 == 0
+        outside_strings = pieces[1::2] if in_string else pieces[::2]
+        quotes = len(pieces) - 1
+        if quotes % 2:
+            in_string = not in_string
+        structure = b"".join(outside_strings)
         steps = structure.translate(_STEPS, b",")
-        opened = steps.count(1)
-        count += len(structure) - len(steps) + opened
+        commas = len(structure) - len(steps)
+        opened = steps.count(_OPEN)
+        closed = len(steps) - opened
+        count += commas + opened
         if count > values:
             raise RequestError(400, "invalid_request", f"The body has more than {values:,} JSON values.")
         # Most of a document is leaves, which add one level each and need not be walked.
-        inner = steps.replace(b"\x01\xff", b"")
+        inner = steps.replace(_OPEN + _CLOSE, b"")
         if _deepest(inner, depth) + 1 > nesting and _deepest(steps, depth) > nesting:
             raise RequestError(400, "invalid_request", f"The body's nesting is deeper than {nesting} levels.")
-        depth += 2 * opened - len(steps)
+        depth += opened - closed
         if depth < 0:
             break  # malformed, which the parser will say as soon as it gets here
     return count

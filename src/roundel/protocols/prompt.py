@@ -49,7 +49,8 @@ class Prompt(Struct, frozen=True):
 
     def settings(self, *names: str) -> Json:
         """Those of the named options that are set."""
-        options, given = self.options, {}
+        options = self.options
+        given = {}
         for name in names:
             value = getattr(options, name)
             if value is not None:
@@ -79,7 +80,9 @@ def add_extra(body: Json, extra: Mapping[str, Any]) -> None:
 
 def wire_id(call_id: str, accepted: str) -> str:
     """A call's id if it matches the pattern, or else nine characters that stand for it in every request."""
-    return call_id if re.fullmatch(accepted, call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+    if re.fullmatch(accepted, call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def wire_name(name: str) -> str:

@@ -30,9 +30,13 @@ class Reader(ABC):
     """
 
     def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
-        self._reply, self._provider, self._model, self._max_tokens = reply, provider, model, max_tokens
+        self._reply = reply
+        self._provider = provider
+        self._model = model
+        self._max_tokens = max_tokens
         self._events = EventReader()
-        self._room, self._items_left = MAX_STREAM_BYTES, MAX_ITEMS
+        self._bytes_left = MAX_STREAM_BYTES
+        self._items_left = MAX_ITEMS
         self._reason: FinishReason | None = None
         self._usage: Usage | None = None
         self._id: str | None = None
@@ -40,8 +44,8 @@ class Reader(ABC):
 
     def feed(self, chunk: bytes) -> None:
         """Read more of an event stream."""
-        self._room -= len(chunk)
-        if self._room < 0:
+        self._bytes_left -= len(chunk)
+        if self._bytes_left < 0:
             raise ProviderError(f"The model's stream went on for over {MAX_STREAM_BYTES >> 20} MiB.")
         try:
             self._read(self._events.feed(chunk))
@@ -60,7 +64,8 @@ class Reader(ABC):
         if not self.ended:
             with suppress(MalformedError):  # some servers do not close their last event; half of one is dropped
                 self.feed(b"\n\n")
-        if not (reason := self._reason if self.ended else self._reason_so_far()):
+        reason = self._reason if self.ended else self._reason_so_far()
+        if not reason:
             raise ProviderConnectionError("The model's stream ended before its reply did.")
         self._close()
         if self._usage and self._usage.model != self._model:
@@ -91,7 +96,8 @@ class Reader(ABC):
             self._model = model
 
     def _end(self, reason: FinishReason = "stop") -> None:
-        self._reason, self.ended = self._reason or reason, True
+        self._reason = self._reason or reason
+        self.ended = True
 
     def _count_item(self) -> None:
         self._items_left -= 1
@@ -119,7 +125,9 @@ class OpenAIAnnotation(Struct, gc=False):
 
     def read(self, offset: int) -> Citation:
         """As our own `Citation`. `offset` is where the text that it annotates begins in the message."""
-        span = (offset + (self.start_index or 0), offset + self.end_index) if self.end_index else None
+        span = None
+        if self.end_index:
+            span = (offset + (self.start_index or 0), offset + self.end_index)
         return Citation(self.title or self.filename, self.url or None, self.file_id or None, self.content, span)
 
 
@@ -148,10 +156,18 @@ class OpenAIUsage(Struct, gc=False):
 
     def read(self, provider: str, model: str) -> Usage:
         """As our own `Usage`."""
-        sent = self.prompt_tokens or self.input_tokens or 0
-        # Gemini counts its thinking in the total alone.
-        made = max(self.completion_tokens or self.output_tokens or 0, (self.total_tokens or 0) - sent if sent else 0)
+        input_tokens = self.prompt_tokens or self.input_tokens or 0
+        output_tokens = self.completion_tokens or self.output_tokens or 0
+        if input_tokens:  # Gemini counts its thinking in the total alone
+            output_tokens = max(output_tokens, (self.total_tokens or 0) - input_tokens)
         inputs = self.prompt_tokens_details or self.input_tokens_details or _NO_DETAILS
         outputs = self.completion_tokens_details or self.output_tokens_details or _NO_DETAILS
-        cached = inputs.cached_tokens or self.prompt_cache_hit_tokens or 0
-        return Usage(sent, made, cached, inputs.cache_write_tokens or 0, outputs.reasoning_tokens or 0, provider, model)
+        return Usage(
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cached_input_tokens=inputs.cached_tokens or self.prompt_cache_hit_tokens or 0,
+            cache_write_tokens=inputs.cache_write_tokens or 0,
+            reasoning_tokens=outputs.reasoning_tokens or 0,
+            provider=provider,
+            model=model,
+        )

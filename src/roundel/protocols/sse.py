@@ -6,6 +6,8 @@ from roundel.errors import ProviderError
 
 MAX_EVENT_BYTES = 32 << 20
 HEARTBEAT = b": keep-alive\n\n"
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_NEWLINE = ord("\n")  # bytes are searched faster for a number than for bytes
 
 Event = tuple[bytes, bytes]
 """An event's name (empty if it has none) and its data."""
@@ -21,40 +23,47 @@ class EventReader:
 
     def __init__(self) -> None:
         self._rest = bytearray()
-        self._after_cr = self._began = False
+        self._after_cr = False
+        self._began = False
 
     def feed(self, chunk: bytes) -> list[Event]:
         """The events that this chunk completes."""
         if self._after_cr or b"\r" in chunk:
             chunk = self._with_lf_endings(chunk)
-        if rest := self._rest:
+        rest = self._rest
+        if rest:
             seam = len(rest) - 1
             rest += chunk
             if rest.find(b"\n\n", seam) < 0:
-                return self._hold(b"")
-            chunk, self._rest = bytes(rest), bytearray()
-        if events := _plain_events(chunk):
+                self._check_size()
+                return []
+            chunk = bytes(rest)
+            self._rest = bytearray()
+        events = _plain_events(chunk)
+        if events:
             self._began = True
             return events
         blocks = chunk.split(b"\n\n")
-        if tail := blocks.pop():
-            self._hold(tail)
+        unfinished = blocks.pop()
+        if unfinished:
+            self._rest += unfinished
+            self._check_size()
         if not self._began and blocks:
             self._began = True
-            blocks[0] = blocks[0].removeprefix(b"\xef\xbb\xbf")
+            blocks[0] = blocks[0].removeprefix(_BYTE_ORDER_MARK)
         return list(filter(None, map(_parse, blocks)))
 
-    def _hold(self, tail: bytes) -> list[Event]:
-        self._rest += tail
+    def _check_size(self) -> None:
         if len(self._rest) > MAX_EVENT_BYTES:
             raise ProviderError(f"The server sent an event of over {MAX_EVENT_BYTES >> 20} MiB.")
-        return []
 
     def _with_lf_endings(self, chunk: bytes) -> bytes:
         if not chunk:
             return chunk
-        skip, self._after_cr = self._after_cr and chunk.startswith(b"\n"), chunk.endswith(b"\r")
-        return chunk[skip:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if self._after_cr:  # a CRLF may have been cut in two
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def _plain_events(chunk: bytes) -> list[Event] | None:
@@ -68,12 +77,14 @@ def _plain_events(chunk: bytes) -> list[Event] | None:
 
 
 def _parse(block: bytes) -> Event | None:
-    if block[:6] == b"data: " and b"\n" not in block:
+    # One line of data, with or without a name, needs no loop.
+    if block[:6] == b"data: " and _NEWLINE not in block:
         return (b"", block[6:])
     first, found, rest = block.partition(b"\ndata: ")
-    if found and first[:7] == b"event: " and 10 not in first and 10 not in rest:
+    if found and first[:7] == b"event: " and _NEWLINE not in first and _NEWLINE not in rest:
         return (first[7:], rest)
-    name, data = b"", []
+    name = b""
+    data = []
     for line in block.split(b"\n"):
         field, _, value = line.partition(b":")
         value = value.removeprefix(b" ")

@@ -10,7 +10,7 @@ from roundel._util import parsed
 from roundel.chat import updates as u
 from roundel.chat.announcer import Announcer
 from roundel.content.approvals import Approval
-from roundel.content.messages import Event, Message
+from roundel.content.messages import Event, Message, ToolResult
 from roundel.protocols.agui.messages import (
     PROTOCOL_VERSION,
     Json,
@@ -38,7 +38,7 @@ class _Speaker:
     def __init__(self, id: str | None = None, parent: "_Speaker | None" = None) -> None:
         self.tag = {"subagentRunId": id} if id else {}
         self.parent = parent
-        self.texts: dict[str, None] = {}
+        self.texts: dict[str, None] = {}  # a set that keeps its order
         self.reasoning: str | None = None
         self.calls: dict[str, bool] = {}  # whether each has had any arguments
         self.steps: Counter[str] | None = None
@@ -59,8 +59,10 @@ class EventWriter:
         self._state = _UNSENT
 
     def start(self, parent_run_id: str | None = None) -> None:
-        parent = {"parentRunId": parent_run_id} if parent_run_id else {}
-        self._event({"type": "RUN_STARTED", **self._ids, "protocolVersion": PROTOCOL_VERSION, **parent})
+        event = {"type": "RUN_STARTED", **self._ids, "protocolVersion": PROTOCOL_VERSION}
+        if parent_run_id:
+            event["parentRunId"] = parent_run_id
+        self._event(event)
 
     def emit(self, update: u.Update) -> None:
         if type(update) is u.TextDelta:
@@ -71,7 +73,8 @@ class EventWriter:
     def show_input(self, messages: Sequence[Message]) -> None:
         """Send what the run answers, to a client that did not send it."""
         for message in messages:
-            if event := Event.of(message):
+            event = Event.of(message)
+            if event:
                 self._event({"type": "ACTIVITY_SNAPSHOT", "messageId": message.id, **write_event(event)})
             elif message.role == "user":
                 self._event({"type": "TEXT_MESSAGE_START", "messageId": message.id, "role": "user"})
@@ -92,7 +95,9 @@ class EventWriter:
 
     def snapshot(self, messages: Sequence[Message], notes: Sequence[Json] = ()) -> None:
         """Replace the client's messages. `notes` are its own, which the thread does not keep."""
-        written = [each for each in write_messages(messages) if not (self._legacy and each["role"] == "reasoning")]
+        written = write_messages(messages)
+        if self._legacy:
+            written = [each for each in written if each["role"] != "reasoning"]
         self._event({"type": "MESSAGES_SNAPSHOT", "messages": [*notes, *written]})
 
     def end(self, ending: Ending, approvals: Sequence[Approval]) -> None:
@@ -109,15 +114,19 @@ class EventWriter:
             event["outcome"] = {"type": "interrupt", "interrupts": [write_interrupt(each) for each in approvals]}
         elif ending.pending and not self._legacy:
             event["outcome"] = {"type": "success", "pendingToolCallIds": ending.pending}
-        if reported := [usage for usage in ending.usages if not usage.estimated]:
-            event["usage"] = [write_usage(usage) for usage in reported]
+        reported = [write_usage(usage) for usage in ending.usages if not usage.estimated]
+        if reported:
+            event["usage"] = reported
         self._event(event)
 
     def _event(self, event: Json, speaker: _Speaker | None = None) -> None:
-        self._send(_encode(event | speaker.tag if speaker and speaker.tag else event))
+        if speaker and speaker.tag:
+            event = event | speaker.tag
+        self._send(_encode(event))
 
     def _write(self, update: u.Update, speaker: _Speaker) -> None:
-        if write := _WRITERS.get(type(update)):
+        write = _WRITERS.get(type(update))
+        if write:
             write(self, update, speaker)
 
     def _on_text(self, update: u.TextDelta, speaker: _Speaker) -> None:
@@ -145,8 +154,13 @@ class EventWriter:
     def _on_call(self, update: u.CallStarted, speaker: _Speaker) -> None:
         self._close_reasoning(speaker)
         speaker.calls[update.call_id] = False
-        call = {"toolCallId": update.call_id, "toolCallName": update.name, "parentMessageId": update.message_id}
-        self._event({"type": "TOOL_CALL_START", **call}, speaker)
+        event = {
+            "type": "TOOL_CALL_START",
+            "toolCallId": update.call_id,
+            "toolCallName": update.name,
+            "parentMessageId": update.message_id,
+        }
+        self._event(event, speaker)
 
     def _on_arguments(self, update: u.CallDelta, speaker: _Speaker) -> None:
         if update.delta and update.call_id in speaker.calls:
@@ -166,14 +180,24 @@ class EventWriter:
                 self._on_arguments(u.CallDelta(call.id, call.arguments_json), speaker)
             self._close_call(call.id, speaker)
         for result in message.tool_results:
-            content = result.content if self._legacy else result_content(result)
-            event = {"type": "TOOL_CALL_RESULT", "messageId": message.id, "toolCallId": result.call_id}
-            metadata = shortening_of(message) | ({"error": True} if result.is_error else {})
-            about = {"metadata": metadata} if metadata and not self._legacy else {}
-            self._event({**event, "content": content, **about}, speaker)
+            self._event(self._result_event(message, result), speaker)
+
+    def _result_event(self, message: Message, result: ToolResult) -> Json:
+        event: Json = {"type": "TOOL_CALL_RESULT", "messageId": message.id, "toolCallId": result.call_id}
+        if self._legacy:
+            event["content"] = result.content
+            return event
+        event["content"] = result_content(result)
+        metadata = shortening_of(message)
+        if result.is_error:
+            metadata["error"] = True
+        if metadata:
+            event["metadata"] = metadata
+        return event
 
     def _on_state(self, update: u.StateChanged, speaker: _Speaker) -> None:
-        before, self._state = self._state, update.state
+        before = self._state
+        self._state = update.state
         if type(before) is Raw:
             before = parsed(json.decode, bytes(before))
         patch = None if before is _UNSENT else state_patch(before, update.state)
@@ -187,13 +211,20 @@ class EventWriter:
         activity = {"messageId": f"{update.call_id}-progress", "activityType": "progress", "content": content}
         self._event({"type": "ACTIVITY_SNAPSHOT", **activity}, speaker)
 
-    def _on_step(self, update: u.StepStarted | u.StepFinished, speaker: _Speaker) -> None:
+    def _on_step_started(self, update: u.StepStarted, speaker: _Speaker) -> None:
         # Parallel work can be in one step twice, and a client rejects opening what is open.
-        steps = speaker.steps = speaker.steps or Counter()
-        was_open = steps[update.name] > 0
-        steps[update.name] += 1 if type(update) is u.StepStarted else -was_open
-        if was_open != (steps[update.name] > 0):
-            self._event({"type": "STEP_FINISHED" if was_open else "STEP_STARTED", "stepName": update.name}, speaker)
+        if speaker.steps is None:
+            speaker.steps = Counter()
+        speaker.steps[update.name] += 1
+        if speaker.steps[update.name] == 1:
+            self._event({"type": "STEP_STARTED", "stepName": update.name}, speaker)
+
+    def _on_step_finished(self, update: u.StepFinished, speaker: _Speaker) -> None:
+        if not speaker.steps or not speaker.steps[update.name]:
+            return
+        speaker.steps[update.name] -= 1
+        if speaker.steps[update.name] == 0:
+            self._event({"type": "STEP_FINISHED", "stepName": update.name}, speaker)
 
     def _on_custom(self, update: u.Custom, speaker: _Speaker) -> None:
         self._event({"type": "CUSTOM", "name": update.name, "value": update.value}, speaker)
@@ -204,7 +235,8 @@ class EventWriter:
     def _on_subagent(self, update: u.SubagentStarted, speaker: _Speaker) -> None:
         if self._legacy:
             return
-        self._subagents[update.subagent_id] = subagent = _Speaker(update.subagent_id, speaker)
+        subagent = _Speaker(update.subagent_id, speaker)
+        self._subagents[update.subagent_id] = subagent
         optional = {
             "description": update.description,
             "parentToolCallId": update.call_id,
@@ -215,44 +247,53 @@ class EventWriter:
 
     def _on_subagent_update(self, update: u.SubagentUpdate, speaker: _Speaker) -> None:
         inner = update.update
-        if subagent := self._subagents.get(update.subagent_id):
+        subagent = self._subagents.get(update.subagent_id)
+        if subagent:
             self._write(inner, subagent)
         elif type(inner) in (u.StateChanged, u.SubagentUpdate):  # a legacy client still shares the state
             self._write(inner, speaker)
 
     def _on_subagent_end(self, update: u.SubagentFinished, speaker: _Speaker) -> None:
-        if subagent := self._subagents.pop(update.subagent_id, None):
-            self._close_all(subagent)
-            if update.outcome == "failed":
-                self._event({"type": "SUBAGENT_ERROR", "message": "The agent did not finish."}, subagent)
-            else:
-                self._event({"type": "SUBAGENT_FINISHED", "outcome": {"type": update.outcome}}, subagent)
+        subagent = self._subagents.pop(update.subagent_id, None)
+        if subagent is None:
+            return
+        self._close_all(subagent)
+        if update.outcome == "failed":
+            self._event({"type": "SUBAGENT_ERROR", "message": "The agent did not finish."}, subagent)
+        else:
+            self._event({"type": "SUBAGENT_FINISHED", "outcome": {"type": update.outcome}}, subagent)
 
     def _close_reasoning(self, speaker: _Speaker) -> None:
-        if id := speaker.reasoning:
+        id = speaker.reasoning
+        if id:
             speaker.reasoning = None
             self._event({"type": "REASONING_MESSAGE_END", "messageId": id}, speaker)
             self._event({"type": "REASONING_END", "messageId": id}, speaker)
 
     def _close_text(self, id: str, speaker: _Speaker, marks: Json | None = None) -> None:
         del speaker.texts[id]
-        marked = {"metadata": marks} if marks and not self._legacy else {}
-        self._event({"type": "TEXT_MESSAGE_END", "messageId": id, **marked}, speaker)
+        event: Json = {"type": "TEXT_MESSAGE_END", "messageId": id}
+        if marks and not self._legacy:
+            event["metadata"] = marks
+        self._event(event, speaker)
 
     def _close_call(self, id: str, speaker: _Speaker) -> None:
         if speaker.calls.pop(id, None) is not None:
             self._event({"type": "TOOL_CALL_END", "toolCallId": id}, speaker)
 
     def _close_all(self, speaker: _Speaker) -> None:
-        for id in [id for id, subagent in self._subagents.items() if subagent.parent is speaker]:
+        children = [id for id, subagent in self._subagents.items() if subagent.parent is speaker]
+        for id in children:
             self._on_subagent_end(u.SubagentFinished(id, "failed"), speaker)
         self._close_reasoning(speaker)
         for id in list(speaker.texts):
             self._close_text(id, speaker)
         for id in list(speaker.calls):
             self._close_call(id, speaker)
-        for name in +speaker.steps if speaker.steps else ():
-            self._event({"type": "STEP_FINISHED", "stepName": name}, speaker)
+        if speaker.steps:
+            for name, times_open in speaker.steps.items():
+                if times_open:
+                    self._event({"type": "STEP_FINISHED", "stepName": name}, speaker)
 
 
 _WRITERS: dict[type[u.Update], Callable[[EventWriter, Any, _Speaker], None]] = {
@@ -263,8 +304,8 @@ _WRITERS: dict[type[u.Update], Callable[[EventWriter, Any, _Speaker], None]] = {
     u.MessageDone: EventWriter._on_message,
     u.StateChanged: EventWriter._on_state,
     u.Progress: EventWriter._on_progress,
-    u.StepStarted: EventWriter._on_step,
-    u.StepFinished: EventWriter._on_step,
+    u.StepStarted: EventWriter._on_step_started,
+    u.StepFinished: EventWriter._on_step_finished,
     u.Custom: EventWriter._on_custom,
     u.Notice: EventWriter._on_notice,
     u.SubagentStarted: EventWriter._on_subagent,

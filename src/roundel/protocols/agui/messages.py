@@ -17,6 +17,7 @@ from roundel.sessions.session import Session
 Json = dict[str, Any]
 PROTOCOL_VERSION = "1.0"
 _MEDIA_KINDS = ("image", "audio", "video", "document")
+_FIELD_OF_SOURCE = {"data": "data", "url": "url", "file": "file_id"}
 _YES_OR_NO = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -56,8 +57,9 @@ class InputMessage(Struct, rename="camel", omit_defaults=True, gc=False):
 
     def read_parts(self) -> list[Text | Media | None]:
         """Its content in our form, with None for each part that we do not know."""
-        content = self.content
-        return [read_part(part) for part in content] if isinstance(content, list) else [Text(str(content or ""))]
+        if isinstance(self.content, list):
+            return [read_part(part) for part in self.content]
+        return [Text(str(self.content or ""))]
 
 
 class InputTool(Struct):
@@ -95,24 +97,20 @@ def read_part(part: InputPart) -> Text | Media | None:
     if part.type == "text":
         return None if part.text is None else Text(part.text)
     if part.type == "binary" and (part.data or part.url):
-        return Media(
-            kind_of(part.mime_type or ""),
-            part.mime_type,
-            part.data,
-            None if part.data else part.url,
-            name=part.filename,
-        )
-    if part.type not in _MEDIA_KINDS or (source := part.source) is None:
+        url = None if part.data else part.url
+        return Media(kind_of(part.mime_type or ""), part.mime_type, part.data, url, name=part.filename)
+    source = part.source
+    if part.type not in _MEDIA_KINDS or source is None:
         return None
-    place = {"data": "data", "url": "url", "file": "file_id"}[source.type]
-    filename = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
-    name = filename if isinstance(filename, str) else None
-    return Media(
-        cast(MediaKind, part.type), source.mime_type, provider=source.provider, name=name, **{place: source.value}
-    )
+    name = None
+    if isinstance(part.metadata, dict) and isinstance(part.metadata.get("filename"), str):
+        name = part.metadata["filename"]
+    location = {_FIELD_OF_SOURCE[source.type]: source.value}
+    return Media(cast(MediaKind, part.type), source.mime_type, provider=source.provider, name=name, **location)
 
 
 def kind_of(media_type: str) -> MediaKind:
+    """The kind of attachment that has this media type."""
     major = media_type.partition("/")[0]
     return cast(MediaKind, major if major in _MEDIA_KINDS else "document")
 
@@ -155,9 +153,12 @@ def write_messages(messages: Sequence[Message]) -> list[Json]:
     for message in messages:
         if message.role == "assistant":
             written += _write_assistant(message)
-            answered = sorted((call.id for call in message.tool_calls if call.id in results), key=arrival.__getitem__)
-            written += [_write_result(results[call_id]) for call_id in answered]
-        elif event := Event.of(message):
+            answered = [call.id for call in message.tool_calls if call.id in results]
+            for call_id in sorted(answered, key=arrival.__getitem__):
+                written.append(_write_result(results[call_id]))
+            continue
+        event = Event.of(message)
+        if event:
             written.append({"id": message.id, "role": "activity", **write_event(event)})
         elif message.role == "user":
             content = message.content
@@ -173,7 +174,9 @@ def write_event(event: Event) -> Json:
 
 def write_marks(message: Message) -> Json:
     """The metadata of an assistant's message."""
-    marks: Json = {"cutShort": message.cut_short} if message.cut_short else {}
+    marks: Json = {}
+    if message.cut_short:
+        marks["cutShort"] = message.cut_short
     if message.metadata and message.metadata.get("byStaff"):
         marks["byStaff"] = message.author
     if message.citations:
@@ -183,18 +186,22 @@ def write_marks(message: Message) -> Json:
 
 def _write_assistant(message: Message) -> list[Json]:
     written: Json = {"id": message.id, "role": "assistant"}
-    if text := message.text:
+    text = message.text
+    if text:
         written["content"] = text
-    if calls := message.tool_calls:
+    calls = message.tool_calls
+    if calls:
         written["toolCalls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_json}}
             for call in calls
         ]
     if message.author:
         written["name"] = message.author
-    if marks := write_marks(message):
+    marks = write_marks(message)
+    if marks:
         written["metadata"] = marks
-    if thinking := "".join([part.text for part in message.parts if type(part) is Reasoning]):
+    thinking = "".join([part.text for part in message.parts if type(part) is Reasoning])
+    if thinking:
         return [{"id": reasoning_id(message.id), "role": "reasoning", "content": thinking}, written]
     return [written]
 
@@ -202,9 +209,12 @@ def _write_assistant(message: Message) -> list[Json]:
 def _write_result(message: Message) -> Json:
     [result] = message.tool_results
     written: Json = {"id": message.id, "role": "tool", "toolCallId": result.call_id, "content": result_content(result)}
-    if shortening := shortening_of(message):
+    shortening = shortening_of(message)
+    if shortening:
         written["metadata"] = shortening
-    return written | {"error": result.content} if result.is_error else written
+    if result.is_error:
+        written["error"] = result.content
+    return written
 
 
 def shortening_of(message: Message) -> Json:
@@ -229,12 +239,19 @@ def _write_parts(parts: Iterable[object]) -> list[Json]:
 
 
 def write_attachment(media: Media) -> Json:
-    kind, value = (
-        ("url", media.url) if media.url else ("file", media.file_id) if media.file_id else ("data", media.data)
-    )
-    source = {"type": kind, "value": value, "mimeType": media.media_type or "application/octet-stream"}
-    named = {"metadata": {"filename": media.name}} if media.name else {}
-    return {"type": media.kind, "source": source, **named}
+    """An attachment as a content part."""
+    source: Json
+    if media.url:
+        source = {"type": "url", "value": media.url}
+    elif media.file_id:
+        source = {"type": "file", "value": media.file_id}
+    else:
+        source = {"type": "data", "value": media.data}
+    source["mimeType"] = media.media_type or "application/octet-stream"
+    written: Json = {"type": media.kind, "source": source}
+    if media.name:
+        written["metadata"] = {"filename": media.name}
+    return written
 
 
 def write_interrupt(approval: Approval) -> Json:
@@ -242,7 +259,7 @@ def write_interrupt(approval: Approval) -> Json:
     call = approval.call
     written: Json = {
         "id": approval.id,
-        "reason": "tool_call" if call else "confirmation" if approval.schema is None else "input_required",
+        "reason": _reason_of(approval),
         "message": question_of(approval),
         "responseSchema": _YES_OR_NO if approval.schema is None else approval.schema,
     }
@@ -257,16 +274,26 @@ def write_interrupt(approval: Approval) -> Json:
     return written
 
 
+def _reason_of(approval: Approval) -> str:
+    if approval.call:
+        return "tool_call"
+    return "confirmation" if approval.schema is None else "input_required"
+
+
 def question_of(approval: Approval) -> str:
     """What its user is asked."""
-    return approval.message or (f"Allow {approval.call.name}?" if approval.call else "Continue?")
+    if approval.message:
+        return approval.message
+    return f"Allow {approval.call.name}?" if approval.call else "Continue?"
 
 
 def _already_ran(approval: Approval) -> str:
-    call, ran = approval.call, approval.already_ran
-    if call and any((each.tool, each.arguments) == (call.name, call.arguments) for each in ran):
-        return "This call has already run, on another branch of the conversation."
-    return f"Already run on another branch of the conversation: {', '.join(dict.fromkeys(each.tool for each in ran))}."
+    call = approval.call
+    for earlier in approval.already_ran:
+        if call and earlier.tool == call.name and earlier.arguments == call.arguments:
+            return "This call has already run, on another branch of the conversation."
+    tools = dict.fromkeys(earlier.tool for earlier in approval.already_ran)
+    return f"Already run on another branch of the conversation: {', '.join(tools)}."
 
 
 def write_time(seconds: float) -> str:

@@ -52,7 +52,7 @@ class RunReader:
         self._state = state
         self._ids = Ids(provider, dict(call_ids))
         self._agent = Speaker(self._ids, emit)
-        self._agent.has_sent(transcript)
+        self._agent.note_sent(transcript)
         self._feed = ChunkExpander(OrderCheck(self._handle).feed).feed
         self._subagents: dict[str | None, _Subagent] = {}
         self._texts: dict[str, Reply] = {}
@@ -79,7 +79,9 @@ class RunReader:
     def outcome(self) -> e.Outcome:
         """How the run ended. One from a later version is a plain success."""
         outcome = self._ending.outcome if isinstance(self._ending, e.RunFinished) else None
-        return outcome if outcome and outcome.type in ("success", "interrupt", "cancelled") else e.Outcome()
+        if outcome and outcome.type in ("success", "interrupt", "cancelled"):
+            return outcome
+        return e.Outcome()
 
     @property
     def _failure(self) -> RemoteAgentError | None:
@@ -103,7 +105,7 @@ class RunReader:
                 raise RemoteAgentError(f"It sent an event that is not AG-UI ({error}): {data[:200]!r}") from error
 
     def finish(self) -> None:
-        """At the end of the stream, since a run can still fail after it has finished. Raises unless it succeeded."""
+        """Raise unless the run succeeded. Call it when the stream ends: an error can still follow RUN_FINISHED."""
         if self._ending is None:
             raise RemoteAgentError("Its stream ended before its run did.")
         if self._failure:
@@ -147,11 +149,7 @@ class RunReader:
             self._texts.clear()
         self._ending = None
 
-    def _on_run_finished(self, event: e.RunFinished) -> None:
-        self._ending = event
-        self.usages += map(_read_usage, event.usage or ())
-
-    def _on_run_error(self, event: e.RunError) -> None:
+    def _on_run_end(self, event: e.RunFinished | e.RunError) -> None:
         self._ending = event
         self.usages += map(_read_usage, event.usage or ())
 
@@ -304,8 +302,8 @@ def _read_usage(given: e.TokenUsage) -> Usage:
 
 _HANDLERS: dict[type[e.Event], Callable[[RunReader, Any], None]] = {
     e.RunStarted: RunReader._on_run_started,
-    e.RunFinished: RunReader._on_run_finished,
-    e.RunError: RunReader._on_run_error,
+    e.RunFinished: RunReader._on_run_end,
+    e.RunError: RunReader._on_run_end,
     e.TextStart: RunReader._on_text_start,
     e.TextContent: RunReader._on_text,
     e.TextEnd: RunReader._on_text_end,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from roundel._util import new_id
 from roundel.protocols.agui import incoming as e
@@ -87,7 +87,7 @@ class OrderCheck:
         if type(event) is e.TextStart:
             self._message_owners[event.id] = event.subagent_run_id
         elif type(event) is e.CallStart and event.parent_message_id in self._message_owners:
-            self._agree(event, self._message_owners[event.parent_message_id])
+            self._set_owner(event, self._message_owners[event.parent_message_id])
         self._open[what, event.id] = event.subagent_run_id
 
     def _continue(self, event: e.MessageEvent | e.CallEvent, what: str) -> None:
@@ -96,23 +96,27 @@ class OrderCheck:
         except KeyError:
             raise ViolationError(f"{name_of(event)} names the {what} {event.id!r}, which is not open") from None
         if event.subagent_run_id != owner:
-            self._agree(event, owner)
+            self._set_owner(event, owner)
 
-    def _agree(self, event: e.Event, owner: Owner) -> None:
+    def _set_owner(self, event: e.Event, owner: Owner) -> None:
         if event.subagent_run_id not in (None, owner):
             raise ViolationError(f"{name_of(event)} from {event.subagent_run_id!r} continues another agent's work")
         event.subagent_run_id = owner
 
     def _step(self, event: e.StepStarted | e.StepFinished) -> None:
         step = (event.subagent_run_id, event.step_name)
-        is_open = step in self._steps
-        if is_open == (type(event) is e.StepStarted):
-            state = "open" if is_open else "not open"
-            raise ViolationError(f"{name_of(event)} names the step {event.step_name!r}, which is {state}")
-        self._steps ^= {step}
+        if type(event) is e.StepStarted:
+            if step in self._steps:
+                raise ViolationError(f"{name_of(event)} names the step {event.step_name!r}, which is open")
+            self._steps.add(step)
+        else:
+            if step not in self._steps:
+                raise ViolationError(f"{name_of(event)} names the step {event.step_name!r}, which is not open")
+            self._steps.remove(step)
 
     def _start_subagent(self, event: e.SubagentStarted) -> None:
-        id, parent = event.subagent_run_id, event.parent_subagent_run_id
+        id = event.subagent_run_id
+        parent = event.parent_subagent_run_id
         if id is None or id in self._subagents:
             raise ViolationError("SUBAGENT_STARTED has no subagentRunId of its own")
         if parent is not None and parent not in self._subagents:
@@ -133,12 +137,22 @@ class _Chunked:
     id: str
     first: Chunk
 
+    def is_continued_by(self, chunk: Chunk) -> bool:
+        return type(chunk) is type(self.first) and chunk.id in (None, self.id)
 
-# For each kind of chunk: its content event, its end event, and the fields that later chunks may only repeat.
-_SPELT_OUT: dict[type, tuple[Any, Any, tuple[str, ...]]] = {
-    e.TextChunk: (e.TextContent, e.TextEnd, ("role", "name")),
-    e.CallChunk: (e.CallArguments, e.CallEnd, ("tool_call_name", "parent_message_id")),
-    e.ThoughtChunk: (e.ThoughtContent, e.ThoughtEnd, ()),
+
+class _Expansion(NamedTuple):
+    """The events that a kind of chunk stands for. Later chunks may only repeat the first one's `fixed_fields`."""
+
+    content: Any
+    end: Any
+    fixed_fields: tuple[str, ...]
+
+
+_EXPANSIONS: dict[type, _Expansion] = {
+    e.TextChunk: _Expansion(e.TextContent, e.TextEnd, ("role", "name")),
+    e.CallChunk: _Expansion(e.CallArguments, e.CallEnd, ("tool_call_name", "parent_message_id")),
+    e.ThoughtChunk: _Expansion(e.ThoughtContent, e.ThoughtEnd, ()),
 }
 _END_ALL_CHUNKS = (e.RunStarted, e.RunFinished, e.MessagesSnapshot)
 _END_NO_CHUNKS = (e.Raw, e.ActivitySnapshot, e.ActivityDelta, e.EncryptedValue, e.SubagentStarted)
@@ -157,7 +171,7 @@ class ChunkExpander:
             self._chunk(e.ThoughtChunk(new_id()))
         elif kind is e.OldThoughtContent:
             self._chunk(e.ThoughtChunk(delta=event.delta))
-        elif kind in _SPELT_OUT:
+        elif kind in _EXPANSIONS:
             self._chunk(event)
         else:
             if self._open:
@@ -174,27 +188,24 @@ class ChunkExpander:
             self._end(event.subagent_run_id)
 
     def _chunk(self, chunk: Chunk) -> None:
-        content, _, fixed = _SPELT_OUT[type(chunk)]
+        expansion = _EXPANSIONS[type(chunk)]
         owner = self._owner_of(chunk)
         item = self._open.get(owner)
-        if item is None or type(item.first) is not type(chunk) or chunk.id not in (None, item.id):
+        if item is None or not item.is_continued_by(chunk):
             self._end(owner)
             item = self._start(chunk, owner)
-        for name in fixed:
+        for name in expansion.fixed_fields:
             if getattr(chunk, name) not in (None, getattr(item.first, name)):
                 raise ViolationError(f"a later {name_of(chunk)} of {item.id!r} contradicts its {name}")
         if chunk.delta or chunk.metadata:
-            self._deliver(content(item.id, chunk.delta or "", subagent_run_id=owner, metadata=chunk.metadata))
+            content = expansion.content(item.id, chunk.delta or "", subagent_run_id=owner, metadata=chunk.metadata)
+            self._deliver(content)
 
     def _owner_of(self, chunk: Chunk) -> Owner:
         """A chunk need not say whose it is, if it can continue only one item."""
         if chunk.subagent_run_id is not None:
             return chunk.subagent_run_id
-        owners = [
-            owner
-            for owner, item in self._open.items()
-            if type(item.first) is type(chunk) and chunk.id in (None, item.id)
-        ]
+        owners = [owner for owner, item in self._open.items() if item.is_continued_by(chunk)]
         if not owners or None in owners:
             return None
         if len(owners) > 1:
@@ -222,5 +233,5 @@ class ChunkExpander:
     def _end(self, owner: Owner) -> None:
         item = self._open.pop(owner, None)
         if item:
-            _, end, _ = _SPELT_OUT[type(item.first)]
+            end = _EXPANSIONS[type(item.first)].end
             self._deliver(end(item.id, subagent_run_id=owner))

@@ -81,19 +81,20 @@ class Speaker:
         self._final: set[str] = set()  # the remote's ids of the messages and calls that are done
         self._answered: set[str] = set()
 
-    def has_sent(self, transcript: Sequence[Json]) -> None:
+    def note_sent(self, transcript: Sequence[Json]) -> None:
         """Note the turn so far, which a snapshot will repeat. Earlier turns' ids may be used again."""
         for entry in reversed(transcript):
-            self._final.update([entry["id"]], [call["id"] for call in entry.get("toolCalls", ())])
+            self._final.add(entry["id"])
+            self._final.update(call["id"] for call in entry.get("toolCalls", ()))
             if entry["role"] == "tool":
                 self._answered.add(entry["toolCallId"])
             elif entry["role"] == "user":
                 return
 
-    def reply(self, id: str | None, *, any_will_do: bool = False) -> Reply:
-        """The held message with this id, or else a new one."""
+    def reply(self, id: str | None, *, or_latest: bool = False) -> Reply:
+        """The held message with this id, or else a new one. With `or_latest`, the latest serves if none has the id."""
         reply = next((each for each in reversed(self.replies) if each.id == id), None)
-        if reply is None and self.replies and (self.replies[-1].id is None or any_will_do):
+        if reply is None and self.replies and (self.replies[-1].id is None or or_latest):
             reply = self.replies[-1]
         if reply is None:
             reply = Reply(ReplyBuilder(_NO_HISTORY, self.emit, self._ids.provider))
@@ -117,7 +118,7 @@ class Speaker:
             if id in reply.calls and reply.calls[id].name == name:
                 return reply, reply.calls[id]
         self._answered.discard(id)
-        reply = self.reply(message_id or id, any_will_do=not message_id)
+        reply = self.reply(message_id or id, or_latest=not message_id)
         draft = reply.builder.call(name)
         draft.opaque = self._ids.new_origin(id)
         reply.calls[id] = draft
@@ -158,7 +159,9 @@ class Speaker:
         """Finish the held replies, up to the first that has something open, and all but the last `keep`."""
         while len(self.replies) > keep and not self.replies[0].open_items:
             reply = self.replies.pop(0)
-            self._final.update(reply.calls, [reply.id, reply.origin["id"]] if reply.id else [])
+            self._final.update(reply.calls)
+            if reply.id:
+                self._final.update([reply.id, reply.origin["id"]])
             for citation in read_citations(reply.origin.get("metadata", {}).get("citations")):
                 reply.builder.cite(citation)
             for message in reply.builder.finish(reply.cut_short).messages:
@@ -169,7 +172,7 @@ class Speaker:
         self.emit(u.MessageDone(message))
 
     def abandon(self) -> None:
-        """After a run that failed. What it left open is not whole, and its calls must not be run."""
+        """Drop the replies that a failed run left open, and those with calls, which must not be run."""
         self._forget_calls(self.replies)
         self.replies = [reply for reply in self.replies if not reply.open_items and not reply.calls]
 
@@ -192,16 +195,19 @@ class Speaker:
         if any(reply.text or reply.calls for reply in dropped):
             self.emit(_REVISED)
         # Most remotes do not track their reasoning, so a snapshot that has none does not take it back.
-        keeps_thoughts = all(entry.role != "reasoning" for entry in entries)
+        if all(entry.role != "reasoning" for entry in entries):
+            self._keep_thoughts(dropped)
         self._forget_calls(dropped)
-        for reply in dropped:
-            for thought in reply.thoughts if keeps_thoughts else ():
-                _, copy = self.start_thought(thought.opaque["id"])
-                copy.opaque.update(thought.opaque)
-                copy.pieces = thought.pieces
         for entry in entries:
             self._add_entry(entry)
         self.replies += writing
+
+    def _keep_thoughts(self, dropped: Sequence[Reply]) -> None:
+        for reply in dropped:
+            for thought in reply.thoughts:
+                _, copy = self.start_thought(thought.opaque["id"])
+                copy.opaque.update(thought.opaque)
+                copy.pieces = thought.pieces
 
     def _news(self, snapshot: Sequence[ListedMessage], writing: list[Reply]) -> Sequence[ListedMessage]:
         """The end of a snapshot, after all that was sent or is done, and less what is still being written."""
@@ -225,8 +231,8 @@ class Speaker:
     def _agreement(self, entries: Sequence[ListedMessage]) -> tuple[int, int]:
         """How many of the held replies, and how many of the entries, say the same from the start."""
         held = list(takewhile(lambda reply: reply.id, self.replies))
-        before_results = takewhile(lambda place: entries[place].role != "tool", range(len(entries)))
-        places = [place for place in before_results if entries[place].role == "assistant"]
+        before_results = takewhile(lambda entry: entry.role != "tool", entries)
+        places = [place for place, entry in enumerate(before_results) if entry.role == "assistant"]
         agreed = 0
         for reply, place in zip(held, places, strict=False):
             if _said_by([reply]) != _said_in([entries[place]]):
@@ -236,7 +242,9 @@ class Speaker:
         # A remote may group the same text and calls into other messages than it streamed.
         if places and _said_by(held) == _said_in([entries[place] for place in places]):
             return len(held), places[-1] + 1
-        return agreed, places[agreed - 1] + 1 if agreed else 0
+        if not agreed:
+            return 0, 0
+        return agreed, places[agreed - 1] + 1
 
     def _add_entry(self, entry: ListedMessage) -> None:
         if entry.role == "tool":
@@ -258,7 +266,7 @@ class Speaker:
 
 
 def merge_metadata(origin: Json, metadata: Json | None) -> None:
-    """Key by key, and the last write wins."""
+    """Add to an origin's metadata. A later value of a key replaces an earlier one."""
     if metadata:
         origin.setdefault("metadata", {}).update(metadata)
 
@@ -273,7 +281,10 @@ def _ids_in(entry: ListedMessage) -> list[str]:
 
 
 def _origin_of(entry: ListedMessage | ListedCall) -> Json:
-    return {"id": entry.id} | ({"encryptedValue": entry.encrypted_value} if entry.encrypted_value else {})
+    origin = {"id": entry.id}
+    if entry.encrypted_value:
+        origin["encryptedValue"] = entry.encrypted_value
+    return origin
 
 
 def _text_in(entry: ListedMessage) -> str:

@@ -15,9 +15,14 @@ def state_patch(before: Any, after: Any) -> Patch | None:
     """The operations that turn `before` into `after`, or None where a snapshot serves better."""
     patch: Patch = []
     _diff(before, after, "", patch)
+    if len(patch) > _MAX_OPERATIONS or any(_needs_snapshot(operation["path"]) for operation in patch):
+        return None
+    return patch
+
+
+def _needs_snapshot(path: str) -> bool:
     # Clients refuse to follow these keys, which would reach a JavaScript object's prototype.
-    unfit = (op["path"] == "" or "/__proto__" in op["path"] or "/constructor/" in op["path"] for op in patch)
-    return None if len(patch) > _MAX_OPERATIONS or any(unfit) else patch
+    return path == "" or "/__proto__" in path or "/constructor/" in path
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -47,14 +52,15 @@ def _diff_lists(before: list[Any], after: list[Any], path: str, patch: Patch) ->
         start = shared
     else:
         start = next(index for index in range(shared) if not _same(before[index], after[index]))
-    growth = len(after) - len(before)
+    added = max(len(after) - len(before), 0)
+    removed = max(len(before) - len(after), 0)
     # One stretch was inserted or removed if all that follows it is unchanged. Otherwise items changed in place.
-    if not _same(before[start + max(-growth, 0) :], after[start + max(growth, 0) :]):
+    if not _same(before[start + removed :], after[start + added :]):
         for index in range(start, shared):
             _diff(before[index], after[index], f"{path}/{index}", patch)
         start = shared
-    patch += [{"op": "add", "path": f"{path}/{i}", "value": after[i]} for i in range(start, start + growth)]
-    patch += [{"op": "remove", "path": f"{path}/{start}"}] * -growth
+    patch += [{"op": "add", "path": f"{path}/{i}", "value": after[i]} for i in range(start, start + added)]
+    patch += [{"op": "remove", "path": f"{path}/{start}"}] * removed
 
 
 def _child(path: str, key: str) -> str:

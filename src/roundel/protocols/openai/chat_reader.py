@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from msgspec import Struct, convert, defstruct, json
 
-from roundel.chat.builder import Draft, ReplyBuilder, parse_arguments
+from roundel.chat.builder import Draft, ReplyBuilder
 from roundel.content.messages import FinishReason
 from roundel.errors import ProviderError
 from roundel.protocols.failures import UNREADABLE, provider_error
+from roundel.protocols.openai.chat_calls import CallAssembler, Fragment
 from roundel.protocols.prompt import Json
 from roundel.protocols.reader import OpenAIAnnotation, OpenAIUsage, Reader
 from roundel.protocols.sse import Event
@@ -23,21 +24,6 @@ _FINISH: dict[str, FinishReason] = {
     "safety": "refusal",
 }
 _FAILED = ("error", "abort", "insufficient_system_resource", "function_call_filter", "malformed_function_call")
-_MAX_PARSES = 8
-_MAX_NAME = 128
-
-
-class _Function(Struct, gc=False):
-    name: str | None = None
-    arguments: str | Json | None = None
-
-
-class _Fragment(Struct, gc=False):
-    index: int | None = None
-    id: str | int | None = None
-    type: str | None = None
-    function: _Function | None = None
-    extra_content: Json | None = None
 
 
 class _Part(Struct, gc=False):
@@ -56,7 +42,7 @@ class _Delta(Struct, gc=False):
     reasoning: str | None = None
     reasoning_details: list[Json] | None = None
     refusal: str | None = None
-    tool_calls: list[_Fragment] | None = None
+    tool_calls: list[Fragment] | None = None
     annotations: Any = None
     extra_content: Json | None = None
 
@@ -106,13 +92,16 @@ _decode_head = json.Decoder(_Head).decode
 
 
 class ChatReader(Reader):
-    """A `Reasoning` part's `opaque` names the field that it came in, and a call's is its `extra_content`."""
+    """Reads one Chat Completions response.
+
+    A `Reasoning` part's `opaque` names the field that it came in, and a call's is its `extra_content`.
+    """
 
     def __init__(self, reply: ReplyBuilder, provider: str, model: str, max_tokens: int | None = None) -> None:
         super().__init__(reply, provider, model, max_tokens)
         self._words: list[str] = []
         self._expects_words = False
-        self._calls: _Calls | None = None
+        self._calls: CallAssembler | None = None
         self._thought: Draft | None = None
         self._details: list[Json] = []
         self._extra_content: Json | None = None
@@ -144,13 +133,15 @@ class ChatReader(Reader):
             self._write_words()
             self._skip_unreadable(name, data, error)
             return
-        if chunk.error or name == b"error" or (chunk.message and not chunk.choices and name != b"ping"):
+        is_bare_error = chunk.message and not chunk.choices and name != b"ping"
+        if chunk.error or name == b"error" or is_bare_error:
             self._write_words()
             raise provider_error(data)
         for choice in chunk.choices or ():
             if choice.index:  # a second answer, which `n` in extra_body asked for
                 continue
-            if delta := choice.delta:
+            delta = choice.delta
+            if delta:
                 if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                     self._read_reasoning(delta)
                 if type(delta.content) is list:
@@ -175,11 +166,16 @@ class ChatReader(Reader):
 
     def _read_whole(self, body: bytes) -> None:
         chunk = _decode_chunk(body)
-        if chunk.error or not chunk.choices or not (message := chunk.choices[0].message):
+        if chunk.error or not chunk.choices:
             raise provider_error(body)
-        for index, call in enumerate(message.tool_calls or ()):
+        choice = chunk.choices[0]
+        if not choice.message:
+            raise provider_error(body)
+        for index, call in enumerate(choice.message.tool_calls or ()):
             call.index = index
-        chunk.choices = [_Choice(0, message, None, chunk.choices[0].finish_reason or "stop", chunk.choices[0].error)]
+        # The whole message is then read as the only chunk of a stream.
+        reason = choice.finish_reason or "stop"
+        chunk.choices = [_Choice(index=0, delta=choice.message, finish_reason=reason, error=choice.error)]
         self._read([(b"", json.encode(chunk))])
         self._read_head(body)
         self._end()
@@ -192,8 +188,7 @@ class ChatReader(Reader):
         self._write_words()
         details = delta.reasoning_details or ()
         # Servers that send several of these fields repeat the same words in each.
-        words = delta.reasoning_content or delta.reasoning
-        words = words or "".join(text for each in details if type(text := each.get("text", each.get("summary"))) is str)
+        words = delta.reasoning_content or delta.reasoning or _words_in(details)
         if words or not self._thought:
             field = "reasoning_content" if delta.reasoning_content else "reasoning"
             self._thought = self._reply.reasoning(words)
@@ -218,18 +213,22 @@ class ChatReader(Reader):
     def _read_rest(self, delta: _Delta) -> None:
         if self._words:
             self._write_words()
-        for annotation in convert(delta.annotations, list[_Annotation]) if delta.annotations else ():
-            if annotation.url_citation:
-                self._count_item()
-                self._reply.cite(annotation.url_citation.read(0))
+        if delta.annotations:
+            self._read_annotations(delta.annotations)
         if delta.refusal:
             self._reply.text(delta.refusal)
             self._reason = "refusal"
         for fragment in delta.tool_calls or ():
-            self._calls = self._calls or _Calls(self._reply)
+            self._calls = self._calls or CallAssembler(self._reply)
             if self._calls.read(fragment):
                 self._count_item()
         self._extra_content = delta.extra_content or self._extra_content
+
+    def _read_annotations(self, annotations: object) -> None:
+        for annotation in convert(annotations, list[_Annotation]):
+            if annotation.url_citation:
+                self._count_item()
+                self._reply.cite(annotation.url_citation.read(0))
 
     def _read_finish(self, choice: _Choice) -> None:
         self._write_words()
@@ -245,7 +244,8 @@ class ChatReader(Reader):
         groq = chunk.x_groq or _Groq()
         if groq.error:
             raise provider_error(json.encode({"error": groq.error}))
-        if usage := chunk.usage or groq.usage:
+        usage = chunk.usage or groq.usage
+        if usage:
             self._usage = usage.read(self._provider, self._model)
 
     def _reason_so_far(self) -> FinishReason | None:
@@ -258,122 +258,34 @@ class ChatReader(Reader):
             self._calls.close(self._extra_content)
 
 
+def _words_in(details: Sequence[Json]) -> str:
+    texts = [piece.get("text", piece.get("summary")) for piece in details]
+    return "".join(text for text in texts if type(text) is str)
+
+
 def _joined(details: list[Json]) -> list[Json]:
     """OpenRouter's reasoning blocks, whole again: it streams each in pieces, with the signature on the last."""
-    blocks: list[tuple[Json, str, list[str]]] = []
+    blocks: list[list[Json]] = []
     for piece in details:
-        field = "summary" if piece.get("type") == "reasoning.summary" else "text"
-        last = blocks[-1][0] if blocks else {}
-        same = all(last.get(key) == piece.get(key) for key in ("type", "index")) and not last.get("signature")
-        if not (same and piece.get("type") in ("reasoning.text", "reasoning.summary")):
-            blocks.append((dict(piece), field, []))
-        blocks[-1][0].update({key: value for key, value in piece.items() if value})
-        if type(words := piece.get(field)) is str:
-            blocks[-1][2].append(words)
-    return [{**block, field: "".join(words)} if words else block for block, field, words in blocks]
-
-
-class _Call:
-    __slots__ = ("draft", "early", "extra_content", "id", "index", "named_again", "parses")
-
-    def __init__(self, id: str | None, index: int | None) -> None:
-        self.id, self.index = id, index
-        self.draft: Draft | None = None  # None until the name has come
-        self.early: list[str] = []
-        self.extra_content: Json | None = None
-        self.named_again = False
-        self.parses = 0
-
-    def whole_arguments(self) -> Json | None:
-        """The arguments, if they are complete. Parsing is rationed, so that no stream can make it quadratic."""
-        if not (self.draft and self.draft.pieces and self.draft.pieces[-1].rstrip().endswith("}")):
-            return None
-        self.parses += 1
-        return parse_arguments("".join(self.draft.pieces)) if self.parses <= _MAX_PARSES else None
-
-
-class _Calls:
-    """Decides which call each fragment belongs to. Servers omit, repeat and reuse both ids and indexes."""
-
-    def __init__(self, reply: ReplyBuilder) -> None:
-        self._reply = reply
-        self._all: list[_Call] = []
-        self._known: dict[tuple[str | None, int | None], _Call] = {}
-        self._latest: _Call | None = None
-        self._arguments: list[str] = []  # more of the latest call's, which have arrived together
-
-    def read(self, fragment: _Fragment) -> bool:
-        """Add a fragment, and say whether it began a call."""
-        function = fragment.function or _Function()
-        given = function.arguments
-        latest = self._latest
-        only_adds = type(given) is str and not (fragment.id or function.name or fragment.extra_content)
-        if only_adds and latest and latest.index == fragment.index and not latest.named_again:
-            self._arguments.append(given)  # type: ignore[arg-type]
-            return False
-        self.write_arguments()
-        id = str(fragment.id) if fragment.id else None
-        name = function.name or ""
-        arguments = json.encode(given).decode() if isinstance(given, dict) else given or ""
-        found = self._find(id, fragment.index, name)
-        if found and (draft := found.draft):
-            found.named_again |= bool(name)
-            if name and name != draft.name:
-                if draft.pieces or fragment.type or fragment.index is None or len(draft.name) > _MAX_NAME:
-                    found = None
-                else:
-                    draft.name += name
-            elif found.named_again and arguments.lstrip()[:1] == "{" and (whole := found.whole_arguments()) is not None:
-                if whole == parse_arguments(arguments):
-                    arguments = ""  # the same call, said again in full
-                else:
-                    found, name = None, draft.name
-        if not found:
-            self._all.append(_Call(id, fragment.index))
-        call = found or self._all[-1]
-        self._add(call, id, fragment, name, arguments)
-        self._latest = call if call.draft and call.index is not None else None
-        return not found
-
-    def write_arguments(self) -> None:
-        """Pass on what has been gathered, as one update."""
-        if self._arguments:
-            assert self._latest and self._latest.draft
-            arguments = "".join(self._arguments)
-            self._arguments.clear()
-            self._reply.arguments(self._latest.draft, arguments)
-
-    def _find(self, id: str | None, index: int | None, name: str) -> _Call | None:
-        if id and (call := self._known.get((id, index))):
-            return call
-        call = self._all[-1] if index is None and self._all else self._known.get((None, index))
-        if call is None:
-            return None if name else self._known.get((id, None)) if id else None
-        # A new id begins a new call only together with a name: some servers make one up for every fragment.
-        return None if id and name and call.draft and (call.id or call.draft.pieces) else call
-
-    def _add(self, call: _Call, id: str | None, fragment: _Fragment, name: str, arguments: str) -> None:
-        call.id, call.extra_content = call.id or id, fragment.extra_content or call.extra_content
-        known = self._known
-        known[None, call.index] = known[call.id, call.index] = known[call.id, None] = call
-        if call.draft:
-            self._reply.arguments(call.draft, arguments)
+        if blocks and _continues(blocks[-1], piece):
+            blocks[-1].append(piece)
         else:
-            call.early.append(arguments)
-            if name:
-                self._begin(call, name)
+            blocks.append([piece])
+    return [_whole_block(pieces) for pieces in blocks]
 
-    def _begin(self, call: _Call, name: str) -> None:
-        call.draft = self._reply.call(name, call.id)
-        self._reply.arguments(call.draft, "".join(call.early))
 
-    def close(self, loose_signature: Json | None) -> None:
-        """A signature that came outside any call belongs to the first, which is where Gemini looks for it."""
-        self.write_arguments()
-        for call in self._all:
-            if not call.draft and any(call.early):
-                self._begin(call, "")  # the model is told that there is no such tool
-        loose = loose_signature or next((c.extra_content for c in self._all if not c.draft and c.extra_content), None)
-        for call in self._all:
-            if call.draft:
-                call.draft.opaque, loose = call.extra_content or loose, None
+def _continues(block: list[Json], piece: Json) -> bool:
+    if piece.get("type") not in ("reasoning.text", "reasoning.summary") or block[-1].get("signature"):
+        return False
+    return all(block[0].get(key) == piece.get(key) for key in ("type", "index"))
+
+
+def _whole_block(pieces: list[Json]) -> Json:
+    block = dict(pieces[0])
+    for piece in pieces:
+        block.update({key: value for key, value in piece.items() if value})
+    field = "summary" if block.get("type") == "reasoning.summary" else "text"
+    words = [piece[field] for piece in pieces if type(piece.get(field)) is str]
+    if words:
+        block[field] = "".join(words)
+    return block
