@@ -80,34 +80,46 @@ class Directory:
             check_name(target.name)
         elif isinstance(target, Agent):
             self._unnamed.setdefault(id(target), mapping.path or "/")
-        if name := target.name if isinstance(target, Agent | HostedAgent) else target:
+        name = target.name if isinstance(target, Agent | HostedAgent) else target
+        if name:
             self._by_name.setdefault(name, []).append(mapping)
         self.mappings.append(mapping)
 
     def check(self, with_stores: Iterable[str]) -> None:
-        instances = [each.target for each in self.mappings if isinstance(each.target, Agent)]
-        names = [*self.agents, *(each.name or self._unnamed[id(each)] for each in instances)]
-        # A selector may return agents of any name.
-        for name in () if any(each.select for each in self.mappings) else with_stores:
-            if name not in names:
-                raise UsageError(f"The session store of '{name}' belongs to no agent (agents: {', '.join(names)}).")
+        """Raise on a store or a mapping with no agent, and on a mapping that gets round another's `authorize`."""
+        if not any(each.select for each in self.mappings):  # a selector may return agents of any name
+            self._check_stores(with_stores)
         for mapping in self.mappings:
-            if isinstance(target := mapping.target, str | HostedAgent):
-                name = target if isinstance(target, str) else target.name
-                if name not in self.agents:
-                    raise UsageError(
-                        f"{mapping.path or '/'} is mapped to agent '{name}', which is not registered "
-                        f'(registered: {", ".join(self.agents) or "none"}). Add @host.agent("{name}").'
-                    )
+            self._check_registered(mapping)
             if mapping.is_catch_all:
                 self._check_catch_all(mapping)
+
+    def _check_stores(self, with_stores: Iterable[str]) -> None:
+        instances = [each.target for each in self.mappings if isinstance(each.target, Agent)]
+        names = [*self.agents, *map(self._identity_of, instances)]
+        for name in with_stores:
+            if name not in names:
+                raise UsageError(f"The session store of '{name}' belongs to no agent (agents: {', '.join(names)}).")
+
+    def _check_registered(self, mapping: Mapping) -> None:
+        name = mapping.target.name if isinstance(mapping.target, HostedAgent) else mapping.target
+        if isinstance(name, str) and name not in self.agents:
+            raise UsageError(
+                f"{mapping.path or '/'} is mapped to agent '{name}', which is not registered "
+                f'(registered: {", ".join(self.agents) or "none"}). Add @host.agent("{name}").'
+            )
+
+    def _identity_of(self, agent: Agent) -> str:
+        """The name that an instance's conversations are kept under."""
+        return check_name(agent.name) if agent.name else self._unnamed[id(agent)]
 
     def _check_catch_all(self, catch_all: Mapping) -> None:
         # An agent that no mapping names may be behind any of the others.
         unnamed = [each for each in self.mappings if each.target is None and each is not catch_all]
         guarded = [each for each in unnamed if each.keeps_out_more_than(catch_all)]
         for name in self.agents:
-            if problem := _way_round(catch_all, name, self._by_name.get(name, guarded)):
+            problem = _describe_bypass(catch_all, name, self._by_name.get(name, guarded))
+            if problem:
                 raise UsageError(problem)
 
     async def choose(self, mapping: Mapping, ctx: RequestContext, default: str | None = None) -> Choice:
@@ -115,13 +127,15 @@ class Directory:
 
         `default` is the name that the request itself gives, for a mapping with no agent and no selector.
         """
-        target = await resolved(mapping.select(ctx)) if mapping.select else mapping.target or default
+        target = mapping.target or default
+        if mapping.select:
+            target = await resolved(mapping.select(ctx))
         if isinstance(target, HostedAgent):
             target = target.name
         if isinstance(target, Agent):
             if mapping.select and not target.name:
                 raise UsageError("A selector returned an agent with no name. Conversations are kept by name: name it.")
-            choice = Choice(check_name(target.name) if target.name else self._unnamed[id(target)], target)
+            choice = Choice(self._identity_of(target), target)
         elif isinstance(target, str) and target in self.agents:
             choice = Choice(target)
         elif target is None or isinstance(target, str):
@@ -139,22 +153,23 @@ class Directory:
         if isinstance(target, Agent):
             if not target.name and id(target) not in self._unnamed:
                 raise UsageError("This agent has no name and is not mapped. Conversations are kept by name: name it.")
-            return Choice(check_name(target.name) if target.name else self._unnamed[id(target)], target)
+            return Choice(self._identity_of(target), target)
         name = target.name if isinstance(target, HostedAgent) else target
         if name in self.agents:
             return Choice(name)
         for mapping in self._by_name.get(name, ()):
             if isinstance(mapping.target, Agent):
                 return Choice(name, mapping.target)
-        raise UsageError(
-            f"There is no agent named {name!r} (agents: {', '.join([*self.agents, *self._by_name]) or 'none'})."
-        )
+        known = ", ".join([*self.agents, *self._by_name]) or "none"
+        raise UsageError(f"There is no agent named {name!r} (agents: {known}).")
 
     def find_stored(self, identity: str) -> Choice:
         """The agent whose conversations are kept under this name. One that only a selector makes cannot be built."""
-        for mapping in self.mappings if identity not in self.agents else ():
+        if identity in self.agents:
+            return Choice(identity)
+        for mapping in self.mappings:
             target = mapping.target
-            if isinstance(target, Agent) and (target.name or self._unnamed[id(target)]) == identity:
+            if isinstance(target, Agent) and self._identity_of(target) == identity:
                 return Choice(identity, target)
         return Choice(identity)
 
@@ -163,26 +178,36 @@ class Directory:
         registration = self.agents.get(name)
         if registration and registration.authorize:
             return
-        if problem := _way_round(mapping, name, self._by_name.get(name, [])):
+        problem = _describe_bypass(mapping, name, self._by_name.get(name, []))
+        if problem:
             log.warning("The request was refused. %s", problem)
             raise forbidden()
 
     async def describe(self, access: Access) -> str | None:
         """The registration's description, which spares building the agent, or else the agent's own."""
         registration = self.agents.get(access.choice.identity)
-        return (registration and registration.description) or (await access.agent()).description
+        if registration and registration.description:
+            return registration.description
+        agent = await access.agent()
+        return agent.description
 
     async def allows(self, identity: str, ctx: RequestContext) -> bool:
-        """An instance that bears a registered name shares its conversations, and so its `authorize` too."""
+        """Whether the agent's registration lets the caller use it.
+
+        An instance that bears a registered name shares its conversations, and so its `authorize` too.
+        """
         registration = self.agents.get(identity)
-        return not (registration and registration.authorize) or bool(await resolved(registration.authorize(ctx)))
+        if registration is None or registration.authorize is None:
+            return True
+        return bool(await resolved(registration.authorize(ctx)))
 
 
-def _way_round(mapping: Mapping, name: str, others: list[Mapping]) -> str | None:
+def _describe_bypass(mapping: Mapping, name: str, others: list[Mapping]) -> str | None:
     """What is wrong, if `mapping` serves an agent that each of its `others` puts behind another `authorize`."""
     if not others or not all(other.keeps_out_more_than(mapping) for other in others):
         return None
-    path, other = mapping.path or "/", others[0].path or "/"
+    path = mapping.path or "/"
+    other = others[0].path or "/"
     return (
         f"{path} would serve agent '{name}' to callers whom the authorize of {other} refuses. "
         f'Move that authorize to @host.agent("{name}", authorize=...), give the same one to {path}, '

@@ -25,7 +25,9 @@ Auth: TypeAlias = Callable[[Request], Awaitable[Caller | None]]
 def bearer_token(request: Request) -> str | None:
     """The token in `Authorization: Bearer`, if there is one."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    return token.strip() or None if scheme.lower() == "bearer" else None
+    if scheme.lower() != "bearer":
+        return None
+    return token.strip() or None
 
 
 async def nobody(request: Request) -> None:
@@ -36,8 +38,9 @@ class ApiKeys:
     """Callers by key, sent as `Authorization: Bearer KEY` or `X-API-Key: KEY`."""
 
     def __init__(self, callers: Mapping[str, Caller]) -> None:
-        if not all(isinstance(key, str) and key.strip() and isinstance(c, Caller) for key, c in callers.items()):
-            raise UsageError("ApiKeys maps keys that are not blank to Callers. Is an environment variable unset?")
+        for key, caller in callers.items():
+            if not isinstance(key, str) or not key.strip() or not isinstance(caller, Caller):
+                raise UsageError("ApiKeys maps keys that are not blank to Callers. Is an environment variable unset?")
         # A dict compares characters only once a salted hash has matched, so the time taken says nothing about a key.
         self._callers = dict(callers)
 
@@ -161,18 +164,23 @@ class SingleUser:
     """
 
     def __init__(self, caller: Caller | None = None, *, origins: Collection[str] = ()) -> None:
-        self._caller, self._origins = caller or Caller(user="local"), frozenset(origins)
+        self._caller = caller or Caller(user="local")
+        self._origins = frozenset(origins)
 
     async def __call__(self, request: Request) -> Caller | None:
-        headers = request.headers
-        host, origin = headers.get("host", ""), headers.get("origin")
-        forwarded = any(
-            name in ("forwarded", "via", "x-real-ip") or name.startswith("x-forwarded-") for name in headers
-        )
-        if forwarded or not request.client or not _is_loopback(request.client.host) or not _names_loopback(host):
+        if _is_forwarded(request) or not request.client or not _is_loopback(request.client.host):
             return None
-        own = origin is None or origin in (f"http://{host}", f"https://{host}") or origin in self._origins
-        return self._caller if own else None
+        host = request.headers.get("host", "")
+        if not _names_loopback(host):
+            return None
+        origin = request.headers.get("origin")
+        if origin in (None, f"http://{host}", f"https://{host}") or origin in self._origins:
+            return self._caller
+        return None
+
+
+def _is_forwarded(request: Request) -> bool:
+    return any(name in ("forwarded", "via", "x-real-ip") or name.startswith("x-forwarded-") for name in request.headers)
 
 
 def _is_loopback(address: str) -> bool:

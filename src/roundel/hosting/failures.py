@@ -10,13 +10,16 @@ from roundel.runtime.failures import Failure
 
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """An answer that is for this caller alone, so no proxy may keep it."""
-    return Response(json.encode(body), status, {"cache-control": "no-store", **(headers or {})}, "application/json")
+    headers = {"cache-control": "no-store", **(headers or {})}
+    return Response(json.encode(body), status, headers, media_type="application/json")
 
 
 def failure_headers(failure: Failure) -> dict[str, str]:
     if failure.status == 401:
         return {"www-authenticate": "Bearer"}
-    return {"retry-after": "1"} if failure.status in (429, 503) else {}
+    if failure.status in (429, 503):
+        return {"retry-after": "1"}
+    return {}
 
 
 def failure_response(failure: Failure) -> Response:

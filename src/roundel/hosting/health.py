@@ -8,20 +8,18 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from roundel.errors import UsageError
+from roundel.hosting.routing import as_prefix
 from roundel.runtime.runtime import Runtime
 
 log = logging.getLogger("roundel.hosting")
 
-_PATIENCE = 2.0
-_PAUSE = 0.1  # each look writes, and anybody may ask
+_TIMEOUT_SECONDS = 2.0
+_SECONDS_BETWEEN_CHECKS = 0.1  # each check writes, and anybody may ask
 
 
 def health_routes(runtime: Runtime, path: str) -> list[Route]:
     """`path/live` and `path/ready`. They need no credentials, so they tell nothing but a status."""
-    if not path.startswith("/"):
-        raise UsageError(f'A path begins with "/", and {path!r} does not.')
-    path = path.rstrip("/")
+    path = as_prefix(path)
     return [Route(f"{path}/live", _live), Route(f"{path}/ready", _Readiness(runtime).answer)]
 
 
@@ -31,12 +29,12 @@ async def _live(request: Request) -> Response:
 
 
 class _Readiness:
-    """Requests that overlap share one look at the store, so they cannot crowd out the runs."""
+    """Requests that overlap share one check of the store, so they cannot crowd out the runs."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._look: asyncio.Task[bool] | None = None
-        self._next_look = 0.0
+        self._check: asyncio.Task[bool] | None = None
+        self._next_check_at = 0.0
 
     async def answer(self, request: Request) -> Response:
         if self._runtime.singletons is None:
@@ -45,15 +43,17 @@ class _Readiness:
             return _status("shutting_down")
         if self._runtime.queue and not self._runtime.queue.is_available:
             return _status("queue_unavailable")
-        if not self._look or self._look.done():
-            self._look = asyncio.create_task(self._store_answers())
-        look = self._look
-        await asyncio.wait([look], timeout=_PATIENCE)
-        return _status("ok" if look.done() and look.result() else "store_unavailable")
+        if not self._check or self._check.done():
+            self._check = asyncio.create_task(self._store_answers())
+        check = self._check
+        await asyncio.wait([check], timeout=_TIMEOUT_SECONDS)
+        if check.done() and check.result():
+            return _status("ok")
+        return _status("store_unavailable")
 
     async def _store_answers(self) -> bool:
-        await asyncio.sleep(self._next_look - time.monotonic())
-        self._next_look = time.monotonic() + _PAUSE
+        await asyncio.sleep(self._next_check_at - time.monotonic())
+        self._next_check_at = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         try:
             await self._runtime.store.check()
         except Exception as error:

@@ -23,7 +23,7 @@ from roundel.hosting.failures import failure_response
 from roundel.hosting.gate import Gate, unauthenticated
 from roundel.hosting.health import health_routes
 from roundel.hosting.media import MediaPolicy
-from roundel.hosting.routing import Routes
+from roundel.hosting.routing import Routes, as_prefix
 from roundel.hosting.signals import on_stop_signal
 from roundel.runtime.audit import AuditLog
 from roundel.runtime.decisions import Approvals, Runs
@@ -106,8 +106,10 @@ class Host:
         self._retention = retention.total_seconds() if isinstance(retention, timedelta) else retention
         if self._retention is not None and self._retention <= 0:
             raise UsageError("retention must be longer than zero. Leave it out to keep threads for ever.")
-        self._owns_store, self._drain, self._on_disconnect = isinstance(store, str), drain_seconds, on_disconnect
-        _detaches(on_disconnect)
+        _check_on_disconnect(on_disconnect)
+        self._on_disconnect = on_disconnect
+        self._drain = drain_seconds
+        self._owns_store = isinstance(store, str)
         self.store = store_from_url(store) if isinstance(store, str) else store
         if not isinstance(durable, Durable | None):
             raise UsageError('durable takes Durable(url, agents=["name"]).')
@@ -118,14 +120,17 @@ class Host:
             from roundel.runtime.relay import Relay
 
             feeds.relay = Relay(redis, limits.stream_bytes)
-        self.runtime = Runtime(self.store, Services([Caller, Request, RequestContext, Scope]), limits, feeds, durable)
-        claims = [stored_claims] if isinstance(stored_claims, str) else stored_claims
-        self.runtime.stored_claims = frozenset([*claims, *(durable.claims if durable else ())])
+        services = Services([Caller, Request, RequestContext, Scope])
+        self.runtime = Runtime(self.store, services, limits, feeds, durable)
+        self.runtime.stored_claims = frozenset(_as_list(stored_claims))
+        if durable:
+            self.runtime.stored_claims |= frozenset(durable.claims)
         self.runtime.prices = Prices(prices)
         media = MediaPolicy(media_hosts, self.store)
         self.gate = Gate(self.runtime, auth or nobody, authorize, media, heartbeat_seconds)
         self.threads = Threads(self.runtime)
-        self.inbox = self.runtime.inbox = Inbox(self.runtime, self.gate.directory.find_stored)
+        self.inbox = Inbox(self.runtime, self.gate.directory.find_stored)
+        self.runtime.inbox = self.inbox
         self.approvals = Approvals(self.runtime, self.inbox)
         self.runs = Runs(self.runtime, self.inbox)
         self.audit = AuditLog(self.store)
@@ -137,9 +142,11 @@ class Host:
         self._router = Routes(self.lifespan)
         self._app: asgi.ASGIApp = self._router
         if cors_origins:
-            origins = [cors_origins] if isinstance(cors_origins, str) else list(cors_origins)
             self._app = CORSMiddleware(
-                self._router, origins, ["GET", "POST", "PUT", "PATCH", "DELETE"], allow_headers=["*"]
+                self._router,
+                allow_origins=_as_list(cors_origins),
+                allow_methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
+                allow_headers=["*"],
             )
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
@@ -206,7 +213,8 @@ class Host:
 
         def register(factory: Callable[..., Any]) -> HostedAgent:
             self._register((Agent, name), Registration(factory, lifetime, name, "agent"))
-            hosted = self.gate.directory.agents[name] = HostedAgent(name, factory, lifetime, authorize, description)
+            hosted = HostedAgent(name, factory, lifetime, authorize, description)
+            self.gate.directory.agents[name] = hosted
             return hosted
 
         return register
@@ -284,7 +292,7 @@ class Host:
         """
         if agent is None and select is None:
             raise UsageError("map_agui needs an agent or select=.")
-        detach = _detaches(on_disconnect or self._on_disconnect)
+        detach = self._detaches(on_disconnect)
         mapping = self._map("AG-UI", path, agent, select, authorize)
         self.add_routes(agui.routes(self.gate, mapping, detach=detach))
 
@@ -302,7 +310,7 @@ class Host:
 
         if agent is None and select is None:
             raise UsageError("map_ai_sdk needs an agent or select=.")
-        detach = _detaches(on_disconnect or self._on_disconnect)
+        detach = self._detaches(on_disconnect)
         mapping = self._map("AI SDK", path, agent, select, authorize)
         self.add_routes(ai_sdk.routes(self.gate, mapping, detach=detach))
 
@@ -318,8 +326,9 @@ class Host:
         """Serve agents as OpenAI models, in the forms of `map_agui`. With none given, `model` names the agent."""
         from roundel.hosting.endpoints import openai
 
+        detach = self._detaches(on_disconnect)
         mapping = self._map("OpenAI", path, agent, select, authorize)
-        self.add_routes(openai.routes(self.gate, mapping, detach=_detaches(on_disconnect or self._on_disconnect)))
+        self.add_routes(openai.routes(self.gate, mapping, detach=detach))
 
     def map_a2a(
         self,
@@ -341,10 +350,8 @@ class Host:
 
         if agent is None and select is None:
             raise UsageError("map_a2a needs an agent or select=.")
-        mapping, detach = (
-            self._map("A2A", path, agent, select, authorize),
-            _detaches(on_disconnect or self._on_disconnect),
-        )
+        detach = self._detaches(on_disconnect)
+        mapping = self._map("A2A", path, agent, select, authorize)
         self.add_routes(a2a.routes(self.gate, mapping, detach=detach, public_url=public_url, card=card))
 
     def map_mcp(
@@ -367,7 +374,7 @@ class Host:
 
         if self.runtime.singletons is not None:
             raise UsageError("Call map_mcp before the host starts.")
-        detach = _detaches(on_disconnect or self._on_disconnect)
+        detach = self._detaches(on_disconnect)
         mapping = self._map("MCP", path, agent, select, authorize)
         endpoint = McpEndpoint(self.gate, mapping, detach=detach, public_url=public_url, metadata=resource_metadata)
         self._lifespans.append(endpoint.running)
@@ -415,7 +422,8 @@ class Host:
         """Serve a JSON API for staff, which `path/openapi.json` describes. They reach what their scopes allow."""
         from roundel.hosting.endpoints import admin
 
-        self.add_routes(admin.routes(self.gate, self._map("Admin", path, None, None, authorize, serves_agents=False)))
+        mapping = Mapping("Admin", as_prefix(path), authorize=authorize)
+        self.add_routes(admin.routes(self.gate, mapping))
 
     def map_health(self, path: str = "/health") -> None:
         """Serve `path/live` and `path/ready`, with no auth. Ready means started, not draining, and a working store."""
@@ -479,21 +487,17 @@ class Host:
             await self.gate.media.issue(caller, await self.runtime.isolation_key(scope, caller), file_id)
 
     def _map(
-        self,
-        protocol: str,
-        path: str,
-        agent: Target | None,
-        select: Select | None,
-        authorize: Authorize | None,
-        *,
-        serves_agents: bool = True,
+        self, protocol: str, path: str, agent: Target | None, select: Select | None, authorize: Authorize | None
     ) -> Mapping:
-        if not path.startswith("/"):
-            raise UsageError(f'A path begins with "/", and {path!r} does not.')
-        mapping = Mapping(protocol, path.rstrip("/"), agent, select, authorize)
-        if serves_agents:
-            self.gate.directory.add(mapping)
+        mapping = Mapping(protocol, as_prefix(path), agent, select, authorize)
+        self.gate.directory.add(mapping)
         return mapping
+
+    def _detaches(self, on_disconnect: OnDisconnect | None) -> bool:
+        """Whether a mapping's runs go on when their client leaves. Its own setting comes before the host's."""
+        setting = on_disconnect or self._on_disconnect
+        _check_on_disconnect(setting)
+        return setting == "continue"
 
     def _register(self, key: Key, registration: Registration) -> None:
         if self.runtime.singletons:
@@ -501,7 +505,11 @@ class Host:
         self.runtime.services.add(key, registration)
 
 
-def _detaches(on_disconnect: OnDisconnect) -> bool:
+def _check_on_disconnect(on_disconnect: OnDisconnect) -> None:
     if on_disconnect not in ("cancel", "continue"):
         raise UsageError(f'on_disconnect is "cancel" or "continue", not {on_disconnect!r}.')
-    return on_disconnect == "continue"
+
+
+def _as_list(names: Collection[str]) -> list[str]:
+    """One name may be given by itself."""
+    return [names] if isinstance(names, str) else list(names)

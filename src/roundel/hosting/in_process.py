@@ -57,13 +57,13 @@ class _AsCalled(DelegatingAgent):
 
     async def respond(self, request: Request, emit: Emit) -> Response[Any]:
         outer = self._outer
-        meters = (*outer.meters, *current_context().meters)
+        inner = current_context()
         with within(
             run=outer.run,
             model_middleware=outer.model_middleware,
-            meters=meters,
+            meters=(*outer.meters, *inner.meters),
             span=outer.span,
-            held=(*outer.held, *current_context().held),
+            held=(*outer.held, *inner.held),
         ):
             return await super().respond(request, emit)
 
@@ -78,7 +78,9 @@ class _AnyMedia(MediaPolicy):
     """The caller is the program itself, which may give its model any URL or file."""
 
     async def _objection(self, media: Media, isolation: str) -> str | None:
-        return None if media.url or media.file_id else await super()._objection(media, isolation)
+        if media.url or media.file_id:
+            return None
+        return await super()._objection(media, isolation)
 
 
 class _Transport(httpx2.AsyncBaseTransport):
@@ -88,19 +90,20 @@ class _Transport(httpx2.AsyncBaseTransport):
         if not isinstance(target, Agent | ChatClient):
             raise UsageError(f"as_openai needs an Agent or a ChatClient, not {type(target).__name__}.")
         agent = target if isinstance(target, Agent) else as_agent(target)
-        self._host = host = Host(auth=_caller, store=MemoryStore(), limits=limits)
+        host = Host(auth=_caller, store=MemoryStore(), limits=limits)
         host.map_openai("/v1", select=lambda ctx: _AsCalled(agent))
         host.runtime.singletons = Scope(host.runtime.services)
         inner_runtimes.add(host.runtime)
         host.gate.media = _AnyMedia((), host.store)
+        self._host = host
         self._serving: set[asyncio.Task[None]] = set()
-        self._keeper: asyncio.Task[None] | None = None
+        self._lease_keeper: asyncio.Task[None] | None = None
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         exchange = _Exchange(request, await request.aread(), self._host)
         self._serving.add(exchange.task)
         exchange.task.add_done_callback(self._served)
-        self._keeper = self._keeper or asyncio.create_task(self._host.runtime.open_runs.keep_leases())
+        self._lease_keeper = self._lease_keeper or asyncio.create_task(self._host.runtime.open_runs.keep_leases())
         try:
             start = await exchange.next()
         except BaseException:
@@ -110,9 +113,9 @@ class _Transport(httpx2.AsyncBaseTransport):
 
     def _served(self, task: "asyncio.Task[None]") -> None:
         self._serving.discard(task)
-        if self._keeper and not self._serving:
-            self._keeper.cancel()
-            self._keeper = None
+        if self._lease_keeper and not self._serving:
+            self._lease_keeper.cancel()
+            self._lease_keeper = None
 
     async def aclose(self) -> None:
         runtime = self._host.runtime
@@ -126,7 +129,8 @@ class _Exchange(httpx2.AsyncByteStream):
     """One request to an ASGI app. Closing it is a disconnect."""
 
     def __init__(self, request: httpx2.Request, body: bytes, app: asgi.ASGIApp) -> None:
-        self._request, self._unread = request, [body]
+        self._request = request
+        self._unread = [body]
         self._sent: asyncio.Queue[asgi.Message | None] = asyncio.Queue()
         self._left = asyncio.Event()
         scope = {
@@ -182,7 +186,8 @@ class _Blocking(httpx2.BaseTransport):
 
         thread = threading.Thread(target=asyncio.run, args=[serve()], name="roundel-openai", daemon=True)
         thread.start()
-        self._inner, (self._loop, stop) = inner, started.result()
+        self._inner = inner
+        self._loop, stop = started.result()
         self._stop = weakref.finalize(self, _stop_thread, thread, self._loop, stop)
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
@@ -213,7 +218,8 @@ def _stop_thread(thread: threading.Thread, loop: asyncio.AbstractEventLoop, stop
 
 class _BlockingBody(httpx2.SyncByteStream):
     def __init__(self, transport: _Blocking, response: httpx2.Response) -> None:
-        self._transport, self._response = transport, response
+        self._transport = transport
+        self._response = response
 
     def __iter__(self) -> Iterator[bytes]:
         chunks = self._response.aiter_raw()
@@ -221,7 +227,10 @@ class _BlockingBody(httpx2.SyncByteStream):
         async def read() -> bytes | None:
             return await anext(chunks, None)
 
-        while (chunk := self._transport.wait(read())) is not None:
+        while True:
+            chunk = self._transport.wait(read())
+            if chunk is None:
+                return
             yield chunk
 
     def close(self) -> None:

@@ -28,7 +28,7 @@ def build_router(
     runtime: Runtime,
     lifespan: Callable[[], AbstractAsyncContextManager[None]],
 ) -> APIRouter:
-    """Only the routes that need a caller depend on `caller`."""
+    """A FastAPI router with these routes. Only those that need a caller depend on `caller`."""
     if not isinstance(caller, params.Depends):
         raise UsageError("caller takes a FastAPI dependency that gives a Caller: caller=Depends(current_caller).")
 
@@ -66,8 +66,10 @@ def _add(router: APIRouter, route: Route, caller: params.Depends) -> None:
     if endpoint:
         parameters.append(Parameter("roundel_caller", Parameter.KEYWORD_ONLY, default=caller))
     serve.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    methods = route.methods or set()
-    for method in sorted(methods - {"HEAD"} if "GET" in methods else methods):
+    methods = set(route.methods or ())
+    if "GET" in methods:
+        methods.discard("HEAD")
+    for method in sorted(methods):
         router.add_api_route(
             route.path,
             serve,

@@ -6,9 +6,21 @@ from typing import Any
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Lifespan, Receive, Scope, Send
 
+from roundel.errors import UsageError
+
+
+def as_prefix(path: str) -> str:
+    """A path that the application gave, with no slash at its end, so that routes can be added to it."""
+    if not path.startswith("/"):
+        raise UsageError(f'A path begins with "/", and {path!r} does not.')
+    return path.rstrip("/")
+
 
 class Routes(Router):
-    """Starlette tries routes one by one, and a mapping has dozens. That is before a tenant's burst can be paced."""
+    """A router that tries only the routes which fit a path's first segment.
+
+    Starlette tries all of them in turn, a mapping has dozens, and that cost comes before a tenant's burst can be paced.
+    """
 
     def __init__(self, lifespan: Lifespan[Any]) -> None:
         super().__init__(lifespan=lifespan)
@@ -23,16 +35,16 @@ class Routes(Router):
 
     async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "").removeprefix(f"{scope.get('root_path', '')}/")
-        few = self._by_first_segment.get(path.partition("/")[0])
-        if few is None:
+        router = self._by_first_segment.get(path.partition("/")[0])
+        if router is None:
             await super().app(scope, receive, send)
             return
         scope.setdefault("router", self)
-        await few.app(scope, receive, send)
+        await router.app(scope, receive, send)
 
 
 def _fixed_first_segment(route: BaseRoute) -> str | None:
-    """None for a route that may match a path with any."""
+    """The first segment of every path that this route matches, or None if that varies."""
     if type(route) is not Route:
         return None
     segment = route.path.split("/")[1]

@@ -11,21 +11,33 @@ from typing import Any
 
 @contextmanager
 def on_stop_signal(callback: Callable[[], None]) -> Iterator[None]:
-    """Joins the server's own handlers. uvicorn ends the lifespan only after the last stream, too late to drain them."""
+    """Call back when the server is told to stop, and then run its own handler.
+
+    uvicorn ends the lifespan only after the last stream has ended, which is too late to drain them.
+    """
     loop = asyncio.get_running_loop()
+    handlers = _server_handlers()
 
     def handle(number: int, frame: FrameType | None) -> None:
         loop.call_soon_threadsafe(callback)
-        theirs[number](number, frame)
+        handlers[number](number, frame)
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
-    # Only a handler that a server installed means "shut down": a test runner's or a notebook's does not.
-    theirs: dict[int, Any] = {n: h for n, h in handlers.items() if getattr(h, "__name__", "") == "handle_exit"}
-    for number in theirs:
+    for number in handlers:
         signal.signal(number, handle)
     try:
         yield
     finally:
-        for number, handler in theirs.items():
+        for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def _server_handlers() -> dict[int, Any]:
+    """Only a handler that a server installed means "shut down": a test runner's or a notebook's does not."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    handlers: dict[int, Any] = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        handler = signal.getsignal(number)
+        if getattr(handler, "__name__", "") == "handle_exit":
+            handlers[number] = handler
+    return handlers

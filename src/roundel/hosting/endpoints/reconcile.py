@@ -46,7 +46,10 @@ class News(NamedTuple, Generic[S]):
 
 
 async def reconcile(session: Session, spoken: list[S], *, resumes: bool, parent_run_id: str | None = None) -> News[S]:
-    """A new message goes at the head. A regeneration, an edit, another branch's answer or a parent run branches."""
+    """What is new in a transcript, and where it goes.
+
+    A new message goes at the head. A regeneration, an edit, another branch's answer or a parent run makes a branch.
+    """
     history = session.history
     if not history.is_whole:
         spoken = await _within_reach(session, spoken)
@@ -79,7 +82,10 @@ async def reconcile(session: Session, spoken: list[S], *, resumes: bool, parent_
 
 
 async def refuse_if_abandoned(visit: Visit, run: Run, order: Order) -> None:
-    """A worker that was frozen wakes to requests whose clients gave up, retried elsewhere and talked on."""
+    """Refuse to make a branch for a client that has left.
+
+    A worker that was frozen wakes to requests whose clients gave up, retried elsewhere and talked on.
+    """
     if order.after is not None and not run.is_detached and await visit.request.is_disconnected():
         raise RequestError(409, "abandoned", "The client left before the run began, so the thread is unchanged.")
 
@@ -90,11 +96,12 @@ def rest_of_turn(session: Session, message_id: str) -> list[Message]:
     place = history.on_branch.get(message_id)
     if place is None:
         return []
-    return history.visible(history.at(each) for each in history.path_to(history.end_of_turn(place)) if each > place)
+    path = history.path_to(history.end_of_turn(place))
+    return history.visible(history.at(each) for each in path if each > place)
 
 
 async def _within_reach(session: Session, spoken: list[S]) -> list[S]:
-    """Of a long thread only the end has been read. What the client has before that part is not looked at."""
+    """The part of a transcript that overlaps the loaded end of a long thread. If it needs more, all is loaded."""
     places = session.history.positions()
     start = next((index for index, message in enumerate(spoken) if message.id in places), 0)
     unknown = [message.id for message in spoken[start:] if message.id not in places]
@@ -106,7 +113,8 @@ async def _within_reach(session: Session, spoken: list[S]) -> list[S]:
 
 async def _named_parent(session: Session, parent_run_id: str | None, spoken: Sequence[Spoken]) -> int | None:
     """The end of the run that the request names, or of the turn on another branch whose answer it ends with."""
-    history, shelf = session.history, session.contents.shelf
+    history = session.history
+    shelf = session.contents.shelf
     if parent_run_id and shelf:
         for record in await shelf.runs([parent_run_id]):
             if record.head is not None:
@@ -119,7 +127,7 @@ async def _named_parent(session: Session, parent_run_id: str | None, spoken: Seq
 
 
 def _stops_short(history: History, spoken: Sequence[Spoken]) -> bool:
-    """A client that sends none of the stored messages has chosen to send only what is new."""
+    """Whether the client lacks the thread's last messages. One that sends no stored message sends only what is new."""
     theirs = {message.id for message in spoken}
     missed: list[Message] = []
     for message in reversed(history.branch):
@@ -130,12 +138,16 @@ def _stops_short(history: History, spoken: Sequence[Spoken]) -> bool:
 
 
 def _awaited_results(session: Session, unknown: Sequence[S]) -> list[S]:
+    """The first result that the client gives for each call that waits for one."""
     results = [message for message in unknown if message.role == "tool"]
-    pending = {call.id for call in callers_calls(session)} if results else set()
-    first = {message.tool_call_id: message for message in reversed(results)}
-    return [
-        message for message in results if message.tool_call_id in pending and first[message.tool_call_id] is message
-    ]
+    if not results:
+        return []
+    pending = {call.id for call in callers_calls(session)}
+    first: dict[str, S] = {}
+    for message in results:
+        if message.tool_call_id in pending:
+            first.setdefault(message.tool_call_id, message)
+    return list(first.values())
 
 
 def _retries_unfinished_turn(session: Session, given: Spoken) -> bool:
@@ -146,6 +158,7 @@ def _retries_unfinished_turn(session: Session, given: Spoken) -> bool:
 
 
 def _first_of_each(messages: list[S]) -> list[S]:
+    """The messages, less any that repeats an id."""
     if len(set(map(attrgetter("id"), messages))) == len(messages):
         return messages
     first = {message.id: message for message in reversed(messages)}

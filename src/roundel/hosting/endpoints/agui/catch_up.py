@@ -1,6 +1,7 @@
 """Sends a client what the thread has and it lacks, before its run begins."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from roundel._util import on_thread
 from roundel.agents.resumes import led_to
@@ -15,26 +16,36 @@ from roundel.runtime.updates import Transcript
 from roundel.sessions.session import Session
 
 
-async def catch_up(session: Session, given: RunInput, asked: Asked) -> tuple[list[Update], Collection[str]]:
-    """The turns that the client has not seen, or what its repeated resume or tool result led to.
+class Opening(NamedTuple):
+    """What a client is sent first, and the ids of the messages that it then has, which the run must not send again."""
+
+    updates: list[Update]
+    known_ids: Collection[str]
+
+
+_NOTHING = Opening([], ())
+
+
+async def catch_up(session: Session, given: RunInput, asked: Asked) -> Opening:
+    """The turns that the client has not seen, or what followed the resume or tool result that it repeats.
 
     A client whose transcript is bulky is sent all of it, so that it holds references from then on.
-
-    Also the ids of the messages that it then has, if the run may say any of them again.
     """
-    history, order = session.history, asked.order
+    history = session.history
+    order = asked.order
     if asked.is_behind or asked.is_bulky:
         await session.load()
-        return [Transcript([*history.visible(history.branch), *order.messages])], ()
+        transcript = Transcript([*history.visible(history.branch), *order.messages])
+        return Opening([transcript], ())
     if given.resume:
         missed = led_to(session, [answer.id for answer in order.resume])
     elif not order.messages and given.messages and given.messages[-1].role == "tool":
         missed = rest_of_turn(session, given.messages[-1].id)
     else:
-        return [], ()
-    updates, has = await mend(session, given)
-    Announcer(updates.append).announce(message for message in missed if message.id not in has)
-    return updates, {*has, *(message.id for message in missed)}
+        return _NOTHING
+    updates, known_ids = await repair_transcript(session, given)
+    Announcer(updates.append).announce(message for message in missed if message.id not in known_ids)
+    return Opening(updates, {*known_ids, *(message.id for message in missed)})
 
 
 async def with_references(opening: list[Update], references: References, unsure: Collection[str]) -> list[Update]:
@@ -53,16 +64,17 @@ async def with_references(opening: list[Update], references: References, unsure:
     return await on_thread(bulk_work, lambda: [shown(update) for update in opening])
 
 
-async def mend(session: Session, given: RunInput) -> tuple[list[Update], Collection[str]]:
-    """Before stored messages are sent again: what mends any that the client has half of, and the ids that it then has.
+async def repair_transcript(session: Session, given: RunInput) -> Opening:
+    """A whole transcript, if the client has only part of some stored answer.
 
-    A client would append a message that is streamed again to the copy that it has.
+    Streaming that answer again would not do, since a client would append it to the part that it has.
     """
     history = session.history
-    theirs = {message.id: message.content or "" for message in given.messages}
-    if not any(each.role == "assistant" and theirs.get(each.id, each.text) != each.text for each in history.branch):
-        return [], theirs.keys()
+    their_texts = {message.id: message.content or "" for message in given.messages}
+    answers = (each for each in history.branch if each.role == "assistant" and each.id in their_texts)
+    if all(their_texts[answer.id] == answer.text for answer in answers):
+        return Opening([], their_texts.keys())
     await session.load()
     if any(each.role == "user" and each.id not in history.on_branch for each in given.messages):
-        return [], theirs.keys()  # a transcript would delete that input
-    return [Transcript(history.visible(history.branch))], set(history.on_branch)
+        return Opening([], their_texts.keys())  # a transcript would delete that input
+    return Opening([Transcript(history.visible(history.branch))], set(history.on_branch))

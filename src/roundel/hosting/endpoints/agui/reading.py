@@ -61,9 +61,12 @@ def _validate_message(message: InputMessage, field: str, limits: Limits) -> None
 
 
 class Asked(Struct, frozen=True):
-    """What a request asks for, what its client is told of the parts that were left out, and whether it is behind.
+    """What a request asks for.
 
-    It `is_bulky` if its transcript has so much in attachments that, resent, it would soon pass the limit on bodies.
+    Attributes:
+        notices: Tell the client of the parts that were left out.
+        is_behind: Its transcript stops short of the thread's head.
+        is_bulky: Its transcript has so much in attachments that, resent, it would soon pass the limit on bodies.
     """
 
     order: Order
@@ -74,11 +77,12 @@ class Asked(Struct, frozen=True):
 
 
 def note_of(given: RunInput) -> dict[str, object]:
-    """What a rejoining client's stream must agree in with the first one."""
+    """What is kept with the run, so that a client who rejoins it gets the same events as the first time."""
     return {"legacy": given.protocol_version is None, "parent": given.parent_run_id}
 
 
 async def read_request(visit: Visit, access: Access, session: Session, given: RunInput) -> Asked:
+    """Work out what is new in a request, given what the thread already has."""
     notices: list[Notice] = []
     is_plain_chat = _is_plain_chat(given.messages)
     spoken = given.messages
@@ -101,9 +105,8 @@ async def read_request(visit: Visit, access: Access, session: Session, given: Ru
         order.background = _background(given, order.context)
     options = NO_OPTIONS
     if given.tools:
-        options = ChatOptions(
-            tools=[ToolSpec(each.name, each.description or "", each.parameters) for each in given.tools]
-        )
+        tools = [ToolSpec(each.name, each.description or "", each.parameters) for each in given.tools]
+        options = ChatOptions(tools=tools)
     is_plain_turn = bool(messages) and news.after is None and not given.resume
     may_resend = len(spoken) > len(messages) or not session.history.size
     is_bulky = not is_plain_chat and is_plain_turn and may_resend and _has_bulky_attachments(visit, given)
@@ -111,11 +114,11 @@ async def read_request(visit: Visit, access: Access, session: Session, given: Ru
 
 
 def _has_bulky_attachments(visit: Visit, given: RunInput) -> bool:
-    bulky = visit.limits.body_bytes // 4
     if given.protocol_version is None:  # it could not read the references
         return False
     parts = (part for message in given.messages if type(message.content) is list for part in message.content)
-    return sum(len(part.source.value) for part in parts if part.source and part.source.type == "data") > bulky
+    size = sum(len(part.source.value) for part in parts if part.source and part.source.type == "data")
+    return size > visit.limits.body_bytes // 4
 
 
 async def _answers(session: Session, given: list[ResumeEntry], notices: list[Notice]) -> tuple[list[Answer], bool]:
@@ -123,7 +126,11 @@ async def _answers(session: Session, given: list[ResumeEntry], notices: list[Not
     entries = {entry.interrupt_id: entry for entry in reversed(given)}
     await load_records(session, entries)
     asked = {approval.id: approval for approval in session.approvals}
-    answers = [answer for id, entry in entries.items() if (answer := read_answer(entry, asked.get(id)))]
+    answers = []
+    for id, entry in entries.items():
+        answer = read_answer(entry, asked.get(id))
+        if answer:
+            answers.append(answer)
     repeated = {id for id in entries if id not in asked and stretch_of(session, id)}
     if entries.keys() - asked.keys() - repeated:
         notices.append(Notice("unknown_interrupt", "An answer was ignored: its interrupt is not open."))
@@ -134,7 +141,8 @@ def _background(given: RunInput, context: list[dict[str, str]]) -> list[Message]
     background = []
     if context:
         background.append(labelled_data("Context from the user's application", context))
-    if notes := [m.content for m in given.messages if m.role in ("system", "developer") and m.content]:
+    notes = [m.content for m in given.messages if m.role in ("system", "developer") and m.content]
+    if notes:
         background.append(labelled_data("Notes from the user's application", notes))
     return background
 
@@ -142,10 +150,13 @@ def _background(given: RunInput, context: list[dict[str, str]]) -> list[Message]
 async def _read_message(visit: Visit, access: Access, given: InputMessage, notices: list[Notice]) -> Message:
     if type(given.content) is str and given.role != "tool":
         return Message(given.role, given.content, given.id)  # type: ignore[arg-type]
-    parts = await visit.gate.media.admit(await resolve(access, given.read_parts()), access.isolation, notices)
+    resolved = await resolve(access, given.read_parts())
+    parts = await visit.gate.media.admit(resolved, access.isolation, notices)
     text = "\n".join(part.text for part in parts if type(part) is Text)
     if given.role == "tool":
         media = tuple(part for part in parts if type(part) is Media)
         result = ToolResult(given.tool_call_id or "", text or given.error or "", bool(given.error), media)
         return Message("tool", [result], given.id)
-    return Message("user", parts, given.id) if given.role == "user" else Message("assistant", text, given.id)
+    if given.role == "user":
+        return Message("user", parts, given.id)
+    return Message("assistant", text, given.id)

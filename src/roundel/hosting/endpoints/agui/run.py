@@ -1,8 +1,10 @@
 """POST: one AG-UI run."""
 
+from collections.abc import Collection
+
 from msgspec import json
 
-from roundel.hosting.endpoints.agui.catch_up import catch_up, mend, with_references
+from roundel.hosting.endpoints.agui.catch_up import catch_up, repair_transcript, with_references
 from roundel.hosting.endpoints.agui.reading import note_of, read_request, validate
 from roundel.hosting.endpoints.agui.stream import VIA, EventStream
 from roundel.hosting.endpoints.reconcile import refuse_if_abandoned
@@ -15,7 +17,7 @@ _decoder = json.Decoder(RunInput)
 
 
 async def run_agent(visit: Visit, *, detach: bool) -> None:
-    """Everything that can refuse the request comes before the stream begins."""
+    """Start a run, or replay one with the same id, and stream it. Any refusal comes before the stream begins."""
     access = await visit.choose()
     given = await visit.read_json(_decoder)
     validate(given, visit.limits)
@@ -24,18 +26,21 @@ async def run_agent(visit: Visit, *, detach: bool) -> None:
     async with access.open_run(given.thread_id, given.run_id) as run:
         run.is_detached = detach or visit.asks_to_detach
         if run.record and not run.record.may_go_on(resumes=bool(given.resume)):
-            opening, has = await mend(run.session, given)
+            opening, known_ids = await repair_transcript(run.session, given)
             opening = await with_references(opening, references, ())
             await run.replay(run.record)
         else:
             asked = await read_request(visit, access, run.session, given)
             await refuse_if_abandoned(visit, run, asked.order)
-            opening, has = await catch_up(run.session, given, asked)
-            unsure = {message.id for message in asked.order.messages} if opening and agent.has_middleware else ()
+            opening, known_ids = await catch_up(run.session, given, asked)
+            unsure: Collection[str] = ()
+            if opening and agent.has_middleware:
+                unsure = {message.id for message in asked.order.messages}
             opening = [*asked.notices, *await with_references(opening, references, unsure)]
             await run.accept(agent, asked.order, asked.options)
         stream = EventStream(given.thread_id)
-        stream.open(Started(given.run_id, VIA, note_of(given)), opening, has, notes_in(given) if opening else ())
-        del given, opening, has  # a long transcript need not live as long as its stream
+        notes = notes_in(given) if opening else ()
+        stream.open(Started(given.run_id, VIA, note_of(given)), opening, known_ids, notes)
+        del given, opening, known_ids  # a long transcript need not live as long as its stream
         visit.stream(run.feed, stream.encode, run.reader_left, references=references)
         await run.finish()

@@ -14,10 +14,11 @@ _OF_MESSAGES = (TextDelta, ReasoningDelta, CallStarted, CallDelta, MessageDone)
 
 
 class EventStream:
-    """The events of a run's live updates are numbered from 1, alike for every reader. The first `skip` are left out.
+    """One client's stream.
 
-    Those that are rebuilt from the store have no ids, and neither do a `watching` reader's, who is also shown each
-    run's input.
+    The events of a run's live updates are numbered from 1, alike for every reader, and the first `skip` are left out.
+    Events that are rebuilt from the store have no numbers. Neither do those of a `watching` reader, who is also shown
+    each run's input.
     """
 
     def __init__(self, thread_id: str, *, skip: int = 0, watching: bool = False) -> None:
@@ -30,25 +31,29 @@ class EventStream:
         self._frames: list[bytes] = [HEARTBEAT] if watching else []
         self._writer: EventWriter | None = None
         self._started: Started | None = None
-        self._by_transcripts = False
-        self._has: Collection[str] = ()
+        self._only_snapshots = False  # a client that was cut off in mid-message gets snapshots, and no more deltas
+        self._known_ids: Collection[str] = ()
         self._notes: Sequence[Json] = ()
 
-    def open(self, started: Started, opening: Sequence[Update], has: Collection[str], notes: Sequence[Json]) -> None:
+    def open(
+        self, started: Started, opening: Sequence[Update], known_ids: Collection[str], notes: Sequence[Json]
+    ) -> None:
         """Begin the stream of the client that asked for the run, with what only that client is told.
 
-        The messages that it then `has` are not sent, since it would append them to its copies. Its `notes`
+        Messages with `known_ids` are not sent after that, since it would append them to its copies. Its `notes`
         are put back in each snapshot, which would otherwise delete them.
         """
         self._begin(started)
-        self._is_numbered, self._notes = False, notes
+        self._notes = notes
+        self._is_numbered = False
         for update in opening:
             self._write(update)
-        self._is_numbered, self._has = True, has
+        self._is_numbered = True
+        self._known_ids = known_ids
 
     def encode(self, updates: Sequence[Update]) -> bytes:
         for update in updates:
-            if type(update) is TextDelta and self._writer and not (self._has or self._by_transcripts):
+            if type(update) is TextDelta and self._writer and not (self._known_ids or self._only_snapshots):
                 self._writer.emit(update)  # nearly every update, so it skips the checks in `_write`
             else:
                 self._write(update)
@@ -66,28 +71,32 @@ class EventStream:
             self._write(update)
         elif type(update) is Ended:
             writer.end(update.ending, update.response.approvals)
-            self._writer, self._by_transcripts = None, False
+            self._writer = None
+            self._only_snapshots = False
         elif type(update) is StoredState:
             writer.show_state(update.data)
         elif type(update) is Transcript:
             writer.snapshot(update.messages, self._notes)
         elif type(update) is InputStored:
-            if self._watching and not self._by_transcripts:
+            if self._watching and not self._only_snapshots:
                 writer.show_input(update.messages)
-        elif self._has and _message_id(update) in self._has:
+        elif self._known_ids and _message_id(update) in self._known_ids:
             self._is_numbered = False  # other readers get it, and count it
-        elif not (self._by_transcripts and isinstance(update, _OF_MESSAGES)):
+        elif not (self._only_snapshots and isinstance(update, _OF_MESSAGES)):
             writer.emit(update)
 
     def _begin(self, started: Started) -> None:
-        note: dict[str, Any] = (started.note or {}) if started.via == VIA and not self._watching else {}
+        note: dict[str, Any] = {}
+        if started.note and started.via == VIA and not self._watching:
+            note = started.note
         self._started = started
         self._writer = EventWriter(self._thread_id, started.run_id, self._send, legacy=note.get("legacy", False))
         self._writer.start(note.get("parent"))
 
     def _go_on_from_store(self, update: FromStore) -> None:
         has_sent_nothing = self._skip and self._number <= self._skip
-        self._is_numbered, self._by_transcripts = False, update.is_midway
+        self._is_numbered = False
+        self._only_snapshots = update.is_midway
         if self._writer and self._started and has_sent_nothing:
             self._begin(self._started)
         elif self._writer:
@@ -103,4 +112,6 @@ class EventStream:
 
 
 def _message_id(update: Update) -> str:
-    return update.message.id if type(update) is MessageDone else getattr(update, "message_id", "")
+    if type(update) is MessageDone:
+        return update.message.id
+    return getattr(update, "message_id", "")
