@@ -119,8 +119,12 @@ async def test_another_worker_loses_the_answers_of_a_stateless_user_whose_key_on
 
     async with serve(host) as address, another_worker(url) as other:
         assert await complete(address, "eve", project="e") == "secret-1"
-        for secret in ("secret-2", "secret-3"):
-            assert [await complete(address, "ada", project="a") for _ in range(2)] == [secret, secret]
+        erased = []
+        for _ in range(2):
+            answers = [await complete(address, "ada", project="a") for _ in range(3)]
+            assert len(set(answers)) <= 2  # the last erasure's news may come now, and empty the cache once more
+            assert set(answers).isdisjoint(erased)
+            erased += answers
             await other.erase(tenant="acme", **user)
             await until(lambda: len(memory._entries) == 1)
             assert await users_in_usage(host) == [None]

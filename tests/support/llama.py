@@ -29,6 +29,7 @@ def llama_url():
     port = free_port()
     command = [server, "-m", weights, "--alias", "smollm2", "--host", "127.0.0.1", "--port", port, "-c", 2048, "-t", 1]
     command += ["-np", 1, "--jinja", "--chat-template-file", HERE / "tools.jinja"]
+    command += ["--temp", 0, "--n-predict", 64]  # so small a model can ramble until its context is full
     with listening(command, port, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
         deadline = time.monotonic() + 60
         while httpx.get(f"http://127.0.0.1:{port}/health").status_code != 200:

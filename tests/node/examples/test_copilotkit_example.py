@@ -7,13 +7,13 @@ from playwright.async_api import expect
 from tests.node.examples.desk import open_example
 
 pytestmark = [
-    pytest.mark.asyncio(loop_scope="module"),
+    pytest.mark.asyncio(loop_scope="session"),
     pytest.mark.timeout(600),  # the first test installs the packages
     pytest.mark.xdist_group("copilotkit-example"),
 ]
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
 async def site(tmp_path_factory):
     async with open_example("copilotkit", "/support", tmp_path_factory.mktemp("desk")) as site:
         yield site
