@@ -101,16 +101,18 @@ class ModelLayer(Middleware):
 class Effects:
     """Notes whether a call has shown output or run a tool, after which it cannot simply be tried again.
 
-    Make the call with this object's `request` and `emit`.
+    Make the call with this object's `emit`, and with a `watched` request if its tools matter.
     """
 
-    __slots__ = ("_emit", "emitted", "request", "tool_ran")
+    __slots__ = ("_emit", "emitted", "tool_ran")
 
-    def __init__(self, request: Request, emit: Emit) -> None:
-        self.request = request.replace(hooks=(*request.hooks, self._note_tool))
+    def __init__(self, emit: Emit) -> None:
         self.emitted = False
         self.tool_ran = False
         self._emit = emit
+
+    def watched(self, request: Request) -> Request:
+        return request.replace(hooks=(*request.hooks, self._note_tool))
 
     def emit(self, update: Update) -> None:
         if type(update) is not Notice:

@@ -112,8 +112,8 @@ class Cache(Middleware):
             if mine.entry:
                 return self._replay(mine.entry, emit)
             self.misses += 1
-            effects = Effects(request, emit)
-            response = checked(await call_next(effects.request, emit), self)
+            effects = Effects(emit)
+            response = checked(await call_next(effects.watched(request), emit), self)
             if not effects.tool_ran and await _is_whole_answer(request, response):
                 mine.entry = _Entry(list(response.messages), response.usage.provider, response.usage.model)
                 await self._write(key, owner, mine.entry)

@@ -63,7 +63,7 @@ class Window(ModelMiddleware, HistoryLimit):
             raise UsageError(f"The instructions and tools alone exceed {self.max_tokens} tokens. Raise max_tokens.")
         size = self._size(request.messages, up_to=room)
         usages: list[Usage] = []
-        effects = Effects(request, emit)
+        effects = Effects(emit)
         retries_left = _OVERFLOW_RETRIES
         messages = request.messages
         if size > room:

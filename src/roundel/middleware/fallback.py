@@ -68,8 +68,9 @@ class Fallback(ModelMiddleware):
         # No backup has the history that a provider holds, or the calls that are being approved.
         if request.options.conversation_id or request.resume:
             return await call_next(request, emit)
-        effects = Effects(request, emit)
-        attempt = effects.request
+        effects = Effects(emit)
+        first_attempt = effects.watched(request)
+        attempt = first_attempt
         remaining = list(backups)
         while True:
             try:
@@ -81,7 +82,7 @@ class Fallback(ModelMiddleware):
                 log.warning("Falling back after %s: %s", type(error).__name__, error)
             call_next = remaining.pop(0)
             attempt = attempt.replace(options=_for_any_provider(request.options))
-        if attempt is effects.request:
+        if attempt is first_attempt:
             return response
         # The next call goes to the first choice again, which would not know this id.
         return response.replace(conversation_id=None)
