@@ -205,6 +205,26 @@ async def test_a_stalled_send_outlives_a_reload_and_a_follow_up_stays_in_its_con
         await expect(field(page)).to_have_value("A follow-up")
 
 
+async def test_a_message_or_an_edit_that_the_host_fails_to_store_is_given_back(page):
+    async def picky(request, emit, call_next):
+        if request.messages[-1].text == "Bad":
+            raise RuntimeError
+        return await call_next(request, emit)
+
+    async with opened(page, local(as_agent(ScriptedClient(otherwise=echo), name="chat").use(picky))):
+        await say(page, "Bad")
+        await expect(page.locator(".error")).to_be_visible()
+        await expect(field(page)).to_have_value("Bad")
+        await talk(page, "Good")
+        await press(page, "Edit")
+        await page.get_by_label("Edit your message").fill("Bad")
+        await page.keyboard.press("Enter")
+        await expect(page.locator(".error")).to_be_visible()
+        await expect(page.get_by_label("Edit your message")).to_have_value("Bad")
+        await expect(answers(page)).to_have_text(["About Good"])
+        await expect(button(page, "Try again")).to_have_count(0)
+
+
 async def test_a_message_for_a_busy_thread_is_given_back_and_the_other_turn_is_shown(page):
     more = asyncio.Event()
     model = ScriptedClient("Hello.", ["One ", more, "two."])

@@ -8,20 +8,11 @@ import { html, render, useStore } from "./view.js";
 
 function Console({ account }) {
   const { status, visit, problem } = useStore(account);
-  if (status === "loading")
-    return html`
-      <${Loading}>Loading the console…<//>
-    `;
-  if (status === "signed out")
-    return html`
-      <${SignIn} account=${account} />
-    `;
+  if (status === "loading") return html`<${Loading}>Loading the console…<//>`;
+  if (status === "signed out") return html`<${SignIn} account=${account} />`;
   const isStaff = visit?.office?.screens(visit.listing).length > 0;
   // Keyed, so that nothing of one caller's page is left for the next.
-  if (isStaff || visit?.listing.agents.length)
-    return html`
-      <${Workspace} key=${visit.id} account=${account} />
-    `;
+  if (isStaff || visit?.listing.agents.length) return html`<${Workspace} key=${visit.id} account=${account} />`;
   const [title, hint] = {
     "signed in": [
       "No agents to talk to",
@@ -33,12 +24,7 @@ function Console({ account }) {
   return html`
     <${Empty} title=${title} hint=${hint}>
       <${Button} onClick=${() => account.start()}>Try again<//>
-      ${
-        account.key &&
-        html`
-          <${Button} onClick=${() => account.signOut()}>Sign out<//>
-        `
-      }
+      ${account.key && html`<${Button} onClick=${() => account.signOut()}>Sign out<//>`}
     <//>
   `;
 }
@@ -47,10 +33,5 @@ const account = new Account();
 const root = document.getElementById("app");
 applyTheme();
 root.replaceChildren();
-render(
-  html`
-    <${Console} account=${account} />
-  `,
-  root,
-);
+render(html`<${Console} account=${account} />`, root);
 account.start();

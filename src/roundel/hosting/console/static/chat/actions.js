@@ -16,42 +16,49 @@ export function AnswerActions({ conversation, message, question }) {
     setTimeout(() => setCopied(false), 1500);
   }
 
-  /** `nextComment` is what the comment's form holds afterwards. With none, that form closes. */
-  async function rate(verdict, words, nextComment) {
+  /** Resolves to whether it was saved. */
+  async function rate(verdict, words) {
     try {
       await conversation.rate(id, verdict, words);
-      draft.put("comments", id, nextComment);
       setProblem(null);
+      return true;
     } catch (error) {
       setProblem(`Your rating was not saved. ${error.message}`);
+      return false;
     }
   }
 
-  const rateUp = () => rate(rating === "up" ? null : "up");
-  const rateDown = () => (rating === "down" ? rate(null) : rate("down", "", ""));
+  function toggle(verdict) {
+    const isNew = verdict !== rating;
+    draft.put("comments", id, isNew && verdict === "down" ? "" : undefined);
+    rate(isNew ? verdict : null);
+  }
+
+  async function sendComment() {
+    if (await rate("down", comment.trim())) draft.put("comments", id, undefined);
+  }
+
   const regenerate = () => conversation.redo(question.id, question.content);
   return html`
     <div class="actions">
       ${
         content &&
         navigator.clipboard &&
-        html`
-          <${IconButton} icon=${isCopied ? "check" : "copy"} label="Copy" kind="small" onClick=${copy} />
-        `
+        html`<${IconButton} icon=${isCopied ? "check" : "copy"} label="Copy" kind="small" onClick=${copy} />`
       }
       <${IconButton}
         icon="thumb-up"
         label="Good answer"
         kind="small"
         aria-pressed=${rating === "up"}
-        onClick=${rateUp}
+        onClick=${() => toggle("up")}
       />
       <${IconButton}
         icon="thumb-down"
         label="Bad answer"
         kind="small"
         aria-pressed=${rating === "down"}
-        onClick=${rateDown}
+        onClick=${() => toggle("down")}
       />
       ${
         question &&
@@ -65,12 +72,7 @@ export function AnswerActions({ conversation, message, question }) {
           />
         `
       }
-      ${
-        conversation.ratings.get(id)?.comment &&
-        html`
-          <span class="hint">Thank you for telling us.</span>
-        `
-      }
+      ${conversation.ratings.get(id)?.comment && html`<span class="hint">Thank you for telling us.</span>`}
     </div>
     ${
       comment !== undefined &&
@@ -78,7 +80,7 @@ export function AnswerActions({ conversation, message, question }) {
         <${Comment}
           text=${comment}
           onType=${(text) => draft.put("comments", id, text)}
-          onSend=${() => rate("down", comment.trim())}
+          onSend=${sendComment}
         />
       `
     }

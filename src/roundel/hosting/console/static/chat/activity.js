@@ -13,9 +13,7 @@ export function Activity({ conversation, isSignedOut }) {
 
   if (!run) {
     const words = interrupts.length ? "The agent waits for your answer." : runs.length > 0 && "The run has ended.";
-    return html`
-      <div class="activity" role="status"><span class="unseen">${words}</span></div>
-    `;
+    return html`<div class="activity" role="status"><span class="unseen">${words}</span></div>`;
   }
   const quiet = Math.floor((Date.now() - run.heardAt) / 1000);
   const isQuiet = quiet >= QUIET_SECONDS && !isSignedOut && !run.isStopping;

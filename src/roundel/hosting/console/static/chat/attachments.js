@@ -16,11 +16,7 @@ export function Attachments({ parts, children }) {
   // By place, since a stored file comes back under a reference.
   return html`
     <div class="files">
-      ${parts.map(
-        (part, index) => html`
-          <${Attachment} key="${index} ${nameOf(part)}" part=${part} />
-        `,
-      )}${children}
+      ${parts.map((part, index) => html`<${Attachment} key="${index} ${nameOf(part)}" part=${part} />`)}${children}
     </div>
   `;
 }
@@ -37,14 +33,8 @@ function Attachment({ part }) {
   }, [source.value]);
 
   const data = source.type === "data" ? source.value : fetched?.from === source.value && fetched.data;
-  if (data)
-    return html`
-      <${Inline} type=${type} name=${name} src="data:${source.mimeType};base64,${data}" />
-    `;
-  if (!isReference)
-    return html`
-      <span class="chip">${label(source.value)}</span>
-    `;
+  if (data) return html`<${Inline} type=${type} name=${name} src="data:${source.mimeType};base64,${data}" />`;
+  if (!isReference) return html`<span class="chip">${label(source.value)}</span>`;
   return html`
     <${Download} reference=${source.value} text=${name} filename=${part.metadata?.filename ?? "attachment"} />
   `;
@@ -52,21 +42,12 @@ function Attachment({ part }) {
 
 function Inline({ type, name, src }) {
   const [isBroken, setBroken] = useState(false);
-  if (type === "document" || isBroken)
-    return html`
-      <a class="chip" href=${src} download=${name} title="Download">${label(name)}</a>
-    `;
-  if (type === "image")
-    return html`
-      <img class="media" src=${src} alt=${name} title=${name} onError=${() => setBroken(true)} />
-    `;
-  if (type === "audio")
-    return html`
-      <audio class="media" src=${src} title=${name} controls onError=${() => setBroken(true)} />
-    `;
-  return html`
-    <video class="media" src=${src} title=${name} controls onError=${() => setBroken(true)} />
-  `;
+  if (type === "document" || isBroken) {
+    return html`<a class="chip" href=${src} download=${name} title="Download">${label(name)}</a>`;
+  }
+  const props = { class: "media", src, title: name, onError: () => setBroken(true) };
+  if (type === "image") return html`<img alt=${name} ...${props} />`;
+  return type === "audio" ? html`<audio controls ...${props} />` : html`<video controls ...${props} />`;
 }
 
 /** Saves what a reference stands for. A plain link could not send the caller's key. */
@@ -84,10 +65,7 @@ export function Download({ reference, text, filename }) {
     }
   }
 
-  if (!fetchFile)
-    return html`
-      <span class="chip">${label(text)}</span>
-    `;
+  if (!fetchFile) return html`<span class="chip">${label(text)}</span>`;
   return html`
     <button type="button" class="chip" title="Download" onClick=${save}>
       ${label(problem ? `${text}: ${problem}` : text)}
@@ -99,12 +77,7 @@ export function Download({ reference, text, filename }) {
 export function RemovableFile({ name, isBusy, onRemove }) {
   return html`
     <span class="chip" aria-busy=${isBusy}>
-      ${label(name)}${
-        isBusy &&
-        html`
-          <i class="spinner" />
-        `
-      }
+      ${label(name)}${isBusy && html`<i class="spinner" />`}
       <${IconButton} icon="close" label="Remove ${name}" onClick=${onRemove} />
     </span>
   `;

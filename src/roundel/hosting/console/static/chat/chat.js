@@ -21,34 +21,19 @@ export function Chat({ conversation, account }) {
     if (document.activeElement === document.body && getSelection().isCollapsed) focusComposer();
   }, [run, run?.phase]);
 
-  if (status === "missing" || status === "failed")
-    return html`
-      <${Absent} conversation=${conversation} />
-    `;
+  if (status === "missing" || status === "failed") return html`<${Absent} conversation=${conversation} />`;
   const isBlank = !transcript.messages.length && !unsent && !run;
   return html`
     <div class="chat">
       <div class="scroller" role="region" aria-label="Conversation" ref=${scrolling.ref} onScroll=${scrolling.onScroll}>
         <div class="column">
-          ${
-            status === "loading" &&
-            html`
-              <div class="placeholder"><${Loading}>Loading the conversation…<//></div>
-            `
-          }
+          ${status === "loading" && html`<div class="placeholder"><${Loading}>Loading the conversation…<//></div>`}
           ${
             status === "ready" &&
             isBlank &&
-            html`
-              <${Welcome} conversation=${conversation} suggestions=${account.settings.suggestions} />
-            `
+            html`<${Welcome} conversation=${conversation} suggestions=${account.settings.suggestions} />`
           }
-          ${
-            conversation.earlier &&
-            html`
-              <${Earlier} conversation=${conversation} />
-            `
-          }
+          ${conversation.earlier && html`<${Earlier} conversation=${conversation} />`}
           ${
             status === "ready" &&
             html`
@@ -83,9 +68,7 @@ function Absent({ conversation }) {
 
 function Welcome({ conversation, suggestions }) {
   const { agent } = conversation;
-  const suggestion = (text) => html`
-    <${Button} onClick=${() => conversation.sendContent(text)}>${text}<//>
-  `;
+  const suggestion = (text) => html`<${Button} onClick=${() => conversation.sendContent(text)}>${text}<//>`;
   return html`
     <div class="placeholder">
       <${Logo} />
@@ -100,11 +83,12 @@ function Welcome({ conversation, suggestions }) {
 function Earlier({ conversation }) {
   const [problem, setProblem] = useState(null);
   const element = useRef();
-  const load = () =>
-    conversation.readEarlier().then(
-      () => setProblem(null),
-      (error) => setProblem(error.message),
-    );
+
+  async function load() {
+    setProblem(null);
+    await conversation.readEarlier().catch((error) => setProblem(error.message));
+  }
+
   useLayoutEffect(() => {
     const observer = new IntersectionObserver((entries) => entries.at(-1).isIntersecting && load());
     observer.observe(element.current);
@@ -131,7 +115,5 @@ function Requests({ conversation }) {
       onAnswer=${(status, payload) => conversation.answer(interrupt.id, status, payload)}
     />
   `;
-  return html`
-    <div class="asks">${unanswered.map(card)}</div>
-  `;
+  return html`<div class="asks">${unanswered.map(card)}</div>`;
 }

@@ -21,9 +21,7 @@ export function Markdown({ text, cited = [], onCite }) {
     view.current.show(text, cited);
   }, [text, String(cited)]);
   const onClick = ({ target }) => target.matches(".cite") && onCite(target.textContent, target);
-  return html`
-    <div class="markdown" dir="auto" ref=${element} onClick=${onClick} />
-  `;
+  return html`<div class="markdown" dir="auto" ref=${element} onClick=${onClick} />`;
 }
 
 /** It owns the element's children. */

@@ -8,6 +8,7 @@ import { Answers } from "./answers.js";
 import { Reading, useReading } from "./context.js";
 import { Markdown } from "./markdown.js";
 import { Note } from "./note.js";
+import { AlreadyRan } from "./notes.js";
 import { CitedText } from "./sources.js";
 import { ToolCard } from "./tool-card.js";
 import { Unsent, UserMessage } from "./user-message.js";
@@ -24,28 +25,15 @@ export function Messages({ transcript, api, isLive = false, userName = "You", fe
   const turns = turnsOf(transcript.messages);
   const turn = (messages, index) => {
     const isLast = index === turns.length - 1;
-    return html`
-      <${Turn} key=${messages[0].id} ...${{ messages, transcript, isLast }} isLive=${isLive && isLast} />
-    `;
+    return html`<${Turn} key=${messages[0].id} ...${{ messages, transcript, isLast }} isLive=${isLive && isLast} />`;
   };
   const brokeOff = conversation?.ending?.brokeOff;
   return html`
     <${Reading.Provider} value=${reading}>
       <div class="messages">
         ${turns.map(turn)}
-        ${
-          brokeOff &&
-          !transcript.byId.has(brokeOff.id) &&
-          html`
-            <${BrokenOff} message=${brokeOff} />
-          `
-        }
-        ${
-          conversation?.unsent &&
-          html`
-            <${Unsent} conversation=${conversation} />
-          `
-        }
+        ${brokeOff && !transcript.byId.has(brokeOff.id) && html`<${BrokenOff} message=${brokeOff} />`}
+        ${conversation?.unsent && html`<${Unsent} conversation=${conversation} />`}
       </div>
     <//>
   `;
@@ -59,42 +47,27 @@ function Turn({ messages, transcript, isLast, isLive }) {
   const isSettled = !isLive && !(isLast && conversation?.interrupts.length);
 
   function view(message) {
-    if (message.role === "user")
-      return html`
-        <${UserMessage} message=${message} />
-      `;
-    if (message.role === "reasoning")
-      return html`
-        <${Reasoning} message=${message} isLive=${isLive && message === messages.at(-1)} />
-      `;
-    if (isEvent(message))
-      return html`
-        <${Event} message=${message} />
-      `;
+    if (message.role === "user") return html`<${UserMessage} message=${message} />`;
+    if (isEvent(message)) return html`<${Event} message=${message} />`;
+    if (message.role === "reasoning") {
+      return html`<${Reasoning} message=${message} isLive=${isLive && message === messages.at(-1)} />`;
+    }
     if (message.role !== "assistant") return null;
     // Regenerating sends the question again, and an event must never go back as the user's words.
-    const question = messages[0].role === "user" ? messages[0] : null;
+    const question = messages[0].role === "user" && !message.metadata?.byStaff ? messages[0] : null;
     const hasActions = conversation && isSettled && message === lastAnswer;
     return html`
       <${Answer} message=${message} transcript=${transcript} isLive=${isLive}>
-        ${
-          hasActions &&
-          html`
-            <${AnswerActions} ...${{ conversation, message, question }} />
-          `
-        }
+        ${hasActions && html`<${AnswerActions} ...${{ conversation, message, question }} />`}
       <//>
     `;
   }
 
   const withAnswers = (message) => html`
     <${Fragment} key=${message.id}>
-      ${view(message)}${
-        conversation &&
-        html`
-          <${Answers} conversation=${conversation} after=${message.id} />
-        `
-      }
+      ${view(message)}
+      ${conversation?.lastForkId === message.id && html`<${AlreadyRan} conversation=${conversation} />`}
+      ${conversation && html`<${Answers} conversation=${conversation} after=${message.id} />`}
     <//>
   `;
   return useMemo(
@@ -120,24 +93,9 @@ function Answer({ message, transcript, isLive, children }) {
           </p>
         `
       }
-      ${
-        content &&
-        html`
-          <${CitedText} text=${content} citations=${metadata?.citations} />
-        `
-      }
-      ${
-        metadata?.cutShort &&
-        html`
-          <span class="badge">${CUT_SHORT[metadata.cutShort]}</span>
-        `
-      }
-      ${
-        toolCalls.length > 0 &&
-        html`
-          <div class="calls">${toolCalls.map(card)}</div>
-        `
-      }
+      ${content && html`<${CitedText} text=${content} citations=${metadata?.citations} />`}
+      ${metadata?.cutShort && html`<span class="badge">${CUT_SHORT[metadata.cutShort]}</span>`}
+      ${toolCalls.length > 0 && html`<div class="calls">${toolCalls.map(card)}</div>`}
       ${children}
     </article>
   `;
@@ -166,14 +124,8 @@ function Reasoning({ message, isLive }) {
 
 function Event({ message }) {
   const { name, data } = message.content;
-  if (name === "taken_over")
-    return html`
-      <${Note} icon="person">${String(data?.by)} joined the conversation.<//>
-    `;
-  if (name === "handed_back")
-    return html`
-      <${Note} icon="person">The conversation is back with the assistant.<//>
-    `;
+  if (name === "taken_over") return html`<${Note} icon="person">${String(data?.by)} joined the conversation.<//>`;
+  if (name === "handed_back") return html`<${Note} icon="person">The conversation is back with the assistant.<//>`;
   const words =
     name === "call_finished"
       ? html`

@@ -10,60 +10,36 @@ import { EarlierCalls } from "./request-card.js";
 
 // The thread's own fields say these for as long as they hold.
 const SAID_ELSEWHERE = ["waiting", "taken_over"];
+const DECLINED =
+  "The workflow stopped here, since that was declined or not answered in time. Send a message to start again.";
+const ERROR_ID = / (\(error \w+\))$/;
 
 export function Notes({ conversation }) {
-  const { run, runs, problem, notices, answered, alreadyRan, interrupts, forks } = conversation;
+  const { run, runs, problem, notices, answered, forks } = conversation;
   const ignored = !run && whyIgnored(runs.at(-1), answered);
   const shown = notices.filter(({ code }) => !SAID_ELSEWHERE.includes(code));
-  const isOnCard = interrupts.some(({ metadata }) => metadata?.alreadyRan);
   return html`
     <div class="notes">
-      ${
-        !run &&
-        forks.has(null) &&
-        html`
-          <${Versions} conversation=${conversation} fork=${forks.get(null)} />
-        `
-      }
-      ${shown.map(
-        (notice) => html`
-          <${Note}>${wordsFor(notice)}<//>
-        `,
-      )}
-      ${
-        ignored &&
-        html`
-          <${Note} tone="warn" role="alert">${ignored}<//>
-        `
-      }
-      ${
-        alreadyRan.length > 0 &&
-        !isOnCard &&
-        html`
-          <${Note}>
-            In another version of this conversation, this has already run:
-            <${EarlierCalls} calls=${alreadyRan} />
-          <//>
-        `
-      }
+      ${!run && forks.has(null) && html`<${Versions} conversation=${conversation} fork=${forks.get(null)} />`}
+      ${shown.map((notice) => html`<${Note}>${wordsFor(notice)}<//>`)}
+      ${ignored && html`<${Note} tone="warn" role="alert">${ignored}<//>`}
+      ${!conversation.lastForkId && html`<${AlreadyRan} conversation=${conversation} />`}
       <${Waiting} conversation=${conversation} />
       <${StateConflict} conversation=${conversation} />
-      ${
-        problem &&
-        !conversation.unsent &&
-        html`
-          <${Failure} message=${problem.message} onRetry=${problem.retry} />
-        `
-      }
-      ${
-        !run &&
-        !problem?.retry &&
-        !conversation.unsent &&
-        html`
-          <${Ending} conversation=${conversation} />
-        `
-      }
+      ${problem && !conversation.unsent && html`<${Failure} message=${problem.message} onRetry=${problem.retry} />`}
+      ${!run && !problem?.retry && !conversation.unsent && html`<${Ending} conversation=${conversation} />`}
     </div>
+  `;
+}
+
+/** What was done on another branch stays done, so it stays in sight. An open request's card shows it too. */
+export function AlreadyRan({ conversation: { alreadyRan, interrupts } }) {
+  if (!alreadyRan.length || interrupts.some(({ metadata }) => metadata?.alreadyRan)) return null;
+  return html`
+    <${Note}>
+      In another version of this conversation, this has already run:
+      <${EarlierCalls} calls=${alreadyRan} />
+    <//>
   `;
 }
 
@@ -72,10 +48,9 @@ function wordsFor({ code, message }) {
 }
 
 function Waiting({ conversation: { waiting, takenOverBy } }) {
-  if (takenOverBy)
-    return html`
-      <${Note} icon="person">${takenOverBy} from our staff has this conversation, and will answer.<//>
-    `;
+  if (takenOverBy) {
+    return html`<${Note} icon="person">${takenOverBy} from our staff has this conversation, and will answer.<//>`;
+  }
   if (!waiting.length) return null;
   const needsStaff = waiting.some(({ kind }) => kind !== "result");
   return html`
@@ -88,26 +63,14 @@ function Waiting({ conversation: { waiting, takenOverBy } }) {
 function Ending({ conversation }) {
   const { ending, transcript, interrupts, waiting, takenOverBy } = conversation;
   const goOn = () => conversation.goOn();
-  if (ending?.code === "step_refused")
-    return html`
-      <${Note}>
-        The workflow stopped here, since that was declined or not answered in time. Send a message to start again.
-      <//>
-    `;
+  if (ending?.code === "step_refused") return html`<${Note}>${DECLINED}<//>`;
   if (ending?.status === "failed") {
-    // A message that was never stored is back in the message box.
-    return html`
-      <${Failure} message=${ending.message} onRetry=${awaitsAnswer(transcript) || interrupts.length ? goOn : null} />
-    `;
+    return html`<${Failure} message=${ending.message} onRetry=${ending.isGivenBack ? null : goOn} />`;
   }
   if (!awaitsAnswer(transcript) || interrupts.length || waiting.length || takenOverBy) return null;
-  if (ending?.status === "finished")
-    return (
-      transcript.messages.at(-1).role === "user" &&
-      html`
-        <${Note} icon="check">Done.<//>
-      `
-    );
+  if (ending?.status === "finished") {
+    return transcript.messages.at(-1).role === "user" && html`<${Note} icon="check">Done.<//>`;
+  }
   const words = ending ? "This was stopped before it had an answer." : "This turn has no answer.";
   return html`
     <p class="hint unfinished">
@@ -123,16 +86,12 @@ function awaitsAnswer({ messages }) {
 }
 
 function Failure({ message, onRetry }) {
+  const [words, id] = message.split(ERROR_ID);
   return html`
     <div class="error" role="alert">
       <${Icon} name="alert" />
-      <span>${message}</span>
-      ${
-        onRetry &&
-        html`
-          <${Button} onClick=${onRetry}>Try again<//>
-        `
-      }
+      <span>${words} <small>${id}</small></span>
+      ${onRetry && html`<${Button} onClick=${onRetry}>Try again<//>`}
     </div>
   `;
 }

@@ -14,9 +14,7 @@ export function QuestionForm({ schema, typed, onType, onAnswer, disabled }) {
   useLayoutEffect(() => void element.current.querySelector("[aria-invalid=true]")?.focus(), [failedTries]);
   const answer = () => (mistakes.size ? setFailedTries(failedTries + 1) : onAnswer("resolved", value));
   const entry = { typed, onType, mistakes: failedTries ? mistakes : new Map() };
-  const field = (each) => html`
-    <${Field} key=${each.path} field=${each} entry=${entry} />
-  `;
+  const field = (each) => html`<${Field} key=${each.path} field=${each} entry=${entry} />`;
   return html`
     <form ref=${element} onSubmit=${submitted(answer)}>
       ${(form.fields ?? [form]).map(field)}
@@ -34,12 +32,7 @@ function Field({ field, entry }) {
   const mistake = entry.mistakes.get(path);
   const mayBeBlank = field.isNullable || !(isRequired || "default" in schema);
   const title = html`
-    ${label}${
-      mayBeBlank &&
-      html`
-        <span class="optional">${" (optional)"}</span>
-      `
-    }
+    ${label}${mayBeBlank && html`<span class="optional">${" (optional)"}</span>`}
   `;
   const help = html`
     <p class="hint" id="${id}-help" dir="auto">
@@ -47,11 +40,7 @@ function Field({ field, entry }) {
     </p>
   `;
   if (kind === "group") {
-    const inner = field.fields.map(
-      (each) => html`
-        <${Field} key=${each.path} field=${each} entry=${entry} />
-      `,
-    );
+    const inner = field.fields.map((each) => html`<${Field} key=${each.path} field=${each} entry=${entry} />`);
     return html`
       <fieldset class="field group">
         <legend>${title}</legend>
@@ -62,13 +51,9 @@ function Field({ field, entry }) {
   const value = typedIn(field, entry.typed);
   const onChange = (next) => entry.onType({ ...entry.typed, [path]: next });
   const about = { "aria-describedby": `${id}-help ${id}-mistake`, "aria-invalid": Boolean(mistake) };
-  const problem = html`
-    <p class="problem" id="${id}-mistake">${mistake}</p>
-  `;
+  const problem = html`<p class="problem" id="${id}-mistake">${mistake}</p>`;
   if (kind === "choices" || (kind === "choice" && field.choices.length <= MOST_RADIOS)) {
-    const options = html`
-      <${Options} ...${{ field, value, onChange, about, mayBeBlank }} name=${id} />
-    `;
+    const options = html`<${Options} ...${{ field, value, onChange, about, mayBeBlank }} name=${id} />`;
     return html`
       <fieldset class="field">
         <legend>${title}</legend>
@@ -91,34 +76,20 @@ function controlOf(field, props) {
       return html`
         <select ...${props}>
           <option value="">Choose…</option>
-          ${field.choices.map(
-            ({ json, label }) => html`
-              <option value=${json}>${label}</option>
-            `,
-          )}
+          ${field.choices.map(({ json, label }) => html`<option value=${json}>${label}</option>`)}
         </select>
       `;
     case "date":
-      return html`
-        <input type=${dateInputOf(field)} ...${props} />
-      `;
+      return html`<input type=${dateInputOf(field)} ...${props} />`;
     case "number":
       // Not type=number: its arrows and its scroll wheel round what has many digits.
-      return html`
-        <input inputmode=${keypadFor(field.schema)} autocomplete="off" ...${props} />
-      `;
+      return html`<input inputmode=${keypadFor(field.schema)} autocomplete="off" ...${props} />`;
     case "text":
-      return html`
-        <textarea rows="1" dir="auto" onKeyDown=${submitOnEnter} ...${props} />
-      `;
+      return html`<textarea rows="1" dir="auto" onKeyDown=${submitOnEnter} ...${props} />`;
     case "lines":
-      return html`
-        <textarea class="lines" rows="3" dir="auto" ...${props} />
-      `;
+      return html`<textarea class="lines" rows="3" dir="auto" ...${props} />`;
     default:
-      return html`
-        <textarea class="json lines" rows="3" spellcheck=${false} ...${props} />
-      `;
+      return html`<textarea class="json lines" rows="3" spellcheck=${false} ...${props} />`;
   }
 }
 
@@ -152,7 +123,5 @@ function Options({ field, name, value, onChange, about, mayBeBlank }) {
       <span dir="auto">${label}</span>
     </label>
   `;
-  return html`
-    <div class="options">${choices.map(option)}</div>
-  `;
+  return html`<div class="options">${choices.map(option)}</div>`;
 }

@@ -26,26 +26,11 @@ export function RequestCard({ interrupt, onAnswer, disabled = false, typed, onTy
       <header>
         <${Icon} name=${wantsValue ? "question" : "shield"} />
         <strong>${title}</strong>
-        ${
-          expiresAt &&
-          html`
-            <${Expiry} at=${new Date(expiresAt)} />
-          `
-        }
+        ${expiresAt && html`<${Expiry} at=${new Date(expiresAt)} />`}
       </header>
       <p class="words" dir="auto">${question}</p>
-      ${
-        problem &&
-        html`
-          <p class="problem" role="alert">${problem}</p>
-        `
-      }
-      ${
-        metadata?.tool &&
-        html`
-          <${Call} tool=${metadata.tool} given=${metadata.arguments} />
-        `
-      }
+      ${problem && html`<p class="problem" role="alert">${problem}</p>`}
+      ${metadata?.tool && html`<${Call} tool=${metadata.tool} given=${metadata.arguments} />`}
       ${
         metadata?.alreadyRan &&
         html`
@@ -57,19 +42,16 @@ export function RequestCard({ interrupt, onAnswer, disabled = false, typed, onTy
       }
       ${
         wantsValue
-          ? html`
-              <${QuestionForm} schema=${responseSchema} ...${entry} />
-            `
-          : html`
-              <${Decision} isRepeat=${isRepeat(metadata)} ...${entry} />
-            `
+          ? html`<${QuestionForm} schema=${responseSchema} ...${entry} />`
+          : html`<${Decision} isRepeat=${isRepeat(metadata)} ...${entry} />`
       }
     </section>
   `;
 }
 
 function isRepeat(call) {
-  const sorted = (given) => JSON.stringify(Object.entries(given ?? {}).sort());
+  const byName = ([one], [other]) => one.localeCompare(other);
+  const sorted = (given) => JSON.stringify(Object.entries(given ?? {}).sort(byName));
   return call?.alreadyRan?.some((ran) => ran.tool === call.tool && sorted(ran.arguments) === sorted(call.arguments));
 }
 
@@ -80,9 +62,7 @@ function Expiry({ at }) {
     return () => clearTimeout(timer);
   }, [+at]);
   const when = at.toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  return html`
-    <span class="hint">${at <= now ? "Expired" : "Expires"} ${when}</span>
-  `;
+  return html`<span class="hint">${at <= now ? "Expired" : "Expires"} ${when}</span>`;
 }
 
 function Call({ tool, given, result }) {
@@ -94,23 +74,14 @@ function Call({ tool, given, result }) {
     <div class="call">
       <code>${tool}</code>
       <dl>${Object.entries(given ?? {}).map(row)}</dl>
-      ${
-        result &&
-        html`
-          <p class="outcome" dir="auto">${result}</p>
-        `
-      }
+      ${result && html`<p class="outcome" dir="auto">${result}</p>`}
     </div>
   `;
 }
 
 /** Approved calls that ran on a branch which the conversation has left. */
 export function EarlierCalls({ calls }) {
-  return calls.map(
-    (call) => html`
-      <${Call} tool=${call.tool} given=${call.arguments} result=${call.result} />
-    `,
-  );
+  return calls.map((call) => html`<${Call} tool=${call.tool} given=${call.arguments} result=${call.result} />`);
 }
 
 /** Enter in the reason's field refuses, and only with a reason, so that a stray key decides nothing. */

@@ -29,15 +29,7 @@ export function CitedText({ text, citations }) {
       aria-expanded=${source === open}
       onClick=${({ currentTarget }) => (source === open ? close() : show(source, currentTarget))}
     >
-      ${
-        source.numbers.length
-          ? html`
-              <b>${source.numbers[0]}</b>
-            `
-          : html`
-              <${Icon} name="file" />
-            `
-      }
+      ${source.numbers.length ? html`<b>${source.numbers[0]}</b>` : html`<${Icon} name="file" />`}
       <span dir="auto">${source.label}</span>
     </button>
   `;
@@ -48,18 +40,8 @@ export function CitedText({ text, citations }) {
     );
   return html`
     <${Markdown} text=${text} cited=${sources.flatMap(({ numbers }) => numbers)} onCite=${onCite} />
-    ${
-      sources.length > 0 &&
-      html`
-        <div class="files" role="group" aria-label="Sources">${sources.map(chip)}</div>
-      `
-    }
-    ${
-      open &&
-      html`
-        <${Passage} key=${open.key} source=${open} onClose=${close} />
-      `
-    }
+    ${sources.length > 0 && html`<div class="files" role="group" aria-label="Sources">${sources.map(chip)}</div>`}
+    ${open && html`<${Passage} key=${open.key} source=${open} onClose=${close} />`}
   `;
 }
 
@@ -78,18 +60,8 @@ function Passage({ source: { label, quote, url }, onClose }) {
         <strong dir="auto">${label}</strong>
         <${IconButton} icon="close" label="Close the passage" kind="small" onClick=${onClose} />
       </header>
-      ${
-        quote &&
-        html`
-          <blockquote dir="auto">${quote}</blockquote>
-        `
-      }
-      ${
-        /^https?:\/\//i.test(url) &&
-        html`
-          <a href=${url} target="_blank" rel="noopener noreferrer">${url}</a>
-        `
-      }
+      ${quote && html`<blockquote dir="auto">${quote}</blockquote>`}
+      ${/^https?:\/\//i.test(url) && html`<a href=${url} target="_blank" rel="noopener noreferrer">${url}</a>`}
     </section>
   `;
 }

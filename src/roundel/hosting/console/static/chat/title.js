@@ -17,10 +17,7 @@ export function Title({ conversation, list }) {
     setRenaming(false);
   }
 
-  if (isRenaming)
-    return html`
-      <${Renaming} title=${known} onRename=${rename} onClose=${() => setRenaming(false)} />
-    `;
+  if (isRenaming) return html`<${Renaming} title=${known} onRename=${rename} onClose=${() => setRenaming(false)} />`;
   return html`
     <h1 dir="auto">${known || (isStored ? "Conversation" : "New conversation")}</h1>
     ${

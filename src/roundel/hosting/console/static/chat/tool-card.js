@@ -1,4 +1,5 @@
 // One tool call: its arguments, its progress, the subagent that it runs, and its result.
+import { parseJson } from "../api.js";
 import { mediaOf, textOf } from "../state/transcript.js";
 import { pretty } from "../ui/format.js";
 import { Icon } from "../ui/icons.js";
@@ -11,15 +12,15 @@ const TONES = { Done: "good", Error: "bad", "Outcome unknown": "warn", Waiting: 
 /** `Messages` draws a subagent's transcript. */
 export function ToolCard({ call, transcript, isLive, Messages }) {
   const { api, fetchFile, conversation } = useReading();
-  const {
-    id,
-    function: { name, arguments: given },
-  } = call;
+  const { id } = call;
+  const { name, arguments: given } = call.function;
   // While it waits, its approval card shows the same call.
   if (conversation?.unanswered.some(({ toolCallId }) => toolCallId === id)) return null;
   const result = resultOf(id, transcript);
   const status = result ? statusOfResult(result) : statusWithoutResult(id, isLive, conversation);
-  const gist = result && status !== "Waiting" ? textOf(result.content) : (conversation?.progress.get(id) ?? given);
+  const words = result && status !== "Waiting" ? textOf(result.content) : conversation?.progress.get(id);
+  // Data says little on one line, and what was asked for says more.
+  const gist = words && !/^\s*[[{]/.test(words) ? words : inOneLine(given);
   const subagent = conversation?.subagents.get(id);
   const rest = result?.metadata?.shortened?.url;
   return html`
@@ -29,12 +30,7 @@ export function ToolCard({ call, transcript, isLive, Messages }) {
         <code>${name}</code>
         <span class="gist">${gist.slice(0, 200)}</span>
         <span class="badge ${TONES[status] ?? ""}">
-          ${
-            status === "Running" &&
-            html`
-              <span class="spinner" />
-            `
-          }${status}
+          ${status === "Running" && html`<span class="spinner" />`}${status}
         </span>
         <${Icon} name="chevron" />
       </summary>
@@ -60,18 +56,23 @@ export function ToolCard({ call, transcript, isLive, Messages }) {
             <h4>Result</h4>
             <pre>${pretty(textOf(result.content))}</pre>
             <${Attachments} parts=${mediaOf(result.content)}>
-              ${
-                rest &&
-                html`
-                  <${Download} reference=${rest} text="Whole result" filename="result.txt" />
-                `
-              }
+              ${rest && html`<${Download} reference=${rest} text="Whole result" filename="result.txt" />`}
             <//>
           `
         }
       </div>
     </details>
   `;
+}
+
+/** Arguments that are still coming are not JSON yet, and are shown as they are. */
+function inOneLine(json) {
+  try {
+    const entries = Object.entries(parseJson(json));
+    return entries.map(([name, value]) => `${name}: ${JSON.stringify(value)}`).join(", ");
+  } catch {
+    return json;
+  }
 }
 
 /** The outcome of a call that waited for others takes the place of what the model was told meanwhile. */

@@ -16,7 +16,8 @@ export function UserMessage({ message }) {
   const { conversation, userName } = useReading();
   const draft = useStore(conversation?.draft);
   const { id, content } = message;
-  const edit = draft?.get("edits", id);
+  const kept = draft?.get("edits", id);
+  const edit = kept?.runId ? undefined : kept;
   const editButton = useRef();
   const wasEditing = useRef(false);
   useLayoutEffect(() => {
@@ -32,9 +33,7 @@ export function UserMessage({ message }) {
     <article class="message user" aria-label=${userName} data-id=${id}>
       ${
         edit
-          ? html`
-              <${Editor} conversation=${conversation} id=${id} edit=${edit} />
-            `
+          ? html`<${Editor} conversation=${conversation} id=${id} edit=${edit} />`
           : html`
               <${Said} content=${content}>
                 ${
@@ -46,18 +45,9 @@ export function UserMessage({ message }) {
               <//>
             `
       }
-      ${
-        fork &&
-        html`
-          <${Versions} conversation=${conversation} fork=${fork} />
-        `
-      }
+      ${fork && html`<${Versions} conversation=${conversation} fork=${fork} />`}
     </article>
-    ${skipped.map(
-      (words) => html`
-        <${Note} tone="warn">${words}<//>
-      `,
-    )}
+    ${skipped.map((words) => html`<${Note} tone="warn">${words}<//>`)}
   `;
 }
 
@@ -67,12 +57,7 @@ function Said({ content, children }) {
     <${Attachments} parts=${mediaOf(content)} />
     <div class="row">
       <div class="actions">${children}</div>
-      ${
-        text &&
-        html`
-          <div class="bubble" dir="auto">${text}</div>
-        `
-      }
+      ${text && html`<div class="bubble" dir="auto">${text}</div>`}
     </div>
   `;
 }

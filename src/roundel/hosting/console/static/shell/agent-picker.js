@@ -70,12 +70,7 @@ export function AgentPicker({ agents, current }) {
         <span class="name">${nameOf(current)}</span>
         <${Icon} name="chevron" />
       </button>
-      ${
-        isOpen &&
-        html`
-          <div role="menu" aria-label="Agents">${agents.map(item)}</div>
-        `
-      }
+      ${isOpen && html`<div role="menu" aria-label="Agents">${agents.map(item)}</div>`}
     </div>
   `;
 }

@@ -22,12 +22,8 @@ export function Inspector({ visit, conversation, panel }) {
     Trace: () => html`
       <${office.TracePanel} ...${{ api, listing, agent, liveRunId }} key=${id} threadId=${isStored ? id : null} />
     `,
-    Events: () => html`
-      <${Runs} conversation=${conversation} />
-    `,
-    State: () => html`
-      <${StatePanel} conversation=${conversation} />
-    `,
+    Events: () => html`<${Runs} conversation=${conversation} />`,
+    State: () => html`<${StatePanel} conversation=${conversation} />`,
   };
   if (!office?.mayReadTraces(listing)) delete panels.Trace;
   const names = Object.keys(panels);
@@ -64,24 +60,19 @@ export function Inspector({ visit, conversation, panel }) {
 
 function Runs({ conversation }) {
   const { runs, run: live } = conversation;
-  if (!runs.length)
+  if (!runs.length) {
     return html`
       <${Empty} title="No runs yet" hint="The AG-UI events of the runs that this page follows are shown here." />
     `;
-  const section = (run) => html`
-    <${Run} key=${run} run=${run} isLive=${run === live} />
-  `;
-  return html`
-    <div class="runs">${runs.toReversed().map(section)}</div>
-  `;
+  }
+  const section = (run) => html`<${Run} key=${run} run=${run} isLive=${run === live} />`;
+  return html`<div class="runs">${runs.toReversed().map(section)}</div>`;
 }
 
 function Run({ run, isLive }) {
   const outcome = outcomeOf(run.end) ?? (isLive ? "live" : "lost");
   const [label, tone] = OUTCOMES[outcome];
-  const row = (entry) => html`
-    <${Event} key=${entry} entry=${entry} />
-  `;
+  const row = (entry) => html`<${Event} key=${entry} entry=${entry} />`;
   const events = useMemo(() => run.events.map(row), [run.events.at(-1)]);
   return html`
     <section class="run">
@@ -89,18 +80,9 @@ function Run({ run, isLive }) {
         <h3 title=${run.id}>Run ${run.id.slice(0, 6)}</h3>
         <span class="badge ${tone}" data-outcome=${outcome}>${label}</span>
       </header>
-      ${
-        run.dropped > 0 &&
-        html`
-          <p class="hint">${run.dropped.toLocaleString()} earlier events are not shown.</p>
-        `
-      }
+      ${run.dropped > 0 && html`<p class="hint">${run.dropped.toLocaleString()} earlier events are not shown.</p>`}
       <div class="events">${events}</div>
-      ${run.end?.usage?.map(
-        (usage) => html`
-          <${Usage} usage=${usage} />
-        `,
-      )}
+      ${run.end?.usage?.map((usage) => html`<${Usage} usage=${usage} />`)}
     </section>
   `;
 }
@@ -123,12 +105,7 @@ function Event({ entry: { at, event } }) {
           <code>${event.type}</code>
           <span class="gist">${gist}</span>
         </summary>
-        ${
-          isOpen &&
-          html`
-            <pre>${pretty(event)}</pre>
-          `
-        }
+        ${isOpen && html`<pre>${pretty(event)}</pre>`}
       </details>
     `,
     [isOpen],

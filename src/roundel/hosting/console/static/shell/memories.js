@@ -33,14 +33,12 @@ function Memories({ api, listing }) {
   }
 
   useEffect(() => void load(), []);
-  if (!facts && !problem)
-    return html`
-      <${Loading}>Loading…<//>
-    `;
-  if (!facts)
+  if (!facts && !problem) return html`<${Loading}>Loading…<//>`;
+  if (!facts) {
     return html`
       <${Empty} title="Your memory did not load" hint=${problem}><${Button} onClick=${load}>Try again<//><//>
     `;
+  }
 
   const row = ({ id, text, origins }) => html`
     <li key=${id}>
@@ -71,9 +69,7 @@ function Memories({ api, listing }) {
               </ul>
               <div class="buttons"><${Button} onClick=${() => setConfirming(true)}>Forget everything<//></div>
             `
-          : html`
-              <p class="nothing">Nothing is remembered about you.</p>
-            `
+          : html`<p class="nothing">Nothing is remembered about you.</p>`
       }
       ${
         isConfirming &&

@@ -15,12 +15,7 @@ export function Sidebar({ account, agent, list, screens, screen, threadId, panel
     <a key=${id} href=${linkTo({ office: id })} aria-current=${id === screen?.id && "page"}>
       <${Icon} path=${icon} />
       <span>${label}</span>
-      ${
-        Count &&
-        html`
-          <${Count} api=${api} listing=${listing} />
-        `
-      }
+      ${Count && html`<${Count} api=${api} listing=${listing} />`}
     </a>
   `;
   return html`
@@ -29,24 +24,9 @@ export function Sidebar({ account, agent, list, screens, screen, threadId, panel
         <${Logo} />
         Roundel
       </div>
-      ${
-        account.settings.demoKeys.length > 0 &&
-        html`
-          <${DemoSwitch} account=${account} />
-        `
-      }
-      ${
-        screens.length > 0 &&
-        html`
-          <nav class="places" aria-label="Back office">${screens.map(screenLink)}</nav>
-        `
-      }
-      ${
-        listing.agents.length > 1 &&
-        html`
-          <${AgentPicker} agents=${listing.agents} current=${agent} />
-        `
-      }
+      ${account.settings.demoKeys.length > 0 && html`<${DemoSwitch} account=${account} />`}
+      ${screens.length > 0 && html`<nav class="places" aria-label="Back office">${screens.map(screenLink)}</nav>`}
+      ${listing.agents.length > 1 && html`<${AgentPicker} agents=${listing.agents} current=${agent} />`}
       ${
         agent &&
         html`
@@ -102,12 +82,7 @@ function Caller({ account }) {
         <span class="hint">${listing.caller.tenant}</span>
       </span>
       <${IconButton} icon="theme" label="Switch between light and dark" onClick=${switchTheme} />
-      ${
-        maySignOut &&
-        html`
-          <${IconButton} icon="leave" label="Sign out" onClick=${() => account.signOut()} />
-        `
-      }
+      ${maySignOut && html`<${IconButton} icon="leave" label="Sign out" onClick=${() => account.signOut()} />`}
     </div>
   `;
 }

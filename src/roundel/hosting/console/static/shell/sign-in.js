@@ -22,7 +22,7 @@ export function Expiry({ account }) {
   return html`
     <div class="banner" role="alert">
       <${Icon} name="clock" />
-      <span>Your sign-in has expired. Nothing that you wrote is lost.</span>
+      <span>Your sign-in has expired. Your work is kept.</span>
       <${Button} onClick=${() => account.set({ expiry: "asking" })}>Sign in again<//>
     </div>
     ${
@@ -32,12 +32,7 @@ export function Expiry({ account }) {
           <p class="hint">Your key or token is no longer accepted.</p>
           <${KeyForm} account=${account}>
             <${Button} onClick=${putOff}>Not now<//>
-            ${
-              usesCookies &&
-              html`
-                <${Button} onClick=${() => account.signIn(null)}>Try again<//>
-              `
-            }
+            ${usesCookies && html`<${Button} onClick=${() => account.signIn(null)}>Try again<//>`}
           <//>
         <//>
       `

@@ -15,16 +15,8 @@ export function StatePanel({ conversation }) {
     if (wasEditing.current && !isEditing) panel.current.querySelector(".edit").focus();
     wasEditing.current = isEditing;
   }, [isEditing]);
-  const content = isEditing
-    ? html`
-        <${Editor} draft=${draft} />
-      `
-    : html`
-        <${State} conversation=${conversation} />
-      `;
-  return html`
-    <div class="state" ref=${panel}>${content}</div>
-  `;
+  const content = isEditing ? html`<${Editor} draft=${draft} />` : html`<${State} conversation=${conversation} />`;
+  return html`<div class="state" ref=${panel}>${content}</div>`;
 }
 
 function State({ conversation }) {
@@ -33,31 +25,23 @@ function State({ conversation }) {
   const edit = html`
     <${Button} kind="edit" onClick=${() => draft.set({ stateEditor: { base: state, text } })}>Edit<//>
   `;
-  if (text === "{}")
+  if (text === "{}") {
     return html`
       <${Empty} title="No shared state" hint="Tools share JSON with the page through ctx.state.">${edit}<//>
     `;
+  }
   const hint = editedState
     ? "Your edit goes with the next message."
     : "Shared between this page and the agent's tools.";
   return html`
     ${
       editedState?.conflicts.length
-        ? html`
-            <${StateConflict} conversation=${conversation} />
-          `
-        : html`
-            <p class="hint">${hint}</p>
-          `
+        ? html`<${StateConflict} conversation=${conversation} />`
+        : html`<p class="hint">${hint}</p>`
     }
     <pre>${text}</pre>
     <div class="buttons">
-      ${
-        editedState &&
-        html`
-          <${Button} onClick=${() => draft.set({ stateEdit: null })}>Discard<//>
-        `
-      }${edit}
+      ${editedState && html`<${Button} onClick=${() => draft.set({ stateEdit: null })}>Discard<//>`}${edit}
     </div>
   `;
 }
@@ -73,9 +57,11 @@ function Editor({ draft }) {
     } catch (error) {
       return setProblem(`This is not valid JSON: ${error.message}`);
     }
-    if (value === null || indented(value) === "{}")
+    if (value === null || indented(value) === "{}") {
       setProblem("The host takes an empty state for no change. Keep at least one key.");
-    else draft.set({ stateEdit: { base, value }, stateEditor: null });
+    } else {
+      draft.set({ stateEdit: { base, value }, stateEditor: null });
+    }
   }
 
   return html`

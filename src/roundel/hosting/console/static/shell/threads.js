@@ -56,40 +56,15 @@ export function Threads({ list, drafts, currentId }) {
         </ul>
         <div class="list-footer">
           <${Problem}>${problem}<//>
-          ${
-            problem &&
-            html`
-              <${Button} onClick=${() => list.reload()}>Reload the list<//>
-            `
-          }
-          ${
-            !problem &&
-            !threads &&
-            html`
-              <p class="hint">Loading…</p>
-            `
-          }
-          ${
-            !problem &&
-            threads?.length === 0 &&
-            !unsent.length &&
-            html`
-              <p class="hint" role="status">${nothing}</p>
-            `
-          }
-          ${
-            next &&
-            html`
-              <${Button} onClick=${() => list.readOlder()}>Show older<//>
-            `
-          }
+          ${problem && html`<${Button} onClick=${() => list.reload()}>Reload the list<//>`}
+          ${!problem && !threads && html`<p class="hint">Loading…</p>`}
+          ${!problem && threads?.length === 0 && !unsent.length && html`<p class="hint" role="status">${nothing}</p>`}
+          ${next && html`<${Button} onClick=${() => list.readOlder()}>Show older<//>`}
         </div>
       </div>
       ${
         doomed &&
-        html`
-          <${Deletion} list=${list} thread=${doomed} onDeleted=${onDeleted} onClose=${() => setDoomed(null)} />
-        `
+        html`<${Deletion} list=${list} thread=${doomed} onDeleted=${onDeleted} onClose=${() => setDoomed(null)} />`
       }
     </nav>
   `;

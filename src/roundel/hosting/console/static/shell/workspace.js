@@ -39,12 +39,7 @@ export function Workspace({ account }) {
             aria-expanded=${sidebar.isOpen}
             onClick=${() => sidebar.setOpen(true)}
           />
-          ${
-            screen &&
-            html`
-              <h1>${screen.label}</h1>
-            `
-          }
+          ${screen && html`<h1>${screen.label}</h1>`}
           ${
             conversation &&
             html`
@@ -69,25 +64,10 @@ export function Workspace({ account }) {
             </div>
           `
         }
-        ${
-          conversation &&
-          html`
-            <${Chat} key=${conversation} conversation=${conversation} account=${account} />
-          `
-        }
+        ${conversation && html`<${Chat} key=${conversation} conversation=${conversation} account=${account} />`}
       </main>
-      ${
-        isInspecting &&
-        html`
-          <${Inspector} visit=${visit} conversation=${conversation} panel=${inspector} />
-        `
-      }
-      ${
-        panels.covering &&
-        html`
-          <div class="scrim" onClick=${panels.uncover} />
-        `
-      }
+      ${isInspecting && html`<${Inspector} visit=${visit} conversation=${conversation} panel=${inspector} />`}
+      ${panels.covering && html`<div class="scrim" onClick=${panels.uncover} />`}
     </div>
   `;
 }

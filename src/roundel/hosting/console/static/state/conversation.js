@@ -1,10 +1,10 @@
 // A thread that is open on the page: it starts and follows runs, and keeps up with whatever happens elsewhere.
-import { newId } from "../api.js";
+import { newId, pauseAfter } from "../api.js";
 import { carryOverAnswers } from "./questions.js";
 import { Run } from "./run.js";
-import { merged, patched } from "./shared-state.js";
+import { merged } from "./shared-state.js";
 import { Thread } from "./thread.js";
-import { beginsTurn, contentOf, Transcript } from "./transcript.js";
+import { beginsTurn, contentOf } from "./transcript.js";
 import { Watcher } from "./watcher.js";
 
 const MAX_RUNS = 20;
@@ -14,15 +14,11 @@ export class Conversation extends Thread {
   /** The run that is being followed, and those that the page has seen. */
   run = null;
   runs = [];
-  /** How the last run ended: `{id, status, code, message}`, and any answer that it `brokeOff`. */
+  /** How the last run ended: `{id, status, code, message}`, any answer that it `brokeOff`, and `isGivenBack`. */
   ending = null;
   /** Why the page's own last request failed: `{message, retry}`. */
   problem = null;
   notices = [];
-  /** Each call's latest progress message, and the subagent that it runs, by its id. The host stores neither. */
-  progress = new Map();
-  subagents = new Map();
-  #speakers = new Map();
   #left = new AbortController();
   #watcher;
   #reading = null;
@@ -38,11 +34,8 @@ export class Conversation extends Thread {
     this.#watcher = new Watcher(api, this.url("events"), () => this.refresh(), this.#left.signal);
   }
 
-  async open() {
-    if (!this.isStored) return;
-    await this.refresh();
-    // A store need not keep ratings.
-    if (this.#lastRead) this.readRatings(this.#left.signal).catch(() => {});
+  open() {
+    if (this.isStored) this.refresh();
   }
 
   /** A live run goes on without the page. */
@@ -106,12 +99,13 @@ export class Conversation extends Thread {
   /** Answer a user's message again, on a new branch. With other content, that is an edit. */
   redo(id, content) {
     const message = { id, role: "user", content };
-    this.#start(new Run(newId(), { messages: [message] }), () => {
+    const run = new Run(newId(), { messages: [message] });
+    this.#start(run, () => {
       this.#forksMayDiffer = true;
       this.interrupts = [];
       this.transcript.replace([...(this.transcript.before(id) ?? []), message]);
       this.answered = this.answered.filter(({ after }) => after !== id);
-      this.draft.put("edits", id, undefined);
+      this.draft.markEditSent(id, run.id);
       this.draft.put("skipped", id, undefined);
     });
   }
@@ -180,8 +174,9 @@ export class Conversation extends Thread {
     Object.assign(this, { status: "ready", isStored: true });
     this.takeIn(read);
     this.draft.set({ isNew: false });
-    this.#settleOutgoing(read.activeRunId);
+    this.#settleDraft(read.activeRunId);
     if (last && hasNews) this.onSaved();
+    if (!last) this.readRatings(this.#left.signal).catch(() => {}); // a store need not keep any
     if (this.#forksMayDiffer) {
       this.#forksMayDiffer = false;
       this.readForks(this.#left.signal).catch(() => (this.#forksMayDiffer = true));
@@ -196,7 +191,7 @@ export class Conversation extends Thread {
     } else if (this.draft.isNew && this.ending?.code !== "lease_lost") {
       this.set({ status: "ready", isStored: false });
       this.transcript.replace([]);
-      this.#settleOutgoing(null);
+      this.#settleDraft(null);
     } else {
       this.set({ status: "missing" });
       this.draft.set({ isNew: false });
@@ -205,20 +200,13 @@ export class Conversation extends Thread {
     }
   }
 
-  /** With the thread just read: has the message that was sent arrived? */
-  #settleOutgoing(activeRunId) {
-    const { draft, ending } = this;
-    if (!draft.outgoing) return;
-    const { runId, message } = draft.outgoing;
-    const hasEnded = ending?.id === runId;
-    if (this.transcript.byId.has(message.id) || (hasEnded && ending.status === "finished")) {
-      draft.set({ outgoing: null });
-      this.set({ problem: null });
-    } else if (activeRunId === runId) {
-      this.transcript.add(message);
-    } else if (hasEnded) {
-      draft.takeBack();
-    }
+  #settleDraft(activeRunId) {
+    const { draft, transcript, ending } = this;
+    if (draft.outgoing?.runId === activeRunId) transcript.add(draft.outgoing.message);
+    // Whatever kept the page from knowing of its arrival no longer matters.
+    if (draft.outgoing && !this.unsent) this.problem = null;
+    if (!activeRunId && draft.settle(transcript, ending)) ending.isGivenBack = true;
+    this.set();
   }
 
   /** `onTaken` shows what the request changes, once the host has taken it. */
@@ -271,21 +259,18 @@ export class Conversation extends Thread {
 
   async #follow(run, response) {
     const { signal } = this.#left;
+    const url = this.url("runs", run.id, "events");
     const onEvent = (event) => this.#apply(event, run);
+    const onBreak = () => this.set();
     run.phase = "live";
     this.set({ ending: null });
     try {
-      await run.listen(this.api, this.url("runs", run.id, "events"), {
-        response,
-        signal,
-        onEvent,
-        onBreak: () => this.set(),
-      });
+      await run.listen(this.api, url, { response, signal, onEvent, onBreak });
       this.#end(run);
     } catch (error) {
       const problem = { message: error.message, retry: () => this.refresh(), isOfReading: true };
       this.set({ run: null, problem });
-      if (error.status !== 404) return this.#watcher.start();
+      await pauseAfter(1); // or a run that cannot be joined would be tried without end
     }
     if (!run.input) this.#forksMayDiffer = true;
     this.refresh();
@@ -302,22 +287,10 @@ export class Conversation extends Thread {
   }
 
   #apply(event, run) {
-    const { type, subagentRunId } = event;
-    if (type === "SUBAGENT_STARTED" && !this.#speakers.has(subagentRunId)) {
-      const subagent = { name: event.name, transcript: new Transcript() };
-      this.#speakers.set(subagentRunId, subagent);
-      this.subagents.set(event.parentToolCallId, subagent);
-    }
-    const { transcript } = this.#speakers.get(subagentRunId) ?? this;
-    transcript.apply(event);
-    if (type === "MESSAGES_SNAPSHOT") this.earlier = null;
-    if (type === "STATE_SNAPSHOT") this.state = event.snapshot;
-    if (type === "STATE_DELTA") this.state = patched(this.state, event.delta);
-    if (event.activityType === "progress") this.progress.set(event.content.toolCallId, event.content.message);
-    if (type === "CUSTOM" && event.name === "roundel.notice") this.#notice(event.value);
+    this.apply(event);
+    if (event.type === "CUSTOM" && event.name === "roundel.notice") this.#notice(event.value);
     // The host names a thread when it first saves it, which is after it has taken the request.
     if (!this.title && run.events.length === 2) this.onSaved();
-    this.drawSoon();
   }
 
   #notice(notice) {

@@ -14,7 +14,7 @@ const blank = () => ({
   outgoing: null,
   /** Whether a message was sent to a thread that the host may not have. */
   isNew: false,
-  /** `{text, media}` by the id of the message that is being edited. */
+  /** `{text, media}` by the id of the message that is being edited. Once it is sent, it has its run's `runId`. */
   edits: {},
   /** What is typed in each request's card, by the interrupt's id, and as a comment, by the answer's. */
   answers: {},
@@ -63,6 +63,40 @@ export class Draft extends Store {
     return Object.hasOwn(this[field], id) ? this[field][id] : undefined;
   }
 
+  markEditSent(id, runId) {
+    const edit = this.get("edits", id);
+    if (edit) this.put("edits", id, { ...edit, runId });
+  }
+
+  /**
+   * With the thread just read and at rest: forget what it has, and give back what its last run did not store.
+   * Returns whether anything was given back.
+   */
+  settle(transcript, ending) {
+    const isMessageBack = this.#settleOutgoing(transcript, ending);
+    const isEditBack = this.#settleEdits(transcript, ending);
+    return isMessageBack || isEditBack;
+  }
+
+  #settleOutgoing(transcript, ending) {
+    if (!this.outgoing) return false;
+    const isStored = transcript.byId.has(this.outgoing.message.id);
+    const hasEnded = ending?.id === this.outgoing.runId;
+    const isLost = !isStored && hasEnded && ending.status !== "finished";
+    if (isLost) this.takeBack();
+    else if (isStored || hasEnded) this.set({ outgoing: null });
+    return isLost;
+  }
+
+  #settleEdits(transcript, ending) {
+    // Had the edit been stored, the old answer would be gone.
+    const storedNothing = ending?.status === "failed" && transcript.messages.at(-1)?.role === "assistant";
+    const sent = Object.entries(this.edits).filter(([, edit]) => edit.runId);
+    const isLost = (edit) => storedNothing && edit.runId === ending.id;
+    for (const [id, edit] of sent) this.put("edits", id, isLost(edit) ? { ...edit, runId: undefined } : undefined);
+    return sent.some(([, edit]) => isLost(edit));
+  }
+
   /** Put the outgoing message back in the message box, before whatever has been typed since. */
   takeBack() {
     if (!this.outgoing) return;
@@ -83,6 +117,7 @@ export class Draft extends Store {
 export class Drafts {
   #prefix;
   #open = new Map();
+  #nextIds = new Map();
 
   constructor({ tenant, user }) {
     this.#prefix = `${PREFIX}${JSON.stringify([tenant, user])} `;
@@ -96,13 +131,24 @@ export class Drafts {
 
   /** The id that the agent's next new conversation will have. It stays the same until `useUpNextId`. */
   nextId(agent) {
-    const key = this.#keyOf(agent, "next");
-    if (!sessionStorage.getItem(key)) sessionStorage.setItem(key, newId());
-    return sessionStorage.getItem(key);
+    if (!this.#nextIds.has(agent)) this.#nextIds.set(agent, this.#renewNextId(agent));
+    return this.#nextIds.get(agent);
   }
 
   useUpNextId(agent) {
+    this.#nextIds.delete(agent);
     sessionStorage.removeItem(this.#keyOf(agent, "next"));
+  }
+
+  /** A duplicated tab has a copy of the storage, and must not write to the same thread. So the draft gets a new id. */
+  #renewNextId(agent) {
+    const id = newId();
+    const oldKey = this.#keyOf(agent, `thread ${sessionStorage.getItem(this.#keyOf(agent, "next"))}`);
+    const stored = sessionStorage.getItem(oldKey);
+    sessionStorage.removeItem(oldKey);
+    sessionStorage.setItem(this.#keyOf(agent, "next"), id);
+    if (stored) sessionStorage.setItem(this.#keyOf(agent, `thread ${id}`), stored);
+    return id;
   }
 
   /** `{id, title}` of each conversation whose first message may not have reached the host. */

@@ -39,11 +39,13 @@ async function withTrueType(file) {
   const start = new Uint8Array(await file.slice(0, SAMPLE_BYTES).arrayBuffer());
   const encoding = encodingOf(start);
   const isBinary = CONTROL_CHARACTERS.test(new TextDecoder(encoding).decode(start));
-  if (isBinary && !file.type.startsWith("text/"))
+  if (isBinary && !file.type.startsWith("text/")) {
     return new Blob([file], { type: file.type || "application/octet-stream" });
+  }
   const text = decoded(await file.arrayBuffer(), encoding);
-  if (text === null || text.includes("\0"))
+  if (text === null || text.includes("\0")) {
     throw new Error("Its text is not in UTF-8. Save it as UTF-8, and attach it again.");
+  }
   return new Blob([text], { type: file.type.startsWith("text/") ? file.type : "text/plain" });
 }
 

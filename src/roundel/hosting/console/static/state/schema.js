@@ -139,6 +139,9 @@ const leftBlank = (field) => (field.isNullable ? null : undefined);
 
 function valueOf(field, text) {
   const { kind, schema } = field;
+  // A default that the schema does not show stands, unless the user gives something.
+  const isOptionalList = (kind === "choices" || kind === "lines") && !field.isRequired && !("default" in schema);
+  if (isOptionalList && !text.length) return leftBlank(field);
   if (kind === "choices") return counted(schema, text.map(parseJson));
   if (kind === "lines" && !(field.isNullable && !text.trim())) {
     const lines = text.split("\n").map((line) => line.trim());
@@ -163,8 +166,9 @@ function valueOf(field, text) {
 
 function numberOf(schema, text) {
   const isWhole = schema.type === "integer";
-  if (!(isWhole ? INTEGER : NUMBER).test(text))
+  if (!(isWhole ? INTEGER : NUMBER).test(text)) {
     throw new Mistake(isWhole ? "Give a whole number." : "Give a number, such as 12.5.");
+  }
   const number = isWhole ? BigInt(text) : Number(text);
   for (const [name, words, holds] of BOUNDS) {
     const bound = name in schema ? plain(schema[name]) : null;

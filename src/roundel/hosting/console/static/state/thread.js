@@ -1,5 +1,6 @@
-// What the host has stored of one conversation, and the requests that read and change it without a run.
+// What the page knows of one conversation: from reads of its thread, and from its runs' events.
 import { threadsUrl } from "../api.js";
+import { patched } from "./shared-state.js";
 import { Store } from "./store.js";
 import { Transcript } from "./transcript.js";
 
@@ -21,9 +22,14 @@ export class Thread extends Store {
   forks = new Map();
   /** `{rating, comment}` by the answer's id. */
   ratings = new Map();
+  /** Each call's latest progress message, and the subagent that it runs, by its id. The host stores neither. */
+  progress = new Map();
+  subagents = new Map();
+  #speakers = new Map();
   /** It counts every `set`, so that a view can skip what has not changed. */
   revision = 0;
   #frame = null;
+  #lastRating = Promise.resolve();
 
   constructor(api, agent, id) {
     super();
@@ -35,12 +41,30 @@ export class Thread extends Store {
     super.set(changes);
   }
 
-  /** For a stream's events, of which many can come between two frames. */
-  drawSoon() {
+  /** Take in an event. Many can come between two frames, so subscribers are told once for each frame. */
+  apply(event) {
+    const { type, subagentRunId } = event;
+    if (type === "SUBAGENT_STARTED" && !this.#speakers.has(subagentRunId)) {
+      const subagent = { name: event.name, transcript: new Transcript() };
+      this.#speakers.set(subagentRunId, subagent);
+      this.subagents.set(event.parentToolCallId, subagent);
+    }
+    const { transcript } = this.#speakers.get(subagentRunId) ?? this;
+    transcript.apply(event);
+    if (type === "MESSAGES_SNAPSHOT") this.earlier = null;
+    if (type === "STATE_SNAPSHOT") this.state = event.snapshot;
+    if (type === "STATE_DELTA") this.state = patched(this.state, event.delta);
+    if (event.activityType === "progress") this.progress.set(event.content.toolCallId, event.content.message);
     this.#frame ??= requestAnimationFrame(() => {
       this.#frame = null;
       super.set();
     });
+  }
+
+  /** The message at which this branch last left another, if it is here. */
+  get lastForkId() {
+    const id = [...this.forks.keys()].at(-1);
+    return this.transcript.byId.has(id) ? id : null;
   }
 
   url(...parts) {
@@ -84,7 +108,10 @@ export class Thread extends Store {
 
   /** `rating` is "up", "down", or null to take one back. */
   async rate(messageId, rating, comment = "") {
-    await this.api.request("POST", this.url("feedback"), { body: { messageId, rating, comment } });
+    const send = () => this.api.request("POST", this.url("feedback"), { body: { messageId, rating, comment } });
+    // The last to arrive counts, so none may overtake another.
+    this.#lastRating = this.#lastRating.then(send, send);
+    await this.#lastRating;
     this.ratings.set(messageId, { rating, comment });
     this.set();
   }

@@ -99,8 +99,9 @@ export class Transcript {
         break;
       }
       case "ACTIVITY_SNAPSHOT":
-        if (event.activityType === "event")
+        if (event.activityType === "event") {
           this.add({ id, role: "activity", activityType: "event", content: event.content });
+        }
     }
   }
 

@@ -4,9 +4,7 @@ import { Icon } from "./icons.js";
 
 /** `kind` is "primary", "danger" or nothing. */
 export function Button({ kind = "", ...props }) {
-  return html`
-    <button type="button" class="button ${kind}" ...${props} />
-  `;
+  return html`<button type="button" class="button ${kind}" ...${props} />`;
 }
 
 export function IconButton({ icon, label, kind = "", buttonRef, ...props }) {
@@ -22,12 +20,7 @@ export function Empty({ title, hint, children }) {
   return html`
     <div class="empty">
       <h2>${title}</h2>
-      ${
-        hint &&
-        html`
-          <p>${hint}</p>
-        `
-      }${children}
+      ${hint && html`<p>${hint}</p>`}${children}
     </div>
   `;
 }
@@ -43,9 +36,7 @@ export function Loading({ children }) {
 
 /** It is on the page also while it is empty, so that a screen reader announces what comes. */
 export function Problem({ children }) {
-  return html`
-    <p class="problem" role="alert">${children}</p>
-  `;
+  return html`<p class="problem" role="alert">${children}</p>`;
 }
 
 /** Modal for as long as it is drawn. Escape calls `onClose`, and the focus then returns to where it was. */

@@ -38,13 +38,9 @@ const PATHS = {
 
 /** One of the icons above by its `name`, or a `path` of your own. */
 export function Icon({ name = "own", path = PATHS[name] }) {
-  return html`
-    <svg viewBox="0 0 20 20" class="icon icon-${name}" aria-hidden="true"><path d=${path} /></svg>
-  `;
+  return html`<svg viewBox="0 0 20 20" class="icon icon-${name}" aria-hidden="true"><path d=${path} /></svg>`;
 }
 
 export function Logo() {
-  return html`
-    <img class="logo" src=${new URL("../logo.svg", import.meta.url).href} alt="" />
-  `;
+  return html`<img class="logo" src=${new URL("../logo.svg", import.meta.url).href} alt="" />`;
 }
