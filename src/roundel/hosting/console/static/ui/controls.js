@@ -48,8 +48,10 @@ export function Dialog({ title, onClose, children }) {
     element.showModal();
     return () => element.close();
   }, []);
+  // One that is taken off the page says "close" too, and late, when another may have opened.
+  const onDismissed = ({ target }) => target.isConnected && onClose();
   return html`
-    <dialog ref=${dialog} aria-labelledby=${titleId} onClose=${onClose}>
+    <dialog ref=${dialog} aria-labelledby=${titleId} onClose=${onDismissed}>
       <h2 id=${titleId}>${title}</h2>
       ${children}
     </dialog>
