@@ -1,5 +1,6 @@
 """The wheel, installed outside the checkout with no extra."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -50,8 +51,9 @@ def test_roundel_serve_works_with_no_extra(wheel, tmp_path):
         listening([venv / "bin/roundel", "serve", "mine:agent", "--port", port], port, cwd=tmp_path),
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as http,
     ):
-        assert "<html" in http.get("/").text
-        assert http.get("/_console/main.js").headers["content-type"].startswith("text/javascript")
+        folder = re.search(r'src="(.*)main.js"', http.get("/").text)[1]
+        for script in ("main.js", "chat/chat.js", "vendor/preact.js"):
+            assert http.get(f"/{folder}{script}").headers["content-type"].startswith("text/javascript")
         run = http.post("/agent", json={"threadId": "t", "runId": "r", "messages": [{"id": "1", **message}]})
         assert "Packed." in run.text and "RUN_FINISHED" in run.text
         completion = http.post("/v1/chat/completions", json={"model": "packed", "messages": [message]})

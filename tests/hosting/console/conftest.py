@@ -38,16 +38,26 @@ async def site():
         yield site
 
 
-@pytest_asyncio.fixture(loop_scope="session")
-async def page(browser, site):
-    """A page that must log no error but those that a test puts in `page.expected`. `page.requested` has its URLs."""
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def context(browser):
+    """One for all tests, so that the console's files are fetched once."""
     async with await browser.new_context(viewport={"width": 1280, "height": 800}, reduced_motion="reduce") as context:
-        page, problems = await context.new_page(), []
+        yield context
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def page(context, site):
+    """A page that must log no error but those that a test puts in `page.expected`. `page.requested` has its URLs."""
+    problems = []
+    async with await context.new_page() as page:
         page.expected, page.requested, page.site = [], [], site
         page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(error.stack))
         page.on("request", lambda request: page.requested.append(request.url))
         yield page
+        tools = await context.new_cdp_session(page)
+        for origin in {each.partition("/_console/")[0] for each in page.requested if "/_console/" in each}:
+            await tools.send("Storage.clearDataForOrigin", {"origin": origin, "storageTypes": "local_storage"})
     assert [each for each in problems if not any(text in each for text in page.expected)] == []
 
 

@@ -7,6 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from roundel import ToolContext, as_agent, tool
+from roundel.chat.updates import Notice
 from roundel.errors import ProviderAuthError, ProviderConnectionError, ProviderError, ProviderTimeoutError
 from roundel.testing import ScriptedClient, call
 from tests.hosting.console.driving import (
@@ -146,17 +147,21 @@ async def test_each_failure_of_the_model_says_what_it_was_and_text_that_broke_of
 
 
 async def test_a_silent_model_is_said_to_be_silent_and_can_be_stopped_and_tried_again(page):
+    async def retrying(request, emit, call_next):
+        emit(Notice("model_retry", "Trying again."))
+        return await call_next(request, emit)
+
     model = ScriptedClient(asyncio.Event(), "At last.")
-    await page.clock.install()
-    async with opened(page, local(as_agent(model, name="chat"))):
+    async with opened(page, local(as_agent(model, name="chat").use(retrying))):
         await say(page, "Hello")
-        await expect(page.locator(".activity")).to_have_text("Working…")
+        await expect(page.locator(".activity")).to_have_text("Trying again.")
         await until(lambda: model.requests)
-        await page.clock.fast_forward(30_000)
+        await page.evaluate("{ const now = Date.now; Date.now = () => now() + 30_000; }")
         await expect(page.locator(".activity")).to_contain_text("taking longer than usual")
         await press(page, "Stop")
         await press(page, "Go on")
         await expect(answers(page)).to_have_text(["At last."])
+        await expect(page.locator(".column")).not_to_contain_text("Trying again.")
 
 
 async def test_a_send_whose_response_is_lost_is_one_message(phone):

@@ -64,6 +64,15 @@ async def test_the_console_is_off_until_it_is_mapped(host):
     assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
 
 
+async def test_a_browser_keeps_the_pages_files_and_nothing_else(host):
+    host.map_console()
+    async with client_of(host) as client:
+        script = re.search(r'src="(_console/\w+/main.js)"', (await client.get("/")).text)[1]
+        paths = [script, "", "_console/api/settings", "_console/api/agents"]
+        kept = [(await client.get(f"/{path}")).headers["cache-control"] for path in paths]
+    assert kept == ["max-age=31536000, immutable", "no-store", "no-store", "no-store"]
+
+
 async def test_only_the_page_and_its_settings_need_no_credentials(host):
     host.agent("secret-name", lifetime="scoped")(never_built)
     host.map_agui("/a", "secret-name")

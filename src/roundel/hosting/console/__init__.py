@@ -1,10 +1,7 @@
 """A page for talking to a host's agents. It is a client like any other, with its user's own credentials."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from importlib.resources import files
-from importlib.resources.abc import Traversable
-from pathlib import PurePath
 
 from msgspec import json
 from starlette.requests import Request
@@ -16,12 +13,10 @@ from roundel.hosting.agents import Mapping as PathMapping
 from roundel.hosting.auth import ApiKeys, Jwt
 from roundel.hosting.console.listing import list_offers
 from roundel.hosting.console.markdown import render_markdown
+from roundel.hosting.console.page import File, page_files
 from roundel.hosting.console.responses import respond
 from roundel.hosting.context import Authorize
 from roundel.hosting.gate import Endpoint, Gate
-
-# Not from `mimetypes`, which asks the operating system: a browser refuses a module of the wrong type.
-_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
 def routes(
@@ -47,27 +42,15 @@ def routes(
         "suggestions": list(suggestions),
         "bodyBytes": gate.runtime.limits.body_bytes,
     }
-    public = dict(_static_files(files(__name__) / "static", "_console"))
-    public[""] = public.pop("_console/index.html")
-    public["_console/api/settings"] = (json.encode(settings), "application/json")
+    public = page_files() | {"_console/api/settings": File(json.encode(settings), "application/json")}
     listing = partial(list_offers, agent_paths=agent_paths, admin_paths=admin_paths)
     api = f"{mapping.path}/_console/api"
     return [
-        *(Route(f"{mapping.path}/{name}", partial(_send, *content)) for name, content in public.items()),
+        *(Route(f"{mapping.path}/{name}", partial(_send, file)) for name, file in public.items()),
         Route(f"{api}/agents", Endpoint(gate, mapping, listing), methods=["GET"]),
         Route(f"{api}/markdown", Endpoint(gate, mapping, render_markdown), methods=["POST"]),
     ]
 
 
-def _static_files(folder: Traversable, path: str) -> Iterator[tuple[str, tuple[bytes, str]]]:
-    """The path of each file in and under a folder, with its content and type."""
-    for file in folder.iterdir():
-        suffix = PurePath(file.name).suffix
-        if file.is_dir():
-            yield from _static_files(file, f"{path}/{file.name}")
-        elif suffix in _TYPES:
-            yield f"{path}/{file.name}", (file.read_bytes(), _TYPES[suffix])
-
-
-async def _send(body: bytes, media_type: str, request: Request) -> Response:
-    return respond(body, media_type)
+async def _send(file: File, request: Request) -> Response:
+    return respond(file.body, file.media_type, is_lasting=file.is_lasting)

@@ -22,8 +22,10 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "x-content-type-options": "nosniff",
 }
+_LASTING = {"cache-control": "max-age=31536000, immutable"}
 
 
-def respond(body: bytes, media_type: str = "application/json") -> Response:
-    """A 200 that a browser may not keep, frame or reinterpret."""
-    return Response(body, headers=_HEADERS, media_type=media_type)
+def respond(body: bytes, media_type: str = "application/json", *, is_lasting: bool = False) -> Response:
+    """A 200 that a browser may not frame or reinterpret. It may keep one that `is_lasting`, and no other."""
+    headers = _HEADERS | _LASTING if is_lasting else _HEADERS
+    return Response(body, headers=headers, media_type=media_type)

@@ -66,7 +66,7 @@ export function parseJson(text) {
   });
 }
 
-export const consoleUrl = (name) => new URL(`api/${name}`, import.meta.url);
+export const consoleUrl = (name) => new URL(`../api/${name}`, import.meta.url);
 
 /** An agent's thread list, or what is under it: `threadsUrl(agent, thread, "runs", run, "cancel")`. */
 export const threadsUrl = (agent, ...parts) =>

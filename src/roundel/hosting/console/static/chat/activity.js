@@ -33,10 +33,10 @@ export function Activity({ conversation, isSignedOut }) {
   `;
 }
 
-function doing({ phase, isStopping }, isSignedOut) {
+function doing({ phase, isStopping, delay }, isSignedOut) {
   if (isSignedOut && (phase !== "live" || isStopping)) return "Waiting for you to sign in…";
   if (isStopping) return "Stopping…";
-  return { sending: "Sending…", live: "Working…", reconnecting: "Reconnecting…" }[phase];
+  return { sending: "Sending…", live: delay ?? "Working…", reconnecting: "Reconnecting…" }[phase];
 }
 
 const lengthOf = (seconds) => (seconds < 120 ? `${seconds} s` : `${Math.floor(seconds / 60)} min`);

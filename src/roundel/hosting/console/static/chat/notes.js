@@ -8,8 +8,8 @@ import { Versions } from "./actions.js";
 import { Note } from "./note.js";
 import { EarlierCalls } from "./request-card.js";
 
-// The thread's own fields say these for as long as they hold.
-const SAID_ELSEWHERE = ["waiting", "taken_over"];
+// The thread's own fields and a message's own marks say these for as long as they hold.
+const SAID_ELSEWHERE = ["waiting", "taken_over", "length"];
 const DECLINED =
   "The workflow stopped here, since that was declined or not answered in time. Send a message to start again.";
 const ERROR_ID = / (\(error \w+\))$/;

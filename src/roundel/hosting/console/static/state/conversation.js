@@ -1,7 +1,7 @@
 // A thread that is open on the page: it starts and follows runs, and keeps up with whatever happens elsewhere.
 import { newId, pauseAfter } from "../api.js";
 import { carryOverAnswers } from "./questions.js";
-import { Run } from "./run.js";
+import { isNotice, Run, tellsOfDelay } from "./run.js";
 import { merged } from "./shared-state.js";
 import { Thread } from "./thread.js";
 import { beginsTurn, contentOf } from "./transcript.js";
@@ -288,7 +288,7 @@ export class Conversation extends Thread {
 
   #apply(event, run) {
     this.apply(event);
-    if (event.type === "CUSTOM" && event.name === "roundel.notice") this.#notice(event.value);
+    if (isNotice(event) && !tellsOfDelay(event)) this.#notice(event.value);
     // The host names a thread when it first saves it, which is after it has taken the request.
     if (!this.title && run.events.length === 2) this.onSaved();
   }

@@ -3,6 +3,10 @@ import { pauseAfter, readEvents } from "../api.js";
 
 const RECONNECTS = 8;
 const MAX_EVENTS = 2000;
+const DELAYS = ["model_retry", "model_silent"];
+
+export const isNotice = (event) => event.type === "CUSTOM" && event.name === "roundel.notice";
+export const tellsOfDelay = (event) => isNotice(event) && DELAYS.includes(event.value.code);
 
 export class Run {
   /** "sending" until the host has taken it, then "live", or "reconnecting" while its stream is broken. */
@@ -17,6 +21,8 @@ export class Run {
   end = null;
   began = Date.now();
   heardAt = this.began;
+  /** Why nothing has come since then, if the host has said. */
+  delay = null;
   /** Gives up on the request that starts it. */
   sending = new AbortController();
   #lastEventId = null;
@@ -62,8 +68,9 @@ export class Run {
 
   #note(id, event) {
     this.#lastEventId = id ?? this.#lastEventId;
-    this.heardAt = Date.now();
-    this.events.push({ at: this.heardAt - this.began, event });
+    this.delay = tellsOfDelay(event) ? event.value.message : null;
+    if (!this.delay) this.heardAt = Date.now();
+    this.events.push({ at: Date.now() - this.began, event });
     if (this.events.length > MAX_EVENTS) {
       this.events.shift();
       this.dropped++;
