@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 
 @pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def browser():
+    """It has one context for all tests, so that a site's files are fetched once."""
     chromium = shutil.which("chromium")
     if not chromium:
         pytest.skip("chromium is not on PATH")
@@ -19,6 +21,7 @@ async def browser():
         async_playwright() as playwright,
         await playwright.chromium.launch(executable_path=chromium, args=_QUIET) as browser,
     ):
+        await browser.new_context(viewport={"width": 1280, "height": 800}, reduced_motion="reduce")
         yield browser
 
 
@@ -38,26 +41,21 @@ async def site():
         yield site
 
 
-@pytest_asyncio.fixture(scope="session", loop_scope="session")
-async def context(browser):
-    """One for all tests, so that the console's files are fetched once."""
-    async with await browser.new_context(viewport={"width": 1280, "height": 800}, reduced_motion="reduce") as context:
-        yield context
-
-
 @pytest_asyncio.fixture(loop_scope="session")
-async def page(context, site):
-    """A page that must log no error but those that a test puts in `page.expected`. `page.requested` has its URLs."""
-    problems = []
+async def page(browser, site):
+    """A page that must log no error but those that a test puts in `page.expected`."""
+    [context] = browser.contexts
+    problems, origins = [], set()
     async with await context.new_page() as page:
-        page.expected, page.requested, page.site = [], [], site
+        page.expected, page.site = [], site
         page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(error.stack))
-        page.on("request", lambda request: page.requested.append(request.url))
+        page.on("framenavigated", lambda frame: origins.update(re.findall(r"^http://[^/]+", frame.url)))
         yield page
+        await context.set_offline(False)
         tools = await context.new_cdp_session(page)
-        for origin in {each.partition("/_console/")[0] for each in page.requested if "/_console/" in each}:
-            await tools.send("Storage.clearDataForOrigin", {"origin": origin, "storageTypes": "local_storage"})
+        for origin in origins:
+            await tools.send("Storage.clearDataForOrigin", {"origin": origin, "storageTypes": "local_storage,cookies"})
     assert [each for each in problems if not any(text in each for text in page.expected)] == []
 
 

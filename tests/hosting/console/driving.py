@@ -33,6 +33,13 @@ async def assert_sound(page):
     assert await page.evaluate(_IS_SOUND) == [True, True, True]
 
 
+def requests_of(page):
+    """A list that gets the URL of each request from now on."""
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    return urls
+
+
 def local(agent, **options):
     host = Host(**{"auth": SingleUser(), "store": MemoryStore(), "drain_seconds": 0} | options)
     host.map_agui("/agent", agent)

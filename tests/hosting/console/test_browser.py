@@ -19,6 +19,7 @@ from tests.hosting.console.driving import (
     local,
     opened,
     repeat_result,
+    requests_of,
     say,
     sign_in,
     titles,
@@ -65,6 +66,7 @@ async def test_markup_stays_text_in_messages_tool_results_and_titles(page):
 
     reply = f"**Bold** {MARKUP} [link](javascript:window.ran=1) ![chart](https://images.invalid/a.png)"
     model = ScriptedClient([Reasoning(MARKUP), call("echo", text=MARKUP)], reply)
+    requested = requests_of(page)
     async with opened(page, local(as_agent(model, name="echo", description=MARKUP, tools=[echo]))) as url:
         await expect(page.locator(".placeholder p")).to_have_text(MARKUP)
         await say(page, MARKUP)
@@ -80,7 +82,7 @@ async def test_markup_stays_text_in_messages_tool_results_and_titles(page):
             await expect(answers(page).locator("a")).to_have_text(["Image: chart"])
             await assert_sound(page)
             await page.reload()
-        assert all(each.startswith(url) for each in page.requested)
+        assert all(each.startswith(url) for each in requested)
 
 
 async def test_stop_regenerate_edit_and_delete(page):
@@ -178,6 +180,7 @@ async def test_streamed_words_show_while_markdown_is_one_request_at_a_time(page)
             await release.wait()
         await host(scope, receive, send)
 
+    requested = requests_of(page)
     async with opened(page, host, through=slow_markdown):
         await say(page, "Talk")
         for index, gate in enumerate(gates):
@@ -185,7 +188,7 @@ async def test_streamed_words_show_while_markdown_is_one_request_at_a_time(page)
             await expect(answers(page)).to_contain_text(f"*w{index}*")
         release.set()
         await expect(answers(page).locator("em")).to_have_count(10)
-        assert sum(url.endswith("/api/markdown") for url in page.requested) == 2
+        assert sum(url.endswith("/api/markdown") for url in requested) == 2
 
 
 async def test_keys_and_the_agent_picker_work_under_a_prefix_in_fastapi(page):
@@ -199,6 +202,7 @@ async def test_keys_and_the_agent_picker_work_under_a_prefix_in_fastapi(page):
     app = FastAPI()
     app.mount("/ai/v1", host)
     page.expected.append("401")
+    requested = requests_of(page)
     async with opened(page, host, "/ai/v1/tools/console", through=app):
         await sign_in(page, "wrong")
         await expect(page.get_by_role("alert")).to_have_text("That key or token was not accepted.")
@@ -212,7 +216,7 @@ async def test_keys_and_the_agent_picker_work_under_a_prefix_in_fastapi(page):
         await expect(answers(page)).to_have_text(["Paying."])
         await page.reload()
         await expect(answers(page)).to_have_text(["Paying."])
-        assert "boss-key" not in str([page.url, page.requested, await page.context.storage_state()])
+        assert "boss-key" not in str([page.url, requested, await page.context.storage_state()])
 
         await field(page).fill("Unsent")
         await button(page, "New conversation").click()

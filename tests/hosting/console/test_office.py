@@ -31,7 +31,7 @@ from tests.hosting.console.back_office import (
     table_rows,
     token_of,
 )
-from tests.hosting.console.driving import button, opened, say, sign_in
+from tests.hosting.console.driving import button, opened, requests_of, say, sign_in
 
 pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.asyncio(loop_scope="session")]
 
@@ -233,12 +233,12 @@ async def test_the_chats_inspector_shows_the_stored_trace_to_staff_and_no_prompt
 
     await button(page, "Sign out").click()
     await sign_in(page, token_of(shop.caller("ada")))
-    page.requested.clear()
+    requested = requests_of(page)
     await say(page, "stumble over this")
     await expect(page.get_by_text("Something went wrong.").first).to_be_visible()
     await expect(spans(page)).to_have_count(0)
     await expect(screens(page)).to_have_count(0)
-    assert not [url for url in page.requested if "/admin/" in url]
+    assert not [url for url in requested if "/admin/" in url]
 
 
 async def test_usage_by_day_and_by_user_with_its_budget_and_csv(page, shop):
