@@ -54,10 +54,15 @@ class OutputError(RoundelError):
 
 
 class LimitError(RoundelError):
-    """A run reached one of its limits."""
+    """A run reached one of its limits. A host's client is told the name of that `limit`."""
 
     code = "run_limit"
     public = "The run reached one of its limits."
+
+    def __init__(self, message: str, *, limit: str | None = None) -> None:
+        super().__init__(message)
+        if limit:
+            self.public = f"The run reached one of its limits ({limit})."
 
 
 class BusyError(RoundelError):

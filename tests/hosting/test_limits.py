@@ -104,10 +104,12 @@ async def test_too_many_open_runs_get_429_until_one_ends():
         bob, cy = (Client(ada.http, ada.url, name) for name in ("bob", "cy"))
         async with AsyncExitStack() as stack:
             streams = [await stack.enter_async_context(ada.open(user("1"), thread=thread)) for thread in "ab"]
-            assert (await ada.post(user("1"))).status_code == 429
+            refused = await ada.post(user("1"))
+            assert (refused.status_code, "runs_per_caller" in refused.text) == (429, True)
             streams.append(await stack.enter_async_context(bob.open(user("1"))))
             refused = await cy.post(user("1"))
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+            assert "runs_per_process" in refused.text
             go_on.set()
             for events in streams:
                 assert [event async for event in events][-1]["type"] == "RUN_FINISHED"
@@ -127,13 +129,17 @@ async def test_a_run_has_40_model_calls_however_its_agents_are_nested(shape):
         model.replies.append(call("inner", task="Go"))
         looping = as_agent(model, tools=[looping.as_tool()])
     async with hosted(looping) as client:
-        assert ((await client.run(user("1"))).last["code"], len(model.requests)) == ("run_limit", 40)
+        error = (await client.run(user("1"))).last
+    assert (error["code"], len(model.requests)) == ("run_limit", 40)
+    assert "(model_calls)" in error["message"]
 
 
 async def test_a_run_that_takes_too_long_fails_and_frees_its_thread():
     slow = as_agent(ScriptedClient(otherwise=asyncio.Event()))
     async with hosted(slow, limits=Limits(run_seconds=0.05)) as client:
-        assert [(await client.run(user(id))).last["code"] for id in "12"] == ["run_limit"] * 2
+        errors = [(await client.run(user(id))).last for id in "12"]
+    assert [error["code"] for error in errors] == ["run_limit"] * 2
+    assert "(run_seconds)" in errors[0]["message"]
 
 
 class Firehose(Agent):

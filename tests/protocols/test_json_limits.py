@@ -43,5 +43,5 @@ def test_a_string_that_spans_chunks_neither_adds_depth_nor_hides_it(filler, shif
 def test_values_are_counted_across_chunks_but_not_inside_strings():
     check_shape(json.dumps(["," * 200_000]).encode(), nesting=1, values=1)
     check_shape(body := json.dumps([0] * 100_000).encode(), nesting=1, values=100_000)
-    with pytest.raises(RequestError, match="99,999 JSON values"):
+    with pytest.raises(RequestError, match=r"99,999 JSON values \(json_values"):
         check_shape(body, nesting=1, values=99_999)

@@ -138,10 +138,12 @@ class Loop:
         if hosted and self._info.provider != AGENT_PROVIDER:
             hosted.model_calls_left -= 1
             if hosted.model_calls_left < 0:
-                raise LimitError("The run used all its model calls. Raise Limits(model_calls=...) if it needs more.")
+                message = "The run used all its model calls. Raise Limits(model_calls=...) if it needs more."
+                raise LimitError(message, limit="model_calls")
         limit = limit or (None if hosted else DEFAULT_MODEL_CALLS)
         if limit and made > limit:
-            raise LimitError(f"The agent still called tools after {limit} model calls. Raise max_model_calls.")
+            message = f"The agent still called tools after {limit} model calls. Raise max_model_calls."
+            raise LimitError(message, limit="max_model_calls")
 
     async def _ask_model(self) -> Response[Any]:
         session = self._session

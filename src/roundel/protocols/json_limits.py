@@ -46,7 +46,7 @@ def check_shape(body: bytes, *, nesting: int, values: int) -> int:
         closed = len(steps) - opened
         count += commas + opened
         if count > values:
-            raise RequestError(400, "invalid_request", f"The body has more than {values:,} JSON values.")
+            raise RequestError(400, "invalid_request", f"The body has more than {values:,} JSON values (json_values).")
         # Most of a document is leaves, which add one level each and need not be walked.
         inner = steps.replace(_OPEN + _CLOSE, b"")
         if _deepest(inner, depth) + 1 > nesting and _deepest(steps, depth) > nesting:

@@ -87,8 +87,10 @@ class OpenRuns:
         if not self.accepting:
             raise RequestError(503, "shutting_down", "The server is shutting down.")
         count = self._per_caller.get(place.caller, 0)
-        if count >= limits.runs_per_caller or len(self.places) >= limits.runs_per_process:
-            raise too_many_runs()
+        if count >= limits.runs_per_caller:
+            raise too_many_runs("runs_per_caller")
+        if len(self.places) >= limits.runs_per_process:
+            raise too_many_runs("runs_per_process")
         self.places[place.lease.token] = place
         self._per_caller[place.caller] = count + 1
 
@@ -163,8 +165,8 @@ class OpenRuns:
         await asyncio.gather(*self._chores, return_exceptions=True)
 
 
-def too_many_runs() -> RequestError:
-    return RequestError(429, "too_many_runs", "Too many runs are open. Try again when some have ended.")
+def too_many_runs(limit: str) -> RequestError:
+    return RequestError(429, "too_many_runs", f"Too many runs are open ({limit}). Try again when some have ended.")
 
 
 def _by_store(places: Iterable[Place]) -> Iterable[tuple[SessionStore, list[Place]]]:

@@ -48,7 +48,7 @@ class Limits:
     def check_id(self, field: str, value: str) -> None:
         """Refuse an id that is empty, too long, or unfit for a log or a database."""
         if not 0 < len(value) <= self.id_length or _CONTROL.search(value):
-            raise invalid(f"{field} must have 1 to {self.id_length} characters, and no control characters.")
+            raise invalid(f"{field} must have 1 to {self.id_length} characters (id_length), and no control characters.")
 
     def allows_ids(self, ids: list[str]) -> bool:
         """Whether `check_id` would pass them all."""

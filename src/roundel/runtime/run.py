@@ -352,7 +352,8 @@ class Run:
     def _stopped(self) -> Ending:
         if self.stop == "timed_out":
             seconds = self._runtime.limits.run_seconds
-            return self._fail(LimitError(f"The run took over {seconds:g} s. Raise Limits(run_seconds=...)."))
+            message = f"The run took over {seconds:g} s. Raise Limits(run_seconds=...)."
+            return self._fail(LimitError(message, limit="run_seconds"))
         if self.stop == "lost":
             return self._fail(LeaseLostError(f"Run {self.lease.run_id!r} lost its thread."))
         return Ending("cancelled")

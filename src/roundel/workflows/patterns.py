@@ -96,7 +96,8 @@ def handoff(
             note = {"from": active, "to": offered[call.name], "said": reply.text, "note": call.arguments.get("note")}
             messages.append(labelled_data("The conversation was handed over", note))
             active = offered[call.name]
-        raise LimitError(f"The agents handed the turn on more than {max_handoffs} times. Raise max_handoffs.")
+        problem = f"The agents handed the turn on more than {max_handoffs} times. Raise max_handoffs."
+        raise LimitError(problem, limit="max_handoffs")
 
     return Pattern(run, members.values(), name=name, description=description)
 

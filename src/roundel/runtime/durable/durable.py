@@ -83,7 +83,7 @@ class Durable:
             async with runtime.scope_of(job.caller) as scope:
                 await runtime.store_of(scope, job.key.agent)
         if not await self._jobs.add(job, runtime.limits.runs_per_caller):
-            raise leases.too_many_runs()
+            raise leases.too_many_runs("runs_per_caller")
         return job
 
     async def restore(self, job: Job) -> None:
