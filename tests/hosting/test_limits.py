@@ -116,6 +116,24 @@ async def test_too_many_open_runs_get_429_until_one_ends():
         assert [(await client.run(user("1"))).text for client in (ada, cy)] == ["Ok", "Ok"]
 
 
+async def test_one_tenants_users_together_leave_room_for_another_tenants_runs():
+    go_on = asyncio.Event()
+    auth = ApiKeys({"ada": Caller("ada", "acme"), "amy": Caller("amy", "acme"), "bob": Caller("bob", "globex")})
+    waiting = as_agent(ScriptedClient(otherwise=[go_on, "Ok"]))
+    async with hosted(waiting, auth=auth, limits=Limits(runs_per_process=10)) as ada:
+        amy, bob = (Client(ada.http, ada.url, name) for name in ("amy", "bob"))
+        async with AsyncExitStack() as stack:
+            streams = [await stack.enter_async_context(ada.open(user("1"), thread=thread)) for thread in "abcdefghi"]
+            async with asyncio.timeout(30):
+                refused = await amy.post(user("1"))
+            streams.append(await stack.enter_async_context(bob.open(user("1"))))
+            go_on.set()
+            endings = [[event async for event in events][-1]["type"] for events in streams]
+        assert (await amy.run(user("1"))).text == "Ok"
+    assert (refused.status_code, "runs_per_process" in refused.text) == (429, True)
+    assert endings == ["RUN_FINISHED"] * 10
+
+
 @pytest.mark.parametrize("shape", ["plain", "generous", "adapter", "subagent"])
 async def test_a_run_has_40_model_calls_however_its_agents_are_nested(shape):
     def clock() -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
+from roundel.chat.shares import TenantKey, tenant_key
 from roundel.content.caller import Caller
 from roundel.errors import LeaseLostError, RequestError, SessionBusyError, StoreError
 from roundel.runtime.limits import Limits
@@ -28,12 +29,13 @@ Stop = Literal["cancelled", "timed_out", "lost", "shut_down"]
 class Place:
     """One run's place among the open ones. While it has a `store`, it holds its lease there."""
 
-    __slots__ = ("began_at", "caller", "checked_at", "deadline", "lease", "stop", "store")
+    __slots__ = ("began_at", "caller", "checked_at", "deadline", "lease", "stop", "store", "tenant")
 
     def __init__(self, lease: Lease, caller: Caller) -> None:
         self.lease = lease
         self.began_at = time.time()
         self.caller = (caller.tenant, caller.user)
+        self.tenant = tenant_key(caller)
         self.store: SessionStore | None = None
         self.stop: Callable[[Stop], None] | None = None
         self.checked_at = asyncio.get_running_loop().time()
@@ -79,6 +81,7 @@ class OpenRuns:
         self.on_stateless_end: Callable[[Place], None] | None = None
         self._limits = limits
         self._per_caller: dict[tuple[str | None, str], int] = {}
+        self._per_tenant: dict[TenantKey, int] = {}
         self._checking: set[int] = set()  # the ids of stores with a renewal under way
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -91,8 +94,12 @@ class OpenRuns:
             raise too_many_runs("runs_per_caller")
         if len(self.places) >= limits.runs_per_process:
             raise too_many_runs("runs_per_process")
+        count_of_tenant = self._per_tenant.get(place.tenant, 0)
+        if count_of_tenant >= limits.runs_of_one_tenant:
+            raise too_many_runs("a tenant's part of runs_per_process")
         self.places[place.lease.token] = place
         self._per_caller[place.caller] = count + 1
+        self._per_tenant[place.tenant] = count_of_tenant + 1
 
     def leave(self, place: Place) -> None:
         place.stop = None
@@ -100,6 +107,9 @@ class OpenRuns:
             self._per_caller[place.caller] -= 1
             if not self._per_caller[place.caller]:
                 del self._per_caller[place.caller]
+            self._per_tenant[place.tenant] -= 1
+            if not self._per_tenant[place.tenant]:
+                del self._per_tenant[place.tenant]
             if place.is_stateless and self.on_stateless_end:
                 self.on_stateless_end(place)
 

@@ -45,6 +45,11 @@ class Limits:
     sandboxes: int = SANDBOXES
     queue_seconds: float = QUEUE_SECONDS
 
+    @property
+    def runs_of_one_tenant(self) -> int:
+        """How many of `runs_per_process` one tenant may have. A tenth is kept for the others."""
+        return self.runs_per_process - self.runs_per_process // 10
+
     def check_id(self, field: str, value: str) -> None:
         """Refuse an id that is empty, too long, or unfit for a log or a database."""
         if not 0 < len(value) <= self.id_length or _CONTROL.search(value):

@@ -28,7 +28,7 @@ class Trial:
         if not isinstance(caller, Caller):
             raise UsageError(f"caller is a Caller, not {type(caller).__name__}.")
         self.name = choice.identity
-        self.most_at_once = min(runtime.limits.runs_per_caller, runtime.limits.runs_per_process)
+        self.most_at_once = min(runtime.limits.runs_per_caller, runtime.limits.runs_of_one_tenant)
         self.runtime = runtime
         self.choice = choice
         self.caller = caller
