@@ -109,6 +109,22 @@ async def test_what_a_small_request_reads_of_a_thread_counts_and_no_thread_is_to
         assert "RUN_FINISHED" in response.text
 
 
+@pytest.mark.parametrize("owner", ["ada", "di"])
+async def test_a_thread_that_outgrew_the_process_limit_leaves_room_for_other_tenants(owner):
+    limits = Limits(bytes_per_caller=400 * KB, bytes_per_tenant=600 * KB, bytes_per_process=1000 * KB)
+    photo = {"type": "image", "source": {"type": "data", "mimeType": "image/png", "value": "A" * 1200 * KB}}
+    go_on = asyncio.Event()
+    async with hosted(waiting_agent(go_on), auth=AUTH, limits=limits) as ada:
+        large, bob = (Client(ada.http, ada.url, name) for name in (owner, "bob"))
+        await large.run(user("0", [photo]), user("1"))
+        async with large.open(user("2", "Wait")):
+            modest = await bob.post(user("0", "x" * 300 * KB), user("1"))
+            as_large = await bob.post(user("0", [photo]), user("1"), thread="u")
+            go_on.set()
+    assert "RUN_FINISHED" in modest.text
+    assert refusal(as_large)[:2] == (503, "overloaded")
+
+
 async def test_a_body_of_many_values_counts_for_more_than_its_text():
     go_on = asyncio.Event()
     async with hosted(waiting_agent(go_on), limits=Limits(bytes_per_caller=500 * KB)) as ada:

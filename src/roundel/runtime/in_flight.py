@@ -26,6 +26,11 @@ class _Share(NamedTuple):
     limit: str
     owner: tuple[str | None, ...] = ()
 
+    @property
+    def is_a_tenants(self) -> bool:
+        """Whether it counts all of a tenant's bytes, or those of a caller who has no tenant."""
+        return self.limit == "bytes_per_tenant" or (self.limit == "bytes_per_caller" and not self.owner[0])
+
 
 class InFlight:
     """The bytes that each caller, each tenant and the process hold.
@@ -38,6 +43,19 @@ class InFlight:
         self.held: Counter[_Share] = Counter()
         self.turns: WeakValueDictionary[_Share, asyncio.Semaphore] = WeakValueDictionary()
         self.discards_until = 0.0
+
+    def has_room(self, share: _Share, size: int) -> bool:
+        limit: int = getattr(self.limits, share.limit)
+        # However large a thread has grown, a request for it must get in while the others are few.
+        lacking = self.held[share] + min(size, limit // 2) - limit
+        if lacking <= 0:
+            return True
+        # Such a thread takes its tenant past their limit, and other tenants must not pay for that.
+        return not share.owner and lacking <= self._beyond_tenants_limits()
+
+    def _beyond_tenants_limits(self) -> int:
+        limit = self.limits.bytes_per_tenant
+        return sum(size - limit for share, size in self.held.items() if size > limit and share.is_a_tenants)
 
 
 class Hold:
@@ -82,9 +100,8 @@ class Hold:
 
     def _check(self, shares: Sequence[_Share], size: int) -> None:
         for share in shares:
-            limit = getattr(self._in_flight.limits, share.limit)
-            # However large a thread has grown, a request for it must get in while the others are few.
-            if self._in_flight.held[share] + min(size, limit // 2) > limit:
+            if not self._in_flight.has_room(share, size):
+                limit = getattr(self._in_flight.limits, share.limit)
                 message = f"Too much data is in flight: {share.limit} is {limit:,}. Try again soon."
                 if share.owner:
                     raise RequestError(429, "too_much_data", message)
