@@ -166,6 +166,35 @@ async def test_a_small_upload_comes_back_inline_and_a_bad_one_is_refused():
             assert (await upload(ada, media_type=media_type)).status_code == 415
 
 
+async def test_a_thread_that_has_grown_past_the_callers_limit_still_takes_uploads():
+    model = seeing()
+    async with hosted(as_agent(model), limits=Limits(bytes_per_caller=100_000)) as ada:
+        await ada.run(user("1", [photo("A" * 200_000)]))
+        await ada.run(user("2", [(await upload(ada)).json()]))
+    assert [part.data for part in seen(model)] == [DATA]
+
+
+async def test_a_reference_works_over_the_protocols_that_have_no_upload_route():
+    model = seeing()
+    host = new_host()
+    agent = as_agent(model, name="desk")
+    host.map_agui("/agui", agent)
+    host.map_openai("/v1", agent)
+    host.map_a2a("/a2a", agent)
+    async with connect(host) as ada:
+        url = urljoin(ada.url, (await upload(ada)).json()["source"]["value"])
+        chat = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+        item = {"role": "user", "content": [{"type": "input_image", "image_url": url}]}
+        message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"url": url, "mediaType": "image/png"}]}
+        for path, body in [
+            ("/v1/chat/completions", {"messages": [chat]}),
+            ("/v1/responses", {"input": [item]}),
+            ("/a2a", A2A | {"params": {"message": message}}),
+        ]:
+            await ada.http.post(urljoin(ada.url, path), json=body, headers=ada.headers)
+    assert [request.messages[-1].parts[0].data for request in model.requests] == [DATA] * 3
+
+
 async def test_references_cannot_multiply_a_small_request_without_bound():
     async with hosted(as_agent(seeing()), limits=Limits(bytes_per_caller=1_000_000)) as ada:
         response = await ada.post(user("1", [(await upload(ada)).json()] * 100))

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable
 from roundel.chat.updates import Notice
 from roundel.content.caller import Caller, names_of
 from roundel.content.messages import Media, Text, named
-from roundel.hosting.references import Reference
+from roundel.hosting.references import Reference, resolve
+from roundel.runtime.access import Access
 from roundel.sessions.rows import Mark
 from roundel.sessions.store import SessionStore
 
@@ -32,18 +33,19 @@ class MediaPolicy:
         await self._store.put_mark(Mark(_ISSUED, isolation, file_id, *names_of(caller)))
 
     async def admit(
-        self, parts: Iterable[Text | Media | None], isolation: str, notices: list[Notice]
+        self, parts: Iterable[Text | Media | None], access: Access, notices: list[Notice]
     ) -> list[Text | Media]:
-        """The parts that may pass. Each other one leaves a note for the model and a notice for the client.
+        """The parts that may pass, with the data of any references.
 
-        None stands for a part that could not be read.
+        Each other one leaves a note for the model and a notice for the client. None stands for a part that could not
+        be read.
         """
         admitted: list[Text | Media] = []
-        for part in parts:
+        for part in await resolve(access, parts):
             if part is None:
                 reason: str | None = "its type is not supported"
             else:
-                reason = await self._objection(part, isolation) if isinstance(part, Media) else None
+                reason = await self._objection(part, access.isolation) if isinstance(part, Media) else None
             if reason and len(notices) < _MAX_NOTICES:
                 what = named(part) if isinstance(part, Media) and part.name else "An attachment"
                 notices.append(Notice("part_skipped", f"{what} was left out: {reason}."))

@@ -162,18 +162,26 @@ class References:
 
 async def resolve(access: Access, parts: Iterable[Text | Media | None]) -> list[Text | Media | None]:
     """A client's parts, with the data of each reference. One that stands for nothing stays as it is."""
-    limit = access.runtime.limits.bytes_per_caller
     resolved: list[Text | Media | None] = []
     for part in parts:
         if type(part) is Media and (reference := Reference.of(part)):
             data = await reference.read(access)
-            if access.hold and access.hold.size > limit:
-                message = f"The request and the files that it refers to have over {limit:,} bytes (bytes_per_caller)."
-                raise RequestError(413, "body_too_large", message)
             if data:
+                _count_referred(access, len(data))
                 part = Media(part.kind, reference.media_type, data.decode(), name=part.name)
         resolved.append(part)
     return resolved
+
+
+def _count_referred(access: Access, size: int) -> None:
+    """A small request could otherwise stand for any amount of data. What its thread holds is no part of this."""
+    hold = access.hold
+    assert hold
+    hold.referred += size
+    limit = access.runtime.limits.bytes_per_caller
+    if hold.referred > limit:
+        message = f"The files that the request refers to have over {limit:,} bytes (bytes_per_caller)."
+        raise RequestError(413, "body_too_large", message)
 
 
 def is_same_content(given: Sequence[Text | Media | None], stored: Sequence[Part]) -> bool:

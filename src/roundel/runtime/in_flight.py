@@ -59,13 +59,17 @@ class InFlight:
 
 
 class Hold:
-    """One request's bytes, until `release`. All requests that have no `caller` yet count as one caller's."""
+    """One request's bytes, until `release`. All requests that have no `caller` yet count as one caller's.
 
-    __slots__ = ("_counted", "_in_flight", "_shares", "caller", "may_refuse", "size")
+    `referred` is how much of `size` is files that the request refers to.
+    """
+
+    __slots__ = ("_counted", "_in_flight", "_shares", "caller", "may_refuse", "referred", "size")
 
     def __init__(self, in_flight: InFlight) -> None:
         self.caller = _NOBODY
         self.size = 0
+        self.referred = 0
         self.may_refuse = True
         self._in_flight = in_flight
         self._shares: Sequence[_Share] = ()

@@ -130,7 +130,7 @@ async def _new_order(call: Call, tasks: Tasks, id: TaskId, given: wire.UserMessa
         asked = {approval.id: approval for approval in tasks.session.approvals}
     notices: list[Notice] = []
     answers, rest = _answers_and_rest(given, asked, notices)
-    parts = await call.visit.gate.media.admit(map(_read_part, rest), call.access.isolation, notices)
+    parts = await call.visit.gate.media.admit(map(_read_part, rest), call.access, notices)
     messages = []
     if parts:
         text = parts[0].text if len(parts) == 1 and type(parts[0]) is Text else None

@@ -13,7 +13,6 @@ from roundel.content.messages import Media, Message, Text, ToolResult, labelled_
 from roundel.hosting.endpoints.agui.stream import VIA
 from roundel.hosting.endpoints.reconcile import reconcile
 from roundel.hosting.gate import Visit
-from roundel.hosting.references import resolve
 from roundel.protocols.agui.messages import InputMessage, ResumeEntry, RunInput, read_answer
 from roundel.runtime.access import Access
 from roundel.runtime.limits import Limits, invalid
@@ -150,8 +149,7 @@ def _background(given: RunInput, context: list[dict[str, str]]) -> list[Message]
 async def _read_message(visit: Visit, access: Access, given: InputMessage, notices: list[Notice]) -> Message:
     if type(given.content) is str and given.role != "tool":
         return Message(given.role, given.content, given.id)  # type: ignore[arg-type]
-    resolved = await resolve(access, given.read_parts())
-    parts = await visit.gate.media.admit(resolved, access.isolation, notices)
+    parts = await visit.gate.media.admit(given.read_parts(), access, notices)
     text = "\n".join(part.text for part in parts if type(part) is Text)
     if given.role == "tool":
         media = tuple(part for part in parts if type(part) is Media)

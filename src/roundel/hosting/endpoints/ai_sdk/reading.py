@@ -12,7 +12,6 @@ from roundel.hosting.endpoints.ai_sdk.answers import earlier_output, lacking, re
 from roundel.hosting.endpoints.ai_sdk.stream import OUTDATED, VIA
 from roundel.hosting.endpoints.reconcile import reconcile
 from roundel.hosting.gate import Visit
-from roundel.hosting.references import resolve
 from roundel.protocols.ai_sdk.asks import Verdict
 from roundel.protocols.ai_sdk.chunks import Shown
 from roundel.protocols.ai_sdk.request import ChatRequest, UIMessage
@@ -110,8 +109,7 @@ async def _read_messages(
         elif isinstance(content, str):
             messages.append(Message(each.role, content, each.id))
         else:
-            parts = await resolve(access, each.read_parts())
-            admitted = await visit.gate.media.admit(parts, access.isolation, notices)
+            admitted = await visit.gate.media.admit(each.read_parts(), access, notices)
             messages.append(Message("user", admitted, each.id))
     return messages
 

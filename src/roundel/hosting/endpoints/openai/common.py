@@ -89,7 +89,7 @@ def streams_text(agent: Agent, options: ChatOptions) -> bool:
 
 def admitter(visit: Visit, access: Access, notices: list[Notice]) -> Admit:
     """The function that applies the host's media policy to this caller's attachments."""
-    return partial(visit.gate.media.admit, isolation=access.isolation, notices=notices)
+    return partial(visit.gate.media.admit, access=access, notices=notices)
 
 
 def refusal(failure: Failure, param: str | None = None) -> Response:
