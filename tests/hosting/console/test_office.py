@@ -58,6 +58,13 @@ def screens(page):
     return page.locator(".sidebar a[href^='#office=']")
 
 
+async def hurry(page):
+    """What would be read again after four seconds is read after a fifth of one."""
+    await page.add_init_script(
+        "const wait = setTimeout; window.setTimeout = (work, ms) => wait(work, ms === 4000 ? 200 : ms);"
+    )
+
+
 def spans(page):
     return page.locator(".span > summary")
 
@@ -105,6 +112,78 @@ async def test_a_decision_that_comes_second_is_told_so(page, shop):
     assert shop.paid == []
 
 
+async def test_a_reason_outlasts_a_reload_and_a_decision_shows_after_a_lost_connection(page, shop):
+    await shop.thread().run("refund account \u202e4321")
+    await hurry(page)
+    await shop.enter(page, "inbox", [APPROVE])
+    await expect(rows(page)).to_contain_text("account <U+202E>4321")
+    await rows(page).click()
+    await expect(page.locator(".call dd")).to_have_text("account <U+202E>4321")
+    await page.get_by_label("Reason for refusing").fill("It is not theirs.")
+    await page.reload()
+    await expect(page.get_by_label("Reason for refusing")).to_have_value("It is not theirs.")
+
+    is_reachable = False
+
+    async def read_entry(route):
+        await (route.continue_() if is_reachable else route.abort())
+
+    page.expected.append("ERR_FAILED")
+    await page.route(re.compile(r"/approvals/\w+\??$"), read_entry)
+    await button(page, "Refuse").click()
+    await expect(rows(page)).to_have_count(0)
+    await expect(page.locator(".pinned")).to_contain_text("This may be out of date.")
+    is_reachable = True
+    await expect(page.locator(".pinned")).to_contain_text("Reason: It is not theirs.")
+
+
+async def test_a_declined_question_is_no_failure_and_leaves_the_screen_when_its_user_is_erased(page, shop):
+    await shop.thread(agent="packing").run("Order 7")
+    await hurry(page)
+    await shop.enter(page, "inbox")
+    await rows(page).click()
+    await button(page, "Decline").click()
+    await expect(messages(page)).to_contain_text("The workflow stopped here")
+
+    page.expected.append("404")
+    await shop.desk.host.erase(tenant=shop.tenant, user="ada")
+    await expect(page.get_by_role("heading", name="Not found")).to_be_visible()
+    await expect(page.get_by_text("How many boxes?")).to_have_count(0)
+
+
+async def test_an_open_trace_follows_its_run_out_of_the_list(page, shop):
+    shop.desk.go_on = asyncio.Event()
+    await shop.thread().start("slowly", run_id="..")
+    await hurry(page)
+    await shop.enter(page, "runs&status=running")
+    await rows(page).click()
+    await expect(page.get_by_text("Its steps are stored when it ends.")).to_be_visible()
+    shop.desk.go_on.set()
+    await expect(spans(page)).to_have_count(1)
+
+    await button(page, "All").click()
+    await rows(page).click()
+    await spans(page).click()
+    await expect(page.get_by_text(INSTRUCTIONS)).to_be_visible()
+    page.expected.append("404")
+    await shop.desk.host.erase(tenant=shop.tenant, user="ada")
+    await expect(page.get_by_role("heading", name="Not found")).to_be_visible()
+    await expect(spans(page)).to_have_count(0)
+
+
+async def test_a_take_over_says_that_it_waits_for_the_live_run(page, shop):
+    shop.desk.go_on = asyncio.Event()
+    await shop.thread().start("slowly")
+    await shop.enter(page, "conversations")
+    await rows(page).click()
+    await button(page, "Take over").click()
+    await expect(page.locator(".take-over")).to_contain_text("Waiting for the turn that is under way")
+    shop.desk.go_on.set()
+    await expect(page.get_by_label("Reply")).to_be_focused()
+    await expect(page.locator(".take-over")).not_to_contain_text("Waiting")
+    await expect(messages(page)).to_contain_text("The first half, and the second.")
+
+
 async def test_a_person_takes_over_replies_once_and_hands_back(page, shop):
     thread = shop.thread()
     await thread.run("escalate They are upset.")
@@ -133,7 +212,7 @@ async def test_a_person_takes_over_replies_once_and_hands_back(page, shop):
     await thread.run("Thank you, Sue!")
     await expect(messages(page)).to_contain_text("Thank you, Sue!")
     await button(page, "Hand back").click()
-    await expect(page.get_by_text("The agent is answering.")).to_be_visible()
+    await expect(page.get_by_text("The agent has this conversation.")).to_be_visible()
     said = [
         (message.author, message.text) for message in (await thread.read()).messages if message.author == "Sue Smith"
     ]
@@ -246,7 +325,7 @@ async def test_usage_by_day_and_by_user_with_its_budget_and_csv(page, shop):
         usage = Usage(1000, 100, model=model, cost=cost and Decimal(cost))
         return UsageRow(f"{shop.tenant}{id}", MID_MARCH_2026 + day * 86400, shop.tenant, user, "support", "r", usage)
 
-    march = [used(1, 0, "ada", "small", "0.0004"), used(2, 1, "=bob", "large", "3"), used(3, 1, "cy", "own", None)]
+    march = [used(1, 0, "ada", "small", "0.0004"), used(2, 1, "=bob", "large", "3"), used(3, 1, "zoë", "own", None)]
     await shop.desk.host.store.add_usage(march)
     await shop.thread().run("Hello there")
     await shop.enter(page, "usage", [USAGE])
@@ -257,7 +336,7 @@ async def test_usage_by_day_and_by_user_with_its_budget_and_csv(page, shop):
     await button(page, "Earlier month").click()
     await expect(page.locator(".tiles")).to_contain_text("At least $3.001 call with no price")
     await expect(table_rows(page, "Usage")).to_have_text(
-        ["=boblarge11,000100$3.00", "adasmall11,000100$0.00040", "cyown11,000100No price"]
+        ["=boblarge11,000100$3.00", "adasmall11,000100$0.00040", "zoëown11,000100No price"]
     )
     await expect(page.locator(".day")).to_have_count(31)
     await button(page, "Tokens").click()
@@ -268,8 +347,15 @@ async def test_usage_by_day_and_by_user_with_its_budget_and_csv(page, shop):
         await button(page, "Download CSV").click()
     download = await downloading.value
     assert download.suggested_filename == "usage-2026-03.csv"
-    saved = csv.DictReader((await download.path()).read_text().splitlines())
-    assert {row["user"]: row["cost"] for row in saved} == {"'=bob": "3.00", "ada": "0.0004", "cy": ""}
+    text = (await download.path()).read_text("utf-8")
+    assert text.startswith("\ufeff")  # by which a spreadsheet knows UTF-8
+    saved = csv.DictReader(text.removeprefix("\ufeff").splitlines())
+    assert {row["user"]: row["cost"] for row in saved} == {"'=bob": "3.00", "ada": "0.0004", "zoë": ""}
+
+    await shop.desk.host.store.add_usage([used(4, 2, "ada", "large", "2")])
+    await button(page, "Model").click()
+    await expect(page.locator(".tiles")).to_contain_text("At least $5.00")
+    await expect(page.locator(".day-bar")).to_have_count(3)
 
 
 async def test_a_rating_leads_to_its_answer_and_its_trace_and_the_reads_are_audited(page, shop):
@@ -326,6 +412,37 @@ async def test_documents_are_added_searched_and_removed(page, shop):
     await expect(table_rows(page, "Documents")).to_have_text([re.compile("size")])
 
 
+async def test_an_upload_replaces_its_name_however_that_is_spelled_and_a_folder_is_named_as_one(page, shop, tmp_path):
+    articles = shop.desk.host.gate.knowledge_bases["articles"].of(shop.caller("ada"))
+    await articles.add(Document("Rückgabe.md", "Within 14 days."), Document("Versand.md", "By post."))
+    from_a_mac = tmp_path / "Ru\u0308ckgabe.md"
+    from_a_mac.write_text("Within 30 days.")
+    await shop.enter(page, "knowledge", [KNOWLEDGE])
+    await expect(table_rows(page, "Documents")).to_have_count(2)
+
+    place = await page.locator(".drop").bounding_box()
+    dragged = {"items": [], "files": [str(from_a_mac), str(tmp_path)], "dragOperationsMask": 1}
+    tools = await page.context.new_cdp_session(page)
+    for step in ("dragEnter", "dragOver", "drop"):
+        event = {"type": step, "x": place["x"] + 5, "y": place["y"] + 20, "data": dragged}
+        await tools.send("Input.dispatchDragEvent", event)
+    await expect(page.locator(".uploads p")).to_have_text([re.compile("Added"), re.compile("If it is a folder")])
+    assert [hit.text for hit in await articles.search("days")] == ["Within 30 days."]
+
+    def refuse_as_too_large(route):
+        return route.fulfill(status=413) if route.request.method == "POST" else route.continue_()
+
+    page.expected.append("413")
+    await page.route("**/documents*", refuse_as_too_large)
+    await page.locator(".drop input").set_input_files(from_a_mac)
+    await expect(page.locator(".uploads")).to_contain_text("It is larger than this server takes.")
+
+    await button(page, "Remove Rückgabe.md").press("Enter")
+    await button(page, "Remove").press("Enter")
+    await expect(table_rows(page, "Documents")).to_have_count(1)
+    await expect(page.locator(".sheet-card", has=page.locator(".drop"))).to_be_focused()
+
+
 async def test_each_kind_of_caller_is_offered_only_what_their_scopes_allow(page, shop):
     await shop.thread("t1").run("refund skates")
     await shop.thread("t2").run("escalate Please.")
@@ -371,6 +488,8 @@ async def test_an_operator_of_all_tenants_can_narrow_to_one(page, shop):
     await page.get_by_label("Tenant", exact=True).fill(other.tenant)
     await expect(rows(page)).to_have_text([re.compile("Theirs")])
     await link(page, "Usage").click()
+    await page.reload()
+    await expect(page.get_by_label("Tenant", exact=True)).to_have_value(other.tenant)
     await expect(table_rows(page, "Usage")).to_have_text([re.compile(other.tenant)])
 
 
@@ -435,10 +554,13 @@ async def test_a_supervisor_works_by_keyboard_alone(page, shop):
     await expect(page.get_by_role("heading", name="refund skates")).to_be_focused()
     await use(button(page, "Approve"))
     await expect(messages(page)).to_contain_text("I have the outcome.")
+    await expect(page.locator(".pinned")).to_be_focused()
     await use(button(page, "Take over"))
     await expect(page.get_by_label("Reply")).to_be_focused()
     await page.keyboard.type("It is paid.\n")
     await expect(messages(page)).to_contain_text("It is paid.")
+    await use(button(page, "Hand back"))
+    await expect(page.locator(".take-over")).to_be_focused()
     await use(link(page, "Runs"))
     await use(rows(page).last)
     await use(spans(page).first)

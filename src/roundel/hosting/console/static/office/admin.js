@@ -10,8 +10,6 @@ export const WRITE_KNOWLEDGE = "roundel:knowledge:write";
 export const ALL_TENANTS = "roundel:all-tenants";
 
 class Admin extends Store {
-  /** The tenant that a caller who reaches them all has chosen. */
-  tenant = undefined;
   #office;
   #drafts;
 
@@ -23,6 +21,16 @@ class Admin extends Store {
     this.#drafts = new Drafts(caller);
     /** What waits, which the inbox lists and its link counts. */
     this.waiting = this.inbox("open");
+  }
+
+  /** The one that a caller who reaches them all has chosen. It outlasts a reload, as uploads go to it. */
+  get tenant() {
+    const chosen = this.draft("tenant").text;
+    return chosen && this.may(ALL_TENANTS) ? chosen : undefined;
+  }
+
+  set tenant(name) {
+    this.draft("tenant").set({ text: name });
   }
 
   may(scope) {
@@ -83,5 +91,7 @@ export function adminOf(api, listing) {
 
 /** A template tag that makes each value one segment of a path. */
 export function path(literals, ...values) {
-  return String.raw({ raw: literals }, ...values.map(encodeURIComponent));
+  const joined = String.raw({ raw: literals }, ...values.map(encodeURIComponent));
+  // A browser resolves the segments "." and "..", also when they are encoded. The host decodes the slash.
+  return joined.replace(/\/(?=\.\.?(\/|$))/g, "%2F");
 }

@@ -59,6 +59,7 @@ export function Audit({ admin }) {
     },
     { title: "Conversation", cell: (entry) => entry.thread && link(entry) },
   ];
+  const keyOf = (entry) => JSON.stringify(entry);
   return html`
     <div class="sheet">
       <div class="toolbar">
@@ -67,7 +68,7 @@ export function Audit({ admin }) {
       </div>
       <${Problem}>${action.problem}<//>
       <${Paged} pages=${pages} none="Nothing has been recorded.">
-        ${(entries) => html`<${Table} label="Audit log" columns=${columns} rows=${entries} />`}
+        ${(entries) => html`<${Table} label="Audit log" columns=${columns} rows=${entries} keyOf=${keyOf} />`}
       <//>
     </div>
   `;

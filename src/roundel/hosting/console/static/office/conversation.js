@@ -64,7 +64,6 @@ function Connection({ watched }) {
 
 function LiveMessages({ admin, watched, marked }) {
   const { thread, transcript, liveRunId } = watched;
-  const hasFailed = !liveRunId && thread.lastRun?.status === "failed";
   const scroller = useScroll(transcript, marked);
   const action = useAction();
   // Only the reference's end is used, so the caller's key goes to this thread's own path whatever the rest says.
@@ -87,7 +86,7 @@ function LiveMessages({ admin, watched, marked }) {
           userName=${thread.owner.user}
           fetchFile=${fetchFile}
         />
-        ${hasFailed && html`<${Problem}>The last run failed. ${thread.lastRun.message}<//>`}
+        ${!liveRunId && thread.lastRun?.status === "failed" && html`<${Failure} run=${thread.lastRun} />`}
         ${thread.interrupts.map(
           (interrupt) => html`<p class="hint">Waits for the user's answer: <bdi>${interrupt.message}</bdi></p>`,
         )}
@@ -103,6 +102,13 @@ function LiveMessages({ admin, watched, marked }) {
       </div>
     </div>
   `;
+}
+
+function Failure({ run }) {
+  if (run.code === "step_refused") {
+    return html`<p class="hint">The workflow stopped here, since that was declined or not answered in time.</p>`;
+  }
+  return html`<${Problem}>The last run failed. ${run.message}<//>`;
 }
 
 /** Shows the `marked` message, or else stays at the end until the reader scrolls away. Earlier pages move nothing. */

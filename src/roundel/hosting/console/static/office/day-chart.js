@@ -24,9 +24,9 @@ function topFor(highest) {
   return [2, 4, 6, 8, 10].map((factor) => factor * power).find((top) => top >= highest);
 }
 
-export function DayChart({ admin, query, hasCost }) {
+export function DayChart({ admin, query, version, hasCost }) {
   const [measure, setMeasure] = useState(hasCost ? "cost" : "tokens");
-  const read = useRead(admin, "/usage", { ...query, by: "day" });
+  const read = useRead(admin, "/usage", { ...query, by: "day" }, { version });
   return html`
     <section class="sheet-card">
       <div class="toolbar">

@@ -1,26 +1,36 @@
 // One approval or request for a person: what is asked, its outcome, and its conversation.
+import { parseJson } from "../api.js";
 import { RequestCard } from "../chat/request-card.js";
 import { Button, Problem } from "../ui/controls.js";
 import { pretty } from "../ui/format.js";
 import { Icon } from "../ui/icons.js";
-import { html } from "../view.js";
+import { html, useStore } from "../view.js";
 import { READ_THREADS, path } from "./admin.js";
 import { Conversation } from "./conversation.js";
-import { moment } from "./format.js";
-import { OpenHeader, Pending, Whose } from "./parts.js";
+import { inTrueOrder, moment } from "./format.js";
+import { OpenHeader, Pending, Whose, useKeptFocus } from "./parts.js";
 import { useAction, useRead } from "./reading.js";
 
-export function titleOf({ call, message }) {
+/** A user's words can reach an entry's message and its call's arguments. */
+function asShown(entry) {
+  const { call, message, alreadyRan } = entry;
+  return { ...entry, ...parseJson(inTrueOrder(JSON.stringify({ call, message, alreadyRan }))) };
+}
+
+export function titleOf(entry) {
+  const { call, message } = asShown(entry);
   if (!call) return message ?? "Continue?";
   const given = Object.entries(call.arguments).map(([name, value]) => `${name}: ${JSON.stringify(value)}`);
   return `${call.name} (${given.join(", ").slice(0, 200)})`;
 }
 
-/** `isListed` changes when a colleague has settled it, and it is then read again. */
-export function InboxEntry({ admin, id, isListed, back, onChange }) {
-  const read = useRead(admin, path`/approvals/${id}`, {}, isListed);
+/** It is kept fresh, since a colleague may settle it, and its user may be erased. */
+export function InboxEntry({ admin, id, back, onChange }) {
+  const read = useRead(admin, path`/approvals/${id}`, {}, { isKeptFresh: true });
   const action = useAction();
-  const entry = read.value;
+  const pinned = useKeptFocus();
+  const draft = useStore(admin.draft("inbox"));
+  const entry = read.value && asShown(read.value);
 
   function changed() {
     read.again();
@@ -28,7 +38,10 @@ export function InboxEntry({ admin, id, isListed, back, onChange }) {
   }
 
   function decide(decision) {
-    action.run(() => admin.post(path`/approvals/${id}/decision`, decision).finally(changed));
+    action.run(async () => {
+      await admin.post(path`/approvals/${id}/decision`, decision).finally(changed);
+      draft.put("answers", id, undefined);
+    });
   }
 
   if (!entry) {
@@ -39,13 +52,13 @@ export function InboxEntry({ admin, id, isListed, back, onChange }) {
   }
   const Question = entry.kind === "person" ? PersonRequest : ApprovalRequest;
   const card = html`
-    <div class="pinned">
-      ${entry.isOpen && html`<${Question} entry=${entry} isBusy=${action.isBusy} decide=${decide} />`}
+    <section class="pinned" ref=${pinned} tabindex="-1">
+      ${entry.isOpen && html`<${Question} entry=${entry} draft=${draft} isBusy=${action.isBusy} decide=${decide} />`}
       <div role="status">
         ${!entry.isOpen && html`<${Outcome} entry=${entry} />`}
       </div>
-      <${Problem}>${action.problem}<//>
-    </div>
+      <${Problem}>${action.problem ?? (read.error && `This may be out of date. ${read.error.message}`)}<//>
+    </section>
   `;
   if (admin.may(READ_THREADS)) {
     return html`
@@ -60,7 +73,7 @@ export function InboxEntry({ admin, id, isListed, back, onChange }) {
   `;
 }
 
-function ApprovalRequest({ entry, isBusy, decide }) {
+function ApprovalRequest({ entry, draft, isBusy, decide }) {
   const { call, schema } = entry;
   const interrupt = {
     id: entry.id,
@@ -79,7 +92,15 @@ function ApprovalRequest({ entry, isBusy, decide }) {
     else if (schema) decide({ approved: true, value: payload });
     else decide(payload);
   }
-  return html`<${RequestCard} interrupt=${interrupt} disabled=${isBusy} onAnswer=${onAnswer} />`;
+  return html`
+    <${RequestCard}
+      interrupt=${interrupt}
+      typed=${draft.get("answers", entry.id) ?? {}}
+      onType=${(typed) => draft.put("answers", entry.id, typed)}
+      disabled=${isBusy}
+      onAnswer=${onAnswer}
+    />
+  `;
 }
 
 function PersonRequest({ entry, isBusy, decide }) {

@@ -37,12 +37,7 @@ export function Inbox({ admin, address }) {
     approvals.refresh();
     requests?.refresh();
   };
-  const isListed = [approvals, requests].some((pages) => pages?.items?.some((entry) => entry.id === id));
-  const open =
-    id &&
-    html`
-      <${InboxEntry} key=${id} admin=${admin} id=${id} isListed=${isListed} back=${linkTo(here)} onChange=${refresh} />
-    `;
+  const open = id && html`<${InboxEntry} key=${id} admin=${admin} id=${id} back=${linkTo(here)} onChange=${refresh} />`;
   return html`
     <${Split} open=${open} hint="Choose an entry to see it with its conversation.">
       <div class="toolbar">

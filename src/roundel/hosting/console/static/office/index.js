@@ -90,7 +90,7 @@ function framed(Screen, { hasTenants = true } = {}) {
 }
 
 function TenantBar({ admin }) {
-  const choose = (name) => admin.set({ tenant: name || undefined });
+  const choose = (name) => admin.set({ tenant: name });
   return html`
     <div class="tenant-bar">
       <${FilterField} label="Tenant" placeholder="All tenants" value=${admin.tenant} onChange=${choose} />

@@ -4,7 +4,7 @@ import { shortTime } from "../ui/format.js";
 import { html, useState } from "../view.js";
 import { path } from "./admin.js";
 import { count, moment } from "./format.js";
-import { FilterField, Paged, Pending, Table } from "./parts.js";
+import { FilterField, Paged, Pending, Table, useKeptFocus } from "./parts.js";
 import { useAction, usePages, useRead } from "./reading.js";
 import { Upload } from "./upload.js";
 
@@ -48,6 +48,7 @@ function Documents({ admin, base, owner }) {
   const pages = usePages(admin, `${base}/documents`, owner);
   const [removing, setRemoving] = useState(null);
   const [changes, setChanges] = useState(0);
+  const card = useKeptFocus();
 
   function changed() {
     pages.refresh();
@@ -80,10 +81,10 @@ function Documents({ admin, base, owner }) {
   const remove = () => admin.delete(base + path`/documents/${removing}`, owner).then(changed);
   return html`
     <${TrySearch} admin=${admin} base=${base} owner=${owner} version=${changes} />
-    <section class="sheet-card">
+    <section class="sheet-card" ref=${card} tabindex="-1">
       <${Upload} add=${(body) => admin.post(`${base}/documents`, body, owner)} onAdded=${changed} />
       <${Paged} pages=${pages} none="There are no documents yet.">
-        ${(documents) => html`<${Table} label="Documents" columns=${columns} rows=${documents} />`}
+        ${(rows) => html`<${Table} label="Documents" columns=${columns} rows=${rows} keyOf=${(each) => each.id} />`}
       <//>
     </section>
     ${removing && html`<${Removal} id=${removing} remove=${remove} onClose=${() => setRemoving(null)} />`}
@@ -126,7 +127,7 @@ function TrySearch({ admin, base, owner, version }) {
 }
 
 function Hits({ admin, base, query, version }) {
-  const read = useRead(admin, `${base}/search`, query, version);
+  const read = useRead(admin, `${base}/search`, query, { version });
   if (!read.value) return html`<${Pending} ...${read} />`;
   if (!read.value.items.length) return html`<p class="hint" role="status">No passage matches.</p>`;
   const hit = ({ title, documentId, heading, page, text }) => html`

@@ -43,6 +43,16 @@ export function OpenHeader({ title, about, back, children }) {
   `;
 }
 
+/** A ref for a section with `tabindex="-1"`. It takes the focus when the control in it that had it is taken away. */
+export function useKeptFocus() {
+  const section = useRef();
+  const hadFocus = section.current?.contains(document.activeElement);
+  useLayoutEffect(() => {
+    if (hadFocus && document.activeElement === document.body) section.current?.focus({ preventScroll: true });
+  });
+  return section;
+}
+
 export function Row({ href, isOpen, title, time, children }) {
   return html`
     <li>
@@ -114,8 +124,11 @@ export function FilterField({ label, placeholder = label, value = "", onChange }
   `;
 }
 
-/** Each of `columns` is `{title, cell(row), isNumber}`. One that is too wide scrolls, also by keyboard. */
-export function Table({ label, columns, rows }) {
+/**
+ * Each of `columns` is `{title, cell(row), isNumber}`. A table that is too wide scrolls, also by keyboard.
+ * Rows with controls need `keyOf(row)`, or the focus would stay in its place while the rows move under it.
+ */
+export function Table({ label, columns, rows, keyOf }) {
   const kind = (column) => (column.isNumber ? "number" : null);
   const cells = (row) => columns.map((column) => html`<td class=${kind(column)}>${column.cell(row)}</td>`);
   return html`
@@ -127,7 +140,7 @@ export function Table({ label, columns, rows }) {
           </tr>
         </thead>
         <tbody>
-          ${rows.map((row) => html`<tr>${cells(row)}</tr>`)}
+          ${rows.map((row) => html`<tr key=${keyOf?.(row)}>${cells(row)}</tr>`)}
         </tbody>
       </table>
     </div>

@@ -13,7 +13,6 @@ export class Pages extends Store {
   #count = 1;
   #reading = new AbortController();
   #viewers = 0;
-  #timer;
 
   constructor(admin, path, query) {
     super();
@@ -26,7 +25,7 @@ export class Pages extends Store {
     this.refresh();
     return () => {
       this.#viewers -= 1;
-      if (!this.#viewers) this.#stop();
+      if (!this.#viewers) this.#reading.abort();
     };
   }
 
@@ -44,7 +43,7 @@ export class Pages extends Store {
   }
 
   async #read(kept, cursor, count) {
-    this.#stop();
+    this.#reading.abort();
     this.#reading = new AbortController();
     const { signal } = this.#reading;
     const items = [...kept];
@@ -60,19 +59,17 @@ export class Pages extends Store {
     } catch (error) {
       if (!signal.aborted) this.set({ error });
     }
-    if (!signal.aborted) this.#refreshLater();
+    if (this.#viewers) later(() => this.refresh(), REFRESH_MS * this.#count, signal);
   }
+}
 
-  #refreshLater() {
-    if (!this.#viewers) return;
-    const refresh = () => (document.hidden ? this.#refreshLater() : this.refresh());
-    this.#timer = setTimeout(refresh, REFRESH_MS * this.#count);
-  }
-
-  #stop() {
-    clearTimeout(this.#timer);
-    this.#reading.abort();
-  }
+/** Does `work` after a pause, unless `signal` has aborted by then. A hidden tab pauses again. */
+function later(work, milliseconds, signal) {
+  setTimeout(() => {
+    if (signal.aborted) return;
+    if (document.hidden) later(work, milliseconds, signal);
+    else work();
+  }, milliseconds);
 }
 
 /** Draws the component with these `Pages`, which may be null, and keeps them up to date. */
@@ -87,23 +84,27 @@ export function usePages(admin, path, query = {}) {
   return useViewed(useMemo(() => new Pages(admin, path, whole), [admin, path, JSON.stringify(whole)]));
 }
 
-/** One answer, as `{value, error, again}`. A new `version` reads it again, and the old value stays meanwhile. */
-export function useRead(admin, path, query = {}, version = null) {
+/**
+ * One answer, as `{value, error, again}`. A new `version` reads it again, and the old value stays meanwhile.
+ * One that `isKeptFresh` is read as often as a list, so that is not for what the host audits.
+ */
+export function useRead(admin, path, query = {}, { version = null, isKeptFresh = false } = {}) {
   const url = admin.url(path, query);
   const [answer, setAnswer] = useState({});
   const [tries, setTries] = useState(0);
+  const again = () => setTries((count) => count + 1);
   useEffect(() => {
     const reading = new AbortController();
     const keep = (update) => reading.signal.aborted || setAnswer(update);
     function fail(error) {
-      // A lost connection must not take away what is shown, or what is being typed into it.
-      const isKept = (last) => error.status === 0 && last.url === url && last.value;
-      keep((last) => (isKept(last) ? last : { url, error }));
+      // Only a refusal takes away what is shown, or what is being typed into it.
+      const mayPass = error.status === 0 || error.status === 429 || error.status >= 500;
+      keep((last) => ({ url, error, value: mayPass && last.url === url ? last.value : undefined }));
     }
-    admin.get(path, query, reading.signal).then((value) => keep({ url, value }), fail);
+    const read = admin.get(path, query, reading.signal).then((value) => keep({ url, value }), fail);
+    if (isKeptFresh) read.then(() => later(again, REFRESH_MS, reading.signal));
     return () => reading.abort();
   }, [admin, url, version, tries]);
-  const again = () => setTries((count) => count + 1);
   return answer.url === url ? { ...answer, again } : { again };
 }
 

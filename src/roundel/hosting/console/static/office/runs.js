@@ -2,7 +2,7 @@
 import { go, linkTo } from "../state/address.js";
 import { Fragment, html, useState } from "../view.js";
 import { counted, duration, lengthOf, tokensOf } from "./format.js";
-import { Choice, FilterField, OpenHeader, Paged, Row, Split } from "./parts.js";
+import { Choice, FilterField, OpenHeader, Paged, Row, Split, Whose } from "./parts.js";
 import { usePages } from "./reading.js";
 import { StatusBadge, Trace } from "./trace.js";
 
@@ -22,7 +22,7 @@ export function Runs({ admin, address }) {
       key="${run.threadKey} ${run.id}"
       href=${linkTo({ ...here, key: run.threadKey, run: run.id })}
       isOpen=${isOpen(run)}
-      title="${admin.nameOf(run.owner)} · ${run.agent}"
+      title=${html`<${Whose} admin=${admin} owner=${run.owner} agent=${run.agent} />`}
       time=${run.startedAt}
     >
       <span>${gistOf(run)}</span>
@@ -38,12 +38,7 @@ export function Runs({ admin, address }) {
           <a class="button" href=${linkTo({ office: "conversations", key })}>Conversation</a>
         <//>
         <div class="open-body">
-          <${Trace}
-            admin=${admin}
-            threadKey=${key}
-            runId=${id}
-            hasEnded=${Boolean(pages.items?.find(isOpen)?.endedAt)}
-          />
+          <${Trace} admin=${admin} threadKey=${key} runId=${id} listed=${pages.items?.find(isOpen)} />
         </div>
       <//>
     `;

@@ -2,6 +2,7 @@
 import { newId } from "../api.js";
 import { Button, Problem, submitOnEnter, submitted } from "../ui/controls.js";
 import { html, useLayoutEffect, useRef, useState, useStore } from "../view.js";
+import { useKeptFocus } from "./parts.js";
 import { useAction } from "./reading.js";
 
 /** The stream brings each step's outcome, so nothing here changes the thread itself. */
@@ -9,7 +10,9 @@ export function TakeOver({ admin, watched, onChange }) {
   const action = useAction();
   const reply = useStore(admin.draft(watched.path));
   const wasTakenHere = useRef(false);
+  const foot = useKeptFocus();
   const { takenOver } = watched.thread;
+  const waitsForRun = action.isBusy && Boolean(watched.liveRunId);
 
   async function act(step, body) {
     await admin.post(`${watched.path}/${step}`, body);
@@ -60,10 +63,11 @@ export function TakeOver({ admin, watched, onChange }) {
     ${reply.text && html`<p class="hint">Your unsent reply is kept: <bdi>${reply.text}</bdi></p>`}
   `;
   return html`
-    <footer class="take-over">
+    <section class="take-over" ref=${foot} tabindex="-1">
       ${isMine ? replyForm() : takeOverForm()}
+      <p class="hint" role="status">${waitsForRun && "Waiting for the turn that is under way to end…"}</p>
       <${Problem}>${action.problem}<//>
-    </footer>
+    </section>
   `;
 }
 
@@ -79,7 +83,7 @@ function TakeOverForm({ admin, holder, isBusy, onTakeOver, children }) {
   return html`
     <form class="buttons" onSubmit=${submitted(takeOver)}>
       <span class="hint">
-        ${holder ? html`<bdi>${holder}</bdi> has this conversation.` : "The agent is answering."}
+        ${holder ? html`<bdi>${holder}</bdi> has this conversation.` : "The agent has this conversation."}
       </span>
       <label title="The user is told this name.">
         Your name

@@ -1,7 +1,7 @@
 // A run's stored trace. Its spans, times and tokens are the server's own.
 import { Problem } from "../ui/controls.js";
 import { shortTime } from "../ui/format.js";
-import { html, useEffect, useMemo } from "../view.js";
+import { html, useEffect, useMemo, useRef } from "../view.js";
 import { path } from "./admin.js";
 import { capitalized, duration, lengthOf, moment } from "./format.js";
 import { InSteps, Paged, Pending } from "./parts.js";
@@ -37,7 +37,7 @@ export function ThreadRuns({ admin, thread, version }) {
     `;
     return html`
       <${Fold} key=${run.id} kind="run-card" summary=${summary} startsOpen=${index === 0}>
-        <${Trace} admin=${admin} threadKey=${run.threadKey} runId=${run.id} hasEnded=${Boolean(run.endedAt)} isBadged />
+        <${Trace} admin=${admin} threadKey=${run.threadKey} runId=${run.id} listed=${run} isBadged />
       <//>
     `;
   };
@@ -46,15 +46,21 @@ export function ThreadRuns({ admin, thread, version }) {
   `;
 }
 
-/** It is read again once a listing says that the run `hasEnded`. With `isBadged`, its status is shown elsewhere. */
-export function Trace({ admin, threadKey, runId, hasEnded, isBadged = false }) {
+/**
+ * `listed` is the run as a listing has it, if one does. Each read is audited, so the trace is read again only when
+ * that says that the run has ended, or no longer has it. With `isBadged`, its status is shown elsewhere.
+ */
+export function Trace({ admin, threadKey, runId, listed, isBadged = false }) {
   const run = path`/threads/${threadKey}/runs/${runId}`;
   const read = useRead(admin, `${run}/trace`, { prompts: false });
   const trace = read.value;
-  const isOutOfDate = hasEnded && trace && !trace.endedAt;
+  const wasListed = useRef(false);
+  wasListed.current ||= Boolean(listed);
+  const hasEndedSince = Boolean(listed?.endedAt && trace && !trace.endedAt);
+  const hasLeftTheList = wasListed.current && !listed;
   useEffect(() => {
-    if (isOutOfDate) read.again();
-  }, [isOutOfDate]);
+    if (hasEndedSince || hasLeftTheList) read.again();
+  }, [hasEndedSince, hasLeftTheList]);
   if (!trace) return html`<${Pending} ...${read} />`;
   return html`
     <div class="trace">
@@ -64,6 +70,7 @@ export function Trace({ admin, threadKey, runId, hasEnded, isBadged = false }) {
         ${trace.endedAt && fact("Took", duration(lengthOf(trace)))}
         <${UsageFacts} usage=${trace.usage} />
       </dl>
+      ${read.error && html`<${Problem}>This may be out of date. ${read.error.message}<//>`}
       ${trace.error && html`<${Problem}>${trace.error}<//>`}
       ${trace.spans.length > 0 && html`<${Waterfall} admin=${admin} run=${run} spans=${trace.spans} />`}
       ${trace.spans.length === 0 && html`<p class="hint">${whyEmpty(trace)}</p>`}

@@ -7,6 +7,12 @@ import { counted } from "./format.js";
 
 const MOST_BYTES = 32 * 2 ** 20;
 
+function causeOf(error) {
+  if (error instanceof DOMException) return "It could not be read. If it is a folder, add the files that are in it.";
+  if (error.status === 413) return "It is larger than this server takes. Split it, or save it without its pictures.";
+  return error.message;
+}
+
 /** `add` sends one document, and gives the response. */
 export function Upload({ add, onAdded }) {
   const picker = useRef();
@@ -17,13 +23,14 @@ export function Upload({ add, onAdded }) {
   async function upload(file) {
     try {
       if (file.size > MOST_BYTES) throw new Error("A document may have 32 MiB at most.");
-      const response = await add({ id: file.name, data: await base64Of(file) });
+      // A Mac can spell "ü" as two characters, and the same name from elsewhere must still replace the document.
+      const response = await add({ id: file.name.normalize(), data: await base64Of(file) });
       const { isChanged, passages, note } = await response.json();
       const text = isChanged ? `Added, with ${counted(passages, "passage")}.` : "It is already here, unchanged.";
       tell(file.name, { text: note ? `${text} ${note}` : text });
       onAdded();
     } catch (error) {
-      tell(file.name, { text: `Not added. ${error.message}`, hasFailed: true });
+      tell(file.name, { text: `Not added. ${causeOf(error)}`, hasFailed: true });
     }
   }
 

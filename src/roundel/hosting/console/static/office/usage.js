@@ -11,6 +11,8 @@ import { useAction, useRead } from "./reading.js";
 const GROUPINGS = { "user,model": "User and model", user: "User", model: "Model", agent: "Agent", day: "Day" };
 const PERIODS = { day: "Daily", week: "Weekly", month: "Monthly" };
 const MOST_ROWS = 10_000;
+// Without it, Excel reads a CSV file in the system's own encoding, and garbles names.
+const BYTE_ORDER_MARK = "\ufeff";
 const MONTH = new Intl.DateTimeFormat([], { month: "long", year: "numeric", timeZone: "UTC" });
 
 /** Months are written as 2027-01. */
@@ -25,12 +27,14 @@ export function Usage({ admin, address }) {
   const month = /^2\d{3}-(0[1-9]|1[0-2])$/.test(address.get("month")) ? address.get("month") : thisMonth;
   const by = Object.hasOwn(GROUPINGS, address.get("by")) ? address.get("by") : "user,model";
   const query = { tenant: admin.tenant, month };
-  const whole = useRead(admin, "/usage", { ...query, by: "month" });
+  // Other rows are read afresh, and the rest with them, so that the figures on the page agree.
+  const whole = useRead(admin, "/usage", { ...query, by: "month" }, { version: by });
   const show = (changes) => go({ office: "usage", month, by, ...changes }, { replace: true });
   const action = useAction();
 
   async function download() {
-    save(await admin.blob("/usage.csv", { ...query, by }), `usage-${month}.csv`);
+    const csv = await admin.blob("/usage.csv", { ...query, by });
+    save(new Blob([BYTE_ORDER_MARK, csv], { type: csv.type }), `usage-${month}.csv`);
   }
 
   const body = () => {
@@ -39,7 +43,7 @@ export function Usage({ admin, address }) {
     if (!total) return html`<p class="hint quiet">No model was called in this month.</p>`;
     return html`
       <${Totals} total=${total} />
-      <${DayChart} key=${month} admin=${admin} query=${query} hasCost=${Number(total.pricedCost) > 0} />
+      <${DayChart} key=${month} admin=${admin} query=${query} version=${by} hasCost=${Number(total.pricedCost) > 0} />
       <section class="sheet-card">
         <div class="toolbar">
           <${Choice} label="Rows" options=${GROUPINGS} value=${by} onChange=${(each) => show({ by: each })} />
@@ -63,7 +67,7 @@ export function Usage({ admin, address }) {
         />
         <span class="hint">Days are in UTC.</span>
       </div>
-      ${month === thisMonth && html`<${Budgets} admin=${admin} />`}
+      ${month === thisMonth && html`<${Budgets} admin=${admin} version=${by} />`}
       ${body()}
     </div>
   `;
@@ -98,15 +102,15 @@ function Totals({ total }) {
   return html`<dl class="tiles">${tiles.map(tile)}</dl>`;
 }
 
-function Budgets({ admin }) {
+function Budgets({ admin, version }) {
   const isOfAll = admin.may(ALL_TENANTS) && !admin.tenant;
   return isOfAll
     ? html`<p class="hint">Name a tenant to see its budgets.</p>`
-    : html`<${TenantBudgets} admin=${admin} />`;
+    : html`<${TenantBudgets} admin=${admin} version=${version} />`;
 }
 
-function TenantBudgets({ admin }) {
-  const { value, error } = useRead(admin, "/budgets", { tenant: admin.tenant });
+function TenantBudgets({ admin, version }) {
+  const { value, error } = useRead(admin, "/budgets", { tenant: admin.tenant }, { version });
   if (error) return html`<${Problem}>The budgets did not load. ${error.message}<//>`;
   return value?.items.map((budget) => html`<${Budget} budget=${budget} />`);
 }
