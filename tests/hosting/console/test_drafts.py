@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from playwright.async_api import expect
 
-from roundel import ToolContext, as_agent
+from roundel import Event, ToolContext, as_agent
 from roundel.hosting import Caller
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import Flow, workflow
@@ -103,6 +103,25 @@ async def test_a_forms_answers_outlast_a_token_and_whoever_else_signs_in_gets_no
         await expect(page.locator("body")).not_to_contain_text("Private")
         assert "Private" not in await page.evaluate("JSON.stringify(sessionStorage)")
         assert [row.title async for row in host.threads.list()] == ["Private"]
+
+
+async def test_an_open_comment_neither_takes_the_keyboard_nor_loses_it_when_the_conversation_goes_on(page):
+    model = ScriptedClient("Hello.", "Again.", ["It has ", asyncio.Event()])
+    host, comment = local(as_agent(model, name="chat")), page.get_by_label("What was wrong?")
+    async with opened(page, host):
+        await talk(page, "Hi")
+        await press(page, "Bad answer")
+        await expect(comment).to_be_focused()
+        await talk(page, "Once more")
+        await expect(field(page)).to_be_focused()
+
+        await press(page, "Skip")
+        await button(page, "Bad answer").nth(1).press("Enter")
+        await comment.fill("Too")
+        await (await the_thread(host)).start(Event("parcel_shipped"))
+        await expect(answers(page).last).to_have_text("It has")
+        await page.keyboard.type(" short")
+        await expect(comment).to_have_value("Too short")
 
 
 async def test_an_edit_of_the_state_outlasts_a_reload_and_never_undoes_a_runs_change_unasked(page):

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from roundel import ToolContext, as_agent, tool
+from roundel import Message, Response, ToolContext, as_agent, tool
 from roundel.chat.updates import Notice
 from roundel.errors import ProviderAuthError, ProviderConnectionError, ProviderError, ProviderTimeoutError
 from roundel.testing import ScriptedClient, call
@@ -131,7 +131,8 @@ async def test_a_large_integer_keeps_its_digits_in_an_approval_and_in_edited_sta
 async def test_each_failure_of_the_model_says_what_it_was_and_text_that_broke_off_stays(phone):
     page = phone
     failures = [ProviderAuthError("401"), ProviderError("500"), ProviderTimeoutError("silent")]
-    model = ScriptedClient(*failures, [f"Half {MARKUP} ", ProviderConnectionError("cut")], "Whole.")
+    too_long = Response([Message("assistant", "Most", cut_short="length")], finish_reason="length")
+    model = ScriptedClient(*failures, [f"Half {MARKUP} ", ProviderConnectionError("cut")], too_long)
     async with opened(page, local(as_agent(model, name="chat"))):
         await say(page, "Hello")
         for words in ("refused this server's key", "could not answer", "took too long"):
@@ -142,7 +143,8 @@ async def test_each_failure_of_the_model_says_what_it_was_and_text_that_broke_of
             f"Half {MARKUP} This answer broke off, and was not saved"
         )
         await press(page, "Try again")
-        await expect(answers(page)).to_have_text(["Whole."])
+        await expect(answers(page)).to_have_text(["Most"])
+        await expect(page.locator(".assistant .badge")).to_have_text("Cut short: it reached the length limit")
         await expect(page.locator(".error")).to_have_count(0)
 
 

@@ -23,6 +23,8 @@ export function Chat({ conversation, account }) {
 
   if (status === "missing" || status === "failed") return html`<${Absent} conversation=${conversation} />`;
   const isBlank = !transcript.messages.length && !unsent && !run;
+  // Until the host takes a request, the last turn is still the one before it.
+  const isLive = Boolean(run) && run.phase !== "sending";
   return html`
     <div class="chat">
       <div class="scroller" role="region" aria-label="Conversation" ref=${scrolling.ref} onScroll=${scrolling.onScroll}>
@@ -37,7 +39,7 @@ export function Chat({ conversation, account }) {
           ${
             status === "ready" &&
             html`
-              <${Messages} ...${{ transcript, api, conversation }} isLive=${Boolean(run)} fetchFile=${fetchOwnFile} />
+              <${Messages} ...${{ transcript, api, conversation, isLive }} fetchFile=${fetchOwnFile} />
               <${Notes} conversation=${conversation} />
               <${Requests} conversation=${conversation} />
             `

@@ -55,7 +55,9 @@ function Turn({ messages, transcript, isLast, isLive }) {
     if (message.role !== "assistant") return null;
     // Regenerating sends the question again, and an event must never go back as the user's words.
     const question = messages[0].role === "user" && !message.metadata?.byStaff ? messages[0] : null;
-    const hasActions = conversation && isSettled && message === lastAnswer;
+    // A comment that is being written must stay on the page, or it would lose the keyboard.
+    const hasComment = conversation?.draft.get("comments", message.id) !== undefined;
+    const hasActions = conversation && (hasComment || (isSettled && message === lastAnswer));
     return html`
       <${Answer} message=${message} transcript=${transcript} isLive=${isLive}>
         ${hasActions && html`<${AnswerActions} ...${{ conversation, message, question }} />`}
