@@ -545,6 +545,7 @@ async def test_a_supervisor_works_by_keyboard_alone(page, shop):
         pytest.fail(f"Tab never reached {target}")
 
     async def use(target):
+        await expect(target).to_be_enabled()
         await tab_to(target)
         await page.keyboard.press("Enter")
 
@@ -557,6 +558,7 @@ async def test_a_supervisor_works_by_keyboard_alone(page, shop):
     await expect(page.locator(".pinned")).to_be_focused()
     await use(button(page, "Take over"))
     await expect(page.get_by_label("Reply")).to_be_focused()
+    await expect(button(page, "Hand back")).to_be_enabled()
     await page.keyboard.type("It is paid.\n")
     await expect(messages(page)).to_contain_text("It is paid.")
     await use(button(page, "Hand back"))
