@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from playwright.async_api import expect
 
 from roundel import Reasoning, ToolContext, as_agent, tool
+from roundel.cli.demo.desk import create_desk
 from roundel.hosting import ApiKeys, Caller, Host, Limits
 from roundel.stores import MemoryStore
 from roundel.testing import ScriptedClient, call
@@ -18,6 +19,7 @@ from tests.hosting.console.driving import (
     field,
     local,
     opened,
+    press,
     repeat_result,
     requests_of,
     say,
@@ -244,6 +246,18 @@ async def test_a_narrow_screen_works_by_keyboard_and_never_scrolls_sideways(phon
             await expect(page.locator(f"{panel} :focus")).to_be_visible()
             await page.keyboard.press("Escape")
             await expect(button(page, name)).to_be_focused()
+
+
+async def test_the_demos_switch_leaves_the_keyboard_a_place(page):
+    async with opened(page, create_desk(ScriptedClient())):
+        await press(page, "Acme supervisor")
+        await expect(page.locator("h1")).to_have_text("Inbox")
+        await expect(button(page, "Acme supervisor")).to_be_focused()
+        await page.set_viewport_size({"width": 340, "height": 640})
+        await press(page, "Menu")
+        await press(page, "Globex supervisor")
+        await expect(page.locator(".account")).to_contain_text("globex")
+        await expect(button(page, "Menu")).to_be_focused()
 
 
 async def test_a_selection_in_a_streaming_answer_stays_and_its_addresses_and_tasks_are_rendered(page):

@@ -25,6 +25,12 @@ export function Workspace({ account }) {
   const { sidebar, inspector } = panels;
   const isInspecting = Boolean(conversation) && inspector.isOpen;
   useLayoutEffect(() => void panels.uncover(), [params]);
+  // The demo's switch was on the last caller's page, and the keyboard needs a place on this one.
+  useLayoutEffect(() => {
+    if (!account.hasSwitched || document.activeElement !== document.body) return;
+    const chosen = sidebar.element.current.querySelector(".tenants [aria-pressed=true]");
+    (sidebar.isOpen ? chosen : sidebar.button.current).focus();
+  }, []);
 
   return html`
     <div class="workspace">

@@ -26,6 +26,11 @@ export class Account extends Store {
     return sessionStorage.getItem(KEY) ?? this.settings?.demoKeys[0]?.[1] ?? null;
   }
 
+  /** Whether the demo's switch has been used. */
+  get hasSwitched() {
+    return this.#places.size > 0;
+  }
+
   async start() {
     try {
       this.settings ??= await new Api().get(consoleUrl("settings"));
