@@ -65,7 +65,7 @@ async def test_a_paid_refund_stays_in_sight_after_a_regeneration_and_its_card_sa
 
 async def test_of_two_approvals_the_other_waits_with_its_reason_and_enter_refuses_it(phone):
     page, paid, gate = phone, [], asyncio.Event()
-    model = ScriptedClient([call("refund", order="a"), call("refund", order="b")], repeat_result)
+    model = ScriptedClient([call("refund", order="a"), call("refund", order="\u202e21")], repeat_result)
     reason = page.get_by_label("Reason for refusing")
     async with opened(page, paying_host(model, paid, gate)):
         await say(page, "Refund both")
@@ -73,7 +73,7 @@ async def test_of_two_approvals_the_other_waits_with_its_reason_and_enter_refuse
         await reason.nth(1).fill(MARKUP)
         await button(page, "Approve").first.press("Enter")
         await expect(page.locator(".tool .badge")).to_have_text(["Running"])
-        await expect(page.locator(".approval dd")).to_have_text(["b"])
+        await expect(page.locator(".approval dd")).to_have_text(["<U+202E>21"])
         await expect(button(page, "Approve")).to_be_disabled()
         gate.set()
         await expect(button(page, "Approve")).to_be_enabled()

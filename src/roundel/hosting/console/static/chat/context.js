@@ -1,6 +1,6 @@
 // What every view of a message needs, however deep it is.
 import { createContext, useContext } from "../view.js";
 
-/** `{api, fetchFile, userName, conversation}`. Without a `conversation`, the messages are only to be read. */
+/** `{api, fetchFile, userName, conversation, isPaused}`, as `Messages` was given them. */
 export const Reading = createContext(null);
 export const useReading = () => useContext(Reading);

@@ -19,9 +19,13 @@ const CUT_SHORT = {
   refusal: "The model declined",
 };
 
-/** With a `conversation`, the user can edit, regenerate, rate and change version. Without one it is only read. */
-export function Messages({ transcript, api, isLive = false, userName = "You", fetchFile, conversation }) {
-  const reading = useMemo(() => ({ api, fetchFile, userName, conversation }), [api, fetchFile, userName, conversation]);
+/**
+ * With a `conversation`, the user can edit, regenerate, rate and change version. Without one it is only read, and
+ * `isPaused` says that its run waits for the user's answer.
+ */
+export function Messages({ transcript, api, isLive = false, isPaused, userName = "You", fetchFile, conversation }) {
+  const given = { api, fetchFile, userName, conversation, isPaused };
+  const reading = useMemo(() => given, Object.values(given));
   const turns = turnsOf(transcript.messages);
   const turn = (messages, index) => {
     const isLast = index === turns.length - 1;

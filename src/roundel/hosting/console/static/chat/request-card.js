@@ -1,7 +1,7 @@
 // What a paused run asks: to approve a call, to confirm, or to give a value.
 import { partsOfQuestion } from "../state/questions.js";
 import { Button, submitted, unlessDoubleClick } from "../ui/controls.js";
-import { pretty } from "../ui/format.js";
+import { inTrueOrder, pretty } from "../ui/format.js";
 import { Icon } from "../ui/icons.js";
 import { html, useEffect, useState } from "../view.js";
 import { QuestionForm } from "./question-form.js";
@@ -28,7 +28,7 @@ export function RequestCard({ interrupt, onAnswer, disabled = false, typed, onTy
         <strong>${title}</strong>
         ${expiresAt && html`<${Expiry} at=${new Date(expiresAt)} />`}
       </header>
-      <p class="words" dir="auto">${question}</p>
+      <p class="words" dir="auto">${inTrueOrder(question)}</p>
       ${problem && html`<p class="problem" role="alert">${problem}</p>`}
       ${metadata?.tool && html`<${Call} tool=${metadata.tool} given=${metadata.arguments} />`}
       ${
@@ -67,14 +67,14 @@ function Expiry({ at }) {
 
 function Call({ tool, given, result }) {
   const row = ([name, value]) => html`
-    <dt>${name}</dt>
-    <dd dir="auto">${typeof value === "string" ? value : pretty(value)}</dd>
+    <dt>${inTrueOrder(name)}</dt>
+    <dd dir="auto">${inTrueOrder(typeof value === "string" ? value : pretty(value))}</dd>
   `;
   return html`
     <div class="call">
       <code>${tool}</code>
       <dl>${Object.entries(given ?? {}).map(row)}</dl>
-      ${result && html`<p class="outcome" dir="auto">${result}</p>`}
+      ${result && html`<p class="outcome" dir="auto">${inTrueOrder(result)}</p>`}
     </div>
   `;
 }

@@ -1,7 +1,7 @@
 // One tool call: its arguments, its progress, the subagent that it runs, and its result.
 import { parseJson } from "../api.js";
 import { mediaOf, textOf } from "../state/transcript.js";
-import { pretty } from "../ui/format.js";
+import { inTrueOrder, pretty } from "../ui/format.js";
 import { Icon } from "../ui/icons.js";
 import { html } from "../view.js";
 import { Attachments, Download } from "./attachments.js";
@@ -11,13 +11,14 @@ const TONES = { Done: "good", Error: "bad", "Outcome unknown": "warn", Waiting: 
 
 /** `Messages` draws a subagent's transcript. */
 export function ToolCard({ call, transcript, isLive, Messages }) {
-  const { api, fetchFile, conversation } = useReading();
+  const reading = useReading();
+  const { api, fetchFile, conversation } = reading;
   const { id } = call;
   const { name, arguments: given } = call.function;
   // While it waits, its approval card shows the same call.
   if (conversation?.unanswered.some(({ toolCallId }) => toolCallId === id)) return null;
   const result = resultOf(id, transcript);
-  const status = result ? statusOfResult(result) : statusWithoutResult(id, isLive, conversation);
+  const status = result ? statusOfResult(result) : statusWithoutResult(id, isLive, reading);
   const words = result && status !== "Waiting" ? textOf(result.content) : conversation?.progress.get(id);
   // Data says little on one line, and what was asked for says more.
   const gist = words && !/^\s*[[{]/.test(words) ? words : inOneLine(given);
@@ -28,7 +29,7 @@ export function ToolCard({ call, transcript, isLive, Messages }) {
       <summary>
         <${Icon} name="tool" />
         <code>${name}</code>
-        <span class="gist">${gist.slice(0, 200)}</span>
+        <span class="gist">${inTrueOrder(gist.slice(0, 200))}</span>
         <span class="badge ${TONES[status] ?? ""}">
           ${status === "Running" && html`<span class="spinner" />`}${status}
         </span>
@@ -36,7 +37,7 @@ export function ToolCard({ call, transcript, isLive, Messages }) {
       </summary>
       <div class="tool-body">
         <h4>Arguments</h4>
-        <pre>${pretty(given)}</pre>
+        <pre>${inTrueOrder(pretty(given))}</pre>
         ${
           subagent &&
           html`
@@ -90,7 +91,8 @@ function statusOfResult({ content, error }) {
   return /^(The call|No result)[^:]*: outcome unknown/.test(text) ? "Outcome unknown" : "Error";
 }
 
-function statusWithoutResult(id, isLive, conversation) {
+function statusWithoutResult(id, isLive, { conversation, isPaused }) {
+  if (isPaused) return "Waiting";
   const isBeingAnswered = conversation?.interrupts.some(({ toolCallId }) => toolCallId === id);
   if (conversation?.unanswered.length && !isBeingAnswered) return "Waiting";
   return isLive ? "Running" : "No result";

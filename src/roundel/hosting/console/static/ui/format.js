@@ -10,6 +10,12 @@ export function pretty(value) {
   }
 }
 
+/** Spells out the characters that reorder text, so that whoever decides on "4321" is not shown "1234". */
+export function inTrueOrder(text) {
+  const spelled = (mark) => `<U+${mark.charCodeAt(0).toString(16).toUpperCase()}>`;
+  return text.replace(/[\u202a-\u202e\u2066-\u2069]/g, spelled);
+}
+
 /** The time of day if it was today, and otherwise the date. */
 export function shortTime(iso) {
   const date = new Date(iso);
