@@ -10,10 +10,12 @@ import pytest
 from roundel import CodeAct, as_agent, current_run, tool
 from roundel.hosting import Caller, Limits
 from roundel.middleware import Cache, Context, ContextProviders
+from roundel.providers import client_for
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import StepError, workflow
 from tests.runtime.test_threads import ADA, BOB, running
-from tests.support.serving import until
+from tests.support.agui import new_host
+from tests.support.serving import serve, until
 
 ADAS_COLLEAGUE = Caller(user="sue", tenant="acme")
 
@@ -202,6 +204,21 @@ async def test_nothing_waits_for_a_default_executor_that_users_code_has_filled(w
     async with desk(steps, work) as ask:
         loop.run_in_executor(None, work.gate.acquire)
         assert (await ask(BOB, "Go")).text == '["ran","Hello."]'
+
+
+async def test_a_models_name_is_looked_up_while_users_code_fills_the_default_executor(work):
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    upstream = new_host()
+    upstream.map_openai("/v1", as_agent(ScriptedClient("Hello.")))
+    async with serve(upstream) as url:
+        model = client_for("openai-chat:m", base_url=url.replace("127.0.0.1", "localhost") + "/v1", api_key="ada")
+        loop.run_in_executor(None, work.gate.acquire)
+        try:
+            reply = await asyncio.wait_for(as_agent(model).run("Hi"), 20)
+        finally:
+            work.gate.release()
+    assert reply.text == "Hello."
 
 
 async def test_code_runs_while_another_tenant_has_every_sandbox(work):
