@@ -7,6 +7,7 @@ import pytest
 
 from roundel import Agent, Response, as_agent, as_chat_client
 from roundel.chat.updates import Custom
+from roundel.errors import UsageError
 from roundel.hosting import ApiKeys, Caller, Limits
 from roundel.testing import ScriptedClient, call
 from tests.support.agui import Client, hosted, new_host, user
@@ -95,6 +96,12 @@ async def test_malformed_input_gets_400_naming_the_field(body, named):
 def test_the_defaults_too_large_to_reach_in_a_test():
     limits = Limits()
     assert (limits.runs_per_caller, limits.runs_per_process, limits.run_seconds) == (1_000, 10_000, 900)
+
+
+@pytest.mark.parametrize(("name", "value"), [("run_seconds", None), ("body_bytes", "1000"), ("sync_calls", -1)])
+def test_a_limit_that_would_fail_every_request_is_refused_at_once(name, value):
+    with pytest.raises(UsageError, match=name):
+        Limits(**{name: value})
 
 
 async def test_too_many_open_runs_get_429_until_one_ends():

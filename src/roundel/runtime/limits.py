@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from roundel.chat.shares import QUEUE_SECONDS, SANDBOXES, SYNC_CALLS
-from roundel.errors import RequestError
+from roundel.errors import RequestError, UsageError
 
 _CONTROL = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
@@ -44,6 +44,11 @@ class Limits:
     sync_calls: int = SYNC_CALLS
     sandboxes: int = SANDBOXES
     queue_seconds: float = QUEUE_SECONDS
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, int | float) or not value >= 0:
+                raise UsageError(f"Limits.{name} must be a number, 0 or more, not {value!r}.")
 
     @property
     def runs_of_one_tenant(self) -> int:
