@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from roundel import as_agent
+from roundel import as_agent, current_run
 from roundel.hosting import ApiKeys, Caller, Limits
+from roundel.middleware import Window
 from roundel.testing import ScriptedClient
 from tests.support.agui import Client, connect, hosted, new_host, user
 from tests.support.serving import until
@@ -123,6 +124,31 @@ async def test_a_thread_that_outgrew_the_process_limit_leaves_room_for_other_ten
             go_on.set()
     assert "RUN_FINISHED" in modest.text
     assert refusal(as_large)[:2] == (503, "overloaded")
+
+
+@pytest.mark.parametrize("reader", ["an edit", "the agent"])
+async def test_what_a_run_reads_from_before_its_window_counts(reader):
+    photo = {"type": "image", "source": {"type": "data", "mimeType": "image/png", "value": "A" * 400 * KB}}
+    waits, go_on = asyncio.Event(), asyncio.Event()
+
+    async def reply(request):
+        if request.messages[-1].text == "Wait":
+            await current_run().session.load()
+            waits.set()
+            await go_on.wait()
+        return "Ok"
+
+    agent = as_agent(ScriptedClient(otherwise=reply)).use(Window(2000))
+    async with hosted(agent, limits=Limits(bytes_per_caller=500 * KB)) as ada:
+        for thread in "ab":
+            await ada.run(user("0"), user("1", [photo]), thread=thread)
+            for id in "23":
+                await ada.run(user(id, "word " * 1500), thread=thread)
+        async with ada.open(user("0" if reader == "an edit" else "4", "Wait"), thread="a"):
+            await waits.wait()
+            second_edit = await ada.post(user("0"), thread="b")
+            go_on.set()
+    assert refusal(second_edit)[:2] == (429, "too_much_data")
 
 
 async def test_a_body_of_many_values_counts_for_more_than_its_text():

@@ -109,7 +109,6 @@ class Access:
                 stored = await place.take_lease(shelf.store)
                 await runtime.wait_for_turn(self.caller)  # a store gives many leases in one commit
                 hosted.session = await self._open(stored, shelf, job)
-                shelf.hold = None  # a refusal of a later read could lose the turn
             yield run
         finally:
             try:

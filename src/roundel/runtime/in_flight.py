@@ -129,17 +129,26 @@ def _shares_of(caller: Caller) -> list[_Share]:
 
 
 class CountedShelf(Shelf):
-    """Adds what is read of a thread to a request's `hold`, while it has one and until the answer begins."""
+    """Adds what is read of a thread to a request's `hold`, while it has one and until the answer begins.
 
-    __slots__ = ("hold",)
+    While it `serves_a_turn`, it goes on counting but refuses nothing, since that could lose the turn.
+    """
+
+    __slots__ = ("hold", "serves_a_turn")
 
     def __init__(self, store: SessionStore, key: SessionKey, hold: Hold | None) -> None:
         super().__init__(store, key)
         self.hold = hold
+        self.serves_a_turn = False
 
     def count(self, rows: Iterable[Row]) -> None:
-        if self.hold and self.hold.may_refuse:
-            self.hold.take(sum([len(row.body or b"") for row in rows]))
+        if self.hold is None:
+            return
+        size = sum([len(row.body or b"") for row in rows])
+        if self.serves_a_turn:
+            self.hold.cover(self.hold.size + size)
+        elif self.hold.may_refuse:
+            self.hold.take(size)
 
     async def read_large(self, row: Row) -> Row:
         async with self._large_read():
@@ -157,7 +166,7 @@ class CountedShelf(Shelf):
 
     @asynccontextmanager
     async def _large_read(self) -> AsyncIterator[None]:
-        if not (self.hold and self.hold.may_refuse):
+        if self.serves_a_turn or not (self.hold and self.hold.may_refuse):
             yield
             return
         async with self.hold.turn():

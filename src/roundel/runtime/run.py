@@ -30,6 +30,7 @@ from roundel.runtime.feed import Feed
 from roundel.runtime.follow import Follower
 from roundel.runtime.guarding import as_queued, with_guarded_data
 from roundel.runtime.handover import HANDOVER, Handover, Queue
+from roundel.runtime.in_flight import CountedShelf
 from roundel.runtime.leases import Place, Stop
 from roundel.runtime.order import NO_STATE, STAFF, Order
 from roundel.runtime.recording import attach_writer, begin_record, end_record, record_input, record_repeats, save_last
@@ -111,6 +112,11 @@ class Run:
         """This run as its thread has it. Before `accept`, there is one only if a run with this id was made before."""
         return self.hosted.session.contents.run if self.hosted.session else None
 
+    @property
+    def _shelf(self) -> CountedShelf | None:
+        shelf = self.hosted.session.contents.shelf if self.hosted.session else None
+        return shelf if isinstance(shelf, CountedShelf) else None
+
     def cancel(self, why: Stop = "cancelled") -> None:
         """Stop the agent, if it runs here."""
         if self.stop or self.state not in (State.OPEN, State.READY, State.WORKING):
@@ -143,6 +149,8 @@ class Run:
             await self._enqueue(self._queue)
             return
         self.state = State.READY
+        if self._shelf:
+            self._shelf.serves_a_turn = True
         self._begin_record(self.lease.token)
         self._go_live(self.lease.token)
 
@@ -155,6 +163,8 @@ class Run:
         bill = Bill(self._runtime, self.hosted, self.lease.token)
         if self._agent and self._agent.guards:
             order, options = await as_queued(order, options, self._agent.guards, self.hosted, bill)
+        if self._shelf:
+            self._shelf.hold = None  # following the run reads the same rows again and again
         # The job goes first: one without a run does nothing, but a run without a job would hold its thread for ever.
         job = await queue.add(self.lease, self.hosted.caller)
         session.write(HANDOVER, Handover.of(job, order, options))
@@ -406,6 +416,8 @@ class Run:
     def close(self) -> None:
         """Tell readers that no update will follow."""
         self.feed.close()
+        if self._shelf:
+            self._shelf.hold = None  # a task that outlives the run may still read, and nothing would give that back
         record = self.record
         if record and self._runtime.feeds.get(record.token) is self.feed:
             may_be_deleted = isinstance(self.error, LeaseLostError)
