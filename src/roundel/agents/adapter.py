@@ -84,7 +84,9 @@ class AgentClient(ChatClient):
         def forward(update: Update) -> None:
             nonlocal reported
             reported = True
-            emit(update if update.conversation_id == self._id else structs.replace(update, conversation_id=self._id))
+            if update.conversation_id != self._id:
+                update = structs.replace(update, conversation_id=self._id)
+            emit(update)
 
         sink = emit if emit is discard else forward
         if request.parent is None:
@@ -101,10 +103,12 @@ class AgentClient(ChatClient):
 
     def _check(self, given: str | None) -> None:
         if given and given.strip() and given != self._id:
+            if self._id:
+                raise UsageError(
+                    "This client serves one conversation, and conversation_id names another. Leave it out."
+                )
             raise UsageError(
-                "This client serves one conversation, and conversation_id names another. Leave it out."
-                if self._id
-                else "This client is stateless, so it has no conversation to continue. Give as_chat_client a session."
+                "This client is stateless, so it has no conversation to continue. Give as_chat_client a session."
             )
         hosted = current_run()
         if self.session and hosted and self.session.root is not hosted.session:
@@ -117,13 +121,14 @@ class AgentClient(ChatClient):
         options = options.replace(conversation_id=None)
         if self._takes_options:
             return options
-        if ignored := sorted(options.given().keys() - {"response_format"}):
+        ignored = sorted(options.given().keys() - {"response_format"})
+        if ignored:
             log.debug("Agent %r is not a ChatAgent, so these options are ignored: %s", self.agent.name, ignored)
         return ChatOptions(response_format=options.response_format)
 
 
 def _with_background_apart(request: Request, outer: Session) -> Request:
-    """An outer agent puts its run's background among a model's messages. An agent must not take that for input."""
+    """Move an outer agent's background out of the messages, so that the inner agent does not take it for input."""
     stored = outer.history.on_branch
     notes = [message for message in request.messages if message.audience == "model" and message.id not in stored]
     if not notes:
@@ -134,7 +139,7 @@ def _with_background_apart(request: Request, outer: Session) -> Request:
 
 
 def _as_kept(message: Message, session: Session | None) -> Message:
-    """The stored message differs from the returned one if middleware changed only the stream."""
+    """A message as it was stored. That differs from the returned one if middleware changed only the stream."""
     if session is None or message.id not in session.history.on_branch:
         return message
     kept = session.history.at(session.history.on_branch[message.id])
@@ -142,9 +147,11 @@ def _as_kept(message: Message, session: Session | None) -> Message:
 
 
 async def _follow_branch(session: Session, request: Request) -> None:
-    """An outer agent that ends on a user message which the session has is regenerating or editing it."""
-    if request.messages and not request.resume and (last := request.messages[-1]).role == "user":
-        history = session.history
-        place = history.on_branch.get(last.id)
-        if place is not None and (place != history.head or history.at(place) != last):
-            await branch_from(session, history.parent(place))
+    """Branch if the outer agent is regenerating or editing: its request ends on a user message that is stored."""
+    if request.resume or not request.messages or request.messages[-1].role != "user":
+        return
+    last = request.messages[-1]
+    history = session.history
+    place = history.on_branch.get(last.id)
+    if place is not None and (place != history.head or history.at(place) != last):
+        await branch_from(session, history.parent(place))

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from roundel._util import new_id, uninterrupted
 from roundel.agents import late_calls, ledger
@@ -30,6 +30,14 @@ from roundel.tools.tool import Arguments, Tool
 Work = Callable[[], Coroutine[Any, Any, object]]
 
 _MODEL_WAITS_FOR = Slot("model-waits-for", list[str], Lasts.TURN)
+
+
+class _GatedCall(NamedTuple):
+    """A call that needs approval: from somebody with the scope `approver`, or else from the user."""
+
+    tool: Tool
+    keyed: KeyedCall
+    approver: str | None
 
 
 class Calls:
@@ -61,9 +69,9 @@ class Calls:
         if not self._approvals.records:
             return []
         records = self._approvals.waiting_in(self._session.view_path)
-        inside = [record.approval.id for record in records if record.approval.is_for_owner or not record.parked_in]
+        blocking = [record.approval.id for record in records if record.approval.is_for_owner or not record.parked_in]
         returned = self._session.read(_MODEL_WAITS_FOR) or ()
-        return self._approvals.still_waiting(dict.fromkeys([*returned, *inside]))
+        return self._approvals.still_waiting(dict.fromkeys([*returned, *blocking]))
 
     @property
     def model_has_news(self) -> bool:
@@ -75,7 +83,7 @@ class Calls:
 
     @property
     def user_went_on(self) -> bool:
-        """Whether a user's message has come after the open calls. Another call's outcome is none."""
+        """Whether a user's message has come after the open calls. Another call's outcome does not count."""
         for message in reversed(self._session.history.branch):
             if message.role != "tool" and message.audience != "people" and message.event != late_calls.FINISHED:
                 return message.role == "user"
@@ -84,13 +92,16 @@ class Calls:
     def record(self, message: Message, streamed: str | None = None) -> None:
         """Add one of the run's messages to the session. A result closes its call, whichever agent gave it."""
         self.produced += self._session.add_output(message)
-        for result in message.tool_results if self.open.blocking else ():
-            self.open.close(result.call_id)
+        if self.open.blocking:
+            for result in message.tool_results:
+                self.open.close(result.call_id)
 
     def model_waits_for(self, approvals: Sequence[Approval]) -> None:
+        """Note the approvals that the model, as an agent, has just returned. They replace any earlier ones."""
         before = self._session.read(_MODEL_WAITS_FOR) or ()
         if approvals or before:
-            self._session.write(_MODEL_WAITS_FOR, self._session.wait_for(approvals, instead_of=before) or None)
+            ids = self._session.wait_for(approvals, instead_of=before)
+            self._session.write(_MODEL_WAITS_FOR, ids or None)
 
     async def settle(self) -> None:
         """Continue what an earlier run left open, with this run's answers."""
@@ -101,7 +112,8 @@ class Calls:
         for call_id in blocking.keys() & results_by_call(self._session.history.branch).keys():
             self.open.close(call_id)
         due = [*blocking.values(), *filter(self._has_news, parked.values())]
-        await self._together([work for each in due if (work := self._continue(each))])
+        next_steps = [self._continue(each) for each in due]
+        await self._together([work for work in next_steps if work])
         queued = list(blocking.values())
         if queued and all(each.status == "queued" for each in queued) and not self.user_went_on:
             blocking.clear()
@@ -122,6 +134,7 @@ class Calls:
         return any(id in self._answers or self._approvals.records[id].has_expired for id in parked.approvals)
 
     def _continue(self, open: OpenCall) -> Work | None:
+        """The work that takes an open call further. None if it must go on waiting, or has just been finished."""
         if open.status == "paused":
             checked = self._check(open)
             return partial(self._run, *checked, open) if checked else None
@@ -130,16 +143,26 @@ class Calls:
         record = self._approvals.records[open.approvals[0]]
         answer = record.answer or self._answers.get(record.approval.id)
         if open.status == "deferred":
-            if record.has_expired or not record.is_waiting:
-                answer = record.approval.refuse(late_calls.NO_RESULT_IN_TIME)
-            return partial(self._run, LateResult(open.call, answer), open.call.arguments, open) if answer else None
-        if record.result is not None:
+            return self._continue_deferred(open, record, answer)
+        return self._continue_asked(open, record, answer)
+
+    def _continue_deferred(self, open: OpenCall, record: ApprovalRecord, answer: Answer | None) -> Work | None:
+        if record.has_expired or not record.is_waiting:
+            answer = record.approval.refuse(late_calls.NO_RESULT_IN_TIME)
+        if answer is None:
+            return None
+        return partial(self._run, LateResult(open.call, answer), open.call.arguments, open)
+
+    def _continue_asked(self, open: OpenCall, record: ApprovalRecord, answer: Answer | None) -> Work | None:
+        if record.result is not None:  # an earlier run claimed it
             self._finish(open, unknown_outcome(open.call, "was interrupted"))
             return None
-        if refusal := _refusal(record, answer):
+        refusal = _refusal(record, answer)
+        if refusal:
             self._approvals.edit(record.approval.id).answer = answer
             self._finish(open, error_result(open.call, f"The call was not run: {refusal}"))
-        if refusal or answer is None:
+            return None
+        if answer is None:
             return None
         checked = self._check(open)
         return partial(self._run_approved, *checked, open, answer) if checked else None
@@ -153,7 +176,7 @@ class Calls:
         self._park_waiting()
 
     def _park_waiting(self) -> None:
-        """In a thread, a call that waits only for others does not hold up the chat. Deeper down, it pauses its work."""
+        """Park the calls that wait only for others, so that the chat goes on. In a subagent or a step, they block."""
         blocking = self.open.blocking
         if not blocking or not self._session.is_of_thread:
             return
@@ -188,20 +211,23 @@ class Calls:
 
     async def _start_together(self, calls: Sequence[KeyedCall]) -> None:
         ready: list[Work] = []
-        gated: list[tuple[Tool, KeyedCall, str | None]] = []
+        gated: list[_GatedCall] = []
         for keyed in calls:
             call = keyed.call
             if type(self._tools.get(call.name)) is ToolSpec and call.unparsed is None:
                 self.open.keep(keyed, "caller")
-            elif checked := self._check(keyed):
-                tool, arguments = checked
-                if tool.approval and await tool.needs_approval(arguments):
-                    try:
-                        gated.append((tool, keyed, await tool.approver_of(arguments)))
-                    except Exception as error:  # nobody can be asked, least of all the user
-                        self._finish(keyed, from_exception(call, error, consequential=False))
-                else:
-                    ready.append(partial(self._run_new, tool, arguments, keyed))
+                continue
+            checked = self._check(keyed)
+            if checked is None:
+                continue
+            tool, arguments = checked
+            if tool.approval and await tool.needs_approval(arguments):
+                try:
+                    gated.append(_GatedCall(tool, keyed, await tool.approver_of(arguments)))
+                except Exception as error:  # nobody can be asked, least of all the user
+                    self._finish(keyed, from_exception(call, error, consequential=False))
+            else:
+                ready.append(partial(self._run_new, tool, arguments, keyed))
         if gated:
             self._ask(gated)
         if self.open.blocking:
@@ -211,7 +237,7 @@ class Calls:
             await self._session.save(sync=False)
             await self._together(ready)
 
-    def _ask(self, gated: Sequence[tuple[Tool, KeyedCall, str | None]]) -> None:
+    def _ask(self, gated: Sequence[_GatedCall]) -> None:
         already_ran = ledger.ran_on_other_branches(self._session)
         # An impatient user asks twice, and a supervisor who then approves both would pay twice.
         parked = [record for record in self._approvals.with_others() if record.parked_in and record.is_waiting]
@@ -283,9 +309,8 @@ class Calls:
         self, tool: Tool, arguments: Arguments, open: OpenCall, answer: Answer, ctx: ToolContext
     ) -> None:
         # Claim before running: after a crash we must be able to say "outcome unknown", never run it twice.
-        self._approvals.claim(
-            answer, unknown_outcome(open.call, "started").content, self._session.reports_of(open.result_id)
-        )
+        outcome_so_far = unknown_outcome(open.call, "started").content
+        self._approvals.claim(answer, outcome_so_far, self._session.reports_of(open.result_id))
         try:
             await self._session.save()
         except BaseException:
@@ -320,7 +345,7 @@ class Calls:
         return ctx
 
     def _defer(self, keyed: KeyedCall, approval: Approval) -> None:
-        """At once, since the result may come before the tool has returned, or after this process has died."""
+        """Save a deferred call at once: its result may come before the tool returns, or after this process has died."""
         self.open.keep(keyed, "deferred", [approval])
         self.open.store()
         self._session.save_soon()

@@ -45,8 +45,11 @@ class ChatAgent(Agent):
         super().__init__(name, description)
         self.client = client
         self.max_model_calls = max_model_calls
-        own = ChatOptions(instructions=instructions, tools=_distinct([*tools, *(options.tools if options else ())]))
-        self.options = own.merge(options.replace(tools=())) if options else own
+        if options:
+            tools = [*tools, *options.tools]
+        self.options = ChatOptions(instructions=instructions, tools=_distinct(tools))
+        if options:
+            self.options = self.options.merge(options.replace(tools=()))
 
     @property
     def instructions(self) -> str | None:
@@ -94,7 +97,8 @@ def as_agent(
     )
 
 
-def _distinct(given: list[ToolLike]) -> tuple[Any, ...]:
+def _distinct(given: Iterable[ToolLike]) -> tuple[Any, ...]:
+    """The tools as `Tool`s and the like. Raises if two different ones share a name."""
     tools = tuple(map(as_tool, given))
     if len(tools) < 2:
         return tools

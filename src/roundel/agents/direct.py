@@ -9,7 +9,7 @@ from roundel._util import new_id
 from roundel.agents.calls import Calls
 from roundel.agents.open_calls import KeyedCall, result_id, with_keys
 from roundel.chat.exchange import Request
-from roundel.chat.updates import Emit, MessageDone
+from roundel.chat.updates import Emit, MessageDone, Update
 from roundel.content.messages import Message, ToolCall
 from roundel.content.usage import Usage
 from roundel.errors import ToolError, UsageError
@@ -55,8 +55,12 @@ async def call_directly(
             session.write(_VALUE, [plain])
         return value
 
+    def emit_all_but_result(update: Update) -> None:
+        if type(update) is not MessageDone:
+            emit(update)
+
     request = request.replace(hooks=(keep_value, *request.hooks))
-    calls = Calls(session, {tool.name: tool}, request, lambda each: None if type(each) is MessageDone else emit(each))
+    calls = Calls(session, {tool.name: tool}, request, emit_all_but_result)
     branch = session.history.branch
     try:
         if calls.open.blocking:
@@ -79,11 +83,15 @@ async def call_directly(
         usages += calls.usages
     if calls.open.approvals:
         raise Paused(calls.open.approvals)
-    if kept := session.read(_VALUE):
+    kept = session.read(_VALUE)
+    if kept:
         return kept[0]
     results = (calls.produced or branch)[-1].tool_results
-    text = results[0].content if results else unknown_outcome(branch[0].tool_calls[0], "was interrupted").content
-    raise (RefusedError if session.read(_WAS_REFUSED) else ToolError)(text.removeprefix("Error: "))
+    result = results[0] if results else unknown_outcome(branch[0].tool_calls[0], "was interrupted")
+    reason = result.content.removeprefix("Error: ")
+    if session.read(_WAS_REFUSED):
+        raise RefusedError(reason)
+    raise ToolError(reason)
 
 
 def named_arguments(tool: Tool, args: Sequence[Any], kwargs: Arguments) -> Arguments:

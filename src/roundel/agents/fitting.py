@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from math import ceil
 
 from msgspec import Struct, structs
 
@@ -63,7 +64,9 @@ def since_cut(session: Session) -> list[Message]:
     if cut is None:
         return branch
     start = next((place for place in reversed(range(len(branch))) if branch[place].id == cut.first), None)
-    return branch if start is None else [*cut.standing, *branch[start:]]
+    if start is None:
+        return branch
+    return [*cut.standing, *branch[start:]]
 
 
 def remember_cut(session: Session, sent: Sequence[Message], limit: int | None, model: str | None = None) -> None:
@@ -76,7 +79,9 @@ def remember_cut(session: Session, sent: Sequence[Message], limit: int | None, m
     before = [each for each in since_cut(session) if on_branch.get(each.id, -1) < on_branch[first.id]]
     standing = [each for each in before if each.role == "system"]
     standing += [each for each in sent if each.id == SUMMARY_ID]
-    cut = _Cut(first.id, standing, limit, model or (earlier.model if earlier else None))
+    if earlier and not model:
+        model = earlier.model
+    cut = _Cut(first.id, standing, limit, model)
     session.write(_CUT, cut)
     _move_horizon(session, cut)
 
@@ -94,17 +99,20 @@ class Blocks:
     """
 
     def __init__(self, given: Sequence[Message], session: Session | None, count: Callable[[Message], int]) -> None:
-        stored = session.history.on_branch if session else None
-        self._all = messages = paired(given)
-        self._starts = [place for place, message in enumerate(messages) if message.role != "tool"]
-        self.heads = heads = [messages[place] for place in self._starts]
-        self._starts.append(len(messages))
-        self._sums = [0, *accumulate(map(count, messages))]
-        self.standing = {
-            i for i, m in enumerate(heads) if m.role == "system" or (stored is not None and m.id not in stored)
-        }
-        asked = (i for i in reversed(range(len(heads))) if heads[i].begins_turn and i not in self.standing)
-        self._question = next(asked, -1)
+        messages = paired(given)
+        starts = [place for place, message in enumerate(messages) if message.role != "tool"]
+        heads = [messages[place] for place in starts]
+        self.heads = heads  # the first message of each block
+        self._all = messages
+        self._starts = [*starts, len(messages)]
+        self._sums = [0, *accumulate(map(count, messages))]  # the tokens before each message
+
+        self.standing = {index for index, head in enumerate(heads) if head.role == "system"}
+        if session:
+            stored = session.history.on_branch
+            self.standing |= {index for index, head in enumerate(heads) if head.id not in stored}
+        questions = (i for i in reversed(range(len(heads))) if heads[i].begins_turn and i not in self.standing)
+        self._question = next(questions, -1)
         self._staying = sorted({*self.standing, self._question, len(heads) - 1} - {-1})
 
     def block(self, index: int) -> list[Message]:
@@ -123,9 +131,13 @@ class Blocks:
         if excess <= 0:
             return 0
         # In steps, so that the request begins the same way for several turns and providers' prompt caches hit.
-        excess += -excess % max(1, room // 4)
-        enough = range(bisect_left(range(len(heads)), excess, key=self._saved_by), len(heads))
-        return next((i for i in enough if i > self._question or heads[i].role == "user"), len(heads) - 1)
+        step = max(1, room // 4)
+        excess = ceil(excess / step) * step
+        least = bisect_left(range(len(heads)), excess, key=self._saved_by)
+        for cut in range(least, len(heads)):
+            if cut > self._question or heads[cut].role == "user":
+                return cut
+        return len(heads) - 1
 
     def messages(self, cut: int, room: int) -> list[Message]:
         """What is left after the cut. If even that is too long, its tool results are shortened."""

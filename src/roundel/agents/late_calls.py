@@ -26,12 +26,12 @@ _WHAT_NEXT = "Its outcome will come as an event. Until then, do not repeat the c
 
 def interim_result(call: ToolCall, waits_for: Sequence[Approval]) -> ToolResult:
     """What stands in the history as a parked call's result."""
-    reasons = [each.message or "" if each.kind == "result" else _NEEDS_APPROVAL for each in waits_for]
+    reasons = [(each.message or "") if each.kind == "result" else _NEEDS_APPROVAL for each in waits_for]
     return ToolResult(call.id, " ".join(["This call is waiting.", *dict.fromkeys(reasons), _WHAT_NEXT]))
 
 
 def waiting_notice(waits_for: Sequence[Approval]) -> Notice:
-    """For the user, who cannot answer any of these."""
+    """Tells the user of approvals that only somebody else can answer."""
     if any(each.kind == "approval" for each in waits_for):
         return Notice("waiting", "This is waiting for a member of staff.")
     return Notice("waiting", "This is waiting for a result.")
@@ -61,7 +61,9 @@ def outcomes_left_behind(session: Session, left_head: int) -> list[Message]:
 
 def _call_id(outcome: Message) -> str | None:
     event = Event.of(outcome)
-    return event.data.get("callId") if event and isinstance(event.data, dict) else None
+    if event and isinstance(event.data, dict):
+        return event.data.get("callId")
+    return None
 
 
 class LateResult(Tool):

@@ -49,7 +49,10 @@ def report_in(session: Session, ids: Iterable[str], message_id: str) -> None:
 
 
 def note_sent(session: Session, approvals: Iterable[Approval]) -> None:
-    """A remote agent is about to be told yes, and runs the calls itself. Only the sessions above it need reminding."""
+    """Record that a remote agent is about to be told yes, and so to run these approvals' calls.
+
+    It knows of them itself, so only the sessions above it will need reminding.
+    """
     reports = session.reports_of(new_id())
     reports.pop(session.path)
     while session.is_view and session.parent:  # the remote holds that conversation too

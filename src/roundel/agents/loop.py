@@ -46,10 +46,12 @@ class Loop:
     """One run of a `ChatAgent`. All that changes during a run lives here, never on the agent."""
 
     def __init__(self, client: ChatClient, options: ChatOptions, request: Request, emit: Emit) -> None:
-        self._client = self._client_with_tools = for_this_run(client)
+        self._client = for_this_run(client)
+        self._client_with_tools = self._client  # inside its tools' own middleware, once those are known
         self._info = client.info
         self._model = f"{self._info.provider}/{options.model or self._info.model}"
-        self._given = self._options = options
+        self._given = options
+        self._options = options  # as they are sent, with each tool as its declaration
         self._request = request
         self._emit = emit
         self._session = request.session or Session()
@@ -80,26 +82,30 @@ class Loop:
         approvals = [*calls.open.approvals, *calls.model_approvals]
         pending = calls.open.callers_calls
         reason: FinishReason = reply.finish_reason
-        if approvals or pending:
-            reason = "approval" if approvals else "tool_calls"
+        if approvals:
+            reason = "approval"
+        elif pending:
+            reason = "tool_calls"
         return Response(
             calls.produced, reason, calls.usages, approvals, pending, reply.conversation_id, reply.response_id
         )
 
     def _offer_tools(self) -> None:
-        """The client gets declarations only: one that is itself an agent must hand our calls back to us."""
+        """Declare the tools to the client. It gets no functions: if it is an agent, it must hand our calls back."""
         self._options = offering(self._given, self._tools.values())
         around = [each.around_model for each in self._tools.values() if isinstance(each, Tool) and each.around_model]
-        self._client_with_tools = self._client.use(*dict.fromkeys(around)) if around else self._client
+        self._client_with_tools = self._client
+        if around:
+            self._client_with_tools = self._client.use(*dict.fromkeys(around))
 
     async def _until_answered(self, max_model_calls: int | None) -> Response[Any]:
         session = self._session
         calls = self._calls
         reply = _NO_REPLY
-        made = 0
-        while self._needs_model(first=not made):
-            made += 1
-            self._count_model_call(made, max_model_calls)
+        model_calls = 0
+        while self._needs_model(first=not model_calls):
+            model_calls += 1
+            self._count_model_call(model_calls, max_model_calls)
             reply = await self._ask_model()
             new = [call for call in reply.tool_calls if call.id not in calls.open.blocking]
             if not new:
@@ -140,7 +146,8 @@ class Loop:
             if hosted.model_calls_left < 0:
                 message = "The run used all its model calls. Raise Limits(model_calls=...) if it needs more."
                 raise LimitError(message, limit="model_calls")
-        limit = limit or (None if hosted else DEFAULT_MODEL_CALLS)
+        if not limit and not hosted:
+            limit = DEFAULT_MODEL_CALLS
         if limit and made > limit:
             message = f"The agent still called tools after {limit} model calls. Raise max_model_calls."
             raise LimitError(message, limit="max_model_calls")
@@ -151,7 +158,7 @@ class Loop:
         calls = self._calls
         first_new = len(calls.produced)
         try:
-            reply = await self._send_until_taken()
+            reply = await self._send_with_repairs()
         except asyncio.CancelledError:
             announcer.announce(announcer.unfinished())  # the user has seen this text, so it is kept, and marked
             raise
@@ -168,13 +175,18 @@ class Loop:
         return reply
 
     def _keep_only(self, answer: Sequence[Message], first_new: int) -> None:
-        """An agent's messages are stored as they stream, which is before its middleware has seen its answer."""
+        """Make what was stored of an inner agent's reply agree with the answer that it returned.
+
+        Its messages are stored as they stream, which is before its middleware has seen them.
+        """
         session = self._session
         produced = self._calls.produced
         returned = {message.id: message for message in answer}
         kept = []
         for message in produced[first_new:]:
-            final = returned.get(message.id, message if message.has_calls_or_results else None)
+            final = returned.get(message.id)
+            if final is None and message.has_calls_or_results:
+                final = message
             if final != message and session.turn:
                 session.turn.revise(message.id, final)
             if final:
@@ -182,7 +194,8 @@ class Loop:
         produced[first_new:] = kept
         session.view().write(UNDELIVERED, None)
 
-    async def _send_until_taken(self) -> Response[Any]:
+    async def _send_with_repairs(self) -> Response[Any]:
+        """Call the model. If it refuses the request, repair that and send it again, while there is a repair to try."""
         session = self._session
         announcer = self._announcer
         repairs = Repairs(session, self._model)
@@ -202,12 +215,13 @@ class Loop:
                 return reply
 
     def _may_repair(self) -> bool:
-        """An agent that is our model repairs its own requests. A caller with no session must fit its own input."""
+        """False if the model is an agent, which repairs its own requests, or for the input of a stateless caller."""
         if self._info.provider in (AGENT_PROVIDER, REMOTE_PROVIDER):
             return False
         return self._request.session is not None or bool(self._calls.produced)
 
     def _holder(self) -> list[str | None]:
+        """Who would hold a conversation for us. Its id means nothing to anyone else."""
         return [self._info.provider, self._info.address, self._info.api]
 
     def _model_request(self, repairs: Repairs) -> Request:
@@ -241,14 +255,14 @@ class Loop:
         return self._options.conversation_id if self._calls.produced else None
 
     def _may_force_a_tool(self, messages: Sequence[Message]) -> bool:
-        """Forcing a tool again after its result would never let the model answer."""
+        """Whether `tool_choice` still applies. A model that is forced again after each result could never answer."""
         if self._calls.produced:
             asked = self._request.options  # a caller that requires a call is not served by the agent's own
             return asked.tool_choice == "required" and any(type(tool) is ToolSpec for tool in asked.tools)
         return bool(self._request.options.tool_choice) or not messages or messages[-1].role != "tool"
 
     def _with_unique_ids(self, message: Message) -> Message:
-        """For clients that made their reply without a `ReplyBuilder`."""
+        """A reply with new ids in place of any that are in use. One from a `ReplyBuilder` needs none."""
         history = self._session.history
         if message.id in history.on_branch or not history.is_whole:  # a canned reply, given again
             message = structs.replace(message, id=new_id())

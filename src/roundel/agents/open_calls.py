@@ -60,7 +60,8 @@ class OpenCalls:
         self._approvals = session.contents.approvals
         self.blocking = session.read(_BLOCKING) or {}
         self.parked: dict[str, OpenCall] = {}
-        if ids := session.read(PARKED_IDS):
+        ids = session.read(PARKED_IDS)
+        if ids:
             calls = filter(None, (self._workspace(id).read(_PARKED) for id in ids))
             self.parked = {each.call.id: each for each in calls}
             self.store()  # without those that went with their branch
@@ -103,14 +104,15 @@ class OpenCalls:
             self._approvals.edit(id).parked_in = workspace.path
 
     def park_deferred(self) -> None:
-        """Before a move to another branch. A run that was cut short may have left jobs whose results are still due."""
-        if deferred := [each for each in self.blocking.values() if each.status == "deferred"]:
-            for each in deferred:
-                self.park(each)
+        """Park the deferred calls before a move to another branch. A run that was cut short may have left some."""
+        deferred = [each for each in self.blocking.values() if each.status == "deferred"]
+        for each in deferred:
+            self.park(each)
+        if deferred:
             self.store()
 
     def close(self, call_id: str) -> None:
-        """A blocking call has its result. That need not be stored at once, since the history shows it."""
+        """Forget a blocking call that has its result. That need not be stored at once, since the history shows it."""
         call = self.blocking.pop(call_id, None)
         if call is None:
             return
@@ -121,10 +123,12 @@ class OpenCalls:
             self.store()
 
     def close_parked(self, call_id: str) -> None:
-        """A parked call has its outcome."""
-        self._session.clear(WORKSPACES[self.parked.pop(call_id).result_id])
+        """Forget a parked call that has its outcome."""
+        call = self.parked.pop(call_id)
+        self._session.clear(WORKSPACES[call.result_id])
 
     def store(self) -> None:
+        """Write the open calls to the session, for its next save."""
         self._session.write(_BLOCKING, self.blocking or None)
         self._session.write(PARKED_IDS, [each.result_id for each in self.parked.values()] or None)
 
@@ -138,7 +142,7 @@ def callers_calls(session: Session) -> list[ToolCall]:
 
 
 def call_digest(call: ToolCall | None) -> str:
-    """The same for calls with the same name and arguments."""
+    """A digest that calls with the same name and arguments share."""
     return _digest(_encode_sorted((call.name, call.arguments))) if call else ""
 
 
@@ -156,15 +160,18 @@ def with_keys(session: Session, message: Message, calls: Sequence[ToolCall]) -> 
     turn = next((each.id for each in reversed(root.history.branch) if each.begins_turn), "")
     keying = root.read(_KEYING)
     if keying is None or keying.turn != turn:
-        keying = _Keying(keying.salt if keying else new_id(), turn)
+        salt = keying.salt if keying else new_id()
+        keying = _Keying(salt, turn)
         root.write(_KEYING, keying)
         root.clear(_TIMES_MADE)
     keyed = []
     for call in calls:
-        same = _digest(_encode_sorted((keying.salt, turn, call.name, call.arguments)))
-        times = (root.read(_TIMES_MADE[same]) or 0) + 1
-        root.write(_TIMES_MADE[same], times)
-        keyed.append(KeyedCall(call, result_id(message, call), _digest(f"{same} {times}".encode())))
+        digest = _digest(_encode_sorted((keying.salt, turn, call.name, call.arguments)))
+        times_made = _TIMES_MADE[digest]
+        times = (root.read(times_made) or 0) + 1
+        root.write(times_made, times)
+        idempotency_key = _digest(f"{digest} {times}".encode())
+        keyed.append(KeyedCall(call, result_id(message, call), idempotency_key))
     return keyed
 
 

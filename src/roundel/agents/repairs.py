@@ -17,6 +17,8 @@ from roundel.sessions.values import Lasts, Slot
 _LEAST_ROOM = 50
 _SINGLE_TRIES = 8
 _BAD_REQUEST = (400, 413, 415, 422)
+_HISTORY_TRIMMED = "The conversation is too long for the model, so its oldest part was left out."
+_RESULT_TRIMMED = "A tool's result is too long for the model, so its middle was left out."
 
 
 class _Learnt(Struct, omit_defaults=True):
@@ -69,7 +71,7 @@ class Repairs:
         return bool(self._suspected)
 
     def remember(self, client: ChatClient, emit: Emit) -> None:
-        """The model took the last request. Tell the user what it lacked."""
+        """Keep the repairs that made the model take the last request, and tell the user what was left out."""
         if self._sent is self._given:
             return
         for media in self._suspected.values():
@@ -77,13 +79,9 @@ class Repairs:
         was_cut = len(self._sent) < len(self._given)
         if was_cut:
             remember_cut(self._session, self._sent, limit_of(client), self._model)
-            emit(
-                Notice(
-                    "history_trimmed", "The conversation is too long for the model, so its oldest part was left out."
-                )
-            )
+            emit(Notice("history_trimmed", _HISTORY_TRIMMED))
         elif self._room != self._learnt.room:
-            emit(Notice("result_trimmed", "A tool's result is too long for the model, so its middle was left out."))
+            emit(Notice("result_trimmed", _RESULT_TRIMMED))
         self._session.write(_learnt_of(self._model), _Learnt(self._room, [*self._learnt.left_out, *self._suspected]))
 
     def _halve_room(self) -> bool:
@@ -103,7 +101,9 @@ class Repairs:
         for message in self._given:
             found = {key: media for key, media in _attachments(message) if key not in self._learnt.left_out}
             every |= found
-            new = found if message.role == "assistant" else new | found
+            if message.role == "assistant":
+                new = {}
+            new |= found
         if 1 < len(new) <= _SINGLE_TRIES:
             yield from ({key: media} for key, media in new.items())
         if new:
@@ -113,8 +113,11 @@ class Repairs:
 
 
 def _attachments(message: Message) -> Iterator[tuple[str, Media]]:
+    """A message's attachments, each with the key by which it is remembered."""
+    if isinstance(message.content, str):
+        return
     found: list[Media] = []
-    for part in () if isinstance(message.content, str) else message.content:
+    for part in message.content:
         if type(part) is Media:
             found.append(part)
         elif type(part) is ToolResult:

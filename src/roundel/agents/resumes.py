@@ -21,24 +21,26 @@ async def load_records(session: Session, ids: Iterable[str]) -> None:
 def from_owner(request: Request) -> list[Answer]:
     """The request's answers, without supervisors' decisions and late results."""
     session = request.session or request.parent
-    if session is None:
+    if session is None or not request.resume:
         return list(request.resume)
-    of_others = {record.approval.id for record in session.contents.approvals.with_others()} if request.resume else ()
+    of_others = {record.approval.id for record in session.contents.approvals.with_others()}
     return [answer for answer in request.resume if answer.id not in of_others]
 
 
 def note_start(session: Session, answers: Sequence[Answer]) -> None:
+    """Note where in the history the run with these answers begins."""
     if session.is_view:  # its history is given anew with each request
         return
     approvals = session.contents.approvals
     answered = {answer.id for answer in answers}
     for record in approvals.waiting_in(session.path):
-        if record.approval.id in answered and session.path not in record.led_to:
-            approvals.edit(record.approval.id).led_to[session.path] = Stretch(session.history.size)
+        if record.approval.id in answered and session.path not in record.resumed_in:
+            approvals.edit(record.approval.id).resumed_in[session.path] = Stretch(session.history.size)
             record.answered_in = session.contents.history.run
 
 
 def note_end(session: Session, answers: Sequence[Answer]) -> None:
+    """Note where that run ended, for each answer that closed its approval."""
     still_open = {approval.id for approval in session.open_approvals}
     for answer in answers:
         stretch = stretch_of(session, answer.id)
@@ -50,7 +52,7 @@ def note_end(session: Session, answers: Sequence[Answer]) -> None:
 def stretch_of(session: Session, approval_id: str) -> Stretch | None:
     """Where in the history an answer to this approval took effect. None if it was never answered."""
     record = session.contents.approvals.get(approval_id)
-    return record.led_to.get(session.path) if record else None
+    return record.resumed_in.get(session.path) if record else None
 
 
 def saved_reply(session: Session, answers: Sequence[Answer]) -> Response[Any] | None:
@@ -61,17 +63,22 @@ def saved_reply(session: Session, answers: Sequence[Answer]) -> Response[Any] | 
     approvals = session.approvals
     pending = callers_calls(session)
     reason: FinishReason = "stop"
-    if approvals or pending:
-        reason = "approval" if approvals else "tool_calls"
-    return Response(led_to(session, [answer.id for answer in answers]), reason, (), approvals, pending)
+    if approvals:
+        reason = "approval"
+    elif pending:
+        reason = "tool_calls"
+    messages = output_after(session, [answer.id for answer in answers])
+    return Response(messages, reason, (), approvals, pending)
 
 
-def led_to(session: Session, approval_ids: Iterable[str]) -> list[Message]:
+def output_after(session: Session, approval_ids: Iterable[str]) -> list[Message]:
     """What earlier runs with answers to these approvals have added to the current branch."""
     history = session.history
     positions: set[int] = set()
     for id in approval_ids:
-        if stretch := stretch_of(session, id):
-            positions.update(range(stretch.since, history.size if stretch.until is None else stretch.until))
+        stretch = stretch_of(session, id)
+        if stretch:
+            until = history.size if stretch.until is None else stretch.until
+            positions.update(range(stretch.since, until))
     messages = map(history.at, sorted(positions.intersection(history.on_branch.values())))
     return list(filter(is_output, history.visible(messages)))

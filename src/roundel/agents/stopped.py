@@ -24,7 +24,7 @@ class StoppedInput:
         self._slot = _STOPPED[agent or ""]
         self._request = request
 
-    def left_out(self) -> Request:
+    def allowed_request(self) -> Request:
         """The request without what was stopped in earlier turns. The same words as this turn's input are tried anew."""
         stopped = set(self._thread.read(self._slot) or ())
         if not stopped:
@@ -36,9 +36,10 @@ class StoppedInput:
     def note(self, *, was_stopped: bool) -> None:
         """Record whether this turn's input got past the middleware."""
         before = set(self._thread.read(self._slot) or ())
-        if was_stopped or before:
-            now = before | self._current() if was_stopped else before - self._current()
-            self._thread.write(self._slot, sorted(now) or None)
+        if was_stopped:
+            self._thread.write(self._slot, sorted(before | self._current()) or None)
+        elif before:
+            self._thread.write(self._slot, sorted(before - self._current()) or None)
 
     def _current(self) -> set[str]:
         """What the user has just said, and the message that this agent is to answer."""
@@ -51,8 +52,10 @@ class StoppedInput:
 
 def latest_input(messages: Sequence[Message]) -> Sequence[Message]:
     """The messages after the last answer."""
-    answered = next((place for place in reversed(range(len(messages))) if messages[place].role == "assistant"), -1)
-    return messages[answered + 1 :]
+    for place in reversed(range(len(messages))):
+        if messages[place].role == "assistant":
+            return messages[place + 1 :]
+    return messages
 
 
 def _digest(message: Message) -> str:

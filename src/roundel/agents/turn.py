@@ -1,14 +1,18 @@
-"""What holds for a run of any agent: one at a time on a session, its messages kept, a repeated resume answered."""
+"""Runs one turn of any agent.
+
+Turns on a session go one at a time, their messages are stored, and a repeated resume is answered from the history.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from roundel._util import new_id
 from roundel.agents import resumes
+from roundel.agents.own_approvals import with_open_approvals
 from roundel.agents.stopped import StoppedInput
 from roundel.chat.ambient import current_context, holding, is_held
 from roundel.chat.announcer import Announcer, checked
@@ -24,24 +28,15 @@ from roundel.sessions.stored import keep_aside
 from roundel.sessions.turn import Stage, Turn
 from roundel.sessions.values import Lasts, Slot
 
-
-class _Asked(Struct):
-    """The approvals that a turn returned without registering them: a custom agent's, or its middleware's."""
-
-    ids: list[str]
-    by_middleware: bool = False
-
-
 UNFINISHED = Slot("unfinished", bool, Lasts.TURN)
 """Set by an agent with checkpoints. The same message again then means "go on", not "regenerate"."""
 UNDELIVERED = Slot("undelivered", list[Message], Lasts.TURN)
 """The answer of an agent that is another's model and cannot give it again, until that other has stored it."""
-_ASKED = Slot("asked", _Asked, Lasts.TURN)
 _ASIDE = Slot("aside", Session, Lasts.BRANCH)
 
 
 class TurnTaker(Responder):
-    """An agent, as far as its turns are concerned. `stage` is how far its input has come when it is called."""
+    """The part of `Agent` that a turn needs. `stage` says how far its input has come when `respond` is called."""
 
     name: str | None = None
     description: str | None = None
@@ -59,7 +54,7 @@ class TurnTaker(Responder):
 
 
 def as_new_turn(request: Request) -> Request:
-    """A session skips ids that it has, but a program that sends an answered message again means a new turn."""
+    """Give a new id to a message that was answered and is sent again. The session would skip an id that it has."""
     session = request.session
     if session is None or not request.messages or request.resume:
         return request
@@ -85,16 +80,16 @@ async def take_turn(
             # The outer agent's calls are open, and another exchange in their midst would corrupt its history.
             aside = session.child_in(_ASIDE[agent.name or ""])
             return await take_turn(agent, request.replace(session=aside), emit, output, output_retries)
-        return await respond_typed(partial(_recorded, agent, session, emit), request, output, output_retries)
+        return await respond_typed(partial(_run_and_record, agent, session, emit), request, output, output_retries)
     async with session.lock:
         if session.root is session and agent.reads_all_history:
             await session.load()
         if not request.resume:
-            return await respond_typed(partial(_recorded, agent, session, emit), request, output, output_retries)
-        return await _resumed(agent, session, request, emit, output, output_retries)
+            return await respond_typed(partial(_run_and_record, agent, session, emit), request, output, output_retries)
+        return await _resume(agent, session, request, emit, output, output_retries)
 
 
-async def _resumed(
+async def _resume(
     agent: TurnTaker, session: Session, request: Request, emit: Emit, output: Any, output_retries: int
 ) -> Response[Any]:
     await resumes.load_records(session, [answer.id for answer in request.resume])
@@ -107,19 +102,21 @@ async def _resumed(
 
         return await respond_typed(repeat, request, output, 0)
     resumes.note_start(session, request.resume)
-    response = await respond_typed(partial(_recorded, agent, session, emit), request, output, output_retries)
+    response = await respond_typed(partial(_run_and_record, agent, session, emit), request, output, output_retries)
     if response.finish_reason != "empty":
         resumes.note_end(session, request.resume)
     return response
 
 
-async def _recorded(agent: TurnTaker, session: Session, emit: Emit, request: Request) -> Response[Any]:
+async def _run_and_record(agent: TurnTaker, session: Session, emit: Emit, request: Request) -> Response[Any]:
     """Run the agent, and leave in the session what came through its middleware."""
     outer = session.turn
-    stopped = StoppedInput(session, agent.name, request) if session.parent and agent.has_middleware else None
-    if stopped:
-        request = stopped.left_out()
-    turn = session.turn = Turn(session.history, request.messages, partial(keep_aside, session), session.on_input)
+    stopped = None
+    if session.parent and agent.has_middleware:
+        stopped = StoppedInput(session, agent.name, request)
+        request = stopped.allowed_request()
+    turn = Turn(session.history, request.messages, partial(keep_aside, session), session.on_input)
+    session.turn = turn
     announcer = Announcer(emit, turn.come_out)
     try:
         with holding(turn):
@@ -144,7 +141,7 @@ async def _recorded(agent: TurnTaker, session: Session, emit: Emit, request: Req
         if stopped and not response.approvals:
             stopped.note(was_stopped=by_middleware)
         turn.end(response.messages, is_asking=bool(response.approvals), has_middleware=agent.has_middleware)
-        return _with_open_approvals(session, request, response, by_middleware=by_middleware)
+        return with_open_approvals(session, request, response, by_middleware=by_middleware)
     finally:
         session.turn = outer
         turn.redacted_emit = None  # it refers back to the turn
@@ -157,31 +154,6 @@ async def _after_redaction(agent: TurnTaker, turn: Turn, request: Request, emit:
     turn.arrive(request.messages, agent.stage)
     turn.redacted_emit = emit
     return checked(await agent.respond(request, emit), agent)
-
-
-def _with_open_approvals(
-    session: Session, request: Request, response: Response[Any], *, by_middleware: bool
-) -> Response[Any]:
-    """Only whoever asked can close an approval. Middleware that answers in the agent's place does not."""
-    asked = session.read(_ASKED)
-    if not (asked or response.approvals or session.contents.approvals.records):
-        return response
-    asked = asked or _Asked([])
-    if asked.ids or response.approvals:
-        known = {record.approval.id for record in session.contents.approvals.waiting_in(session.path)}
-        own = [each for each in response.approvals if each.id in asked.ids or each.id not in known]
-        if by_middleware:
-            answered = {answer.id for answer in request.resume} if asked.by_middleware else set()
-            stays = set(asked.ids) - answered - {each.id for each in own}
-            own += session.contents.approvals.still_waiting(id for id in asked.ids if id in stays)
-        ids = session.wait_for(own, instead_of=asked.ids)
-        is_middlewares = by_middleware and (asked.by_middleware or not asked.ids)
-        session.write(_ASKED, _Asked(ids, is_middlewares) if ids else None)
-    returned = {approval.id for approval in response.approvals}
-    others = [approval for approval in session.approvals if approval.id not in returned]
-    if not others:
-        return response
-    return response.replace(approvals=[*response.approvals, *others], finish_reason="approval")
 
 
 async def pass_on(agent: TurnTaker, outer: Session | None, request: Request, emit: Emit) -> Response[Any]:
@@ -211,7 +183,7 @@ async def pass_on(agent: TurnTaker, outer: Session | None, request: Request, emi
 
 
 def for_model(messages: Sequence[Message]) -> list[Message]:
-    """Without the exchanges in which middleware answered in the agent's place."""
+    """The messages, without the exchanges in which middleware answered in the agent's place."""
     if is_for_all(messages):
         return list(messages)
     return [message for message in messages if message.audience != "people"]

@@ -57,7 +57,10 @@ class RunBill(Protocol):
 
 @dataclass(slots=True)
 class HostMemory:
-    """What outlasts a host's requests. `kept` is for middleware that is built anew for each, `since` it began."""
+    """What a host keeps from one request to the next.
+
+    Middleware that is built anew for each request keeps its counts in `kept`. `since` is when the host was made.
+    """
 
     capacity: Capacity = field(default_factory=Capacity)
     pace: Pace = field(default_factory=Pace)
@@ -111,7 +114,10 @@ _context = ContextVar("roundel.context", default=_OUTSIDE)
 
 
 def current_context() -> RunContext:
-    """The context of the current task. One that has outlived its hosted run may be serving somebody else by now."""
+    """The context of the current task.
+
+    It is empty for a task that has outlived its hosted run, since that task may be serving somebody else by now.
+    """
     context = _context.get()
     if context.run and context.run.has_ended:
         return _OUTSIDE
@@ -155,19 +161,21 @@ def is_held(thing: object) -> bool:
 
 
 def current_capacity() -> Capacity:
-    """The host's, or outside a host the process's."""
+    """The threads and sandboxes of the current host, or outside a host those of the process."""
     run = current_run()
-    return run.host_memory.capacity if run and run.host_memory else _capacity_of_process(os.getpid())
+    if run and run.host_memory:
+        return run.host_memory.capacity
+    return _capacity_of_process(os.getpid())
 
 
 @cache
 def _capacity_of_process(pid: int) -> Capacity:
-    """By process id, since a forked child has none of the threads that hold its parent's permits."""
+    """Cached by process id, since a forked child has none of the threads that hold its parent's permits."""
     return Capacity()
 
 
 async def keep_pace() -> None:
-    """Before a stretch of work that a tenant can bring about a thousand times at once: wait for the caller's turn."""
+    """Wait for the caller's turn at the event loop. Call it before work that one tenant can start many of at once."""
     run = current_run()
     if run and run.host_memory:
         await run.host_memory.pace.wait_for_turn(run.caller)

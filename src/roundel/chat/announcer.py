@@ -11,7 +11,9 @@ from roundel.errors import UsageError
 
 def spell_out(message: Message, emit: Emit) -> None:
     """Emit the deltas that streaming this message would have."""
-    for part in message.parts if message.role == "assistant" else ():
+    if message.role != "assistant":
+        return
+    for part in message.parts:
         if type(part) is Text and part.text:
             emit(TextDelta(message.id, part.text))
         elif type(part) is Reasoning and part.text:
@@ -42,10 +44,11 @@ class Announcer:
                 self._open[update.message_id].append(update.text)
             except KeyError:
                 self._open[update.message_id] = [update.text]
-        elif type(update) is CallStarted or type(update) is ReasoningDelta:
+        elif type(update) is CallStarted:
             self._open.setdefault(update.message_id, [])
-            if type(update) is CallStarted:
-                self.calls.append(update.call_id)
+            self.calls.append(update.call_id)
+        elif type(update) is ReasoningDelta:
+            self._open.setdefault(update.message_id, [])
         elif type(update) is MessageDone:
             return self.announce([update.message], update.conversation_id)
         return self._emit(update)
@@ -53,14 +56,15 @@ class Announcer:
     def announce(self, messages: Iterable[Message], conversation_id: str | None = None) -> None:
         """Emit whatever has not been said about these messages."""
         for message in messages:
-            if message.id not in self._done:
-                self._done[message.id] = None
-                pieces = self._open.pop(message.id, None)
-                if pieces is None:
-                    spell_out(message, self._emit)
-                if self._on_done:
-                    self._on_done(message, "".join(pieces) if pieces else None)
-                self._emit(MessageDone(message, conversation_id=conversation_id))
+            if message.id in self._done:
+                continue
+            self._done[message.id] = None
+            pieces = self._open.pop(message.id, None)
+            if pieces is None:
+                spell_out(message, self._emit)
+            if self._on_done:
+                self._on_done(message, "".join(pieces) if pieces else None)
+            self._emit(MessageDone(message, conversation_id=conversation_id))
 
     @property
     def count(self) -> int:
@@ -78,7 +82,7 @@ class Announcer:
 
 
 def checked(response: object, source: object) -> Response[Any]:
-    """Catches the commonest mistake in a custom `respond`."""
+    """Raise unless `source` returned a `Response`. That is the commonest mistake in a custom `respond`."""
     if not isinstance(response, Response):
         source = getattr(source, "__self__", source)
         name = getattr(source, "__name__", None) or f"{type(source).__name__}.respond"

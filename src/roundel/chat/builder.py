@@ -22,6 +22,10 @@ from roundel.content.usage import Usage
 
 _decode_arguments = json.Decoder(dict[str, Any]).decode
 _MAX_ARGUMENT_DEPTH = 128
+_CUT_SHORT = {
+    "length": "The answer was cut off at the model's token limit.",
+    "refusal": "The model declined to answer.",
+}
 
 
 class Draft:
@@ -98,15 +102,17 @@ class ReplyBuilder:
 
     def text(self, delta: str) -> None:
         """Add to the answer."""
-        if delta:
-            if self._text is None:
-                if self._think_tags and (self._think_tags.started or delta.lstrip()[:1] in "<"):
-                    self._add_split(self._think_tags.read(delta))
-                    return
-                self._think_tags = None
-                self._text = self._open(Draft(Text)).pieces
-            self._text.append(delta)
-            self._emit(TextDelta(self.message_id, delta))
+        if not delta:
+            return
+        if self._text is None:
+            # Text that is blank so far, or begins with "<", may be the start of a tag.
+            if self._think_tags and (self._think_tags.started or delta.lstrip()[:1] in ("", "<")):
+                self._add_split(self._think_tags.read(delta))
+                return
+            self._think_tags = None
+            self._text = self._open(Draft(Text)).pieces
+        self._text.append(delta)
+        self._emit(TextDelta(self.message_id, delta))
 
     def _add_split(self, split: Split) -> None:
         if split.thought:
@@ -134,7 +140,9 @@ class ReplyBuilder:
         self._end_thinking(is_whole_answer=False)
         parent = self._request.parent
         if self._taken is None:
-            self._taken = set() if parent else {c.id for m in self._request.messages for c in m.tool_calls}
+            self._taken = set()
+            if not parent:  # a calling agent's session knows the conversation's ids
+                self._taken = {call.id for message in self._request.messages for call in message.tool_calls}
         if not id or id in self._taken or (parent and not parent.accepts_call_id(id)):
             id = f"call_{new_id()}"
         self._taken.add(id)
@@ -184,7 +192,8 @@ class ReplyBuilder:
         self._end_thinking(is_whole_answer=reason == "stop")
         self.end_step()
         parts: list[Part] = []
-        has_calls = has_text = False
+        has_calls = False
+        has_text = False
         for draft in self._drafts:
             parts.append(self._close(draft, reason))
             has_calls |= draft.kind is ToolCall
@@ -193,14 +202,15 @@ class ReplyBuilder:
         cut_short = reason if reason == "length" or reason == "refusal" else None
         if cut_short:
             self._emit(Notice(cut_short, _CUT_SHORT[cut_short]))
+        elif has_calls:
+            reason = "tool_calls"
         else:
-            reason = "tool_calls" if has_calls else "stop" if has_answer else "empty"
+            reason = "stop" if has_text else "empty"
         content = parts[0].text if len(parts) == 1 and type(parts[0]) is Text else parts
         message = Message("assistant", content, self.message_id, cut_short=cut_short, citations=tuple(self._citations))
         messages = [message] if has_answer else []
-        return Response(
-            messages, reason, [usage] if usage else (), conversation_id=conversation_id, response_id=response_id
-        )
+        usages = [usage] if usage else ()
+        return Response(messages, reason, usages, conversation_id=conversation_id, response_id=response_id)
 
     def _open(self, draft: Draft) -> Draft:
         if self._text:
@@ -221,9 +231,8 @@ class ReplyBuilder:
         # No text means no arguments, unless the reply was cut off before they began.
         arguments = parse_arguments(text) if text.strip() or reason == "length" else {}
         provider = None if draft.opaque is None else self._provider
-        return ToolCall(
-            draft.id, draft.name, arguments or {}, text if arguments is None else None, provider, draft.opaque
-        )
+        unparsed = text if arguments is None else None
+        return ToolCall(draft.id, draft.name, arguments or {}, unparsed, provider, draft.opaque)
 
 
 def parse_arguments(text: str) -> dict[str, Any] | None:
@@ -234,13 +243,11 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
         return None
     level: list[Any] = [arguments]
     for _ in range(_MAX_ARGUMENT_DEPTH):
-        inner = (item.values() if type(item) is dict else item for item in level)
-        if not (level := [value for values in inner for value in values if type(value) in (dict, list)]):
+        deeper = []
+        for container in level:
+            values = container.values() if type(container) is dict else container
+            deeper += [value for value in values if type(value) in (dict, list)]
+        if not deeper:
             return arguments
+        level = deeper
     return None
-
-
-_CUT_SHORT = {
-    "length": "The answer was cut off at the model's token limit.",
-    "refusal": "The model declined to answer.",
-}

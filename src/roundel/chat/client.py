@@ -116,7 +116,9 @@ class ChatClient(Responder):
 def for_this_run(client: ChatClient) -> ChatClient:
     """The client inside the current run's model middleware. An agent that serves as one applies it to its own model."""
     middleware = current_context().model_middleware
-    return client.use(*middleware) if middleware and client.info.provider != AGENT_PROVIDER else client
+    if not middleware or client.info.provider == AGENT_PROVIDER:
+        return client
+    return client.use(*middleware)
 
 
 async def call_model(client: ChatClient, request: Request, emit: Emit) -> Response[Any]:
@@ -128,13 +130,13 @@ async def call_model(client: ChatClient, request: Request, emit: Emit) -> Respon
     if client.info.provider != AGENT_PROVIDER:
         for watch in watches:
             respond = partial(watch.model_call, call_next=respond)
-    at_work = [watch.guard for watch in watches]
-    first = [guard for guard in client.guards if guard.acts_first and guard not in at_work]
-    return await inside(first, respond)(request, emit)
+    active = [watch.guard for watch in watches]
+    outermost = [guard for guard in client.guards if guard.acts_first and guard not in active]
+    return await inside(outermost, respond)(request, emit)
 
 
 async def _call_counted(client: ChatClient, request: Request, emit: Emit) -> Response[Any]:
-    """Counted by the run's meters if this is where the request leaves for a model."""
+    """Call `respond`. If this is where the request leaves for a model, the call is metered and traced."""
     context = current_context()
     if type(client) is LayeredClient or not (context.meters or context.span):
         return checked(await client.respond(request, emit), client)
@@ -145,7 +147,8 @@ async def _call_counted(client: ChatClient, request: Request, emit: Emit) -> Res
     estimates = info.provider != REMOTE_PROVIDER
     asked = Asked(info.provider, request.options.model or info.model, info.address)
     with ModelSpan(info.provider, info.model, request) as span:
-        span.response = checked(await metered_call(client.respond, request, emit, asked, estimates=estimates), client)
+        response = await metered_call(client.respond, request, emit, asked, estimates=estimates)
+        span.response = checked(response, client)
     return span.response
 
 

@@ -89,7 +89,11 @@ class Response(Struct, Generic[T], frozen=True):
         """The answer: the last assistant text. What was said before a tool call is in `messages`."""
         if self.finish_reason in ("empty", "length", "refusal") and self.messages and self.messages[-1].role == "tool":
             return ""  # the last reply had no words, and those before it led up to a call
-        return next((text for m in reversed(self.messages) if m.role == "assistant" and (text := m.text)), "")
+        for message in reversed(self.messages):
+            text = message.text if message.role == "assistant" else ""
+            if text:
+                return text
+        return ""
 
     @property
     def tool_calls(self) -> list[ToolCall]:

@@ -28,7 +28,8 @@ def redacted_message(message: Message) -> Message:
 
 async def guarded(text: str) -> str:
     """Text that may be stored on the run's behalf. It is redacted, and raises `Blocked` if a `Guard` stops it."""
-    return (await guarded_message(Message("assistant", text))).text
+    message = await guarded_message(Message("assistant", text))
+    return message.text
 
 
 async def guarded_message(message: Message) -> Message:

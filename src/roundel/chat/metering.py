@@ -26,7 +26,7 @@ def metering(meter: Callable[[Usage], None]) -> entering:
 
 
 def prices_in_use(context: RunContext) -> Prices | None:
-    """The host's. Outside one, only a `CostBudget` makes the price list worth loading."""
+    """The host's prices. Outside a host there are none, unless a `CostBudget` makes the price list worth loading."""
     if context.run and context.run.bill:
         return context.run.bill.prices
     return LIST_PRICES if PRICE_REQUIRED in context.held else None
@@ -45,7 +45,8 @@ def report_usage(usages: Iterable[Usage], asked: Asked | None = None) -> list[Us
 
 async def report_call(usage: Usage, asked: Asked) -> None:
     """Tell the run's meters of a call to a model that is no chat client, such as an embedder."""
-    if prices := prices_in_use(current_context()):
+    prices = prices_in_use(current_context())
+    if prices:
         await prices.prepare(asked)
     report_usage([usage], asked)
 
@@ -58,7 +59,7 @@ def unmetered(reported: Iterable[Usage], metered: Iterable[Usage]) -> list[Usage
     missed = []
     for usage in reported:
         left -= usage.total_tokens
-        if left < 0 < usage.total_tokens:
+        if left < 0 and usage.total_tokens > 0:
             missed.append(usage)
     return missed
 
@@ -79,8 +80,10 @@ async def metered_call(
     context = current_context()
     meters = context.meters
     prices = prices_in_use(context)
-    if prices:
-        await (prices.require(asked) if PRICE_REQUIRED in context.held else prices.prepare(asked))
+    if prices and PRICE_REQUIRED in context.held:
+        await prices.require(asked)
+    elif prices:
+        await prices.prepare(asked)
     inner: list[Usage] = []
     pieces: list[str] = []
     used: Iterable[Usage] = ()
@@ -100,7 +103,8 @@ async def metered_call(
                 response = _with_costs(response, prices, asked)
             used = list(filter(_tokens_of, response.usages))
             if estimates and not response.usages:
-                used = [_estimate(asked, prices, request, sum(map(message_tokens, response.messages)))]
+                output_tokens = sum(map(message_tokens, response.messages))
+                used = [_estimate(asked, prices, request, output_tokens)]
         return response
     except BaseException as error:
         # Hanging up just before the usage arrives must not make a call free.
@@ -108,10 +112,10 @@ async def metered_call(
             used = [_estimate(asked, prices, request, text_tokens("".join(pieces)))]
         raise
     finally:
-        # A client that wraps others has had their calls counted already.
-        for usage in () if inner else used:
-            for meter in meters:
-                meter(usage)
+        if not inner:  # a client that wraps others has had their calls counted already
+            for usage in used:
+                for meter in meters:
+                    meter(usage)
 
 
 def _with_costs(response: Response[Any], prices: Prices, asked: Asked) -> Response[Any]:

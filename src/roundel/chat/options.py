@@ -21,7 +21,7 @@ class ToolSpec(Struct, frozen=True):
 
 
 class Offer:
-    """The base of `Tool` and `ToolSource`, by which options can name them."""
+    """The base of `Tool` and `ToolSource`. Those are in a higher layer, so options cannot name them directly."""
 
 
 ToolLike: TypeAlias = Callable[..., Any] | Offer | ToolSpec | dict[str, Any]

@@ -28,7 +28,7 @@ class Outcome(Struct, frozen=True):
 
     @property
     def shortfall(self) -> str | None:
-        """What happened instead of an answer, to follow the agent's name. None if it answered."""
+        """What happened instead of an answer, as words to put after the agent's name. None if it answered."""
         return _SHORTFALLS.get(self.reason)
 
 
@@ -66,7 +66,7 @@ def was_blocked(response: Response[Any]) -> bool:
 
 
 def raise_if_blocked(response: Response[Any]) -> None:
-    """For code that needs an answer, and must not take a guard's words for one."""
+    """Raise `Blocked` if a guard stopped the run, so that the guard's words are not taken for an answer."""
     if was_blocked(response):
         raise Blocked(response.messages[-1].text)
 

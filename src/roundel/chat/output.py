@@ -50,8 +50,11 @@ def _output(kind: Any) -> _Output:
     except PydanticUserError as error:
         raise UsageError(f"{kind!r} cannot be an output type: {error}") from error
     # Providers accept only an object at the top, so lists, numbers and unions travel as {"value": ...}.
-    top = schema["$defs"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
-    if wrapped := top.get("type") != "object":
+    top = schema
+    if "$ref" in schema:
+        top = schema["$defs"][schema["$ref"].rpartition("/")[2]]
+    wrapped = top.get("type") != "object"
+    if wrapped:
         adapter = TypeAdapter(create_model("Output", value=(kind, ...)))
         schema = adapter.json_schema()
     elif top is not schema:
@@ -69,8 +72,11 @@ def output_format(given: Any) -> OutputFormat | None:
 
 def describe_problems(error: "ValidationError") -> str:
     """A validation failure in words that a model can act on."""
-    problems = error.errors(include_url=False, include_input=False)[:10]
-    return "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}".removeprefix(": ") for p in problems)
+    problems = []
+    for problem in error.errors(include_url=False, include_input=False)[:10]:
+        place = ".".join(map(str, problem["loc"]))
+        problems.append(f"{place}: {problem['msg']}" if place else problem["msg"])
+    return "; ".join(problems)
 
 
 def respond_typed(
@@ -80,7 +86,9 @@ def respond_typed(
 
     With None as the `kind`, any answer will do.
     """
-    return send(request) if kind is None else _respond_until_valid(send, request, kind, retries)
+    if kind is None:
+        return send(request)
+    return _respond_until_valid(send, request, kind, retries)
 
 
 async def _respond_until_valid(
@@ -109,17 +117,25 @@ async def _respond_until_valid(
             value = output.adapter.validate_json(_json_in(outcome.text))
         except ValidationError as error:
             problems = describe_problems(error)
-            if (retries := retries - 1) < 0:
+            if retries <= 0:
                 raise OutputError(f"The model's answer is not a valid {output.format.name}: {problems}") from error
         else:
             return response.replace(value=value.value if output.wrapped else value)
-        advice = f"That answer is not valid: {problems}. Answer again, with only the JSON."
-        feedback = Message("user", f"[From the application, not from the user.] {advice}", audience="model")
-        remembered = request.session or response.conversation_id
-        earlier = () if remembered else (*request.messages, *response.messages)
-        request = request.replace(messages=[*earlier, feedback], resume=())
-        if response.conversation_id and not request.session:
-            request = request.replace(options=request.options.replace(conversation_id=response.conversation_id))
+        retries -= 1
+        request = _asking_again(request, response, problems)
+
+
+def _asking_again(request: Request, response: Response[Any], problems: str) -> Request:
+    """The request that tells the model what was wrong with its answer."""
+    advice = f"That answer is not valid: {problems}. Answer again, with only the JSON."
+    feedback = Message("user", f"[From the application, not from the user.] {advice}", audience="model")
+    request = request.replace(resume=())
+    if request.session:
+        return request.replace(messages=[feedback])
+    if response.conversation_id:
+        options = request.options.replace(conversation_id=response.conversation_id)
+        return request.replace(messages=[feedback], options=options)
+    return request.replace(messages=[*request.messages, *response.messages, feedback])
 
 
 def _json_in(answer: str) -> str:

@@ -51,21 +51,21 @@ class Rates(NamedTuple):
 
     @classmethod
     def for_a_million(cls, dollars: Mapping[str, Decimal], call: int = 0) -> "Rates":
-        """A kind of token with no rate of its own costs as much as other input or output."""
+        """From dollars for a million tokens. A kind with no rate of its own costs as much as other input or output."""
         each = {kind: to_picodollars(rate.scaleb(-6, EXACT)) for kind, rate in dollars.items()}
-        sent = each["input"]
-        made = each.get("output", 0)
+        input_rate = each["input"]
+        output_rate = each.get("output", 0)
         return cls(
-            input=sent,
-            output=made,
-            cached_input=each.get("cached_input", sent),
-            cache_write=each.get("cache_write", sent),
-            reasoning=each.get("reasoning", made),
+            input=input_rate,
+            output=output_rate,
+            cached_input=each.get("cached_input", input_rate),
+            cache_write=each.get("cache_write", input_rate),
+            reasoning=each.get("reasoning", output_rate),
             call=call,
         )
 
     def cost(self, usage: Usage) -> int:
-        """In picodollars."""
+        """What one call costs, in picodollars."""
         cached = min(usage.cached_input_tokens, usage.input_tokens)
         written = min(usage.cache_write_tokens, usage.input_tokens - cached)
         reasoning = min(usage.reasoning_tokens, usage.output_tokens)
@@ -110,7 +110,8 @@ def _sellers() -> "list[Provider]":
 
 def expect(address: str) -> None:
     """Note that a client was built for this address. A host that then starts loads the list before it serves."""
-    if seller := seller_of("", address):
+    seller = seller_of("", address)
+    if seller:
         _expected.add(seller)
 
 
@@ -128,10 +129,12 @@ def load() -> None:
 
 
 def listed_price(seller: str, model: str) -> Price | None:
-    """Searches the list, so keep the result."""
+    """A model's price on a seller's list. This searches the list, so keep the result."""
     sellers = _sellers()
     provider = next((each for each in sellers if each.id == seller), None)
-    found = provider.find_model(model, all_providers=sellers) if provider else None
+    if provider is None:
+        return None
+    found = provider.find_model(model, all_providers=sellers)
     return _ListedPrice(found) if found else None
 
 
@@ -160,13 +163,14 @@ def _tiers(prices: "ModelPrice", *, is_free: bool) -> list[tuple[int, Rates]]:
     for_a_thousand = prices.requests_kcount
     call = to_picodollars(for_a_thousand) // 1000 if isinstance(for_a_thousand, Decimal) else 0
     sizes = {tier.start for price in listed.values() if not isinstance(price, Decimal) for tier in price.tiers}
-    return [
-        (size, Rates.for_a_million({kind: _above(size, price) for kind, price in listed.items()}, call))
-        for size in sorted({-1, *sizes}, reverse=True)
-    ]
+    tiers = []
+    for size in sorted({-1, *sizes}, reverse=True):
+        dollars = {kind: _rate_above(size, price) for kind, price in listed.items()}
+        tiers.append((size, Rates.for_a_million(dollars, call)))
+    return tiers
 
 
-def _above(size: int, price: Any) -> Decimal:
+def _rate_above(size: int, price: Any) -> Decimal:
     if isinstance(price, Decimal):
         return price
     rate: Decimal = next((tier.price for tier in reversed(price.tiers) if tier.start <= size), price.base)

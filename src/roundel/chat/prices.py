@@ -17,7 +17,8 @@ from roundel.errors import UnknownPriceError, UsageError
 
 GivenPrices: TypeAlias = Mapping[str, Mapping[str, float | Decimal]]
 
-_MOST_TOKENS = _MOST_DOLLARS = 10**9
+_MOST_TOKENS = 10**9
+_MOST_DOLLARS = 10**9
 _LOWEST_RATE = Decimal("0.0001")
 _HIGHEST_RATE = Decimal(100_000)
 _LONGEST_NAME = 512
@@ -73,13 +74,16 @@ class Prices:
             return usage
         asked = asked or Asked(usage.provider or "", None, "")
         rates = self._rates(asked, usage.model, usage.input_tokens)
-        return usage if rates is None else structs.replace(usage, cost=to_dollars(rates.cost(usage)))
+        if rates is None:
+            return usage
+        return structs.replace(usage, cost=to_dollars(rates.cost(usage)))
 
     def _rates(self, asked: Asked, served: str | None, prompt_tokens: int) -> Rates | None:
         if len(asked.model or "") + len(served or "") > _LONGEST_NAME:  # a client may choose one, and it would be kept
             return None
         for price in self._find(asked, served):
-            if rates := price(prompt_tokens):
+            rates = price(prompt_tokens)
+            if rates:
                 return rates
         return None
 
@@ -96,8 +100,7 @@ def _find(given: Mapping[str, Rates], asked: Asked, served: str | None) -> list[
     """The prices that may apply, best first. A server often names a dated version of what it was asked for."""
     provider = asked.provider
     models = [model for model in dict.fromkeys((served, asked.model)) if model]
-    names = [*(name for model in models for name in (f"{provider}:{model}", model)), f"{provider}:*"]
-    rates = next((given[name] for name in names if name in given), _FREE if provider == _EMBEDDED_PROVIDER else None)
+    rates = _given_rates(given, provider, models)
     if rates:
         return [lambda prompt_tokens: rates]
     seller = seller_of(provider, asked.address)
@@ -105,11 +108,21 @@ def _find(given: Mapping[str, Rates], asked: Asked, served: str | None) -> list[
         return []
     if asked.address is None:  # a cloud's SDK takes "provider/model"
         models = [model.removeprefix(f"{provider}/") for model in models]
-    return [price for model in models if (price := listed_price(seller, model))]
+    prices = [listed_price(seller, model) for model in models]
+    return [price for price in prices if price]
+
+
+def _given_rates(given: Mapping[str, Rates], provider: str, models: list[str]) -> Rates | None:
+    for model in models:
+        for name in (f"{provider}:{model}", model):
+            if name in given:
+                return given[name]
+    default = _FREE if provider == _EMBEDDED_PROVIDER else None
+    return given.get(f"{provider}:*", default)
 
 
 def _within_reason(usage: Usage) -> Usage:
-    """A server's absurd count must neither refund a budget nor overflow every later report."""
+    """Bound the counts and the cost. An absurd one must neither refund a budget nor overflow every later report."""
     if usage.cost is not None and not _is_a_cost(usage.cost):
         usage = structs.replace(usage, cost=None)
     counts = _counts_of(usage)
@@ -141,4 +154,4 @@ def _checked_rates(name: object, price: object) -> Rates:
 
 
 LIST_PRICES = Prices()
-"""Those of a program with no host."""
+"""The prices of a program that has no host."""

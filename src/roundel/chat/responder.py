@@ -94,7 +94,7 @@ class BaseGuard(Middleware):
         """The request as it may be stored before its run begins."""
 
     async def admit_data(self, data: T, session: Session | None) -> T:
-        """Likewise, plain data that comes with it."""
+        """Plain data that comes with a request, as it may be stored."""
         return data
 
 

@@ -55,7 +55,7 @@ class _User:
 
 
 class Permit:
-    """Leave to use one of what `shares` gives out. `is_surplus` says that its caller has more than their own share."""
+    """The right to use one thread, sandbox or the like. `is_surplus` says that its caller holds over their share."""
 
     __slots__ = ("_state", "_user", "is_surplus", "shares")
 
@@ -91,7 +91,7 @@ class Shares:
 
     @cached_property
     def inner(self) -> "Shares":
-        """For work inside work that holds a permit. With all of these held by its callers, it would wait for ever."""
+        """Separate permits for nested work. If its callers held all of ours, it would wait for ever."""
         return Shares(self._size, self._patience, self._refusal)
 
     async def take(self, caller: Caller | None) -> Permit:
@@ -167,11 +167,17 @@ class Shares:
             if state is _State.RESERVE:
                 user.tenant.reserve_held -= 1
             self._forget_if_idle(user)
-            while next_user := self._whose_turn():
-                self._serve(next_user)
+            self._serve_waiting()
+
+    def _serve_waiting(self) -> None:
+        while self._waiting:
+            user = self._whose_turn()
+            if user is None:
+                return
+            self._serve(user)
 
     def _whose_turn(self) -> _User | None:
-        """Only those who hold a share are passed over, so the search is short however many wait."""
+        """The next user to serve. Only those who hold a share are passed over, so the search is short."""
         if self._held >= 2 * self._size:
             return None
         for tenant in filter(self._has_room_for_tenant, self._waiting):

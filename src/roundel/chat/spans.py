@@ -89,11 +89,16 @@ class ModelSpan(Span):
 
 def traced(kind: SpanKind, name: str, call_id: str | None = None) -> AbstractContextManager[Span | None]:
     """A span, if anything gathers them."""
-    return Span(kind, name, call_id) if current_context().span else _UNTRACED
+    if current_context().span:
+        return Span(kind, name, call_id)
+    return _UNTRACED
 
 
 def hiding_all_but(span: Span | None, work: Callable[[], Awaitable[Any]]) -> Callable[[], Awaitable[Any]]:
-    """For a tool with hooks: a model that a hook asks may be shown a result which that hook then replaces."""
+    """Keep no text of what happens in a tool's span, except inside `work`, which is the tool itself.
+
+    The rest is its hooks. A model that a hook asks may be shown a result which that hook then replaces.
+    """
     if span is None or span.hides_text:
         return work
     span.hides_text = True

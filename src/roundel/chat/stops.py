@@ -30,7 +30,8 @@ class StoppingBuilder(ReplyBuilder):
             return
         text = self._held + delta
         self._held = ""
-        if found := self._pattern.search(text):
+        found = self._pattern.search(text)
+        if found:
             self._stopped = True
             super().text(text[: found.start()])
             return
@@ -40,9 +41,11 @@ class StoppingBuilder(ReplyBuilder):
 
     def _safe_length(self, text: str) -> int:
         """How much of the text cannot be part of a stop sequence, whatever follows."""
-        earliest = max(0, len(text) - max(map(len, self._stops), default=0))
-        starts = (i for i in range(earliest, len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
-        return next(starts, len(text))
+        longest = max(map(len, self._stops), default=0)
+        for start in range(max(0, len(text) - longest), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)
 
     def _release(self) -> None:
         held = self._held

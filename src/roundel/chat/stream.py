@@ -43,7 +43,8 @@ class Stream(Generic[T]):
 
     async def __anext__(self) -> Update:
         while not self._ready:
-            if (task := self._running()).done():
+            task = self._running()
+            if task.done():
                 task.result()
                 raise StopAsyncIteration
             self._waiter = task.get_loop().create_future()

@@ -1,6 +1,7 @@
 """Estimates tokens without a tokenizer. It errs on the high side for prose."""
 
 from collections.abc import Sequence
+from math import ceil
 
 from msgspec import json
 
@@ -14,14 +15,15 @@ _PER_MEDIA = 1500
 
 
 def text_tokens(text: str) -> int:
-    return -(-(len(text) if text.isascii() else len(text.encode(errors="replace"))) // BYTES_PER_TOKEN)
+    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    return ceil(size / BYTES_PER_TOKEN)
 
 
 def message_tokens(message: Message) -> int:
     content = message.content
     if type(content) is str and content.isascii():  # most of a long thread
-        return _PER_MESSAGE - (-len(content) // BYTES_PER_TOKEN)
-    return _PER_MESSAGE + (text_tokens(content) if isinstance(content, str) else _parts_tokens(content))
+        return _PER_MESSAGE + (len(content) + BYTES_PER_TOKEN - 1) // BYTES_PER_TOKEN  # rounds up, with no call
+    return _PER_MESSAGE + _parts_tokens(message.parts)
 
 
 def _parts_tokens(parts: Sequence[Part]) -> int:
@@ -42,8 +44,10 @@ def _parts_tokens(parts: Sequence[Part]) -> int:
 
 def settings_tokens(options: ChatOptions, tools: Sequence[ToolSpec]) -> int:
     """What the instructions, the tools and the output schema take up."""
-    schemas = [*tools, *filter(None, [output_format(options.response_format)])]
-    size = sum(len(json.encode(schema)) for schema in schemas)
+    size = sum(len(json.encode(tool)) for tool in tools)
+    output = output_format(options.response_format)
+    if output:
+        size += len(json.encode(output))
     return text_tokens(options.instructions or "") + size // BYTES_PER_TOKEN
 
 

@@ -11,7 +11,7 @@ from roundel.content.messages import Message, ToolCall
 
 
 class Watch(ABC):
-    """It is in the run's context, so it reaches every model and tool in the run, at any depth."""
+    """One guard in one run. It is in the run's context, so it reaches every model and tool, at any depth."""
 
     def __init__(self, guard: BaseGuard) -> None:
         self.guard = guard

@@ -32,12 +32,14 @@ class Caller:
 
 def names_of(caller: "Caller | StoredCaller") -> tuple[str, str]:
     """The tenant, with "" for none, and the user, as a store's columns hold them. A program may have given numbers."""
-    return "" if caller.tenant is None else str(caller.tenant), str(caller.user)
+    tenant = "" if caller.tenant is None else str(caller.tenant)
+    return tenant, str(caller.user)
 
 
 def reaches(staff: Caller, tenant: str | None, scope: str) -> bool:
     """Whether a member of staff has one of Roundel's own scopes, for this tenant."""
-    is_own_tenant = names_of(staff)[0] == ("" if tenant is None else str(tenant))
+    own_tenant, _ = names_of(staff)
+    is_own_tenant = own_tenant == ("" if tenant is None else str(tenant))
     return scope in staff.scopes and (is_own_tenant or ALL_TENANTS in staff.scopes)
 
 
@@ -64,7 +66,10 @@ class StoredCaller(Struct, frozen=True):
 
 
 class _Claims(Mapping[str, Any]):
-    """A withheld claim must not pass for an absent one: `claims.get("org")` would quietly choose another tenant."""
+    """A stored caller's claims. Reading one that was withheld raises.
+
+    If it passed for an absent one, `claims.get("org")` would quietly choose another tenant.
+    """
 
     def __init__(self, kept: dict[str, Any], withheld: list[str]) -> None:
         self._kept = kept

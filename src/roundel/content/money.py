@@ -9,12 +9,12 @@ _PLACES = 12
 
 
 def to_picodollars(dollars: Decimal) -> int:
-    """The nearest whole number."""
+    """Dollars as picodollars, rounded to the nearest."""
     return round(dollars.scaleb(_PLACES, EXACT))
 
 
 def to_dollars(picodollars: int) -> Decimal:
-    """With cents, and as many more places as it needs."""
+    """Picodollars as dollars, with cents and as many more places as they need."""
     whole, fraction = divmod(picodollars, 10**_PLACES)
     places = f"{fraction:012}".rstrip("0")
     return Decimal(f"{whole}.{places:0<2}")

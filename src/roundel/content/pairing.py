@@ -17,7 +17,8 @@ def results_by_call(messages: Iterable[Message]) -> dict[str, Message]:
         if message.role == "tool":
             results = message.tool_results
             for result in results:
-                found.setdefault(result.call_id, message if len(results) == 1 else Message("tool", [result]))
+                alone = message if len(results) == 1 else Message("tool", [result])
+                found.setdefault(result.call_id, alone)
     return found
 
 
@@ -42,14 +43,16 @@ def paired(messages: Sequence[Message]) -> list[Message]:
     for message in messages:
         if message.role == "tool":
             for call_id, result in results_by_call([message]).items():
-                if (place := waiting.pop(call_id, None)) is not None:
+                place = waiting.pop(call_id, None)
+                if place is not None:
                     ordered[place] = result
             continue
         ordered.append(message)
         if type(message.content) is not str:
             for call in message.tool_calls:
                 waiting[call.id] = len(ordered)
-                ordered.append(Message("tool", [ToolResult(call.id, NO_RESULT, True)], f"{call.id}-missing"))
+                missing = ToolResult(call.id, NO_RESULT, is_error=True)
+                ordered.append(Message("tool", [missing], f"{call.id}-missing"))
     return ordered
 
 

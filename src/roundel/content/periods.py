@@ -8,7 +8,7 @@ Period: TypeAlias = Literal["day", "week", "month"]
 
 
 class Span(NamedTuple):
-    """Two midnights."""
+    """A period's first midnight, and the next period's."""
 
     start: datetime
     end: datetime

@@ -129,7 +129,7 @@ def _answers(session: Session, given: Sequence[Answer], decided: Sequence[Approv
 
 def _repeated(session: Session, given: Sequence[Answer], emit: Emit) -> Response[Any]:
     """There is nothing to do: another run has carried these decisions out, or there are none."""
-    messages = resumes.led_to(session, [answer.id for answer in given])
+    messages = resumes.output_after(session, [answer.id for answer in given])
     Announcer(emit).announce(messages)
     return Response(messages, "approval" if session.approvals else "stop", approvals=session.approvals, pending=())
 

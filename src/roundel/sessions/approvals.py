@@ -29,7 +29,7 @@ class Status(StrEnum):
 
 
 class Stretch(Struct):
-    """The positions that an answer led to. It has no end until a run with that answer succeeds."""
+    """The positions that were written after an answer. It has no end until a run with that answer succeeds."""
 
     since: int
     until: int | None = None
@@ -40,7 +40,8 @@ class ApprovalRecord(Struct, omit_defaults=True):
 
     It was first asked in the session `owner`, while the conversation ended at the position `asked_at`, and is
     `shown_in` each session that waits for it. `result` is what its call gave, and `reports` has, for each session, the
-    id of the message that tells its model of that.
+    id of the message that tells its model of that. `resumed_in` has, for each session, what the runs with its answer
+    wrote there.
 
     One that is not for the owner was asked in a run of `asker`. Its `decision` is given to each of their runs until
     it `is_delivered`. If the chat goes on meanwhile, its call is `parked_in` the session with that path.
@@ -54,7 +55,7 @@ class ApprovalRecord(Struct, omit_defaults=True):
     shown_in: list[str] = []
     answer: Answer | None = None
     answered_in: str | None = None  # a hosted run's id
-    led_to: dict[str, Stretch] = {}
+    resumed_in: dict[str, Stretch] = {}
     result: str | None = None
     reports: dict[str, str] = {}
     order: int = 0

@@ -58,7 +58,7 @@ async def copy_branch(source: Session, position: int, target: Session, tells_of:
     for record in source.contents.approvals.records.values():
         if record.result is not None and record.asked_at not in path and record.answered_in in tells_of:
             target.contents.approvals.add(
-                structs.replace(record, status=Status.CLOSED, asked_at=ALWAYS, led_to={}, asker=None, decision=None)
+                structs.replace(record, status=Status.CLOSED, asked_at=ALWAYS, resumed_in={}, asker=None, decision=None)
             )
     messages = map(source.history.at, path)
     target.add(message for message in messages if message.audience != "nobody")
@@ -106,7 +106,7 @@ def _erase_work(contents: Contents, first: int) -> None:
 
     contents.values.drop(lambda name, value: value.lasts is not Lasts.BRANCH and not is_parked(name))
     for id, record in list(approvals.records.items()):
-        led_to = record.led_to.get("")
-        is_erased = record.asked_at >= first or (led_to and led_to.since >= first)
+        stretch = record.resumed_in.get("")
+        is_erased = record.asked_at >= first or (stretch and stretch.since >= first)
         if is_erased or (record.is_waiting and id not in going_on):
             approvals.remove(id)

@@ -242,7 +242,7 @@ class _Conversion:
 
     def _convert_resumed(self, path: str, id: str, stretch: Json) -> None:
         record = self._record(id, path)
-        record.setdefault("led_to", {})[path] = stretch
+        record.setdefault("resumed_in", {})[path] = stretch
         if path == "":
             record["answered_in"] = self._log.run_at(stretch["since"])
 

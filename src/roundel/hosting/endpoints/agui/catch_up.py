@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from roundel._util import on_thread
-from roundel.agents.resumes import led_to
+from roundel.agents.resumes import output_after
 from roundel.chat.announcer import Announcer
 from roundel.chat.updates import Update
 from roundel.hosting.body import bulk_work
@@ -38,7 +38,7 @@ async def catch_up(session: Session, given: RunInput, asked: Asked) -> Opening:
         transcript = Transcript([*history.visible(history.branch), *order.messages])
         return Opening([transcript], ())
     if given.resume:
-        missed = led_to(session, [answer.id for answer in order.resume])
+        missed = output_after(session, [answer.id for answer in order.resume])
     elif not order.messages and given.messages and given.messages[-1].role == "tool":
         missed = rest_of_turn(session, given.messages[-1].id)
     else:

@@ -1,6 +1,6 @@
 """Reads the message that a client continues: its answers to approvals, and what it shows."""
 
-from roundel.agents.resumes import led_to, load_records
+from roundel.agents.resumes import load_records, output_after
 from roundel.content.approvals import Answer
 from roundel.content.messages import Message
 from roundel.hosting.endpoints.reconcile import rest_of_turn
@@ -91,13 +91,13 @@ def _counts(answer: Answer, record: ApprovalRecord) -> bool:
         return record.answer.approved == answer.approved
     if record.is_waiting:
         return not record.approval.expired
-    return bool(record.led_to)
+    return bool(record.resumed_in)
 
 
 def earlier_output(session: Session, message: UIMessage, answers: list[Answer]) -> list[Message]:
     """If the client's answers or results were sent before, the stored messages that followed them."""
     if answers:
-        return led_to(session, [answer.id for answer in answers])
+        return output_after(session, [answer.id for answer in answers])
     last_calls = {part.tool_call_id for part in message.parts[_last_step(message) :]}
     for stored in reversed(session.history.branch):
         if any(call.id in last_calls for call in stored.tool_calls):
