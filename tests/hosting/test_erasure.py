@@ -15,7 +15,7 @@ from roundel.errors import RoundelError
 from roundel.hosting import ApiKeys, Caller, Host, SingleUser
 from roundel.hosting.in_process import as_openai
 from roundel.middleware import Cache, CacheStore, MemoryCache, RedisCache, cache_erasure
-from roundel.runtime import erasure
+from roundel.runtime import erasure_news
 from roundel.testing import ScriptedClient, call
 from tests.support.serving import serve, until
 
@@ -35,7 +35,7 @@ asyncio.run(main())
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(erasure, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(erasure_news, "POLL_SECONDS", 0.02)
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ async def test_an_erasure_stops_a_stateless_run_and_takes_the_name_off_its_usage
 
 
 async def test_a_stateless_run_that_ends_before_its_worker_hears_of_the_erasure_leaves_no_name(url, monkeypatch):
-    monkeypatch.setattr(erasure, "POLL_SECONDS", 0.5)
+    monkeypatch.setattr(erasure_news, "POLL_SECONDS", 0.5)
     go_on = asyncio.Event()
     async with stateless_run(url, ScriptedClient(["Half an answer", go_on])) as (host, request):
         await erase_on_another_worker(url)
@@ -232,7 +232,7 @@ async def test_a_worker_that_has_not_yet_heard_of_an_erasure_serves_nothing_from
     database, request, monkeypatch
 ):
     url = request.getfixturevalue(database)
-    monkeypatch.setattr(erasure, "POLL_SECONDS", 1000)
+    monkeypatch.setattr(erasure_news, "POLL_SECONDS", 1000)
     model = counting()
     host = worker(url, lambda: as_agent(model.use(Cache())))
     async with host.lifespan():

@@ -15,7 +15,7 @@ from roundel.hosting import ApiKeys, Caller, Host, SingleUser
 from roundel.hosting.in_process import as_openai
 from roundel.knowledge import Document
 from roundel.middleware import Cache, MemoryCache
-from roundel.runtime import erasure
+from roundel.runtime import erasure_news
 from roundel.sessions.store import SessionStore
 from roundel.stores import MemoryStore, SqliteStore
 from roundel.testing import ScriptedClient, call
@@ -29,7 +29,7 @@ KEYS = {"ada": ADA, "bob": BOB, "eve": EVE}
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(erasure, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(erasure_news, "POLL_SECONDS", 0.02)
 
 
 @pytest.fixture

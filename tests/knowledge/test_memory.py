@@ -223,7 +223,7 @@ async def test_retention_in_an_agents_own_store_reaches_the_hosts():
 
 @pytest.mark.parametrize("goes_on", [False, True], ids=["ended", "stopped"])
 async def test_what_a_run_with_no_thread_learns_just_after_its_callers_erasure_goes_too(tmp_path, monkeypatch, goes_on):
-    monkeypatch.setattr("roundel.runtime.erasure.POLL_SECONDS", 0.3)
+    monkeypatch.setattr("roundel.runtime.erasure_news.POLL_SECONDS", 0.3)
     desk, other = (Desk(new_host(store=f"sqlite:///{tmp_path}/store.db")) for _ in range(2))
     desk.host.map_openai("/v1", "desk")
 

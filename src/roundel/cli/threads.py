@@ -16,7 +16,7 @@ from roundel.cli.targets import DEFAULT_STORE, Store, opened_store
 from roundel.errors import UsageError
 from roundel.protocols.agui.messages import write_time
 from roundel.runtime.audit import AuditLog
-from roundel.runtime.erasure import announce_deletion
+from roundel.runtime.erasure_news import announce_deletion
 from roundel.runtime.export import export_thread
 from roundel.runtime.feedback import case_of
 from roundel.runtime.listings import paged

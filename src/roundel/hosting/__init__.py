@@ -13,7 +13,7 @@ from roundel.runtime.feedback import Feedback, FeedbackListing
 from roundel.runtime.inbox import Decided, HostedApproval
 from roundel.runtime.limits import Limits
 from roundel.runtime.listings import RunSummary, Threads, ThreadSummary
-from roundel.runtime.services import Scope
+from roundel.runtime.scope import Scope
 from roundel.runtime.started import StartedRun
 from roundel.runtime.threads import Thread, ThreadContents
 from roundel.runtime.traces import Prompt, Trace, TraceSpan

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from starlette.requests import Request
 
 from roundel.content.caller import Caller
-from roundel.runtime.services import Scope
+from roundel.runtime.scope import Scope
 
 
 @dataclass(frozen=True, slots=True)

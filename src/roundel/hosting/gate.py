@@ -30,7 +30,7 @@ from roundel.runtime.in_flight import Hold
 from roundel.runtime.limits import invalid
 from roundel.runtime.run import Run
 from roundel.runtime.runtime import Runtime
-from roundel.runtime.services import Scope
+from roundel.runtime.scope import Scope
 
 if TYPE_CHECKING:
     from roundel.knowledge import KnowledgeBase

@@ -38,7 +38,8 @@ from roundel.runtime.limits import Limits
 from roundel.runtime.listings import ALL, All, Threads
 from roundel.runtime.owner_erasure import erase
 from roundel.runtime.runtime import ISOLATION_KEY, Runtime
-from roundel.runtime.services import Key, Lifetime, Registration, Scope, Services, provided_type, type_name
+from roundel.runtime.scope import Scope
+from roundel.runtime.services import Key, Lifetime, Registration, Services, provided_type, type_name
 from roundel.runtime.threads import Thread
 from roundel.runtime.tool_check import check_tools
 from roundel.runtime.trials import Trial

@@ -21,9 +21,9 @@ from roundel.content.messages import Media
 from roundel.errors import UsageError, needs_extra
 from roundel.hosting.host import Host
 from roundel.hosting.media import MediaPolicy
-from roundel.runtime.erasure import inner_caller, inner_runtimes
+from roundel.runtime.erasure_news import inner_caller, inner_runtimes
 from roundel.runtime.limits import Limits
-from roundel.runtime.services import Scope
+from roundel.runtime.scope import Scope
 from roundel.stores import MemoryStore
 
 with needs_extra("openai"):

@@ -23,7 +23,7 @@ from roundel.runtime.limits import invalid
 from roundel.runtime.run import Run
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import SavedThread, read_thread
-from roundel.runtime.services import Scope
+from roundel.runtime.scope import Scope
 from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Lease, SessionKey, StoredSession
 from roundel.sessions.session import Session, stored_slot
@@ -36,9 +36,9 @@ _LONGEST_TITLE = 200
 
 @dataclass(slots=True)
 class Access:
-    """It touches no store until it is asked to, and lasts as long as its scope.
+    """One caller with one agent. It touches no store until it is asked to, and lasts as long as its scope.
 
-    `headers` and `hold` are those of a request. `reads_attachments` is for its shelves.
+    `headers` and `hold` are those of a request. `reads_attachments` is passed on to each `Shelf` that it gives.
     """
 
     runtime: Runtime
@@ -100,7 +100,8 @@ class Access:
         place = Place(Lease(key, run_id, new_id()), self.caller)
         runtime.open_runs.admit(place)
         # A worker can build only a registered agent.
-        run = Run(runtime, hosted, self.scope, place, self.choice, None if self.choice.instance else self._queue)
+        queue = None if self.choice.instance else self._queue
+        run = Run(runtime, hosted, self.scope, place, self.choice, queue)
         try:
             if self.hold is None:  # a request has had its turn
                 await runtime.wait_for_turn(self.caller)
@@ -140,10 +141,12 @@ class Access:
 
     async def cancel(self, thread: str, run_id: str) -> None:
         """Ask a run to stop, on whichever worker it is, or in the queue."""
-        store, key = await self.store(), self.key(thread)
+        store = await self.store()
+        key = self.key(thread)
         # A worker takes the lease and then looks for a cancellation, so in this order it cannot miss both.
-        if self._queue and (stored := await store.get_session(key)):
-            queued = stored_slot(stored, HANDOVER)
+        if self._queue:
+            stored = await store.get_session(key)
+            queued = stored_slot(stored, HANDOVER) if stored else None
             if queued and queued.job.run_id == run_id:
                 await self._queue.cancel(queued.job)
         lease = await store.request_cancel(key, run_id)
@@ -157,7 +160,8 @@ class Access:
         if not 0 < len(words) <= _LONGEST_TITLE:
             raise invalid(f"A title must have 1 to {_LONGEST_TITLE} characters.")
         words = await self.redacted(thread, words)
-        return await (await self.store()).rename(self.key(thread), words.encode(errors="replace").decode())
+        store = await self.store()
+        return await store.rename(self.key(thread), words.encode(errors="replace").decode())
 
     async def redacted(self, thread: str, data: T, kept: Session | None = None) -> T:
         """What a thread is given outside any run, as its agent's `Redact` leaves it. `kept` gets what that keeps."""
@@ -168,7 +172,7 @@ class Access:
         return data
 
     async def redacted_file(self, thread: str, media_type: str, data: bytes) -> bytes:
-        """Likewise, an upload's base64."""
+        """An upload's base64, as its agent's `Redact` leaves it."""
         guards = [guard for guard in (await self.agent()).guards if guard.acts_first]
         if not guards:
             return data
@@ -180,7 +184,7 @@ class Access:
         return (redacted.data or "").encode()
 
     def _as_in_run_of(self, thread: str) -> AbstractContextManager[None]:
-        """A placeholder depends on its thread, and a rule may ask for the caller."""
+        """A run's context with no run. A placeholder depends on its thread, and a rule may ask for the caller."""
         return within(run=HostedRun(self.key(thread), "", self.caller, self.scope, None, 0))
 
     async def delete(self, thread: str) -> None:

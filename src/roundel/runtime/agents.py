@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from roundel.agents.agent import Agent, DelegatingAgent
 from roundel.errors import UsageError
-from roundel.runtime.services import Scope
+from roundel.runtime.scope import Scope
 
 
 class Choice(Struct, frozen=True):

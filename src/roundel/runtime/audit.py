@@ -60,7 +60,8 @@ class AuditLog:
         """Add an entry. With `at` and a `subject`, giving it again adds nothing."""
         id = f"{action}/{subject}" if at and subject else new_id()
         actor_tenant, actor = names_of(by) if by else (None, None)
-        row = AuditRow(tenant or "", at or time.time(), id, action, actor, actor_tenant, user, agent, thread, subject)
+        at = at or time.time()
+        row = AuditRow(tenant or "", at, id, action, actor, actor_tenant, user, agent, thread, subject)
         await self._store.add_audit(row)
 
 
@@ -70,7 +71,7 @@ def audit_entry(row: AuditRow) -> AuditEntry:
 
 
 def check_by(by: Caller | None, tenant: str, user: str | None, scope: str) -> None:
-    """Anybody may ask about their own data. For another's, they need the scope in its tenant."""
+    """Raise unless `by` may reach this data: it is their own, or they have the scope in its tenant."""
     if by is None:
         return
     if not isinstance(by, Caller):
@@ -82,7 +83,7 @@ def check_by(by: Caller | None, tenant: str, user: str | None, scope: str) -> No
 async def audit_export(
     store: SessionStore, owner: Caller, by: Caller | None, agent: str | None = None, thread: str | None = None
 ) -> None:
-    """Before an export of the owner's thread, or of all that is theirs."""
+    """Check that `by` may export the owner's thread, or all that is theirs, and note that in the audit log."""
     tenant, user = names_of(owner)
     check_by(by, tenant, user, READ_THREADS)
     with suppress(UsageError):  # a store with no audit log

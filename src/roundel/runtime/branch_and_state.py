@@ -11,7 +11,10 @@ from roundel.sessions.state import EMPTY, is_same
 
 
 async def take_branch_and_state(session: Session, order: Order, emit: Emit) -> None:
-    """A state that the client has changed replaces the thread's. One that it only echoes gives way to the branch's."""
+    """Move to the order's branch, and settle the state.
+
+    A state that the client has changed replaces the thread's. One that it only echoes gives way to the branch's.
+    """
     given = order.state_json
     is_echo = given is not None and is_same(given, session.state_json)
     if order.after is not None:

@@ -10,10 +10,10 @@ _YOUNG_COLLECTIONS = 1  # between those of the middle generation, which must sta
 
 @contextmanager
 def fewer_collections() -> Iterator[None]:
-    """A run makes hundreds of objects and no cycles, and frees them all as it ends.
+    """Collect garbage less often inside this block, unless the program has made that rarer still, or switched it off.
 
-    At Python's own threshold, a few runs that overlap set off collections that find nothing, for a sixth of their CPU.
-    A program that has switched collections off, or made them rarer still, keeps its setting.
+    A run makes hundreds of objects and no cycles, and frees them all as it ends. At Python's own threshold, a few runs
+    that overlap set off collections that find nothing, for a sixth of their CPU.
     """
     before = gc.get_threshold()
     if not 0 < before[0] < _NEW_OBJECTS:

@@ -97,7 +97,7 @@ class Runs(RunListing):
         return await _started(self._inbox, row)
 
     async def _find_deferred(self, later_id: str, where: InboxFilter) -> InboxRow | None:
-        """A quick job may be done before the call that sent it has been saved. The id says when that call was made."""
+        """A deferred call's entry. If the id says that the call was made just now, this waits for it to be saved."""
         made = _LATER_ID.fullmatch(later_id) if isinstance(later_id, str) else None
         if made is None:
             return None
@@ -140,7 +140,9 @@ def within_reach(by: Caller, kind: Literal["approval", "person"]) -> InboxFilter
     if kind == "approval":
         return InboxFilter(kind=kind, tenant=tenant, not_user=user, approvers=sorted(by.scopes))
     approvers = [WRITE_THREADS] if WRITE_THREADS in by.scopes else []
-    return InboxFilter(kind=kind, tenant=None if ALL_TENANTS in by.scopes else tenant, approvers=approvers)
+    if ALL_TENANTS in by.scopes:
+        return InboxFilter(kind=kind, approvers=approvers)
+    return InboxFilter(kind=kind, tenant=tenant, approvers=approvers)
 
 
 def listed_at(status: str, row: InboxRow) -> float:
@@ -161,7 +163,7 @@ async def _find(runtime: Runtime, id: str, where: InboxFilter) -> InboxRow | Non
 
 
 async def _storable(inbox: Inbox, row: InboxRow, decision: Decision) -> Decision:
-    """With its answer as plain data, and as the agent's guards let it be stored."""
+    """The decision with its answer as plain data, and as the agent's guards let it be stored."""
     answer = decision.answer
     if answer.reason is None and answer.value is None:
         return decision
@@ -176,11 +178,12 @@ async def _storable(inbox: Inbox, row: InboxRow, decision: Decision) -> Decision
         async with inbox.thread_of(row).access(builds_agent=True) as access:
             said = await access.redacted(row.key.thread, said, kept)
     values = {name: value.data for name, value in kept.contents.values.current.items()}
-    return structs.replace(decision, answer=structs.replace(answer, reason=said[0], value=said[1]), values=values)
+    answer = structs.replace(answer, reason=said[0], value=said[1])
+    return structs.replace(decision, answer=answer, values=values)
 
 
 async def _store(inbox: Inbox, row: InboxRow, decision: Decision) -> InboxRow:
-    """The entry with whichever decision came first."""
+    """Store a decision, and return the entry with whichever one came first."""
     if not row.is_open:
         return row
     async with inbox.thread_of(row).access() as access:

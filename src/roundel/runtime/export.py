@@ -29,7 +29,7 @@ async def export_thread(shelf: Shelf, *, with_values: bool = False) -> Json | No
     if saved is None:
         return None
     session = saved.session
-    history = saved.session.history
+    history = session.history
     await session.load()
     exported = {
         "id": shelf.key.thread,
@@ -55,7 +55,9 @@ async def export_caller(runtime: Runtime, caller: Caller, by: Caller | None) -> 
     async with runtime.scope_of(caller) as scope:
         await audit_export(runtime.store, caller, by)
         where = Filter(isolation=await runtime.isolation_key(scope, caller))
-        stores = [runtime.store, *[await runtime.store_of(scope, agent) for agent in runtime.agents_with_stores()]]
+        stores = [runtime.store]
+        for agent in runtime.agents_with_stores():
+            stores.append(await runtime.store_of(scope, agent))
         for store in {id(store): store for store in stores}.values():
             async for summary in paged(store.find_sessions, where):
                 key = SessionKey(summary.isolation, summary.agent, summary.thread)
@@ -67,12 +69,13 @@ async def export_caller(runtime: Runtime, caller: Caller, by: Caller | None) -> 
     store = runtime.store
     if isinstance(store, SqlStore):
         facts = await store.perform(partial(export_facts, store.dialect, tenant, user), "read")
-        about |= _plain({"memory": facts} if facts else {})
+        if facts:
+            about |= _plain({"memory": facts})
     return about | {"threads": [thread for thread in threads.values() if thread]}
 
 
 def _for_its_user(total: UsageTotal) -> Json:
-    """What the operator pays its providers is not the user's data."""
+    """A total without its costs. What the operator pays its providers is not the user's data."""
     hidden = ("cost", "priced_cost", "unpriced_calls")
     return {name: value for name, value in asdict(total).items() if value is not None and name not in hidden}
 
@@ -90,7 +93,8 @@ def _other_branches(history: History) -> list[Json]:
             fork = history.parent(fork)
         while fork != START and not history.visible([history.at(fork)]):
             fork = history.parent(fork)
-        if messages := write_messages(history.visible(reversed(own))):
+        messages = write_messages(history.visible(reversed(own)))
+        if messages:
             branches.append({"forksAfter": None if fork == START else history.at(fork).id, "messages": messages})
     return branches
 

@@ -27,7 +27,8 @@ def report(error: BaseException) -> Failure:
         log.info("Error %s: %s: %s", failure.id, failure.code, error)
     else:
         # Our own errors name their cause, and a traceback would only bury it.
-        log.error("Error %s: %s: %s", failure.id, failure.code, error, exc_info=None if kind is error else error)
+        unexpected = None if isinstance(error, RoundelError) else error
+        log.error("Error %s: %s: %s", failure.id, failure.code, error, exc_info=unexpected)
     return failure
 
 

@@ -40,7 +40,8 @@ class Feed:
         self._limit = limit
         self._updates: list[Update] = []
         self._sizes: list[int] = []
-        self._dropped = self._size = 0
+        self._dropped = 0  # how many updates are gone from the front
+        self._size = 0
         self._borrowed: list[Update] = []  # those that refer to what the run holds
         self._waiters: list[asyncio.Future[None]] = []
         # What `_gathered` continues: a message's text, or a call's arguments.
@@ -129,7 +130,7 @@ class Feed:
                 self._add(CallDelta(self._call_id, text), len(text))
 
     def _add_whole(self, update: Update) -> None:
-        """Raises for an update that is not JSON, while its sender can still be told."""
+        """Add an update without gathering it. Raises if it is not JSON, while its sender can still be told."""
         if type(update) is Started:  # in a watcher's feed, the run before it no longer holds anything
             size = sum(map(_borrowed_size, self._borrowed))
             self._borrowed.clear()
@@ -169,7 +170,8 @@ class Feed:
         while self._size > self._limit // 2:
             self._size -= self._sizes[drop]
             drop += 1
-        del self._updates[:drop], self._sizes[:drop]
+        del self._updates[:drop]
+        del self._sizes[:drop]
         self._dropped += drop
 
 
@@ -177,7 +179,9 @@ def _own_size(update: Update) -> int:
     if type(update) is TextDelta:
         return len(update.text)
     is_ours = type(update).__module__.startswith("roundel.")
-    return len(json.encode(update)) if is_ours and type(update) not in _OF_WHOLE_MESSAGES else 0
+    if is_ours and type(update) not in _OF_WHOLE_MESSAGES:
+        return len(json.encode(update))
+    return 0
 
 
 def _borrowed_size(update: Update) -> int:

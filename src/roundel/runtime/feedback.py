@@ -76,7 +76,8 @@ class FeedbackListing:
         A good answer is `expected`, with its `tools`. A bad one becomes a `rubric`. An answer to no text is left out.
         """
         async for store, row in self._rows(filter_of(tenant, user=user, agent=agent, thread=thread), rating):
-            if case := await case_of(store, row):
+            case = await case_of(store, row)
+            if case:
                 yield case
 
     async def _rows(self, where: Filter, rating: Rating | All) -> AsyncIterator[tuple[SessionStore, FeedbackRow]]:
@@ -84,7 +85,8 @@ class FeedbackListing:
             raise UsageError(f'rating is "up" or "down", not {rating!r}. To get both, leave it out.')
 
         async def rows_in(store: SessionStore) -> AsyncIterator[tuple[SessionStore, FeedbackRow]]:
-            async for row in paged(partial(store.find_feedback, rating=None if rating is ALL else rating), where):
+            find = partial(store.find_feedback, rating=None if rating is ALL else rating)
+            async for row in paged(find, where):
                 yield store, row
 
         async with stores_for(self._runtime, where) as stores:
@@ -94,7 +96,7 @@ class FeedbackListing:
 
 
 def keeps_feedback(store: SessionStore) -> bool:
-    """An agent's own store need not."""
+    """Whether a store has the methods for feedback. An agent's own need not."""
     return type(store).find_feedback is not SessionStore.find_feedback
 
 
@@ -109,7 +111,7 @@ def write_feedback(row: FeedbackRow) -> Json:
 
 
 async def ratings_in(shelf: Shelf, user: str | None = None) -> list[FeedbackRow]:
-    """One thread's, last given first."""
+    """One thread's ratings, last given first."""
     if not keeps_feedback(shelf.store):
         return []
     isolation, agent, thread = shelf.key

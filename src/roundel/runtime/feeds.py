@@ -57,7 +57,7 @@ class Feeds:
             await self.relay.erase(runs)
 
     async def erase_all(self, isolation: str) -> None:
-        """Likewise, all under an isolation key."""
+        """Let nobody else read the updates of any run under an isolation key."""
         for token in [token for token, shared in self._feeds.items() if shared.key.isolation == isolation]:
             self._forget(token)
         if self.relay:
@@ -74,5 +74,6 @@ class Feeds:
             await self.relay.aclose()
 
     def _forget(self, token: str) -> None:
-        if shared := self._feeds.pop(token, None):
+        shared = self._feeds.pop(token, None)
+        if shared:
             self._room += shared.kept_bytes

@@ -18,7 +18,9 @@ from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import SavedThread, read_thread, saved_end, saved_input, saved_output
 from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
 from roundel.sessions.contents import Shelf
-from roundel.sessions.rows import Lease
+from roundel.sessions.rows import ALWAYS, Lease
+from roundel.sessions.runs import RunRecord
+from roundel.sessions.session import Session
 
 if TYPE_CHECKING:
     from roundel.runtime.relay import Relay
@@ -38,7 +40,8 @@ class Follower:
         self._run_id = run_id
         self._feed = feed
         self._is_midway = is_midway
-        self._has_started = self._has_input = False
+        self._has_started = False
+        self._has_input = False
         self._streamed: dict[str, list[str]] = {}  # the text of each message that has begun
         self._done: set[str] = set()
         self._ended: Ended | None = None
@@ -77,7 +80,7 @@ class Follower:
         return record.token if record else ""
 
     async def _while_queued(self, saved: SavedThread) -> SavedThread:
-        """A durable run has no updates until a worker takes it."""
+        """Wait until a worker takes a durable run, which has no updates before. Returns the thread as it is then."""
         pause = 0.01
         while saved.is_at_work(self._run_id) and not self._runtime.feeds.get(self._token(saved)):
             handover = saved.session.read(HANDOVER)
@@ -97,7 +100,8 @@ class Follower:
         """Pass on live updates for as long as that works. Returns whether the thread must be read again."""
         feeds = self._runtime.feeds
         token = self._token(saved)
-        if source := feeds.get(token):
+        source = feeds.get(token)
+        if source:
             await self._from_feed(source)
         elif feeds.relay:
             await self._from_relay(feeds.relay, Lease(self._shelf.key, self._run_id, token), saved)
@@ -139,11 +143,8 @@ class Follower:
         while not self._feed.closed:
             began = time.monotonic()
             session = saved.session
-            record = saved.session.contents.run
-            if not self._has_started:
-                self._pass_on(Started(self._run_id, record.via if record else "", record.note if record else None))
-            if record and not self._has_input and (asked := await saved_input(session, record)):
-                self._pass_on(InputStored(asked))
+            record = session.contents.run
+            await self._send_opening(session, record)
             output = await saved_output(session, record) if record else []
             if is_midway and output != shown:
                 shown = output
@@ -158,9 +159,19 @@ class Follower:
                 saved = await self._read()
         return None
 
+    async def _send_opening(self, session: Session, record: RunRecord | None) -> None:
+        """Send the run's start and its input, as far as the reader lacks them."""
+        if not self._has_started:
+            started = Started(self._run_id, record.via, record.note) if record else Started(self._run_id, "")
+            self._pass_on(started)
+        if record and not self._has_input:
+            asked = await saved_input(session, record)
+            if asked:
+                self._pass_on(InputStored(asked))
+
     async def _end(self, saved: SavedThread) -> None:
         session = saved.session
-        record = saved.session.contents.run
+        record = session.contents.run
         if record is None:
             raise RequestError(500, "run_interrupted", "The run ended before it had saved anything.")
         show_state(session, self._feed.emit)
@@ -173,8 +184,10 @@ class Follower:
         pieces = self._streamed.get(message.id)
         if pieces is None:
             spell_out(message, self._feed.emit)
-        elif message.text.startswith(streamed := "".join(pieces)) and message.text != streamed:
-            self._feed.emit(TextDelta(message.id, message.text.removeprefix(streamed)))
+        else:
+            streamed = "".join(pieces)
+            if message.text.startswith(streamed) and message.text != streamed:
+                self._feed.emit(TextDelta(message.id, message.text.removeprefix(streamed)))
         self._pass_on(MessageDone(message))
 
     def _pass_on(self, update: Update) -> None:
@@ -204,7 +217,7 @@ async def watch(runtime: Runtime, shelf: Shelf, feed: Feed, saved: SavedThread |
         if not due:
             await asyncio.sleep(POLL_SECONDS)
         # The last entry is read again, since only its absence tells of a deletion.
-        rows = await shelf.store.read(shelf.key, "messages", numbers=range(max(next_entry - 1, 0), 2**31 - 1))
+        rows = await shelf.store.read(shelf.key, "messages", numbers=range(max(next_entry - 1, 0), ALWAYS))
         if next_entry and not rows:
             return
         new = sorted((row for row in rows if row.number >= next_entry), key=lambda row: row.number)

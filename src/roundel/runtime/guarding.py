@@ -21,7 +21,8 @@ async def with_guarded_data(order: Order, guards: Sequence[BaseGuard], hosted: H
     with within(run=hosted):
         for guard in guards:
             data = await guard.admit_data(data, hosted.session)
-    return structs.replace(order, state=Raw(json.encode(data[0])), context=data[1], note=data[2])
+    state, context, note = data
+    return structs.replace(order, state=Raw(json.encode(state)), context=context, note=note)
 
 
 async def as_queued(

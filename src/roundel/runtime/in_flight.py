@@ -99,7 +99,7 @@ class Hold:
 
     def turn(self) -> asyncio.Semaphore:
         """For work whose size is known only afterwards, of which a tenant may have only a little under way."""
-        widest = _shares_of(self.caller)[-2]
+        widest = _shares_of(self.caller)[-2]  # the tenant's, or else the caller's own
         return self._in_flight.turns.setdefault(widest, asyncio.Semaphore(_TURNS_AT_ONCE))
 
     def _check(self, shares: Sequence[_Share], size: int) -> None:
@@ -121,7 +121,7 @@ class Hold:
 
 
 def _shares_of(caller: Caller) -> list[_Share]:
-    """Narrowest first. Callers without a tenant are not one tenant."""
+    """What a caller's bytes count towards, narrowest first. Callers without a tenant are not one tenant."""
     shares = [_Share("bytes_per_caller", (caller.tenant, caller.user))]
     if caller.tenant:
         shares.append(_Share("bytes_per_tenant", (caller.tenant,)))

@@ -1,7 +1,6 @@
 """Sees to what waits for others, with nobody coming back: announces it, expires it, and carries its decision out."""
 
 import asyncio
-import contextvars
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
@@ -57,7 +56,8 @@ def hosted_approval(row: InboxRow) -> HostedApproval:
     record = decode_record(row.body)
     assert record.asker
     decided = None
-    if decision := decision_of(row):
+    decision = decision_of(row)
+    if decision:
         by = None if decision.user is None else Caller(decision.user, decision.tenant)
         decided = Decided(decision.answer, by, moment(decision.at))
     return HostedApproval(
@@ -75,7 +75,7 @@ def decision_of(row: InboxRow) -> Decision | None:
 
 
 class Inbox:
-    """Any worker may claim an entry that is due. One that dies with it only puts it off."""
+    """One worker's part in that. Any worker may claim an entry that is due, and one that dies only puts it off."""
 
     def __init__(self, runtime: Runtime, find_agent: Callable[[str], Choice]) -> None:
         self.hooks: list[Callable[[HostedApproval], object]] = []
@@ -100,6 +100,8 @@ class Inbox:
             await asyncio.wait(chores)
 
     def wake(self, caller: Caller, agent: str) -> None:
+        """Look at once for entries that are due, in this caller's store for an agent."""
+
         async def look() -> None:
             async with self._runtime.scope_of(caller) as scope:
                 await self._claim(await self._runtime.store_of(scope, agent))
@@ -111,7 +113,10 @@ class Inbox:
         return Thread(self._runtime, self._find_agent(key.agent), key.thread, hosted_approval(row).owner, key.isolation)
 
     def carry_out(self, row: InboxRow) -> StartedRun[None]:
-        """Every worker gives this run the same id, so it is made once, and goes on where it broke off."""
+        """Start the run that a decision leads to.
+
+        Every worker gives it the same id, so it is made once, and goes on where it broke off.
+        """
         decision = decision_of(row)
         assert decision
         thread = self.thread_of(row)
@@ -132,7 +137,8 @@ class Inbox:
         await audit_decision(self._runtime.store, row)
 
     async def _poll(self, store: SessionStore) -> None:
-        is_failing = is_busy = False
+        is_failing = False
+        is_busy = False
         while True:
             await asyncio.sleep(POLL_SECONDS / 10 if is_busy else POLL_SECONDS)
             is_busy = False
@@ -190,9 +196,7 @@ class Inbox:
             except Exception as error:
                 log.warning("%s: %s", failure, error, exc_info=not isinstance(error, RoundelError))
 
-        task = asyncio.create_task(logged(), context=contextvars.Context())
-        self._runtime.tasks.add(task)
-        task.add_done_callback(self._runtime.tasks.discard)
+        self._runtime.start_task(logged())
 
 
 async def audit_decision(store: SessionStore, row: InboxRow) -> None:

@@ -29,17 +29,23 @@ Stop = Literal["cancelled", "timed_out", "lost", "shut_down"]
 class Place:
     """One run's place among the open ones. While it has a `store`, it holds its lease there."""
 
-    __slots__ = ("began_at", "caller", "checked_at", "deadline", "lease", "stop", "store", "tenant")
+    __slots__ = ("began_at", "checked_at", "deadline", "lease", "stop", "store", "tenant", "tenant_and_user")
 
     def __init__(self, lease: Lease, caller: Caller) -> None:
         self.lease = lease
         self.began_at = time.time()
-        self.caller = (caller.tenant, caller.user)
+        self.tenant_and_user = (caller.tenant, caller.user)
         self.tenant = tenant_key(caller)
         self.store: SessionStore | None = None
         self.stop: Callable[[Stop], None] | None = None
         self.checked_at = asyncio.get_running_loop().time()
         self.deadline = math.inf
+
+    @property
+    def caller(self) -> Caller:
+        """The run's caller, without scopes or claims."""
+        tenant, user = self.tenant_and_user
+        return Caller(user, tenant)
 
     @property
     def is_stateless(self) -> bool:
@@ -53,7 +59,8 @@ class Place:
             try:
                 stored = await store.acquire(self.lease, LEASE_SECONDS)
             except SessionBusyError as busy:
-                if clock() - began > (_WAIT_FOR_CANCELLED if busy.cancelling else _WAIT_FOR_NEWS):
+                patience = _WAIT_FOR_CANCELLED if busy.cancelling else _WAIT_FOR_NEWS
+                if clock() - began > patience:
                     raise
                 await asyncio.sleep(0.025)
             else:
@@ -61,7 +68,7 @@ class Place:
                 return stored
 
     async def release_lease(self) -> None:
-        """For a run that has nothing to write. If the store is down, the lease expires instead."""
+        """Release the thread with nothing written. If the store is down, the lease expires instead."""
         store = self.store
         self.store = None
         if store:
@@ -89,7 +96,7 @@ class OpenRuns:
         limits = self._limits
         if not self.accepting:
             raise RequestError(503, "shutting_down", "The server is shutting down.")
-        count = self._per_caller.get(place.caller, 0)
+        count = self._per_caller.get(place.tenant_and_user, 0)
         if count >= limits.runs_per_caller:
             raise too_many_runs("runs_per_caller")
         if len(self.places) >= limits.runs_per_process:
@@ -98,15 +105,15 @@ class OpenRuns:
         if count_of_tenant >= limits.runs_of_one_tenant:
             raise too_many_runs("a tenant's part of runs_per_process")
         self.places[place.lease.token] = place
-        self._per_caller[place.caller] = count + 1
+        self._per_caller[place.tenant_and_user] = count + 1
         self._per_tenant[place.tenant] = count_of_tenant + 1
 
     def leave(self, place: Place) -> None:
         place.stop = None
         if self.places.pop(place.lease.token, None):
-            self._per_caller[place.caller] -= 1
-            if not self._per_caller[place.caller]:
-                del self._per_caller[place.caller]
+            self._per_caller[place.tenant_and_user] -= 1
+            if not self._per_caller[place.tenant_and_user]:
+                del self._per_caller[place.tenant_and_user]
             self._per_tenant[place.tenant] -= 1
             if not self._per_tenant[place.tenant]:
                 del self._per_tenant[place.tenant]
@@ -183,5 +190,6 @@ def _by_store(places: Iterable[Place]) -> Iterable[tuple[SessionStore, list[Plac
     groups: dict[int, tuple[SessionStore, list[Place]]] = {}
     for place in places:
         if place.store:
-            groups.setdefault(id(place.store), (place.store, []))[1].append(place)
+            _, group = groups.setdefault(id(place.store), (place.store, []))
+            group.append(place)
     return groups.values()

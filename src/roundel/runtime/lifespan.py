@@ -11,10 +11,10 @@ from roundel.chat.shares import Capacity
 from roundel.errors import UsageError
 from roundel.runtime.agents import named
 from roundel.runtime.collector import fewer_collections
-from roundel.runtime.erasure import following_erasures
+from roundel.runtime.erasure_news import following_erasures
 from roundel.runtime.limits import Limits
 from roundel.runtime.runtime import Runtime
-from roundel.runtime.services import Scope
+from roundel.runtime.scope import Scope
 from roundel.runtime.tool_check import check_tools
 from roundel.runtime.usage import record_after_outages
 from roundel.sessions.store import SessionStore
@@ -54,11 +54,13 @@ async def running(
         await stack.enter_async_context(following_erasures(runtime))
         if also:
             await stack.enter_async_context(also)
-        chores = [asyncio.create_task(runtime.open_runs.keep_leases())]
-        chores.append(asyncio.create_task(_expire_uploads([runtime.store, *stores], runtime.limits)))
-        chores.append(asyncio.create_task(record_after_outages(runtime)))
+        chores = [
+            asyncio.create_task(runtime.open_runs.keep_leases()),
+            asyncio.create_task(_expire_uploads([runtime.store, *stores], limits)),
+            asyncio.create_task(record_after_outages(runtime)),
+        ]
         if retention is not None:
-            chores.append(asyncio.create_task(_expire(runtime.store, stores, retention)))
+            chores.append(asyncio.create_task(_expire_threads(runtime.store, stores, retention)))
         runtime.singletons = singletons
         runtime.open_runs.accepting = True
         stopping = asyncio.Event()
@@ -107,12 +109,12 @@ async def _finish_tasks(runtime: Runtime) -> None:
         task.cancel()
 
 
-async def _expire(hosts: SessionStore, agents: list[SessionStore], retention: float) -> None:
+async def _expire_threads(host_store: SessionStore, agent_stores: list[SessionStore], retention: float) -> None:
     while True:
-        for store in [hosts, *agents]:
+        for store in [host_store, *agent_stores]:
             try:
-                if store is not hosts and isinstance(store, SqlStore) and isinstance(hosts, SqlStore):
-                    await store._delete_idle(retention, memories_in=hosts)
+                if store is not host_store and isinstance(store, SqlStore) and isinstance(host_store, SqlStore):
+                    await store._delete_idle(retention, memories_in=host_store)
                 else:
                     await store.delete_idle(retention)
             except Exception:

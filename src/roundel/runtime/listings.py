@@ -139,6 +139,7 @@ def run_summary(each: rows.RunSummary) -> RunSummary:
 
 
 def filter_of(tenant: str | All | None, **others: Any) -> Filter:
+    """A listing's arguments, checked, as a store's filter."""
     given = {name: value for name, value in {"tenant": tenant or "", **others}.items() if value is not ALL}
     for name, value in given.items():
         if name not in ("since", "until") and (not isinstance(value, str) or _NOT_TEXT.search(value)):
@@ -160,8 +161,7 @@ class _PartlyKnown(Caller):
     _known: dict[str, str | None]
 
     def __init__(self, where: Filter) -> None:
-        known = {"user": where.user, "tenant": where.tenant}
-        object.__setattr__(self, "_known", known)
+        object.__setattr__(self, "_known", {"user": where.user, "tenant": where.tenant})
 
     def __getattribute__(self, name: str) -> Any:
         if name not in ("user", "tenant", "scopes", "claims"):
@@ -188,7 +188,7 @@ async def stores_for(runtime: Runtime, where: Filter) -> AsyncIterator[list[Sess
 
 
 async def paged(find: Callable[..., Awaitable[tuple[list[T], str | None]]], where: object) -> AsyncIterator[T]:
-    """The first page is small, for a reader who wants only the latest."""
+    """The rows of all of a listing's pages. The first page is small, for a reader who wants only the latest."""
     cursor = None
     limit = _FIRST_PAGE
     while True:

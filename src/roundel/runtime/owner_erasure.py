@@ -10,7 +10,7 @@ from roundel.errors import UsageError
 from roundel.middleware.cache_key import key_prefix
 from roundel.runtime import erasure
 from roundel.runtime.audit import AuditLog, check_by
-from roundel.runtime.erasure import Erasure, Erasures, Whose
+from roundel.runtime.erasure_news import Erasure, Erasures, Whose, stop_stateless_runs
 from roundel.runtime.listings import ALL, All, paged, stores_for
 from roundel.runtime.runtime import Runtime, default_isolation_key
 from roundel.sessions.contents import Shelf
@@ -44,11 +44,12 @@ def _names(caller: object, tenant: object, user: object) -> tuple[str, str | Non
     if user is ALL and tenant in (None, ""):
         raise UsageError("erase needs a tenant's name. To erase a caller who has no tenant, give user= too.")
     tenant_name = "" if tenant in (None, "") else _name("tenant", tenant)
-    return tenant_name, None if user is ALL else _name("user", user)
+    user_name = None if user is ALL else _name("user", user)
+    return tenant_name, user_name
 
 
 def _name(what: str, value: object) -> str:
-    """Callers may have numbers, as a table of users gives them."""
+    """A name as text. It may be given as a number, as a table of users has it."""
     if type(value) is int or (isinstance(value, str) and value and "\0" not in value):
         return str(value)
     raise UsageError(f"{what} is a name, not {value!r}.")
@@ -78,8 +79,9 @@ async def _erase_owned(runtime: Runtime, tenant: str, user: str | None, by: Call
             count += await store.delete_owned(tenant, user)
             await runtime.feeds.erase(runs)
     await runtime.open_runs.check(lambda lease: lease.key.isolation in isolations)
-    news = Erasure(new_id(), key_prefix(default_isolation_key(tenant or None, user)) if user else "", whose=whose)
-    erasure.stop_stateless_runs(runtime, news)
+    default_owner = key_prefix(default_isolation_key(tenant or None, user)) if user else ""
+    news = Erasure(new_id(), default_owner, whose=whose)
+    stop_stateless_runs(runtime, news)
     await erasures.announce(news)
     # Caches and kept feeds know only isolation keys. Whoever shares one loses nothing that the store does not have.
     owners = {*map(key_prefix, isolations), *await erasures.caches.owners_of(tenant, user)}
@@ -90,7 +92,7 @@ async def _erase_owned(runtime: Runtime, tenant: str, user: str | None, by: Call
 
 
 async def _recent_runs(runtime: Runtime, store: SessionStore, where: Filter) -> list[Lease]:
-    """Those of the threads that may still have updates in a feed."""
+    """The runs, in the chosen threads, that may still have updates in a feed."""
     since = time.time() - runtime.limits.run_seconds - _FEEDS_OUTLAST_RUNS
     runs = []
     async with aclosing(paged(store.find_sessions, where)) as summaries:  # type: ignore[type-var]

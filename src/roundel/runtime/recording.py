@@ -32,7 +32,7 @@ def attach_writer(session: Session, place: Place, caller: Caller, stored_claims:
 
 
 def begin_record(session: Session, run_id: str, token: str, order: Order, *, is_queued: bool) -> None:
-    """An id that was used before goes on with that run's record."""
+    """Give the thread a record of the run. An id that was used before goes on with that run's."""
     history = session.history
     contents = session.contents
     history.close_entry()
@@ -42,7 +42,9 @@ def begin_record(session: Session, run_id: str, token: str, order: Order, *, is_
     record.via = order.via
     record.note = order.note
     record.actor = order.actor
-    record.ending = record.ended_at = record.last_entry = None
+    record.ending = None
+    record.ended_at = None
+    record.last_entry = None
     contents.run = record
     contents.run_has_changed = True
     contents.turn_start = None
@@ -52,7 +54,7 @@ def begin_record(session: Session, run_id: str, token: str, order: Order, *, is_
 
 
 def record_input(session: Session, messages: Sequence[Message]) -> None:
-    """The run's input has been stored as these messages, so what follows is its output."""
+    """Note that the run's input has been stored as these messages, so that what follows is its output."""
     history = session.history
     contents = session.contents
     contents.turn_start = history.on_branch[messages[0].id] if messages else history.size
@@ -63,7 +65,7 @@ def record_input(session: Session, messages: Sequence[Message]) -> None:
 
 
 async def record_repeats(session: Session, record: RunRecord, response: Response[Any]) -> None:
-    """A resume may answer with what another run wrote. A repeat of it must get as much."""
+    """Note the messages in a resume's response that another run wrote, so that a replay gives them too."""
     own = {message.id for message in await saved_output(session, record)}
     record.repeats = [message.id for message in response.messages if message.id not in own]
 
@@ -85,7 +87,8 @@ async def save_last(session: Session, place: Place) -> None:
     """Sync everything, and release the lease."""
     writer = session.writer
     assert writer
-    session.writer = session.on_input = None
+    session.writer = None
+    session.on_input = None
     if session.contents.turn_start is None:
         session.contents.turn_start = session.history.size
     try:

@@ -79,12 +79,13 @@ class Relay:
         await _or_log(self._reading.call(partial(_seal, [_key(lease) for lease in runs])))
 
     async def erase_all(self, isolation: str) -> None:
-        """Likewise, every stream under an isolation key."""
+        """Empty every stream under an isolation key, for good."""
         await _or_log(self._reading.for_keys(_prefix(isolation), _seal))
 
     async def aclose(self) -> None:
         """Send the last updates of runs that have ended, if Redis takes them soon."""
-        if task := self._task:
+        task = self._task
+        if task:
             await asyncio.wait([task], timeout=2)
             task.cancel()
             await asyncio.wait([task])
@@ -127,7 +128,8 @@ class Relay:
         pipeline = redis.pipeline(transaction=False)
         reached = []
         for each in batch:
-            if each.feed.has(each.sent) and (updates := each.feed.read(each.sent)):
+            updates = each.feed.read(each.sent) if each.feed.has(each.sent) else []
+            if updates:
                 last = each.sent + len(updates)
                 data = encode_updates(updates)
                 trim = self._trim(each, len(data))
@@ -143,6 +145,7 @@ class Relay:
                 raise answer
 
     def _trim(self, outgoing: _Outgoing, size: int) -> tuple[object, ...]:
+        """The arguments with which XADD drops a stream's older half, when that is due."""
         outgoing.bytes_since_mark += size
         if outgoing.bytes_since_mark < self._stream_bytes // 2:
             return ()

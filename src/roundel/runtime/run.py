@@ -36,7 +36,7 @@ from roundel.runtime.order import NO_STATE, STAFF, Order
 from roundel.runtime.recording import attach_writer, begin_record, end_record, record_input, record_repeats, save_last
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import saved_end, saved_output
-from roundel.runtime.services import Scope
+from roundel.runtime.scope import Scope
 from roundel.runtime.tracer import save_trace
 from roundel.runtime.turns import is_left_to_others, take_thread_turn
 from roundel.runtime.updates import Ended, InputStored, Started, Transcript
@@ -53,7 +53,7 @@ ATTEMPTS = 10
 """How often a durable run is begun. One that kills every worker that touches it must come to an end."""
 
 
-class State(Enum):
+class RunState(Enum):
     """How far a run has come in this process."""
 
     OPEN = auto()
@@ -80,7 +80,7 @@ class Run:
         self.hosted = hosted
         self.lease = place.lease
         self.feed = Feed(runtime.limits.stream_bytes)
-        self.state = State.OPEN
+        self.state = RunState.OPEN
         self.stop: Stop | None = None
         self.error: BaseException | None = None
         self.is_detached = False
@@ -94,7 +94,8 @@ class Run:
         self._agent: Agent | None = None
         self._order = Order()
         self._options = NO_OPTIONS
-        self._output: tuple[Any, int] = (None, 0)
+        self._output_type: Any = None
+        self._output_retries = 0
         self._handover: Handover | None = None
         self._task: asyncio.Task[Any] | None = None
         self._ended: Ended | None = None
@@ -119,7 +120,7 @@ class Run:
 
     def cancel(self, why: Stop = "cancelled") -> None:
         """Stop the agent, if it runs here."""
-        if self.stop or self.state not in (State.OPEN, State.READY, State.WORKING):
+        if self.stop or self.state not in (RunState.OPEN, RunState.READY, RunState.WORKING):
             return
         self.stop = why
         if self._task:
@@ -129,7 +130,7 @@ class Run:
 
     def reader_left(self) -> None:
         """Clients stop a run by leaving, unless it is detached or durable."""
-        if self.state is State.QUEUED:
+        if self.state is RunState.QUEUED:
             self.feed.close()
         elif not self.is_detached:
             self.cancel()
@@ -143,12 +144,13 @@ class Run:
         self._agent = agent
         self._order = order
         self._options = options
-        self._output = (output, retries)
+        self._output_type = output
+        self._output_retries = retries
         self._goes_on = self.record is not None
         if self._queue and self._place.store and order.via != STAFF:
             await self._enqueue(self._queue)
             return
-        self.state = State.READY
+        self.state = RunState.READY
         if self._shelf:
             self._shelf.serves_a_turn = True
         self._begin_record(self.lease.token)
@@ -158,8 +160,11 @@ class Run:
         session = self.session
         order = self._order
         given = order.props if isinstance(order.props, dict) else {}
-        order = structs.replace(order, props={name: given[name] for name in queue.props if name in given} or None)
-        options = self._options.replace(response_format=self._output[0]) if self._output[0] else self._options
+        stored_props = {name: given[name] for name in queue.props if name in given}
+        order = structs.replace(order, props=stored_props or None)
+        options = self._options
+        if self._output_type:
+            options = options.replace(response_format=self._output_type)
         bill = Bill(self._runtime, self.hosted, self.lease.token)
         if self._agent and self._agent.guards:
             order, options = await as_queued(order, options, self._agent.guards, self.hosted, bill)
@@ -174,7 +179,7 @@ class Run:
             keep_aside(session, order.messages)  # so that readers see it while it waits
         await save_last(self.session, self._place)
         self._runtime.open_runs.leave(self._place)
-        self.state = State.QUEUED
+        self.state = RunState.QUEUED
 
     def attempt(self, handover: Handover) -> None:
         """For a worker: make another attempt at a queued run."""
@@ -187,7 +192,7 @@ class Run:
         self._handover = handover
         self.session.write(HANDOVER, handover)
         keep_aside(self.session, ())
-        self.state = State.READY
+        self.state = RunState.READY
         self._begin_record(handover.job.token, is_queued=True)
         if handover.attempts == 1:  # a later one would number its updates anew, so its readers follow the store
             self._go_live(handover.job.token)
@@ -201,7 +206,7 @@ class Run:
         Announcer(self.feed.emit).announce(ended.response.messages)
         show_state(session, self.feed.emit)
         self.feed.emit(ended)
-        self.state = State.ENDED
+        self.state = RunState.ENDED
         self._ended = ended
 
     async def record_only(self, order: Order, ending: Ending) -> None:
@@ -211,18 +216,18 @@ class Run:
         self.session.add(order.messages)
         end_record(self.session, ending)
         await save_last(self.session, self._place)
-        self.state = State.ENDED
+        self.state = RunState.ENDED
 
     async def save_changes(self) -> None:
         """Save what was done to the session, as no run, and release the thread."""
         attach_writer(self.session, self._place, self.hosted.caller, self._runtime.stored_claims)
         await save_last(self.session, self._place)
-        self.state = State.ENDED
+        self.state = RunState.ENDED
 
     def when_saved(self, callback: Callable[[], None]) -> None:
         """Call back once, as soon as any worker could find the accepted run, or it has ended."""
         self._on_saved = callback
-        if self.state is not State.READY:
+        if self.state is not RunState.READY:
             self._tell_saved()
 
     def _tell_saved(self, _: object = None) -> None:
@@ -233,10 +238,10 @@ class Run:
 
     async def finish(self) -> Ended:
         """Take the run to its end, or follow it there. A reader that leaves a queued run gets it as cancelled."""
-        if self.state is State.READY:
+        if self.state is RunState.READY:
             self._ended = await self._execute()
             self._tell_saved()
-        elif self.state is State.QUEUED:
+        elif self.state is RunState.QUEUED:
             shelf = self.session.contents.shelf
             assert shelf
             self._ended = await Follower(self._runtime, shelf, self.lease.run_id, self.feed).follow()
@@ -267,7 +272,7 @@ class Run:
             ending = self._stopped()
         except Exception as error:
             ending = self._fail(error)
-        self.state = State.ENDING
+        self.state = RunState.ENDING
         hosted.has_ended = True
         # Before the last save, so that a commit which fails is this run's stored outcome.
         errors = await self._scope.aclose(but=(SessionStore, self._choice.identity))
@@ -280,11 +285,13 @@ class Run:
             await bill.settle()
             if self.stop == "lost":
                 await unname_if_erased(runtime, hosted)
-        if (errors := await self._scope.aclose()) and ending.status == "finished":
+        errors = await self._scope.aclose()
+        if errors and ending.status == "finished":
             ending = self._fail(errors[0])
-        self.state = State.ENDED
+        self.state = RunState.ENDED
         record = self.record
-        ended = Ended(ending, response, (record and record.ended_at) or time.time())
+        ended_at = record.ended_at if record else None
+        ended = Ended(ending, response, ended_at or time.time())
         if not self.is_left_to_another_attempt:
             self.feed.emit(ended)
         return ended
@@ -306,21 +313,25 @@ class Run:
             if session and not agent.has_middleware:
                 self._on_input(session.add(order.messages))
             raise asyncio.CancelledError
-        task = self._task = asyncio.current_task()
+        task = asyncio.current_task()
         assert task
-        self._place.deadline = hosted.deadline = task.get_loop().time() + self._runtime.limits.run_seconds
-        self.state = State.WORKING
+        self._task = task
+        hosted.deadline = task.get_loop().time() + self._runtime.limits.run_seconds
+        self._place.deadline = hosted.deadline
+        self.state = RunState.WORKING
         self._spans = Span() if self._place.store else None
         emit = discard if self.feed.closed else self.feed.emit
+        output = self._output_type
+        retries = self._output_retries
         try:
             with entering(RunContext(run=hosted, meters=(bill.add,), span=self._spans)):
                 if self._place.store:
-                    response = await take_thread_turn(hosted, agent, order, request, emit, *self._output)
+                    response = await take_thread_turn(hosted, agent, order, request, emit, output, retries)
                 else:
-                    response = await take_turn(agent, request, emit, *self._output)
+                    response = await take_turn(agent, request, emit, output, retries)
         finally:
             self._task = None
-            self.state = State.ENDING
+            self.state = RunState.ENDING
             task.uncancel()
             if session and order.after == session.history.head:  # middleware stopped an edit, which must change nothing
                 await branch_from(session, left_head)
@@ -404,7 +415,8 @@ class Run:
                     response = response.replace(messages=await saved_output(session, record))
             await save_last(session, self._place)
         except Exception as error:
-            if not (isinstance(error, LeaseLostError) and ending.code == error.code):
+            is_reported = isinstance(error, LeaseLostError) and ending.code == error.code
+            if not is_reported:
                 ending = self._fail(error)
         await bill.settle(writer.unsaved_usage())
         if session.contents.approvals.has_asked_others and self._runtime.inbox:

@@ -1,10 +1,11 @@
 """What all the runs of one host share."""
 
 import asyncio
+import contextvars
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from msgspec import json
 
@@ -18,11 +19,13 @@ from roundel.runtime.in_flight import InFlight
 from roundel.runtime.leases import OpenRuns
 from roundel.runtime.limits import Limits
 from roundel.runtime.lines import Lines
-from roundel.runtime.services import Key, Scope, Services
+from roundel.runtime.scope import Scope
+from roundel.runtime.services import Key, Services
 from roundel.sessions.inbox import InboxRow
 from roundel.sessions.rows import UsageRow
 from roundel.sessions.store import SessionStore
 
+T = TypeVar("T")
 log = logging.getLogger("roundel.hosting")
 
 ISOLATION_KEY: Key = ("isolation key", None)
@@ -84,22 +87,32 @@ class Runtime:
         finally:
             await scope.aclose()
 
+    def start_task(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Start work that a shutdown waits for. Its context is empty, so it is no part of a run that starts it."""
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        return task
+
     async def wait_for_turn(self, caller: Caller) -> None:
-        """Before a run begins, so that a tenant's burst of them does not hold up the others."""
+        """Wait before a run begins, so that a tenant's burst of them does not hold up the others."""
         if self.memory:
             await self.memory.pace.wait_for_turn(caller)
 
     async def isolation_key(self, scope: Scope, caller: Caller) -> str:
+        """What keeps this caller's conversations apart from others'. Refuses a blank one."""
+        key = None
         if ISOLATION_KEY in self.services.registrations:
             key = await scope.resolve(ISOLATION_KEY)
-        else:
-            key = default_isolation_key(caller.tenant, caller.user) if str(caller.user or "").strip() else None
+        elif str(caller.user or "").strip():
+            key = default_isolation_key(caller.tenant, caller.user)
         if not isinstance(key, str) or not key.strip():
             log.warning("The isolation key of %r is %r. It must be a string that is not blank.", caller, key)
             raise RequestError(403, "no_isolation_key", "Your conversations cannot be told from other callers'.")
         return key
 
     async def store_of(self, scope: Scope, identity: str) -> SessionStore:
+        """The store that is registered for an agent, or else the host's."""
         if (SessionStore, identity) not in self.services.registrations:
             return self.store
         store = await scope.resolve((SessionStore, identity))

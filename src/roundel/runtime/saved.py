@@ -60,10 +60,10 @@ async def saved_end(session: Session, record: RunRecord) -> Ended:
     """The run's own outcome, whatever has happened in the thread since."""
     messages = await saved_output(session, record)
     ending = record.ending or INTERRUPTED
-    book = session.contents.approvals
-    if any(book.get(id) is None for id in ending.approvals) or ending.pending:
+    records = session.contents.approvals
+    if any(records.get(id) is None for id in ending.approvals) or ending.pending:
         await session.load()
-    approvals = [each.approval for each in map(book.get, ending.approvals) if each]
+    approvals = [each.approval for each in map(records.get, ending.approvals) if each]
     written = session.history.written() if ending.pending else ()
     pending = [call for _, message in written for call in message.tool_calls if call.id in ending.pending]
     response: Response[Any] = Response(messages, ending.finish_reason, ending.usages, approvals, pending)

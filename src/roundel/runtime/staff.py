@@ -21,7 +21,7 @@ async def check_staff(access: Access, thread: str, action: Action, by: Caller) -
 
 
 async def as_person(access: Access, action: Action, by: Caller, words: str) -> Agent:
-    """What staff write is stored and later sent to a model, so the agent's `Redact` applies to it."""
+    """The agent for a turn of staff's. Their words are later sent to a model, so the thread's `Redact` applies."""
     person = Person(action, by, words)
     if action != "say":
         return person
@@ -32,7 +32,8 @@ async def as_person(access: Access, action: Action, by: Caller, words: str) -> A
 
 async def go_on_with_decisions(access: Access, thread: str) -> None:
     """After a hand-back: start what was decided meanwhile, and needs a model."""
-    saved, inbox = await access.read(thread), access.runtime.inbox
+    saved = await access.read(thread)
+    inbox = access.runtime.inbox
     pending = saved.session.contents.approvals.with_others() if saved else []
     store = await access.store()
     for record in pending:

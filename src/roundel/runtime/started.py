@@ -1,7 +1,6 @@
 """A run that code has started: it waits for its thread, runs here or is followed elsewhere, and can be cancelled."""
 
 import asyncio
-import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from roundel.runtime.feed import Feed
 from roundel.runtime.follow import Follower
 from roundel.runtime.leases import POLL_SECONDS
 from roundel.runtime.order import STAFF, Order
-from roundel.runtime.run import Run, State
+from roundel.runtime.run import Run, RunState
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import saved_input
 from roundel.runtime.updates import Ended, FromStore, InputStored, Started, StoredState, Transcript
@@ -64,10 +63,7 @@ class StartedRun(Generic[Value]):
         self._has_feed = asyncio.Event()
         self._is_cancelled = False
         self._error: BaseException | None = None
-        # In an empty context: the run is its owner's, whichever run started it.
-        self._task = asyncio.create_task(self._drive(), context=contextvars.Context())
-        runtime.tasks.add(self._task)
-        self._task.add_done_callback(runtime.tasks.discard)
+        self._task = runtime.start_task(self._drive())
 
     async def response(self) -> Response[Value]:
         """The response, once the run has ended. Raises what made it fail, or `RunError` if that was not here."""
@@ -112,7 +108,7 @@ class StartedRun(Generic[Value]):
     async def cancel(self) -> None:
         """Stop the run, on whichever worker it is, and wait until it has ended."""
         self._is_cancelled = True
-        if self._run and self._run.state is not State.QUEUED:
+        if self._run and self._run.state is not RunState.QUEUED:
             self._run.cancel()
         elif self._feed and not self._task.done():
             async with self._open_access(builds_agent=False) as access:
@@ -181,13 +177,13 @@ class StartedRun(Generic[Value]):
         return None
 
     async def _is_saved(self, access: Access) -> bool:
-        """Until it is, the run with this id may end without a trace, and then this one must take the turn."""
+        """Whether the run with this id is stored. Until then it may vanish, and leave the turn to this one."""
         saved = await access.read(self._thread_id, self.id)
         return saved is not None and saved.session.contents.run is not None
 
     async def _run_here(self, access: Access) -> Ended:
         errand = self._errand
-        request = self._errand.request
+        request = errand.request
         async with access.open_run(self._thread_id, self.id) as run:
             self._run = run
             if self._is_cancelled:
@@ -199,7 +195,9 @@ class StartedRun(Generic[Value]):
                 if errand.stand_in:
                     order.via = STAFF
                     order.is_listed = None
-                agent = await (errand.stand_in(access) if errand.stand_in else access.agent())
+                    agent = await errand.stand_in(access)
+                else:
+                    agent = await access.agent()
                 await run.accept(agent, order, request.options, output=errand.output, retries=errand.output_retries)
             self._feed = run.feed
             self._has_feed.set()
@@ -209,11 +207,13 @@ class StartedRun(Generic[Value]):
             return ended
 
     async def _follow(self, access: Access) -> Ended | None:
-        feed = self._feed = Feed(self._runtime.limits.stream_bytes)
+        feed = Feed(self._runtime.limits.stream_bytes)
+        self._feed = feed
         self._is_under_way.set()
         self._has_feed.set()
         try:
-            return await Follower(self._runtime, await access.shelf(self._thread_id), self.id, feed).follow()
+            shelf = await access.shelf(self._thread_id)
+            return await Follower(self._runtime, shelf, self.id, feed).follow()
         finally:
             feed.close()
 

@@ -30,7 +30,7 @@ TAKEN_OVER_NOTICE = Notice("taken_over", "A member of staff has this conversatio
 
 
 def check_action(action: Action, taken: TakeOver | None, by: Caller) -> None:
-    """Anybody may take a thread from a colleague or hand it back, but only whoever has it speaks in it."""
+    """Raise unless `by` may do this. Anybody may take a thread or hand it back, but only whoever has it speaks."""
     if action != "take_over" and taken is None:
         raise RequestError(409, "not_taken_over", "Nobody has taken this thread over.")
     if action == "say" and taken and (taken.tenant, taken.user) != names_of(by):

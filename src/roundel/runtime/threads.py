@@ -215,7 +215,7 @@ class Thread:
 
     async def _refuse_own_thread(self) -> None:
         hosted = current_run()
-        if hosted and hosted.key[1:] == (self._choice.identity, self.id):
+        if hosted and hosted.key.agent == self._choice.identity and hosted.key.thread == self.id:
             async with self.access() as access:
                 if access.isolation == hosted.key.isolation:
                     raise UsageError("A run cannot wait for the next run of its own thread. Use thread.start().")

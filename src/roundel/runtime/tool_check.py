@@ -17,7 +17,8 @@ def check_tools(targets: Iterable[object], services: Services) -> None:
     """
     for target in targets:
         if isinstance(target, Agent):
-            if agent := target.get_service(ChatAgent):
+            agent = target.get_service(ChatAgent)
+            if agent:
                 check_tools([*agent.options.tools, agent.client.get_service(Agent)], services)
         elif isinstance(target, AgentTool):
             check_tools([target.agent], services)

@@ -37,7 +37,7 @@ def save_trace(root: Span, session: Session, record: RunRecord, given: Sequence[
     if not root.children:
         return
     history = session.history
-    writer = _Writer(root, session, given)
+    writer = _TraceWriter(root, session, given)
     try:
         attempt = StoredAttempt(history.first_entry, history.next_entry, history.head, writer.spans_in(root))
         texts = writer.new_texts
@@ -61,7 +61,7 @@ def as_for_model(history: History) -> list[Message]:
     return paired(for_model(history.branch))
 
 
-class _Writer:
+class _TraceWriter:
     """Turns one attempt's spans into their stored form.
 
     The thread holds only what middleware let through, so a reference to it is always safe. Any other text is withheld
@@ -115,11 +115,15 @@ class _Writer:
     @cached_property
     def _input_was_changed(self) -> bool:
         history = self._session.history
-        return any(m.id not in history.on_branch or history.at(history.on_branch[m.id]) != m for m in self._given)
+        for message in self._given:
+            position = history.on_branch.get(message.id)
+            if position is None or history.at(position) != message:
+                return True
+        return False
 
     @cached_property
     def _output_was_changed(self) -> bool:
-        """By middleware around an agent, or around a model, whose agent then never had the reply as it was."""
+        """Whether middleware changed a reply. If that was around a model, its agent never had the reply as it was."""
         if self._session.contents.has_replaced_output:
             return True
         for span in self._root.model_calls():
@@ -135,7 +139,8 @@ class _Writer:
         if prompt.settings is None:
             prompt.settings = self._name(options, _settings(options), may_keep=may_keep)
             prompt.is_exact = prompt.settings is not None
-        if tools := options.tools:
+        tools = options.tools
+        if tools:
             prompt.tools = self._names.get(id(tools)) or self._name(tools, _specs(tools), may_keep=True)
         if messages == self._session.history.branch[: len(messages)]:
             prompt.leading = len(messages)
@@ -144,7 +149,8 @@ class _Writer:
             self._add_message(prompt, message, may_keep=may_keep)
         # Each text holds the one before, so a prompt that only grows at its end adds little, however long it is.
         while len(prompt.pieces) > _PIECES_IN_TEXT:
-            prompt.pieces[:_PIECES_IN_TEXT] = [self._keep(_encode(prompt.pieces[:_PIECES_IN_TEXT]), may_keep=True)]
+            oldest = _encode(prompt.pieces[:_PIECES_IN_TEXT])
+            prompt.pieces[:_PIECES_IN_TEXT] = [self._keep(oldest, may_keep=True)]
         return prompt
 
     @cached_property
@@ -160,7 +166,9 @@ class _Writer:
         if place is not None and (self._thread[place] is message or self._thread[place] == message):
             _add_place(prompt.pieces, place)
             return
-        may_keep = may_keep and not NOT_TRACED.items() <= (message.metadata or {}).items()
+        metadata = message.metadata or {}
+        if NOT_TRACED.items() <= metadata.items():
+            may_keep = False
         # Without its id, which is new for each run's background, and its metadata, which no model is sent.
         name = self._names.get(id(message))
         name = name or self._name(message, structs.replace(message, id="", metadata=None), may_keep=may_keep)
@@ -196,20 +204,22 @@ def _add_place(pieces: list[Piece], place: int) -> None:
 
 
 def _has(history: History, reply: Message) -> bool:
-    """By its text, since the tool loop may have given it other ids."""
+    """Whether the branch has this reply. It is compared by its text, since the tool loop may have changed its ids."""
     if reply.id in history.on_branch:
         kept = history.at(history.on_branch[reply.id])
         if kept is reply:
             return True
-        return kept.text == reply.text and [c.arguments for c in kept.tool_calls] == [
-            c.arguments for c in reply.tool_calls
-        ]
+        return kept.text == reply.text and _arguments_in(kept) == _arguments_in(reply)
     text = reply.text
     return not text or any(message.text == text for message in reversed(history.branch))
 
 
+def _arguments_in(message: Message) -> list[object]:
+    return [call.arguments for call in message.tool_calls]
+
+
 def _outcome(span: Span) -> tuple[SpanStatus, str | None]:
-    """One that has not ended was left behind, such as the thread of a tool that timed out."""
+    """The status and error of a span that did not finish. One with no error was left behind, as after a time-out."""
     if span.error is None or issubclass(span.error, asyncio.CancelledError):
         return "cancelled", None
     if issubclass(span.error, Paused):
@@ -218,7 +228,7 @@ def _outcome(span: Span) -> tuple[SpanStatus, str | None]:
 
 
 def _settings(options: ChatOptions) -> ChatOptions:
-    """Without what may hold a key: headers, the extra body, and a provider's tools in its own format."""
+    """The options without what may hold a key: headers, the extra body, and a provider's tools in its own format."""
     kinds = tuple(map(_kind_of, options.provider_tools or ()))
     return structs.replace(options, tools=(), provider_tools=kinds, extra_body=None, extra_headers=None)
 

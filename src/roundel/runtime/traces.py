@@ -93,14 +93,17 @@ async def read_trace(shelf: Shelf, run_id: str) -> Trace | None:
     record = RunRecord.from_row(rows[0])
     active = active_run(stored)
     is_at_work = active is not None and active.run_id == run_id
-    ending = record.ending or (None if is_at_work or record.is_queued else INTERRUPTED)
+    ending = record.ending
+    if not (ending or is_at_work or record.is_queued):
+        ending = INTERRUPTED
+    attempts = json.decode(record.trace, type=list[StoredAttempt]) if record.trace else []
     spans: list[TraceSpan] = []
-    for attempt in json.decode(record.trace, type=list[StoredAttempt]) if record.trace else ():
+    for attempt in attempts:
         history = await shelf.history(range(attempt.first_entry, attempt.next_entry))
         if history.next_entry < attempt.next_entry:  # it was deleted meanwhile
             return None
         history.checkout(attempt.head)
-        reader = _Reader(history, await _texts(shelf, attempt))
+        reader = _TraceReader(history, await _texts(shelf, attempt))
         spans += reader.spans(attempt.spans)
     return Trace(
         run_id,
@@ -126,14 +129,14 @@ async def _texts(shelf: Shelf, attempt: StoredAttempt) -> dict[str, Any]:
     names = {name for prompt in prompts for name in (prompt.settings, prompt.tools) if name}
     texts: dict[str, Any] = await _read(shelf, attempt, names)
     pieces = [piece for prompt in prompts for piece in prompt.pieces]
-    while names := {piece for piece in pieces if isinstance(piece, str) and piece not in texts}:
-        found = {
-            name: json.decode(text, type=Message | list[Piece])
-            for name, text in (await _read(shelf, attempt, names)).items()
-        }
+    while True:
+        unread = {piece for piece in pieces if isinstance(piece, str) and piece not in texts}
+        if not unread:
+            return texts
+        stored = await _read(shelf, attempt, unread)
+        found = {name: json.decode(text, type=Message | list[Piece]) for name, text in stored.items()}
         texts |= found
         pieces = [piece for text in found.values() if isinstance(text, list) for piece in text]
-    return texts
 
 
 async def _read(shelf: Shelf, attempt: StoredAttempt, names: set[str]) -> dict[str, bytes]:
@@ -143,7 +146,7 @@ async def _read(shelf: Shelf, attempt: StoredAttempt, names: set[str]) -> dict[s
     return own | {wanted[row.name]: row.body for row in rows if row.body}
 
 
-class _Reader:
+class _TraceReader:
     """Gives one attempt's spans their messages."""
 
     def __init__(self, history: History, texts: dict[str, Any]) -> None:
@@ -189,8 +192,11 @@ class _Reader:
         while waiting:
             piece = waiting.pop()
             if isinstance(piece, tuple):
-                messages += self._thread[piece[0] : piece[1]]
-            elif isinstance(text := self._texts.get(piece or "", _WITHHELD), list):
+                start, end = piece
+                messages += self._thread[start:end]
+                continue
+            text = self._texts.get(piece or "", _WITHHELD)
+            if isinstance(text, list):
                 waiting += text[::-1]
             else:
                 messages.append(text)
@@ -198,6 +204,6 @@ class _Reader:
 
 
 def _total(usages: Sequence[Usage]) -> Usage:
-    """Those with no tokens are left out, since they would cost the sum its model's name."""
+    """Their sum. Those with no tokens are left out, since they would cost the sum its model's name."""
     used = [usage for usage in usages if usage.total_tokens]
     return sum(used[1:], used[0]) if used else Usage()

@@ -1,7 +1,6 @@
 """Runs a hosted agent as a caller, in conversations that are never stored. An evaluation asks its cases this way."""
 
 import asyncio
-import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -51,10 +50,7 @@ class Trial:
     async def run(self, request: Request, middleware: Handler) -> Response[Any]:
         """Take one turn in the request's session, inside the middleware. Cancelling this call cancels the run."""
         turn = _Turn(self, request, middleware, current_context().meters)
-        # A run takes over its task's cancellation, and must not be part of any run that encloses this call.
-        task = asyncio.create_task(turn.take(), context=contextvars.Context())
-        self.runtime.tasks.add(task)
-        task.add_done_callback(self.runtime.tasks.discard)
+        task = self.runtime.start_task(turn.take())  # not in this task, since a run takes over its task's cancellation
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:

@@ -78,7 +78,7 @@ async def change_branch(session: Session, position: int) -> None:
 
 
 async def expire(shelf: Shelf, approval: Approval) -> None:
-    """An expiry is a decision too, so that only one of it and a last-moment answer counts."""
+    """Store an approval's expiry as its decision, so that only one of it and a last-moment answer counts."""
     reason = NO_RESULT_IN_TIME if approval.kind == "result" else "Nobody answered in time."
     decision = Decision(approval.refuse(reason), time.time(), is_expiry=True)
     await shelf.store.decide(shelf.key, approval.id, json.encode(decision), is_expiry=True, retry_in=RETRY_SECONDS)
@@ -97,7 +97,10 @@ async def _take_in_decisions(hosted: HostedRun, session: Session) -> list[Approv
 
 
 async def _read_decisions(session: Session) -> None:
-    """Whoever asked: without its decision, an approval that was decided in time would pass for one that expired."""
+    """Read the decisions that have come in, whichever caller asked.
+
+    Without its decision, an approval that was decided in time would pass for one that expired.
+    """
     contents = session.contents
     shelf = contents.shelf
     undecided = [record for record in contents.approvals.with_others() if record.asker and record.decision is None]
@@ -118,7 +121,7 @@ async def _read_decisions(session: Session) -> None:
 
 
 def _answers(session: Session, given: Sequence[Answer], decided: Sequence[ApprovalRecord]) -> list[Answer]:
-    """What is not for the owner is answered only by its stored decision, whatever a request says."""
+    """The run's answers. What is not for the owner is answered only by its stored decision, whatever a request says."""
     answers = [record.decision.answer for record in decided if record.decision]
     for answer in given:
         record = session.contents.approvals.get(answer.id)
@@ -128,10 +131,11 @@ def _answers(session: Session, given: Sequence[Answer], decided: Sequence[Approv
 
 
 def _repeated(session: Session, given: Sequence[Answer], emit: Emit) -> Response[Any]:
-    """There is nothing to do: another run has carried these decisions out, or there are none."""
+    """The response when there is nothing to do: another run has carried these decisions out, or there are none."""
     messages = resumes.output_after(session, [answer.id for answer in given])
     Announcer(emit).announce(messages)
-    return Response(messages, "approval" if session.approvals else "stop", approvals=session.approvals, pending=())
+    approvals = session.approvals
+    return Response(messages, "approval" if approvals else "stop", approvals=approvals, pending=())
 
 
 async def _while_taken_over(

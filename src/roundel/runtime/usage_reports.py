@@ -79,9 +79,12 @@ class UsageReports:
         A report `by` user is also by tenant, since two tenants may each have a user of one name.
         """
         fields: list[Any] = [by] if isinstance(by, str) else list(by)
-        if unknown := [field for field in fields if field not in get_args(UsageField)]:
-            raise UsageError(f"A report is by {', '.join(get_args(UsageField))}, not by {unknown[0]!r}.")
-        fields = list(dict.fromkeys(["tenant", *fields] if "user" in fields else fields))
+        for field in fields:
+            if field not in get_args(UsageField):
+                raise UsageError(f"A report is by {', '.join(get_args(UsageField))}, not by {field!r}.")
+        if "user" in fields:
+            fields.insert(0, "tenant")
+        fields = list(dict.fromkeys(fields))
         where = filter_of(tenant, user=user, agent=agent, since=_seconds(since), until=_seconds(until))
         sums = await self._store.sum_usage(where, fields)
         return [

@@ -13,9 +13,16 @@ from roundel.errors import UsageError
 from roundel.runtime.usage_reports import UsageTotal
 
 _COLUMNS = (
-    *("calls", "estimated_calls", "unpriced_calls"),
-    *("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens"),
-    *("priced_cost", "cost"),
+    "calls",
+    "estimated_calls",
+    "unpriced_calls",
+    "input_tokens",
+    "output_tokens",
+    "cached_input_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+    "priced_cost",
+    "cost",
 )
 # In much of Europe a spreadsheet begins a new cell at a semicolon, whatever the quotes say.
 _FORMULA = re.compile(r"""(^|[;\t\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")

@@ -13,7 +13,8 @@ from roundel.runtime import leases
 from roundel.runtime.durable.worker import Worker
 from roundel.runtime.handover import Job
 from roundel.runtime.runtime import Runtime
-from roundel.runtime.services import Scope, Services
+from roundel.runtime.scope import Scope
+from roundel.runtime.services import Services
 from roundel.sessions.rows import Lease, Mark
 from roundel.sessions.store import SessionStore
 
@@ -67,8 +68,10 @@ class Durable:
         for name in sorted(self.agents):
             if (Agent, name) not in services.registrations:
                 raise UsageError(f"Durable agent '{name}' is not registered. Add @host.agent(\"{name}\").")
+            of_requests = services.given - {(Caller, None), (Scope, None)}
             for key in ((Agent, name), (SessionStore, name)):
-                if chain := services.way_to(key, services.given - {(Caller, None), (Scope, None)}):
+                chain = services.way_to(key, of_requests)
+                if chain:
                     raise UsageError(
                         f"The {services.registrations[key]} is durable, and a worker has no HTTP request to give it "
                         f"({' -> '.join(chain)}). Depend on Caller instead."
@@ -119,10 +122,11 @@ class Durable:
                 await store.put_mark(alive, 0)
 
     async def _sweep(self, store: SessionStore, me: str) -> None:
-        """DBOS recovers a worker's jobs when it is told that the worker is dead. One whose mark has expired is."""
+        """Have DBOS recover the jobs of each worker whose mark has expired, and delete those that are done."""
         await self._jobs.try_writing()
         others = await self._jobs.busy_executors() - {me}
-        for executor in others.difference(await store.find_marks(_WORKER, "") if others else ()):
+        alive = await store.find_marks(_WORKER, "") if others else []
+        for executor in others.difference(alive):
             log.warning("Worker %s is gone. Its runs go back in the queue.", executor)
             await self._jobs.recover(executor)
         await self._jobs.forget_finished()

@@ -31,7 +31,8 @@ Finish: TypeAlias = Callable[[Job], Coroutine[Any, Any, float | None]]
 _APP = "roundel"
 _SCHEMA = "roundel_dbos"
 _WORKFLOW = "roundel.finish"
-_RUNS, _CANCELS = "roundel.runs", "roundel.cancels"  # apart, so that a cancellation never waits for a free worker
+_RUNS = "roundel.runs"
+_CANCELS = "roundel.cancels"  # apart, so that a cancellation never waits for a free worker
 # A partitioned queue never gives out a job that has no partition, so those that 0.1.0 left stay in `_RUNS`.
 _RUNS_BY_TENANT = "roundel.runs-by-tenant"
 # DBOS gives a job only to workers of its version, which by default changes with every upgrade of DBOS itself.
@@ -69,7 +70,8 @@ class Jobs:
             job = convert(data, Job)
             # In an empty context, so that the agent's code is not taken for a part of this DBOS workflow.
             outcome = contextvars.Context().run(asyncio.run_coroutine_threadsafe, finish(job), loop)
-            if (delay := await asyncio.wrap_future(outcome)) is not None:
+            delay = await asyncio.wrap_future(outcome)
+            if delay is not None:
                 options = _options(queue, f"{_id(queue, job)}-{new_id()}", job)
                 if delay:
                     options["delay_seconds"] = delay
@@ -181,9 +183,8 @@ class Jobs:
         options = _options(queue, _id(queue, job), job)
         if goes_last:
             options["priority"] = 1  # behind those that have none
-        await self._database.call(
-            partial(self._client.enqueue, options, queue, to_builtins(job)), job.caller, writes=True
-        )
+        enqueue = partial(self._client.enqueue, options, queue, to_builtins(job))
+        await self._database.call(enqueue, job.caller, writes=True)
         if self._concurrency or queue == _CANCELS:
             DBOS.wake_queue(options["queue_name"])
 

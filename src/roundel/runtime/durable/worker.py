@@ -36,7 +36,8 @@ class Worker:
                 raise UsageError(f"This worker has no durable agent '{job.key.agent}'.")
             async with runtime.scope_of(job.caller) as scope:
                 access = Access(runtime, scope, job.caller, Choice(job.key.agent), job.key.isolation, {})
-                return None if await self._see_through(job, access) else 0
+                is_over = await self._see_through(job, access)
+                return None if is_over else 0
         except SessionDeletedError:
             return None
         except asyncio.CancelledError:  # DBOS would keep the job, and its place on this worker, for good
@@ -48,7 +49,7 @@ class Worker:
             runtime.tasks.discard(task)
 
     async def _see_through(self, job: Job, access: Access) -> bool:
-        """Whether the run is over."""
+        """Make an attempt as soon as the thread is free. Returns whether the run is over."""
         while await _may_be_open(job, access):
             if not self._runtime.open_runs.accepting:
                 return False
@@ -83,6 +84,7 @@ async def _may_be_open(job: Job, access: Access) -> bool:
     stored = await store.get_session(job.key, job.run_id)
     if stored is None:
         return True
-    if active := active_run(stored):
+    active = active_run(stored)
+    if active:
         return active.token == job.token
     return not any(row.table == "runs" and RunRecord.from_row(row).token == job.token for row in stored.rows)
