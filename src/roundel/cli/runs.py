@@ -16,9 +16,9 @@ from roundel.errors import UsageError
 from roundel.protocols.agui.messages import write_time
 from roundel.runtime.listings import paged
 from roundel.runtime.traces import Prompt, Trace, TraceSpan, read_trace
-from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Filter, RunStatus, RunSummary
 from roundel.sessions.runs import RunRecord
+from roundel.sessions.shelf import Shelf
 
 
 def runs(

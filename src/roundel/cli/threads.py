@@ -20,9 +20,9 @@ from roundel.runtime.erasure_news import announce_deletion
 from roundel.runtime.export import export_thread
 from roundel.runtime.feedback import case_of
 from roundel.runtime.listings import paged
-from roundel.sessions.contents import Shelf
 from roundel.sessions.feedback import Rating
 from roundel.sessions.rows import Filter, SessionSummary
+from roundel.sessions.shelf import Shelf
 
 app = Typer(no_args_is_help=True, help="List, search, export and delete stored conversations.")
 

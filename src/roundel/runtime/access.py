@@ -24,9 +24,9 @@ from roundel.runtime.run import Run
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import SavedThread, read_thread
 from roundel.runtime.scope import Scope
-from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Lease, SessionKey, StoredSession
 from roundel.sessions.session import Session, stored_slot
+from roundel.sessions.shelf import Shelf
 from roundel.sessions.store import SessionStore
 from roundel.sessions.stored import open_session, take_in_aside
 

@@ -19,8 +19,8 @@ from roundel.runtime.erasure_news import (
     thread_digest,
 )
 from roundel.runtime.runtime import Runtime
-from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Lease, Mark, SessionKey
+from roundel.sessions.shelf import Shelf
 from roundel.sessions.store import SessionStore
 from roundel.stores import corpora
 from roundel.stores.sql import SqlStore

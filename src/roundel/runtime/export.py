@@ -14,11 +14,11 @@ from roundel.runtime.listings import paged
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import SavedThread, read_thread
 from roundel.runtime.usage_reports import UsageReports, UsageTotal
-from roundel.sessions.contents import Shelf
 from roundel.sessions.entries import START
 from roundel.sessions.history import History
 from roundel.sessions.rows import Filter, SessionKey
 from roundel.sessions.runs import RunRecord
+from roundel.sessions.shelf import Shelf
 from roundel.stores.facts import export_facts
 from roundel.stores.sql import SqlStore
 

@@ -19,10 +19,10 @@ from roundel.runtime.limits import invalid
 from roundel.runtime.listings import ALL, All, filter_of, moment, newest_first, paged, stores_for
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import read_thread
-from roundel.sessions.contents import Shelf
 from roundel.sessions.feedback import FeedbackRow, Rating
 from roundel.sessions.history import History
 from roundel.sessions.rows import Filter
+from roundel.sessions.shelf import Shelf
 from roundel.sessions.store import SessionStore
 
 _LONGEST_COMMENT = 4000

@@ -17,10 +17,10 @@ from roundel.runtime.leases import POLL_SECONDS
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.saved import SavedThread, read_thread, saved_end, saved_input, saved_output
 from roundel.runtime.updates import Ended, FromStore, InputStored, Started, Transcript
-from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import ALWAYS, Lease
 from roundel.sessions.runs import RunRecord
 from roundel.sessions.session import Session
+from roundel.sessions.shelf import Shelf
 
 if TYPE_CHECKING:
     from roundel.runtime.relay import Relay

@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 from roundel.content.caller import Caller
 from roundel.errors import RequestError
 from roundel.runtime.limits import Limits
-from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Row, SessionKey
+from roundel.sessions.shelf import Shelf
 from roundel.sessions.store import SessionStore
 
 SMALL = 64 << 10

@@ -13,8 +13,8 @@ from roundel.runtime.audit import AuditLog, check_by
 from roundel.runtime.erasure_news import Erasure, Erasures, Whose, stop_stateless_runs
 from roundel.runtime.listings import ALL, All, paged, stores_for
 from roundel.runtime.runtime import Runtime, default_isolation_key
-from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Filter, Lease, SessionKey
+from roundel.sessions.shelf import Shelf
 from roundel.sessions.store import SessionStore
 
 _FEEDS_OUTLAST_RUNS = 300.0  # seconds, with room for the store's clock

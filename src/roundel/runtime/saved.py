@@ -8,10 +8,10 @@ from roundel.chat.exchange import Response
 from roundel.content.messages import Message
 from roundel.runtime.handover import active_run
 from roundel.runtime.updates import Ended
-from roundel.sessions.contents import Shelf
 from roundel.sessions.rows import Lease
 from roundel.sessions.runs import INTERRUPTED, RunRecord
 from roundel.sessions.session import Session
+from roundel.sessions.shelf import Shelf
 from roundel.sessions.stored import open_session, take_in_aside
 
 

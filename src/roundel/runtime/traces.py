@@ -13,10 +13,10 @@ from roundel.content.usage import Usage
 from roundel.runtime.handover import active_run
 from roundel.runtime.listings import moment
 from roundel.runtime.tracer import as_for_model
-from roundel.sessions.contents import Shelf
 from roundel.sessions.history import History
 from roundel.sessions.rows import RunStatus
 from roundel.sessions.runs import INTERRUPTED, RunRecord
+from roundel.sessions.shelf import Shelf, only
 from roundel.sessions.traces import TEXTS, Piece, SpanStatus, StoredAttempt, StoredPrompt, StoredSpan, row_name
 
 _WITHHELD = Message("user", "[Not kept: it may hold text that middleware replaced or stopped.]", id="")
@@ -142,7 +142,7 @@ async def _texts(shelf: Shelf, attempt: StoredAttempt) -> dict[str, Any]:
 async def _read(shelf: Shelf, attempt: StoredAttempt, names: set[str]) -> dict[str, bytes]:
     own = {name: bytes(attempt.texts[name]) for name in names & attempt.texts.keys()}
     wanted = {row_name(name): name for name in names - own.keys()}
-    rows = await shelf.store.read(shelf.key, "values", numbers=range(TEXTS, TEXTS + 1), names=list(wanted))
+    rows = await shelf.store.read(shelf.key, "values", numbers=only(TEXTS), names=list(wanted))
     return own | {wanted[row.name]: row.body for row in rows if row.body}
 
 

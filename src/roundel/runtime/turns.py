@@ -23,9 +23,9 @@ from roundel.runtime.order import STAFF, Order
 from roundel.runtime.take_over import TAKEN_OVER, Listener
 from roundel.sessions.approvals import ApprovalRecord, Status
 from roundel.sessions.branches import branch_from
-from roundel.sessions.contents import Shelf
 from roundel.sessions.inbox import Decision, InboxFilter
 from roundel.sessions.session import Session
+from roundel.sessions.shelf import Shelf
 from roundel.sessions.values import Lasts
 
 RETRY_SECONDS = 30.0

@@ -88,7 +88,7 @@ class ApprovalRecord(Struct, omit_defaults=True):
 decode_record = json.Decoder(ApprovalRecord).decode
 
 
-class Approvals:
+class ApprovalRecords:
     """The approvals of a conversation and all its children, oldest first.
 
     In a hosted run, `asker` gives its caller, and `has_asked_others` says that the inbox has something new.
@@ -214,7 +214,7 @@ class Approvals:
         self.changed[id] = None
 
     def inbox_entries(self) -> list[InboxEntry]:
-        """Those of the approvals that are about to be saved."""
+        """The inbox's entries for the approvals that are about to be saved."""
         entries = []
         for record in map(self.records.get, self.changed):
             if record and record.asker:
@@ -222,9 +222,8 @@ class Approvals:
                 tenant, user = names_of(record.asker)
                 approver = approval.approver or ""
                 is_open = record.status is Status.OPEN
-                entries.append(
-                    InboxEntry(approval.id, approval.kind, approver, tenant, user, approval.expires_at, is_open)
-                )
+                entry = InboxEntry(approval.id, approval.kind, approver, tenant, user, approval.expires_at, is_open)
+                entries.append(entry)
         return entries
 
     def seal(self, entry: int) -> list[Row]:

@@ -1,14 +1,15 @@
 """Moves a conversation between its branches, copies one, and erases the end of one."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from msgspec import structs
 
 from roundel.sessions.approvals import PARKED_IDS, Status
 from roundel.sessions.contents import Contents
-from roundel.sessions.entries import START, split_blobs
+from roundel.sessions.entries import START, Entry, split_blobs
 from roundel.sessions.rows import ALWAYS, Row
 from roundel.sessions.session import Session
+from roundel.sessions.shelf import only
 from roundel.sessions.traces import TEXTS
 from roundel.sessions.values import PAST, Lasts, Values
 
@@ -37,8 +38,9 @@ async def _rewind_values(session: Session, position: int) -> None:
     past = await contents.past_values()
     contents.values.rewind(past, {START, *session.history.path_to(position)})
     contents.forget_state()
-    for path in [path for path, (_, lasts) in contents.children.items() if lasts is not Lasts.TURN]:
-        del contents.children[path]
+    for path, (_, lasts) in list(contents.children.items()):
+        if lasts is not Lasts.TURN:  # it is read again from the values
+            del contents.children[path]
 
 
 async def copy_branch(source: Session, position: int, target: Session, tells_of: Container[str | None]) -> None:
@@ -73,19 +75,20 @@ async def erase_from(session: Session, first_entry: int) -> None:
     history = session.history
     contents = session.contents
     first = history.entry(first_entry).first
-    await _rewind_values(session, history.entry(first_entry - 1).last if first_entry else START)
+    last_kept = history.entry(first_entry - 1).last if first_entry else START
+    await _rewind_values(session, last_kept)
     for row in contents.values.seal(history.head, history.size):
         contents.write(row)
     for row in await contents.past_values():
         if row.after >= first:
             contents.write(Row("values", row.name, PAST, None))
-    if shelf := contents.shelf:
-        for row in await shelf.store.read(shelf.key, "values", numbers=range(TEXTS, TEXTS + 1)):
+    shelf = contents.shelf
+    if shelf:
+        for row in await shelf.store.read(shelf.key, "values", numbers=only(TEXTS)):
             if row.after >= first_entry:
                 contents.write(Row("values", row.name, TEXTS, None))
     _erase_work(contents, first)
-    blobs = [set(split_blobs(entry)[1]) for entry in history.entries]
-    for name in set().union(*blobs[first_entry:]).difference(*blobs[:first_entry]):
+    for name in _blobs_in(history.entries[first_entry:]) - _blobs_in(history.entries[:first_entry]):
         contents.write(Row("blobs", name, 0, None))
     for number in range(first_entry, history.next_entry):
         contents.write(Row("messages", str(number), number, None))
@@ -94,8 +97,17 @@ async def erase_from(session: Session, first_entry: int) -> None:
     contents.erases = True
 
 
+def _blobs_in(entries: Iterable[Entry]) -> set[str]:
+    """The names of the rows that hold these entries' blobs."""
+    names: set[str] = set()
+    for entry in entries:
+        _, blobs = split_blobs(entry)
+        names.update(blobs)
+    return names
+
+
 def _erase_work(contents: Contents, first: int) -> None:
-    """`first` is the position of the first message that goes."""
+    """Erase the open work and the approvals that go with the messages from the position `first` on."""
     approvals = contents.approvals
     earlier = [record for record in approvals.with_others() if record.is_waiting and record.asked_at < first]
     going_on = {record.approval.id for record in earlier if record.parked_in or record.approval.kind == "person"}

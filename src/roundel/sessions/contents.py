@@ -6,15 +6,14 @@ from typing import Any
 from msgspec import json
 
 from roundel._util import parsed
-from roundel.errors import SessionDeletedError, UsageError
-from roundel.sessions.approvals import Approvals
-from roundel.sessions.entries import START, blobs_of_text, encode_entry, join_blobs, split_blobs
+from roundel.errors import UsageError
+from roundel.sessions.approvals import ApprovalRecords
+from roundel.sessions.entries import START, encode_entry, split_blobs
 from roundel.sessions.history import History
-from roundel.sessions.pieces import read_blobs
-from roundel.sessions.rows import Changes, Row, SessionKey, StoredSession, Table, UsageRow
+from roundel.sessions.rows import Changes, Row, StoredSession, Table, UsageRow
 from roundel.sessions.runs import RunRecord
+from roundel.sessions.shelf import Shelf, only
 from roundel.sessions.state import EMPTY
-from roundel.sessions.store import SessionStore
 from roundel.sessions.values import PAST, Lasts, Values
 
 STATE = "state"
@@ -22,69 +21,6 @@ _OLD_IDS = -2
 """The number of the rows that name the messages before the horizon, so that an id is found without reading them."""
 _TITLE_LENGTH = 80
 _UNREAD: Any = object()
-
-
-class Shelf:
-    """One conversation in a store, to read more of it.
-
-    Unless it `reads_attachments`, each large one has the name of its blob in place of its data.
-    """
-
-    __slots__ = ("key", "reads_attachments", "store")
-
-    def __init__(self, store: SessionStore, key: SessionKey) -> None:
-        self.store = store
-        self.key = key
-        self.reads_attachments = True
-
-    def count(self, rows: Iterable[Row]) -> None:
-        """Called with the rows that were read, before they are decoded. It may raise to refuse them."""
-
-    async def read_large(self, row: Row) -> Row:
-        """A row whose body the store has left out."""
-        names = None if row.table == "messages" else [row.name]
-        rows = await self.store.read(self.key, row.table, numbers=_only(row.number), names=names)
-        if not rows:
-            raise self.gone()
-        self.count(rows)
-        return rows[0]
-
-    async def read_blobs(self, names: Collection[str]) -> dict[str, bytes]:
-        """Those of the blobs that exist."""
-        return await read_blobs(self.store, self.key, names, self.count)
-
-    async def history(self, numbers: range) -> History:
-        """The entries with these numbers, as far as there are any."""
-        rows = await self.store.read(self.key, "messages", numbers=numbers)
-        self.count(rows)
-        return await self.decode_history(rows, numbers.start)
-
-    async def decode_history(self, rows: Iterable[Row], first_entry: int) -> History:
-        history = History.decode(bodies_in_order(rows), first_entry)
-        names = {name for entry in history.entries for name in entry.blobs}
-        if names and not self.reads_attachments:
-            names &= blobs_of_text(history.entries)
-        if not names:
-            return history
-        blobs = await self.read_blobs(names)
-        if len(blobs) < len(names):
-            raise self.gone()
-        for entry in history.entries:
-            if entry.blobs:
-                join_blobs(entry, blobs)
-        return History(history.entries, first_entry)
-
-    async def runs(self, ids: Sequence[str] | None = None) -> list[RunRecord]:
-        """The runs with these ids, or all, oldest first."""
-        rows = await self.store.read(self.key, "runs", names=ids)
-        return [RunRecord.from_row(row) for row in sorted(rows, key=lambda row: row.number)]
-
-    def gone(self) -> SessionDeletedError:
-        return SessionDeletedError(f"Thread {self.key.thread!r} was deleted.")
-
-
-def bodies_in_order(rows: Iterable[Row]) -> list[bytes]:
-    return [row.body for row in sorted(rows, key=lambda row: row.number) if row.body]
 
 
 def by_table(rows: Iterable[Row]) -> dict[Table, list[Row]]:
@@ -101,7 +37,9 @@ class Contents:
     began, or None until it has its input. `run` is the saved run that was asked for, and then the one that writes.
     """
 
-    def __init__(self, history: History, values: Values, approvals: Approvals, shelf: Shelf | None = None) -> None:
+    def __init__(
+        self, history: History, values: Values, approvals: ApprovalRecords, shelf: Shelf | None = None
+    ) -> None:
         self.history = history
         self.values = values
         self.approvals = approvals
@@ -110,11 +48,12 @@ class Contents:
         self.run: RunRecord | None = None
         self.run_has_changed = False
         self.title = ""
-        self.horizon = self._saved_horizon = history.first_entry
+        self.horizon = history.first_entry
+        self._saved_horizon = history.first_entry
         self.turn_start: int | None = history.size
         self.listed: bool | None = None
         self.usage: list[UsageRow] = []
-        self.erases = False
+        self.erases = False  # whether the next save removes something that must not linger in a log
         self.has_replaced_output = False
         self.showed_replaced_output = False
         self._rows: list[Row] = []
@@ -124,11 +63,12 @@ class Contents:
     @classmethod
     async def open(cls, stored: StoredSession, shelf: Shelf) -> "Contents":
         if not stored.rows:
-            return cls(History([]), Values(), Approvals(), shelf)
+            return cls(History([]), Values(), ApprovalRecords(), shelf)
         shelf.count(stored.rows)
-        tables = by_table([await shelf.read_large(row) if row.body is None else row for row in stored.rows])
+        rows = [await shelf.read_large(row) if row.body is None else row for row in stored.rows]
+        tables = by_table(rows)
         history = await shelf.decode_history(tables["messages"], stored.horizon)
-        contents = cls(history, Values(tables["values"]), Approvals(tables["approvals"]), shelf)
+        contents = cls(history, Values(tables["values"]), ApprovalRecords(tables["approvals"]), shelf)
         contents.title = stored.title
         if tables["runs"]:
             contents.run = RunRecord.from_row(tables["runs"][0])
@@ -152,14 +92,14 @@ class Contents:
         if self.history.is_whole or not self.shelf or not message_ids:
             return False
         names = [f"id/{id}" for id in message_ids]
-        return bool(await self.shelf.store.read(self.shelf.key, "values", numbers=_only(_OLD_IDS), names=names))
+        return bool(await self.shelf.store.read(self.shelf.key, "values", numbers=only(_OLD_IDS), names=names))
 
     async def past_values(self) -> list[Row]:
         """What the branch's values were in earlier turns. A session that no store keeps has no such past."""
         if not self.shelf:
             return []
         self._rows += self.values.seal(self.history.head, self.history.size)
-        saved = await self.shelf.store.read(self.shelf.key, "values", numbers=_only(PAST))
+        saved = await self.shelf.store.read(self.shelf.key, "values", numbers=only(PAST))
         return [*saved, *(row for row in self._rows if row.table == "values" and row.number == PAST)]
 
     @property
@@ -202,9 +142,11 @@ class Contents:
             while body := self.values.get(f"{path}log/{len(bodies)}"):
                 bodies.append(body)
             self.children[path] = (History.decode(bodies), lasts)
-        return self.children[path][0]
+        history, _ = self.children[path]
+        return history
 
     def seal_children(self) -> None:
+        """Put the children's changed entries among the values."""
         for path, (history, lasts) in self.children.items():
             for number in sorted(history.changed):
                 self.values.put(f"{path}log/{number}", encode_entry(history.entry(number)), lasts)
@@ -224,7 +166,7 @@ class Contents:
         return any(history.changed for history, _ in self.children.values())
 
     def seal(self) -> Changes:
-        """All that has changed since the last time."""
+        """Take all that has changed since the last time, for one save."""
         history = self.history
         if self.children:
             self.seal_children()
@@ -242,12 +184,16 @@ class Contents:
             self._rows += self.approvals.seal(max(history.next_entry - 1, 0))
         if self.horizon != self._saved_horizon:
             self._rows += self._old_ids(range(max(self._saved_horizon, history.first_entry), self.horizon))
-            changes.horizon = self._saved_horizon = self.horizon
-        if (title := self.first_words()) != self.title:
-            changes.title = self.title = title
+            changes.horizon = self.horizon
+            self._saved_horizon = self.horizon
+        title = self.first_words()
+        if title != self.title:
+            changes.title = title
+            self.title = title
         self._rows = []
         self.listed = None
-        self.erases = self.run_has_changed = False
+        self.erases = False
+        self.run_has_changed = False
         self.usage.clear()
         return changes
 
@@ -277,7 +223,3 @@ class Contents:
             ids += entry.heard
             ids += [message.id for message in entry.messages if message.role != "tool"]
         return [Row("values", f"id/{id}", _OLD_IDS, b"", Lasts.THREAD.value, START) for id in ids]
-
-
-def _only(number: int) -> range:
-    return range(number, number + 1)

@@ -3,12 +3,13 @@
 from msgspec import DecodeError, Raw, Struct, json
 
 from roundel.errors import UsageError
-from roundel.sessions.approvals import Approvals
-from roundel.sessions.contents import Contents, bodies_in_order, by_table
+from roundel.sessions.approvals import ApprovalRecords
+from roundel.sessions.contents import Contents, by_table
 from roundel.sessions.entries import FORMAT, encode_entry
 from roundel.sessions.format1 import rows_without_blobs
 from roundel.sessions.history import History
 from roundel.sessions.rows import ALWAYS, Row
+from roundel.sessions.shelf import bodies_in_order
 from roundel.sessions.values import Lasts, Values
 
 
@@ -43,7 +44,7 @@ def read_document(text: str | bytes) -> Contents:
     try:
         tables = by_table(_rows(text))
         history = History.decode(bodies_in_order(tables["messages"]))
-        return Contents(history, Values(tables["values"]), Approvals(tables["approvals"]))
+        return Contents(history, Values(tables["values"]), ApprovalRecords(tables["approvals"]))
     except DecodeError as error:
         raise UsageError(f"This is not a saved session: {error}") from error
 

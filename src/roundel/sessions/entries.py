@@ -63,8 +63,12 @@ def decode_entries(bodies: list[bytes]) -> tuple[list[Entry], dict[int, bytes]]:
     try:
         return parsed(_decode_in_batches, bodies), {}
     except ValidationError:
-        entries = []
-        richer = {}
+        return _decode_one_by_one(bodies)
+
+
+def _decode_one_by_one(bodies: list[bytes]) -> tuple[list[Entry], dict[int, bytes]]:
+    entries = []
+    richer = {}
     for index, body in enumerate(bodies):
         try:
             entries.append(_decode_entry(body))
@@ -102,7 +106,10 @@ def _is_known(part: Raw) -> bool:
 
 
 def encode_entry(entry: Entry) -> bytes:
-    """Structs check no types when they are built, and one entry that cannot be read would lose the whole thread."""
+    """An entry's JSON, which is first read back.
+
+    Structs check no types when they are built, and one entry that cannot be read would lose the whole thread.
+    """
     try:
         body = json.encode(entry)
         _decode_entry(body)
@@ -169,7 +176,9 @@ def blobs_of_text(entries: Iterable[Entry]) -> set[str]:
     """The names of those stored entries' blobs that are not attachments."""
     names: set[str] = set()
     for entry in entries:
-        for message in entry.messages if entry.blobs else ():
+        if not entry.blobs:
+            continue
+        for message in entry.messages:
             names.update(result.content for result in message.tool_results)
             names.update(_name_after(part.text) for part in message.parts if type(part) is Text)
     return names

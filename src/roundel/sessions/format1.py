@@ -45,19 +45,20 @@ def rows_from_records(records: Mapping[str, bytes], updated_at: float = 0) -> li
 
 
 def rows_without_blobs(records: Mapping[str, bytes], updated_at: float = 0) -> list[Row]:
-    """The same, for a session that no store keeps."""
+    """Like `rows_from_records`, for a session that no store keeps."""
     return _Conversion(records).rows(updated_at)
 
 
 def _with_blobs(row: Row) -> list[Row]:
-    """Clients are given references to large attachments and results, which must be found as blobs."""
+    """A row, with its large attachments and results as blobs, where clients' references look for them."""
     if row.table != "messages" or not row.body or len(row.body) < LARGE:
         return [row]
     [whole], richer = decode_entries([row.body])
     entry, blobs = split_blobs(whole)
     if richer or not blobs:
         return [row]
-    return [structs.replace(row, body=json.encode(entry)), *(Row("blobs", name, 0, blobs[name]) for name in blobs)]
+    blob_rows = [Row("blobs", name, 0, data) for name, data in blobs.items()]
+    return [structs.replace(row, body=json.encode(entry)), *blob_rows]
 
 
 def is_listed(rows: Iterable[Row]) -> bool:
@@ -147,7 +148,8 @@ class _Conversion:
     def _convert_own(self, path: str, leaf: str, data: bytes, lasts: str) -> bool:
         """Convert a value if it is one of Roundel's, which shared their names with users'."""
         for old, new, own_lasts in _RENAMED:
-            if match := re.fullmatch(old, leaf):
+            match = re.fullmatch(old, leaf)
+            if match:
                 self._put(f"{path}#{match.expand(new)}", data, "turn" if lasts == "turn" else own_lasts)
                 return True
         in_step = _IN_STEP.fullmatch(path)
@@ -233,12 +235,14 @@ class _Conversion:
     def _convert_pause(self, path: str, pause: Json) -> None:
         others = [each for each in pause["approvals"] if (path, each["id"]) not in self._waited_for]
         ids = self._wait(path, others)
-        if flow_call := self._values.get(f"{path}#flow-call"):
+        flow_call = self._values.get(f"{path}#flow-call")
+        if flow_call:
             self._put(flow_call.name, json.decode(flow_call.body or b"") | {"waits_for": ids}, "turn")
         elif ids:
             self._put(f"{path}#asked", {"ids": ids}, "turn")
-        for order, approval in enumerate(pause["approvals"] if path == "" else ()):
-            self._approvals[approval["id"]] |= {"asked_at": pause["at"], "order": order}
+        if path == "":
+            for order, approval in enumerate(pause["approvals"]):
+                self._approvals[approval["id"]] |= {"asked_at": pause["at"], "order": order}
 
     def _convert_resumed(self, path: str, id: str, stretch: Json) -> None:
         record = self._record(id, path)

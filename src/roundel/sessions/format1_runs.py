@@ -77,8 +77,11 @@ def _ending_of(response: Json) -> Json:
 def convert_runs(log: Log, values: Json, open_ids: list[str], updated_at: float) -> list[Row]:
     """The rows of the runs. `values` are the endpoints' own, and `open_ids` the approvals that the thread waits for."""
     runs = _marked_runs(log, updated_at)
-    if runs and (last := runs[log.entries[-1]["run"] or next(reversed(runs))]).get("ending"):
-        last["ending"]["approvals"] = open_ids if last["ending"]["status"] == "finished" else []
+    if runs:
+        last_id = log.entries[-1]["run"] or next(reversed(runs))
+        ending = runs[last_id]["ending"]
+        if ending:
+            ending["approvals"] = open_ids if ending["status"] == "finished" else []
     for name, value in values.items():
         family, _, id = name.rpartition("/")
         if family == "openai/responses" and id in runs:

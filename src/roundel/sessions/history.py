@@ -45,6 +45,7 @@ class History:
         return history
 
     def _link(self) -> None:
+        """Build the tree from the entries, and follow the branch on which the last one ends."""
         self._offset = self.entries[0].first if self.entries else 0
         self.size = self._offset
         self._nodes: list[Message] = []
@@ -105,7 +106,8 @@ class History:
         """Where each id is: on the current branch if it is there, else where it was last written."""
         if len(self._nodes) == len(self.branch):
             return self.on_branch
-        return {message.id: position for position, message in self.written()} | self.on_branch
+        last_written = {message.id: position for position, message in self.written()}
+        return last_written | self.on_branch
 
     def written(self, since: int = 0) -> Iterator[tuple[int, Message]]:
         """The messages of every branch from this position on, each with its position."""
@@ -137,7 +139,8 @@ class History:
     def has_call(self, call_id: str) -> bool:
         """Whether any branch has a call with this id."""
         if self._call_ids is None:
-            self._call_ids = {call.id for m in self._nodes if type(m.content) is not str for call in m.tool_calls}
+            with_parts = [message for message in self._nodes if type(message.content) is not str]
+            self._call_ids = {call.id for message in with_parts for call in message.tool_calls}
         return call_id in self._call_ids
 
     def heard(self) -> set[str]:

@@ -3,14 +3,14 @@
 from typing import NamedTuple, Self
 
 from roundel.content.messages import Message
-from roundel.sessions.contents import Shelf
 from roundel.sessions.entries import START
 from roundel.sessions.history import History
+from roundel.sessions.shelf import Shelf
 
 _ENTRIES_AT_ONCE = 100
 
 
-class Place(NamedTuple):
+class PageEnd(NamedTuple):
     """Where a page ends: at `position`, which is in this entry or an earlier one."""
 
     entry: int
@@ -31,7 +31,7 @@ class Page(NamedTuple):
     """Whole turns, oldest first. `earlier` is where the page before it ends, if there is one."""
 
     messages: list[Message]
-    earlier: Place | None
+    earlier: PageEnd | None
 
 
 async def last_page(history: History, shelf: Shelf, limit: int) -> Page:
@@ -39,19 +39,19 @@ async def last_page(history: History, shelf: Shelf, limit: int) -> Page:
     return await _page(history, history.head, shelf, limit)
 
 
-async def page_at(place: Place, shelf: Shelf, limit: int) -> Page | None:
-    """The turns that hold the `limit` messages up to a place. None if the thread has no such place."""
-    history = await shelf.history(range(max(0, place.entry - _ENTRIES_AT_ONCE), place.entry + 1))
-    if history.next_entry <= place.entry or place.position >= history.size:
+async def page_at(page_end: PageEnd, shelf: Shelf, limit: int) -> Page | None:
+    """The turns that hold the `limit` messages up to a page's end. None if the thread has no such place."""
+    history = await shelf.history(range(max(0, page_end.entry - _ENTRIES_AT_ONCE), page_end.entry + 1))
+    if history.next_entry <= page_end.entry or page_end.position >= history.size:
         return None
-    return await _page(history, place.position, shelf, limit)
+    return await _page(history, page_end.position, shelf, limit)
 
 
 async def _page(history: History, end: int, shelf: Shelf, limit: int) -> Page:
     while True:
         path = history.path_to(end)
-        starts = (each for each in reversed(path[: max(0, len(path) - limit + 1)]) if history.at(each).begins_turn)
-        start = next(starts, None)
+        early_enough = path[: max(0, len(path) - limit + 1)]  # a page that begins at one of these has `limit` or more
+        start = next((each for each in reversed(early_enough) if history.at(each).begins_turn), None)
         if start is not None or history.is_whole:
             break
         first_entry = max(0, history.first_entry - max(_ENTRIES_AT_ONCE, len(history.entries)))
@@ -59,4 +59,4 @@ async def _page(history: History, end: int, shelf: Shelf, limit: int) -> Page:
     messages = history.visible(history.at(each) for each in path if start is None or each >= start)
     if start is None or history.parent(start) == START:
         return Page(messages, None)
-    return Page(messages, Place(history.entry_of(start), history.parent(start)))
+    return Page(messages, PageEnd(history.entry_of(start), history.parent(start)))

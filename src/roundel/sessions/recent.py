@@ -14,7 +14,8 @@ class RecentMessages(Sequence[Message]):
         self._messages = messages
 
     def __getitem__(self, index: Any) -> Any:
-        start, stop = (index.start, index.stop) if isinstance(index, slice) else (index, None)
+        start = index.start if isinstance(index, slice) else index
+        stop = index.stop if isinstance(index, slice) else None
         is_from_the_back = start is not None and -len(self._messages) <= start < 0 and (stop is None or stop < 0)
         if not is_from_the_back:
             raise _not_read()

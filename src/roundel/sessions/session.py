@@ -10,7 +10,7 @@ from roundel.content.approvals import Approval
 from roundel.content.messages import Message, Messages, to_messages
 from roundel.content.pairing import results_by_call, unanswered
 from roundel.errors import UsageError
-from roundel.sessions.approvals import ApprovalRecord, Approvals, Status
+from roundel.sessions.approvals import ApprovalRecord, ApprovalRecords, Status
 from roundel.sessions.contents import STATE, Contents
 from roundel.sessions.document import read_document, write_document
 from roundel.sessions.entries import START
@@ -24,7 +24,8 @@ from roundel.sessions.writer import Writer
 
 T = TypeVar("T")
 
-_USERS, _OURS = "+/", "#"
+_USERS = "+/"
+_OURS = "#"
 """How the names of users' values and children begin, and how those of Roundel's do."""
 _UNSTORED_CALLS = Slot("unstored-calls", bool, Lasts.THREAD)
 
@@ -38,7 +39,7 @@ class Session:
     """
 
     def __init__(self, messages: Messages = None) -> None:
-        contents = Contents(History([]), Values(), Approvals())
+        contents = Contents(History([]), Values(), ApprovalRecords())
         self._attach(contents, contents.history)
         if messages is not None:
             self.add(to_messages(messages))
@@ -203,7 +204,8 @@ class Session:
         contents.approvals.close(is_void)
         for path, child in list(children.items()):
             if child._lasts is Lasts.TURN and child is not self and is_dropped(path):
-                del children[path], contents.children[path]
+                del children[path]
+                del contents.children[path]
 
     def branch_from(self, position: int) -> None:
         """Continue after the message at `position` in `history`. The old branch is kept; its open work is dropped."""
@@ -215,7 +217,8 @@ class Session:
         history.checkout(position)
         if history.is_whole and not self.parent:
             self.contents.horizon = 0
-        if calls := unanswered(history.branch):  # their results may have arrived after a later user message
+        calls = unanswered(history.branch)
+        if calls:  # their results may have arrived after a later user message
             results = results_by_call(message for _, message in history.written())
             self.add(results[call.id] for call in calls if call.id in results)
 
@@ -241,13 +244,16 @@ class Session:
     async def save(self, *, sync: bool = True) -> None:
         """In a hosted run, write what is new to the store, and with `sync` to its disk. Otherwise does nothing."""
         writer = self.root.writer
-        error = await asyncio.shield(writer.start(sync=sync)) if writer else None
+        if writer is None:
+            return
+        error = await asyncio.shield(writer.start(sync=sync))
         if error:
             raise error
 
     def save_soon(self) -> None:
         """Begin a `save` without waiting for it."""
-        if writer := self.root.writer:
+        writer = self.root.writer
+        if writer:
             writer.start(sync=False)
 
     def read(self, slot: Slot[T]) -> T | None:
@@ -277,7 +283,7 @@ class Session:
         return new
 
     def add_output(self, message: Message) -> list[Message]:
-        """Likewise, store one of its messages. Middleware may replace it until the turn ends."""
+        """For such an agent too: store one of its messages. Middleware may replace it until the turn ends."""
         return self.turn.produce(message) if self.turn else self.add([message])
 
     def accepts_call_id(self, call_id: str) -> bool:
@@ -309,18 +315,22 @@ class Session:
 
     def _set(self, name: str, value: object, lasts: Lasts) -> None:
         data = None if value is None else json.encode(value)
-        self.contents.values.put(self.path + name, data, Lasts.TURN if self._lasts is Lasts.TURN else lasts)
+        if self._lasts is Lasts.TURN:  # nothing in it outlasts it
+            lasts = Lasts.TURN
+        self.contents.values.put(self.path + name, data, lasts)
 
     def _child(self, path: str, lasts: Lasts, reported_in: str | None) -> "Session":
         if self._lasts is Lasts.TURN:
             lasts = Lasts.TURN
         history = self.contents.child_history(path, lasts)
         children = self.root._children
-        if path not in children or children[path].history is not history:
-            children[path] = Session.__new__(Session)
-            children[path]._attach(self.contents, history, path, self, lasts)
-        children[path]._reported_in = reported_in
-        return children[path]
+        child = children.get(path)
+        if child is None or child.history is not history:
+            child = Session.__new__(Session)
+            child._attach(self.contents, history, path, self, lasts)
+            children[path] = child
+        child._reported_in = reported_in
+        return child
 
     def _forget(self, start: str) -> None:
         self.contents.values.drop(lambda name, _: name.startswith(start))

@@ -116,9 +116,8 @@ class SessionStore(ABC):
         self, isolation: str, agent: str, *, cursor: str | None = None, limit: int = 50
     ) -> SessionPage:
         """One owner's conversations with one agent, as that owner is shown them."""
-        return await self.find_sessions(
-            Filter(isolation=isolation, agent=agent, listed=True), cursor=cursor, limit=limit
-        )
+        where = Filter(isolation=isolation, agent=agent, listed=True)
+        return await self.find_sessions(where, cursor=cursor, limit=limit)
 
     async def rename(self, key: SessionKey, title: str) -> bool:
         """Give a conversation a title that later saves do not replace. Returns whether it exists."""

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from roundel.content.messages import Message
-from roundel.sessions.contents import Contents, Shelf
+from roundel.sessions.contents import Contents
 from roundel.sessions.rows import StoredSession
 from roundel.sessions.session import Session
+from roundel.sessions.shelf import Shelf
 from roundel.sessions.values import Lasts, Slot
 
 _ASIDE = Slot("unrecorded", list[Message], Lasts.TURN)

@@ -42,7 +42,8 @@ class Turn:
         self.streamed: dict[str, list[str]] = defaultdict(list)  # by id: what the agent told its middleware
         self.redacted_emit: object = None  # what the outermost middleware was given, if a `Redact` is around it
         self._history = history
-        self._given = self._received = given
+        self._given = given
+        self._received = given
         self._keep_aside = keep_aside
         self._on_input = on_input
         self._size_before = history.size
@@ -76,8 +77,7 @@ class Turn:
         if messages is not self._given:
             self._note_unstored_input()
         if self._on_input:
-            on_branch = self._history.on_branch
-            self._on_input(new or [self._history.at(on_branch[m.id]) for m in self._given if m.id in on_branch])
+            self._on_input(new or self._stored_earlier())
         return new
 
     def produce(self, message: Message) -> list[Message]:
@@ -134,7 +134,9 @@ class Turn:
             own = self._history.at(position)
             shown = self._came_out.get(own.id)
             if own.id in returned:
-                kept = returned[own.id] if shown is None or not _is_same(returned[own.id], own) else shown
+                kept = returned[own.id]
+                if shown is not None and _is_same(kept, own):  # middleware may have changed only the stream
+                    kept = shown
             elif own.has_calls_or_results:
                 kept = shown or _unseen(own)
             elif shown is None or (has_middleware and (own.id in self._answered or not self._answered)):
@@ -176,6 +178,11 @@ class Turn:
     def _agent_stored_nothing(self) -> bool:
         return self.stage is not Stage.STORED and self._history.size == self._size_before
 
+    def _stored_earlier(self) -> list[Message]:
+        """The input's messages that are on the branch, as it has them."""
+        on_branch = self._history.on_branch
+        return [self._history.at(on_branch[message.id]) for message in self._given if message.id in on_branch]
+
     def _store_late(self) -> None:
         self.accept(self._received)
         for message in self._came_out.values():
@@ -199,7 +206,7 @@ class Turn:
             entry.held = entry.held[:place] + entry.held[place + 1 :]
 
     def _under_given_ids(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Middleware that rebuilds a message gives it a new id, but the client knows it by the old one."""
+        """The messages under the ids that the client knows. Middleware that rebuilds one gives it a new id."""
         if messages is self._given or len(messages) != len(self._given):
             return messages
         given_ids = {message.id for message in self._given}
@@ -207,9 +214,8 @@ class Turn:
         renamed = []
         for given, message in zip(self._given, messages, strict=True):
             if message.role == given.role and message.id not in given_ids and given.id not in passed_ids:
-                message = structs.replace(
-                    message, id=given.id, event=given.event, audience=message.audience or given.audience
-                )
+                audience = message.audience or given.audience
+                message = structs.replace(message, id=given.id, event=given.event, audience=audience)
             renamed.append(message)
         return renamed
 

@@ -114,7 +114,8 @@ class Values:
                 if now is None:
                     rows.append(_past_row(name, Value(_REMOVED, Lasts.BRANCH, head)))
             if now:
-                now = self.current[name] = structs.replace(now, after=head)
+                now = structs.replace(now, after=head)
+                self.current[name] = now
             rows.append(_row(name, now))
         return rows
 
@@ -159,5 +160,5 @@ def _row(name: str, value: Value | None) -> Row:
 
 
 def _past_row(name: str, value: Value) -> Row:
-    """No current value's name begins with a number."""
+    """The row that keeps what a value was. Its name begins with a number, as no current value's does."""
     return Row("values", f"{value.after}/{name}", PAST, value.data, value.lasts.value, value.after)

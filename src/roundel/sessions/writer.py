@@ -64,7 +64,8 @@ class Writer:
         if earlier:
             await earlier
         sync = self._sync
-        self._is_queued = self._sync = False
+        self._sync = False
+        self._is_queued = False
         try:
             changes = _joined(self._unsaved, self._contents.seal())
             changes.tenant, changes.user = self._owner
@@ -83,14 +84,14 @@ class Writer:
         return None
 
     async def _write_later_pieces(self, changes: Changes) -> None:
-        """Each in a transaction of its own, and then no longer among the changes."""
+        """Save each later piece of a blob in a transaction of its own, and take them out of the changes."""
         for piece in filter(is_later_piece, changes.rows):
             await self._store.save(self._lease, _only(piece, changes), sync=False)
         changes.rows = list(filterfalse(is_later_piece, changes.rows))
 
 
 def _only(row: Row, changes: Changes) -> Changes:
-    """It may be the first that is saved of its conversation, which an erasure must then find by its owner."""
+    """A save of one row. It names the owner, since it may be its conversation's first, and an erasure must find it."""
     return Changes(
         [row], listed=changes.listed, tenant=changes.tenant, user=changes.user, is_follow_up=changes.is_follow_up
     )
@@ -106,5 +107,6 @@ def _joined(earlier: Changes | None, changes: Changes) -> Changes:
         for field in ("title", "horizon", "listed"):
             if getattr(changes, field) is None:
                 setattr(changes, field, getattr(earlier, field))
-    changes.rows = list(dict(zip(map(_place_of, changes.rows), changes.rows, strict=True)).values())
+    latest = dict(zip(map(_place_of, changes.rows), changes.rows, strict=True))
+    changes.rows = list(latest.values())
     return changes

@@ -4,10 +4,10 @@ from roundel.agents.ledger import ran_on_other_branches
 from roundel.protocols.agui.messages import Json, question_of
 from roundel.runtime.saved import SavedThread
 from roundel.sessions.approvals import ApprovalRecord
-from roundel.sessions.contents import Shelf
 from roundel.sessions.history import History
 from roundel.sessions.runs import INTERRUPTED
 from roundel.sessions.session import Session
+from roundel.sessions.shelf import Shelf
 
 
 async def outcomes_of(saved: SavedThread, shelf: Shelf) -> Json:

@@ -19,7 +19,7 @@ from roundel.protocols.agui.messages import Json, write_time
 from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
 from roundel.runtime.take_over import TAKEN_OVER
-from roundel.sessions.pages import Page, Place, last_page, page_at
+from roundel.sessions.pages import Page, PageEnd, last_page, page_at
 from roundel.sessions.rows import Filter
 from roundel.sessions.session import Session
 from roundel.stores.terms import SearchTooLongError
@@ -130,10 +130,10 @@ def _write_waiting(approval: Approval) -> Json:
 
 
 async def earlier_page(access: Access, thread_id: str, cursor: str, limit: int) -> Page:
-    place = Place.parse(cursor)
-    if place is None:
+    page_end = PageEnd.parse(cursor)
+    if page_end is None:
         raise invalid("before is not a value that `earlier` had.")
-    page = await page_at(place, await access.shelf(thread_id), limit)
+    page = await page_at(page_end, await access.shelf(thread_id), limit)
     if page is None:
         raise thread_not_found()
     return page
