@@ -293,9 +293,9 @@ async def test_a_check_does_no_more_work_as_the_period_fills():
             await store.add_usage([row for n in range(count) for row in calls(1, "0.01", user=f"user {n}")])
             await allowed(host, ADA, ADA)
             ticks = []
-            store._database._connection.set_progress_handler(lambda ticks=ticks: ticks.append(1), 10)
+            store._connection._sqlite.set_progress_handler(lambda ticks=ticks: ticks.append(1), 10)
             await allowed(host, ADA)
-            store._database._connection.set_progress_handler(None, 0)
+            store._connection._sqlite.set_progress_handler(None, 0)
             steps.append(len(ticks))
     assert 0 < steps[1] < 1.2 * steps[0]
 

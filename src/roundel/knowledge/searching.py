@@ -22,7 +22,7 @@ from roundel.knowledge.words import parse_query, passes, tags_of
 from roundel.knowledge.writes import check_embedder
 from roundel.stores import corpora
 from roundel.stores.corpora import BLOCK, LIVE_PASSAGES, Corpus, Owner, of_document
-from roundel.stores.statements import Steps, marks
+from roundel.stores.statements import Steps, placeholders
 
 MAX_HITS = 100
 _ATTEMPTS = 5
@@ -134,7 +134,7 @@ class Search:
         return ranking.with_feedback(leaders, _gather([block], leaders.places, corpus.dimensions), self._vector, count)
 
     async def _read_places(self, corpus: Corpus, places: Sequence[int]) -> Block:
-        return await self._read_block(corpus, f"p.place IN ({marks(len(places))})", places)
+        return await self._read_block(corpus, f"p.place IN ({placeholders(len(places))})", places)
 
     async def _read_block(self, corpus: Corpus, condition: str, arguments: Sequence[int]) -> Block:
         return Block(await self._setup.read(_read_vectors, corpus, condition, arguments), corpus.dimensions)
@@ -159,7 +159,7 @@ def _read_vectors(corpus: Corpus, condition: str, arguments: Sequence[int]) -> S
 
 
 def _read_text(corpus_id: int, places: Sequence[int]) -> Steps[dict[int, Any]]:
-    statement = f"SELECT {_HIT_COLUMNS} FROM {LIVE_PASSAGES} AND p.place IN ({marks(len(places))})"
+    statement = f"SELECT {_HIT_COLUMNS} FROM {LIVE_PASSAGES} AND p.place IN ({placeholders(len(places))})"
     rows = yield statement, (corpus_id, *places)
     return {row[0]: row for row in rows}
 

@@ -10,7 +10,7 @@ from roundel.knowledge.sources import Prepared
 from roundel.sessions.rows import SessionKey
 from roundel.stores import corpora
 from roundel.stores.corpora import Corpus, Owner
-from roundel.stores.statements import Steps, digest, marks
+from roundel.stores.statements import Steps, digest, placeholders
 
 
 class EmbedderChangedError(UsageError):
@@ -81,7 +81,7 @@ def open_corpus(owner: Owner, embedder: str, learnt: Learnt | None) -> Steps[Cor
     yield from _lock_thread(learnt)
     new_id = corpora.new_corpus_id()  # which is also its first place
     rows = yield (
-        f"INSERT INTO roundel_corpora (id, first, written, digest, base, tenant, user_id) VALUES ({marks(7)}) "
+        f"INSERT INTO roundel_corpora (id, first, written, digest, base, tenant, user_id) VALUES ({placeholders(7)}) "
         "ON CONFLICT (digest) DO UPDATE SET base = excluded.base, tenant = excluded.tenant, user_id = excluded.user_id "
         f"RETURNING {corpora.COLUMNS}",
         (new_id, new_id, new_id, owner.digest, *owner),
@@ -98,7 +98,7 @@ def open_corpus(owner: Owner, embedder: str, learnt: Learnt | None) -> Steps[Cor
 def find_live(corpus: Corpus, names: Sequence[str]) -> Steps[dict[str, LiveDocument]]:
     """Those of the named documents that are live, by name."""
     statement = "SELECT name, digest, start, size FROM roundel_documents WHERE corpus = ? AND state = 'live'"
-    rows = yield f"{statement} AND label IN ({marks(len(names))})", (corpus.id, *corpus.labels(names))
+    rows = yield f"{statement} AND label IN ({placeholders(len(names))})", (corpus.id, *corpus.labels(names))
     return {name: LiveDocument(stored_digest, range(start, start + size)) for name, stored_digest, start, size in rows}
 
 
@@ -113,7 +113,9 @@ def read_digests(corpus_id: int, stretches: Sequence[range]) -> Steps[dict[str, 
 
 def read_embeddings(corpus_id: int, places: Sequence[int]) -> Steps[dict[str, bytes]]:
     """The embeddings at these places, by the digest of what was embedded."""
-    statement = f"SELECT digest, embedding FROM roundel_passages WHERE corpus = ? AND place IN ({marks(len(places))})"
+    statement = (
+        f"SELECT digest, embedding FROM roundel_passages WHERE corpus = ? AND place IN ({placeholders(len(places))})"
+    )
     return dict((yield statement, (corpus_id, *places)))
 
 
@@ -128,7 +130,7 @@ def stage(corpus_id: int, embedder: str, documents: Sequence[Prepared]) -> Steps
         values += [corpus_id, corpus.written, size, *corpus.labels([each.id]), each.id]
         values += [each.title, each.url, each.metadata, each.digest]
         corpus.written += size
-    rows = marks(len(documents), f"({marks(9)}, 'staged', {{now}})")
+    rows = placeholders(len(documents), f"({placeholders(9)}, 'staged', {{now}})")
     columns = "corpus, start, size, label, name, title, url, metadata, digest, state, written"
     yield f"INSERT INTO roundel_documents ({columns}) VALUES {rows}", values
     yield "UPDATE roundel_corpora SET written = ? WHERE id = ?", (corpus.written, corpus_id)
@@ -149,7 +151,7 @@ def write(corpus_id: int, embedder: str, starts: Sequence[int], passages: Sequen
         return
     if corpus.dimensions != dimensions:
         yield "UPDATE roundel_corpora SET dimensions = ? WHERE id = ?", (dimensions, corpus_id)
-    rows = marks(len(passages), f"({marks(1 + len(PassageRow._fields))})")
+    rows = placeholders(len(passages), f"({placeholders(1 + len(PassageRow._fields))})")
     values = [value for each in passages for value in (corpus_id, *each)]
     yield f"INSERT INTO roundel_passages (corpus, {', '.join(PassageRow._fields)}) VALUES {rows}", values
     if corpus.lists is not None:
@@ -187,7 +189,7 @@ def _note_origin(corpus_id: int, name: str, learnt: Learnt) -> Steps[None]:
 
 
 def _staged(starts: Sequence[int]) -> str:
-    return f"WHERE corpus = ? AND start IN ({marks(len(starts))}) AND state = 'staged'"
+    return f"WHERE corpus = ? AND start IN ({placeholders(len(starts))}) AND state = 'staged'"
 
 
 def discard(corpus_id: int, starts: Sequence[int]) -> Steps[None]:

@@ -3,7 +3,7 @@
 from roundel.sessions.inbox import AuditPage, AuditRow
 from roundel.sessions.rows import Filter
 from roundel.stores.cursors import Text, read_cursor, write_cursor
-from roundel.stores.statements import Conditions, Steps, marks
+from roundel.stores.statements import Conditions, Steps, placeholders
 
 TABLES = ("audit",)
 SCHEMA = (
@@ -29,7 +29,8 @@ KEEP_UNNAMED = (
 
 
 def add(row: AuditRow) -> Steps[None]:
-    yield f"INSERT INTO roundel_audit ({', '.join(COLUMNS)}) VALUES ({marks(len(COLUMNS))}) ON CONFLICT DO NOTHING", row
+    statement = f"INSERT INTO roundel_audit ({', '.join(COLUMNS)}) VALUES ({placeholders(len(COLUMNS))})"
+    yield f"{statement} ON CONFLICT DO NOTHING", row
 
 
 def find(where: Filter, cursor: str | None, limit: int) -> Steps[AuditPage]:
@@ -47,11 +48,16 @@ def find(where: Filter, cursor: str | None, limit: int) -> Steps[AuditPage]:
         [*chosen.arguments, limit + 1],
     )
     rows = [AuditRow(*each) for each in found[:limit]]
-    return AuditPage(rows, write_cursor(rows[-1].at, rows[-1].id) if len(found) > limit else None)
+    if len(found) <= limit:
+        return AuditPage(rows)
+    return AuditPage(rows, write_cursor(rows[-1].at, rows[-1].id))
 
 
 def unname(tenant: str, user: str | None) -> Steps[None]:
-    """What a user did with others' data keeps their name, or staff could hide it by erasing themselves."""
+    """Take names out of the log, except from what a user did with others' data.
+
+    Staff could otherwise hide that by erasing themselves.
+    """
     actors = Conditions("action <> 'erase' AND actor_tenant = tenant")
     actors.add("tenant = ?", tenant)
     actors.add("actor = ? AND user_id = actor", user)

@@ -11,8 +11,8 @@ from roundel.sessions.rows import Row
 from roundel.stores import audit, feedback, inbox, search
 from roundel.stores.spending import forget_totals
 from roundel.stores.sql import SqlStore
-from roundel.stores.statements import BATCH, Statement, Steps, in_turn, marks
-from roundel.stores.tables import LAYOUTS, Origin, row_columns, row_writes
+from roundel.stores.statements import BATCH, Statement, Steps, in_turn, just, placeholders
+from roundel.stores.tables import LAYOUTS, RunOrigin, row_columns, row_writes
 from roundel.stores.threads import RELEASED
 from roundel.stores.usage import USAGE_COLUMNS
 
@@ -80,12 +80,13 @@ async def _copy_thread(source: SqlStore, target: SqlStore, id: int) -> Outcome:
     exported = await source.perform(partial(_export, id), "read")
     if exported is None:
         return "busy"
-    mode: Literal["erase", "sync"] = "erase" if exported[0][-2] else "sync"
-    return await target.transact(partial(_import, target.dialect.blob, *exported), mode)
+    thread, rows = exported
+    *_, deleted, _ = thread
+    return await target.transact(partial(_import, target.dialect.blob, thread, rows), "erase" if deleted else "sync")
 
 
 async def _copy_feedback(source: SqlStore, target: SqlStore) -> None:
-    """By itself, since a rating is no change to its thread. The later of two is kept."""
+    """Copy the ratings, which are no change to their threads. The later of two is kept."""
     after: Sequence[Any] = ()
     while True:
         rows, after = await source.perform(partial(feedback.read_for_copy, after), "read")
@@ -95,7 +96,7 @@ async def _copy_feedback(source: SqlStore, target: SqlStore) -> None:
 
 
 async def _copy_inbox(source: SqlStore, target: SqlStore) -> None:
-    """Likewise, since a decision is none."""
+    """Copy the inbox, since a decision is no change to its thread either."""
     after: Sequence[Any] = ()
     while rows := await source.perform(partial(inbox.read_for_copy, after), "read"):
         await target.transact(partial(inbox.write_copies, rows), "sync")
@@ -110,17 +111,13 @@ async def _copy_table(source: SqlStore, target: SqlStore, table: str, columns: S
     while True:
         rest = f"WHERE ({key}) > (?, ?, ?)" if after else ""
         query = f"SELECT {names} FROM {table} {rest} ORDER BY {key} LIMIT {BATCH}"
-        rows = await source.perform(partial(_run, (query, after)), "read")
+        rows = await source.perform(partial(just, query, after), "read")
         if not rows:
             return
-        values = marks(len(rows), f"({marks(len(columns))})")
+        values = placeholders(len(rows), f"({placeholders(len(columns))})")
         insert = f"INSERT INTO {table} ({names}) VALUES {values} ON CONFLICT {conflict}"
-        await target.transact(partial(_run, (insert, [value for row in rows for value in row])), "sync")
+        await target.transact(partial(just, insert, [value for row in rows for value in row]), "sync")
         after = rows[-1][:3]
-
-
-def _run(statement: Statement) -> Steps[Sequence[Any]]:
-    return (yield statement)
 
 
 def _page(after: int) -> Steps[Sequence[Any]]:
@@ -159,21 +156,21 @@ def _import(blob: str, thread: Sequence[Any], rows: Sequence[Any]) -> Steps[Outc
         updated = math.nextafter(updated, 0)
     columns = (*_THREAD, "updated", "deleted")
     claim = (
-        f"INSERT INTO roundel_threads AS t ({', '.join(columns)}) VALUES ({marks(len(columns))}) "
+        f"INSERT INTO roundel_threads AS t ({', '.join(columns)}) VALUES ({placeholders(len(columns))}) "
         f"ON CONFLICT (digest) DO UPDATE SET {', '.join(f'{each} = excluded.{each}' for each in columns)}, {RELEASED} "
         "WHERE t.deleted = 0 AND t.expires <= {now} AND COALESCE(t.updated, 0) < ? RETURNING id",
         (*fields, updated, deleted, deleted or updated),
     )
-    writes: list[Statement] = [(f"DELETE FROM roundel_{t} WHERE thread = (SELECT id FROM held)", ()) for t in LAYOUTS]
-    writes += search.FORGET
-    if deleted:
-        for table in ("feedback", "inbox"):
-            writes.append((f"DELETE FROM roundel_{table} WHERE thread = (SELECT id FROM held)", ()))
-    by_origin: dict[Origin, list[Row]] = {}
+    emptied = [*LAYOUTS, *feedback.TABLES, *inbox.TABLES] if deleted else list(LAYOUTS)
+    writes: list[Statement] = list(search.FORGET)
+    for table in emptied:
+        writes.append((f"DELETE FROM roundel_{table} WHERE thread = (SELECT id FROM held)", ()))
+    by_origin: dict[RunOrigin, list[Row]] = {}
     for row in rows:
-        by_origin.setdefault(Origin(*row[6:]), []).append(Row(*row[:6]))
+        by_origin.setdefault(RunOrigin(*row[6:]), []).append(Row(*row[:6]))
     for origin, its_rows in by_origin.items():
         writes += row_writes(blob, its_rows, origin)
     if (yield from in_turn(claim, writes)):
         return "deleted" if deleted else "copied"
-    return (yield from _compare(fields[0], deleted or updated)) or "busy"
+    why_not = yield from _compare(fields[0], deleted or updated)
+    return why_not or "busy"

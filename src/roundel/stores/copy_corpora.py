@@ -8,7 +8,7 @@ from typing import Any
 from roundel.stores import corpora
 from roundel.stores.copy import Outcome
 from roundel.stores.sql import SqlStore
-from roundel.stores.statements import BATCH, Statement, Steps, batches, marks
+from roundel.stores.statements import BATCH, Steps, batches, just, placeholders
 
 _CORPUS = "first, written, base, tenant, user_id, embedder, dimensions, reembedded, revision, blocks, changed"
 _TABLES = {  # the column that orders a corpus's rows, and the others
@@ -19,7 +19,7 @@ _ORIGIN = "name, thread, agent, thread_name, run, written"
 
 
 async def copy_corpora(source: SqlStore, target: SqlStore) -> Counter[Outcome]:
-    """Whichever side changed a corpus last is kept, and an erasure is such a change. pgvector's index is not copied."""
+    """Bring the target up to date, but for pgvector's index. Whichever side changed or erased a corpus last is kept."""
     counts = Counter[Outcome]()
     if not await source.perform(partial(corpora.has_tables, source.dialect), "read"):
         return counts
@@ -35,7 +35,8 @@ async def copy_corpora(source: SqlStore, target: SqlStore) -> Counter[Outcome]:
         "SELECT DISTINCT thread FROM roundel_origins JOIN roundel_threads ON digest = thread "
         f"WHERE deleted > 0 LIMIT {BATCH}"
     )
-    while deleted := [thread for (thread,) in await _read(target, statement)]:
+    while rows := await _read(target, statement):
+        deleted = [thread for (thread,) in rows]
         await target.transact(partial(corpora.forget_threads, target.dialect, deleted), "erase")
     return counts
 
@@ -44,20 +45,22 @@ async def _copy(source: SqlStore, target: SqlStore, digest: str, id: int, change
     for (theirs,) in await _read(target, "SELECT changed FROM roundel_corpora WHERE digest = ?", digest):
         if theirs >= changed:
             return "unchanged" if theirs == changed else "newer"
-    row = f"SELECT {_CORPUS} FROM roundel_corpora WHERE id = ? AND digest IS NOT NULL"
-    before = await _read(source, row, id)
+    query = f"SELECT {_CORPUS} FROM roundel_corpora WHERE id = ? AND digest IS NOT NULL"
+    before = await _read(source, query, id)
     if not before:
         return "busy"
+    [row] = before
+    first, written, *_, last_changed = row
     copy = corpora.new_corpus_id()
     loser: int | None = copy
     try:
-        insert = f"INSERT INTO roundel_corpora (id, {_CORPUS}) VALUES ({marks(1 + len(before[0]))})"
-        await target.transact(partial(_run, (insert, (copy, *before[0]))), "write")
-        await _copy_rows(source, target, id, copy, range(before[0][0], before[0][1]))
-        if await _read(source, row, id) != before:
+        insert = f"INSERT INTO roundel_corpora (id, {_CORPUS}) VALUES ({placeholders(1 + len(row))})"
+        await target.transact(partial(just, insert, (copy, *row)), "write")
+        await _copy_rows(source, target, id, copy, range(first, written))
+        if await _read(source, query, id) != before:
             return "busy"
         loser = None  # if the outcome of the next step is unknown, the copy may be in use
-        loser = await target.transact(partial(_swap, digest, copy, before[0][-1]), "sync")
+        loser = await target.transact(partial(_swap, digest, copy, last_changed), "sync")
         return "newer" if loser == copy else "copied"
     finally:
         if loser is not None:
@@ -67,10 +70,9 @@ async def _copy(source: SqlStore, target: SqlStore, digest: str, id: int, change
 async def _copy_rows(source: SqlStore, target: SqlStore, id: int, copy: int, places: range) -> None:
     for table, (key, others) in _TABLES.items():
         own = f"FROM {table} WHERE corpus = ? AND {key} >= ? AND {key} < ?"
+        query = f"SELECT {key}, {others} {own} ORDER BY {key} LIMIT {BATCH}"
         start = places.start
-        while rows := await _read(
-            source, f"SELECT {key}, {others} {own} ORDER BY {key} LIMIT {BATCH}", id, start, places.stop
-        ):
+        while rows := await _read(source, query, id, start, places.stop):
             await _insert(target, table, f"{key}, {others}", copy, rows)
             start = rows[-1][0] + 1
     for rows in batches(await _read(source, f"SELECT {_ORIGIN} FROM roundel_origins WHERE corpus = ?", id)):
@@ -78,8 +80,10 @@ async def _copy_rows(source: SqlStore, target: SqlStore, id: int, copy: int, pla
 
 
 async def _insert(target: SqlStore, table: str, columns: str, copy: int, rows: Sequence[Any]) -> None:
-    statement = f"INSERT INTO {table} (corpus, {columns}) VALUES {marks(len(rows), f'(?, {marks(len(rows[0]))})')}"
-    await target.transact(partial(_run, (statement, [value for row in rows for value in (copy, *row)])), "write")
+    one_row = f"(?, {placeholders(len(rows[0]))})"
+    statement = f"INSERT INTO {table} (corpus, {columns}) VALUES {placeholders(len(rows), one_row)}"
+    values = [value for row in rows for value in (copy, *row)]
+    await target.transact(partial(just, statement, values), "write")
 
 
 def _swap(digest: str, copy: int, changed: float) -> Steps[int | None]:
@@ -93,8 +97,4 @@ def _swap(digest: str, copy: int, changed: float) -> Steps[int | None]:
 
 
 async def _read(store: SqlStore, statement: str, *arguments: Any) -> Sequence[Any]:
-    return await store.perform(partial(_run, (statement, arguments)), "read")
-
-
-def _run(statement: Statement) -> Steps[Sequence[Any]]:
-    return (yield statement)
+    return await store.perform(partial(just, statement, arguments), "read")

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, json
 
 from roundel.errors import StoreError
-from roundel.stores.statements import BATCH, Dialect, Mode, Steps, marks
+from roundel.stores.statements import BATCH, Dialect, Mode, Steps, placeholders, take_lock
 
 VERSION = 1
 BLOCK = 1024
@@ -159,7 +159,8 @@ def new_corpus_id() -> int:
 def has_tables(dialect: Dialect) -> Steps[bool]:
     if not (yield dialect.has_table, ("roundel_knowledge_schema",)):
         return False
-    version = (yield "SELECT version FROM roundel_knowledge_schema", ())[0][0]
+    rows = yield "SELECT version FROM roundel_knowledge_schema", ()
+    version = rows[0][0]
     if version > VERSION:
         raise StoreError(
             f"The store's knowledge has version {version}, and this Roundel reads up to {VERSION}. "
@@ -169,8 +170,7 @@ def has_tables(dialect: Dialect) -> Steps[bool]:
 
 
 def create_tables(dialect: Dialect) -> Steps[None]:
-    if dialect.lock:
-        yield dialect.lock, ()
+    yield from take_lock(dialect)
     if (yield from has_tables(dialect)):
         return
     for statement in _SCHEMA:
@@ -210,7 +210,7 @@ def retire(corpus: Corpus, names: Sequence[str]) -> Steps[list[tuple[int, int]]]
     """Take the live documents of these names out of search, and return the start and the size of each."""
     rows = yield (
         "UPDATE roundel_documents SET state = 'dead' "
-        f"WHERE corpus = ? AND label IN ({marks(len(names))}) AND state = 'live' RETURNING start, size",
+        f"WHERE corpus = ? AND label IN ({placeholders(len(names))}) AND state = 'live' RETURNING start, size",
         (corpus.id, *corpus.labels(names)),
     )
     return [(start, size) for start, size in rows]
@@ -222,11 +222,9 @@ def remove(corpus_id: int, names: Sequence[str]) -> Steps[int]:
     if corpus is None:
         return 0
     removed = yield from retire(corpus, names)
-    each = marks(len(names))
-    statement = (
-        f"UPDATE roundel_documents SET state = 'dead' WHERE corpus = ? AND label IN ({each}) AND state = 'staged'"
-    )
-    yield statement, (corpus.id, *corpus.labels(names))
+    each = placeholders(len(names))
+    staged = f"corpus = ? AND label IN ({each}) AND state = 'staged'"
+    yield f"UPDATE roundel_documents SET state = 'dead' WHERE {staged}", (corpus.id, *corpus.labels(names))
     yield f"DELETE FROM roundel_origins WHERE corpus = ? AND name IN ({each})", (corpus.id, *names)
     if removed:
         yield from save_blocks(corpus, removed=removed)
@@ -276,13 +274,15 @@ def forget_threads(dialect: Dialect, digests: Sequence[str]) -> Steps[None]:
     """Remove the memories that were learnt in these threads and nowhere else."""
     if not digests or not (yield from has_tables(dialect)):
         return
-    learnt_there = f"thread IN ({marks(len(digests))})"
+    learnt_there = f"thread IN ({placeholders(len(digests))})"
     found = yield f"SELECT DISTINCT corpus FROM roundel_origins WHERE {learnt_there} ORDER BY corpus", digests
     for (corpus_id,) in found:
         yield from lock(corpus_id)
         statement = f"DELETE FROM roundel_origins WHERE corpus = ? AND {learnt_there} RETURNING name"
-        for (name,) in (yield statement, (corpus_id, *digests)):
-            if not (yield "SELECT 1 FROM roundel_origins WHERE corpus = ? AND name = ?", (corpus_id, name)):
+        names = yield statement, (corpus_id, *digests)
+        for (name,) in names:
+            other_origins = yield "SELECT 1 FROM roundel_origins WHERE corpus = ? AND name = ?", (corpus_id, name)
+            if not other_origins:
                 yield from remove(corpus_id, [name])
         while (yield from purge_some(corpus_id)):
             pass
@@ -296,10 +296,12 @@ def _disown(dialect: Dialect, tenant: str, user: str | None) -> Steps[list[int]]
     arguments = (tenant,) if user is None else (tenant, user)
     rows = yield f"SELECT id, digest FROM roundel_corpora WHERE {owned} ORDER BY id LIMIT {BATCH}", arguments
     for id, digest in rows:
-        if (yield "UPDATE roundel_corpora SET digest = NULL WHERE id = ? AND digest IS NOT NULL RETURNING id", (id,)):
+        taken = yield "UPDATE roundel_corpora SET digest = NULL WHERE id = ? AND digest IS NOT NULL RETURNING id", (id,)
+        if taken:
             # A copy of the store carries this over, as it does a deleted thread's marker.
             statement = "INSERT INTO roundel_corpora (id, first, written, digest, changed) VALUES (?, ?, ?, ?, {now})"
-            yield statement, (*[new_corpus_id()] * 3, digest)
+            empty = new_corpus_id()
+            yield statement, (empty, empty, empty, digest)
     return [id for id, _ in rows]
 
 
@@ -317,7 +319,8 @@ def _drop_some(corpus_id: int) -> Steps[bool]:
         if len(found) == BATCH:
             return True
     yield "DELETE FROM roundel_origins WHERE corpus = ?", (corpus_id,)
-    if (yield "DELETE FROM roundel_corpora WHERE id = ? RETURNING id", (corpus_id,)) and corpus.lists is not None:
+    deleted = yield "DELETE FROM roundel_corpora WHERE id = ? RETURNING id", (corpus_id,)
+    if deleted and corpus.lists is not None:
         yield f"DROP TABLE {corpus.vector_table}", ()
     return False
 

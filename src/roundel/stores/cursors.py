@@ -18,8 +18,10 @@ def write_cursor(*place: object) -> str:
 
 def read_cursor(cursor: str | None, kind: Any) -> Sequence[Any]:
     """The place, as a tuple of this type. Empty for the first page."""
+    if not cursor:
+        return ()
     try:
-        place: Sequence[Any] = json.decode(base64.urlsafe_b64decode(cursor + "=="), type=kind) if cursor else ()
+        place: Sequence[Any] = json.decode(base64.urlsafe_b64decode(cursor + "=="), type=kind)
     except ValueError as error:
         raise UsageError("cursor is not one that a listing returned.") from error
     return place

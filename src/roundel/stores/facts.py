@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from msgspec import Struct
 
 from roundel.stores.corpora import Owner, find, has_tables, lock, purge_some, remove
-from roundel.stores.statements import Dialect, Steps, marks
+from roundel.stores.statements import Dialect, Steps, placeholders
 
 MEMORY = "/memory"
 """The base of the corpora that hold facts. No knowledge can have this name."""
@@ -30,20 +30,26 @@ class Fact(Struct, frozen=True):
 
 
 def read_facts(owner: Owner, ids: Sequence[str] | None) -> Steps[list[Fact]]:
-    """All of them, or those with these ids, newest first."""
+    """All of an owner's facts, or those with these ids, newest first."""
     corpus = yield from find(owner)
     if corpus is None:
         return []
-    wanted = "start >= ? AND start < ?" if ids is None else f"label IN ({marks(len(ids))})"
+    arguments: Sequence[object]
+    if ids is None:
+        wanted = "start >= ? AND start < ?"
+        arguments = (corpus.first, corpus.written)
+    else:
+        wanted = f"label IN ({placeholders(len(ids))})"
+        arguments = corpus.labels(ids)
     rows = yield (
         "SELECT name, (SELECT body FROM roundel_passages WHERE place = d.start AND corpus = d.corpus) "
         f"FROM roundel_documents d WHERE corpus = ? AND {wanted} AND state = 'live' ORDER BY start DESC",
-        (corpus.id, *((corpus.first, corpus.written) if ids is None else corpus.labels(ids))),
+        (corpus.id, *arguments),
     )
     facts = {id: Fact(id, text, []) for id, text in rows}
     if facts:
         statement = "SELECT name, written, agent, thread_name, run FROM roundel_origins WHERE corpus = ?"
-        origins = yield f"{statement} AND name IN ({marks(len(facts))}) ORDER BY written", (corpus.id, *facts)
+        origins = yield f"{statement} AND name IN ({placeholders(len(facts))}) ORDER BY written", (corpus.id, *facts)
         for id, written, agent, thread, run in origins:
             facts[id].origins.append(Origin(datetime.fromtimestamp(written, UTC), agent, thread or None, run))
     return list(facts.values())
@@ -64,7 +70,8 @@ def forget_run(dialect: Dialect, tenant: str, user: str, run_id: str) -> Steps[N
         return
     yield from lock(corpus.id)
     statement = "SELECT name FROM roundel_origins WHERE corpus = ? AND thread = '' AND run = ?"
-    for (name,) in (yield statement, (corpus.id, run_id)):
+    names = yield statement, (corpus.id, run_id)
+    for (name,) in names:
         yield from remove(corpus.id, [name])
     while (yield from purge_some(corpus.id)):
         pass

@@ -6,7 +6,7 @@ from typing import Any
 from roundel.sessions.feedback import FeedbackPage, FeedbackRow, Rating
 from roundel.sessions.rows import Filter, SessionKey
 from roundel.stores.cursors import Text, read_cursor, write_cursor
-from roundel.stores.statements import BATCH, Conditions, Statement, Steps, digest, marks
+from roundel.stores.statements import BATCH, Conditions, Statement, Steps, digest, placeholders
 
 TABLES = ("feedback",)
 SCHEMA = (
@@ -31,14 +31,14 @@ _SELECT = (
     "FROM roundel_feedback f, roundel_threads t"
 )
 _UPSERT = (
-    f"INSERT INTO roundel_feedback AS f (thread, {', '.join(_COLUMNS)}) VALUES ({marks(len(_COLUMNS) + 1)}) "
+    f"INSERT INTO roundel_feedback AS f (thread, {', '.join(_COLUMNS)}) VALUES ({placeholders(len(_COLUMNS) + 1)}) "
     "ON CONFLICT (thread, message, user_id) "
     "DO UPDATE SET rating = excluded.rating, comment = excluded.comment, at = excluded.at"
 )
 
 
 def put(row: FeedbackRow, condition: str = "") -> Steps[bool]:
-    """In a transaction. The first statement makes a deletion of the thread come before this or after it."""
+    """Keep a rating if its thread exists. Needs a transaction, which a deletion then comes wholly before or after."""
     held = yield (
         "UPDATE roundel_threads SET cancel = cancel WHERE digest = ? AND updated IS NOT NULL RETURNING id",
         (digest(row.key),),
@@ -83,7 +83,9 @@ def read_for_copy(after: Sequence[Any]) -> Steps[tuple[list[FeedbackRow], Sequen
     chosen.add(f"({place}) > (?, ?, ?)", *after)
     select = _SELECT.replace("SELECT", f"SELECT {place},")
     found = yield f"{select} WHERE {chosen.text} ORDER BY {place} LIMIT {BATCH}", chosen.arguments
-    return [_row(each[3:]) for each in found], found[-1][:3] if found else ()
+    if not found:
+        return [], ()
+    return [_row(each[3:]) for each in found], found[-1][:3]
 
 
 def write_copies(rows: Sequence[FeedbackRow]) -> Steps[None]:

@@ -12,7 +12,7 @@ from msgspec import structs
 from roundel.sessions.inbox import InboxFilter, InboxPage, InboxRow
 from roundel.sessions.rows import Changes, SessionKey
 from roundel.stores.cursors import Text, read_cursor, write_cursor
-from roundel.stores.statements import BATCH, Conditions, Statement, Steps, batches, digest, marks
+from roundel.stores.statements import BATCH, Conditions, Statement, Steps, batches, digest, placeholders
 
 TABLES = ("inbox",)
 SCHEMA = (
@@ -58,18 +58,20 @@ def writes(changes: Changes) -> list[Statement]:
     """What a save does to the entries of the thread in `held`. An entry that has been decided stays as it is."""
     statements: list[Statement] = []
     for batch in batches(changes.inbox):
-        values = marks(len(batch), f"({marks(5)}, CAST(? AS DOUBLE PRECISION), CAST(? AS INTEGER))")
+        values = placeholders(len(batch), f"({placeholders(5)}, CAST(? AS DOUBLE PRECISION), CAST(? AS INTEGER))")
         upsert = (
             f"INSERT INTO roundel_inbox AS i ({', '.join(_ASKED)}, thread, asked, due) "
             "SELECT v.*, held.id, {now}, CASE column7 WHEN 1 THEN {now} END "
             f"FROM (VALUES {values}) AS v CROSS JOIN held WHERE true ON CONFLICT (id, thread) DO UPDATE "
             "SET is_open = excluded.is_open, due = CASE excluded.is_open WHEN 1 THEN i.due END WHERE i.decided IS NULL"
         )
-        rows = [(e.id, e.kind, e.approver, e.tenant, e.user, e.expires_at, int(e.is_open)) for e in batch]
-        statements.append((upsert, [value for row in rows for value in row]))
+        arguments: list[Any] = []
+        for each in batch:
+            arguments += (each.id, each.kind, each.approver, each.tenant, each.user, each.expires_at, int(each.is_open))
+        statements.append((upsert, arguments))
     removed = [row.name for row in changes.rows if row.table == "approvals" and row.body is None]
     for ids in batches(removed):
-        removal = f"DELETE FROM roundel_inbox WHERE thread = (SELECT id FROM held) AND id IN ({marks(len(ids))})"
+        removal = f"DELETE FROM roundel_inbox WHERE thread = (SELECT id FROM held) AND id IN ({placeholders(len(ids))})"
         statements.append((removal, ids))
     return statements
 
@@ -82,7 +84,7 @@ def find(where: InboxFilter, cursor: str | None, limit: int) -> Steps[InboxPage]
     found: list[Any] = []
     for part in parts:
         found += yield from _select(part, after, limit + 1)
-    found.sort(key=lambda each: (each[-1], each[3]), reverse=True)
+    found.sort(key=lambda each: (each[-1], each[3]), reverse=True)  # by time, and then by id
     rows = [_row(each) for each in found[:limit]]
     if len(found) <= limit:
         return InboxPage(rows)
@@ -96,7 +98,7 @@ def _select(where: InboxFilter, after: Sequence[Any], limit: int) -> Steps[Seque
         if values is not None and not values:
             return []
         if values:
-            chosen.add(f"{column} IN ({marks(len(values))})", *values)
+            chosen.add(f"{column} IN ({placeholders(len(values))})", *values)
     if where.key:
         chosen.add("i.thread = (SELECT id FROM roundel_threads WHERE digest = ?)", digest(where.key))
     # With an id, written so that the search begins there, and not with all of the tenant's entries.
@@ -163,7 +165,7 @@ def write_copies(rows: Sequence[Any]) -> Steps[None]:
         thread = yield "SELECT id FROM roundel_threads WHERE digest = ? AND deleted = 0", (row[2],)
         if thread:
             yield (
-                f"INSERT INTO roundel_inbox AS i (thread, {', '.join(_ALL)}) VALUES ({marks(len(_ALL) + 1)}) "
+                f"INSERT INTO roundel_inbox AS i (thread, {', '.join(_ALL)}) VALUES ({placeholders(len(_ALL) + 1)}) "
                 f"ON CONFLICT (id, thread) DO UPDATE SET {updates} WHERE i.decided IS NULL AND i.is_open = 1",
                 (thread[0][0], *row[3:]),
             )

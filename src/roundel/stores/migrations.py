@@ -9,8 +9,8 @@ from msgspec import DecodeError, json
 from roundel.errors import StoreError
 from roundel.sessions.format1 import is_listed, rows_from_records
 from roundel.sessions.rows import Row, SessionKey
-from roundel.stores.statements import BATCH, Dialect, Steps, digest, in_turn, marks
-from roundel.stores.tables import NAMES, SCHEMA, Origin, row_writes
+from roundel.stores.statements import BATCH, Dialect, Steps, digest, in_turn, placeholders, take_lock
+from roundel.stores.tables import NAMES, SCHEMA, RunOrigin, row_writes
 
 log = logging.getLogger("roundel.stores")
 
@@ -20,7 +20,7 @@ _UNREADABLE = -3
 """The number of the rows that keep records which could not be converted. No run reads them."""
 
 
-class State(NamedTuple):
+class SchemaState(NamedTuple):
     """A store's format, or 0 if it is empty, and whether the migration to that format has yet to end."""
 
     version: int
@@ -43,31 +43,33 @@ class Migration(NamedTuple):
     left: Callable[[], Steps[int]]
 
 
-def read_state(dialect: Dialect) -> Steps[State]:
-    """Changes nothing, so a role with no right to create tables can use those that exist."""
+def read_state(dialect: Dialect) -> Steps[SchemaState]:
+    """The store's format. This changes nothing, so a role with no right to create tables can use those that exist."""
     if not (yield dialect.has_table, ("roundel_schema",)):
-        return State(0)
-    version = (yield "SELECT version FROM roundel_schema", ())[0][0]
+        return SchemaState(0)
+    rows = yield "SELECT version FROM roundel_schema", ()
+    version = rows[0][0]
     if version > SCHEMA_VERSION:
         raise StoreError(
             f"The store has schema version {version}, and this Roundel reads up to {SCHEMA_VERSION}. "
             "It was left untouched. Upgrade Roundel to open it."
         )
-    return State(version, bool((yield dialect.has_table, ("roundel_migrating",))))
+    migrating = yield dialect.has_table, ("roundel_migrating",)
+    return SchemaState(version, bool(migrating))
 
 
 def count_left(dialect: Dialect) -> Steps[int]:
     """How many threads the migration that is under way has yet to convert."""
-    if dialect.lock:
-        yield dialect.lock, ()
+    yield from take_lock(dialect)
     state = yield from read_state(dialect)
-    return (yield from _MIGRATIONS[state.version].left()) if state.is_unfinished else 0
+    if not state.is_unfinished:
+        return 0
+    return (yield from _MIGRATIONS[state.version].left())
 
 
 def advance(dialect: Dialect) -> Steps[int | None]:
     """Take the next step, in one transaction. Returns how many threads it converted, or None if there is no step."""
-    if dialect.lock:
-        yield dialect.lock, ()
+    yield from take_lock(dialect)
     state = yield from read_state(dialect)
     if state.is_current:
         return None
@@ -126,8 +128,8 @@ def _move_2(dialect: Dialect) -> Steps[int | None]:
         size += bytes_held or 0
         if size > _BYTES_AT_ONCE:
             break
-    yield f"DELETE FROM roundel_records_1 WHERE thread IN ({marks(len(ids))})", ids
-    yield f"DELETE FROM roundel_threads_1 WHERE id IN ({marks(len(ids))})", ids
+    yield f"DELETE FROM roundel_records_1 WHERE thread IN ({placeholders(len(ids))})", ids
+    yield f"DELETE FROM roundel_threads_1 WHERE id IN ({placeholders(len(ids))})", ids
     return len(ids)
 
 
@@ -138,26 +140,26 @@ def _move_thread(
         if updated:
             statement = "INSERT INTO roundel_marks (kind, owner, name, tenant, user_id, written)"
             yield (
-                f"{statement} VALUES ('file', {marks(5)})",
+                f"{statement} VALUES ('file', {placeholders(5)})",
                 (key.isolation, key.thread, *_owner(key.isolation), updated),
             )
     elif deleted:
         yield "INSERT INTO roundel_threads_2 (digest, deleted) VALUES (?, ?)", (digest(key), deleted)
     elif updated:  # otherwise it was only a lease
-        records = dict((yield "SELECT name, data FROM roundel_records_1 WHERE thread = ?", (id,)))
-        rows = _converted(key, records, updated)
+        records = yield "SELECT name, data FROM roundel_records_1 WHERE thread = ?", (id,)
+        rows = _converted(key, dict(records), updated)
         tenant, user = _owner(key.isolation)
         thread = (
             "INSERT INTO roundel_threads_2 (digest, isolation, agent, name, tenant, user_id, title, listed, updated, "
-            f"listed_at) VALUES ({marks(10)}) RETURNING id",
+            f"listed_at) VALUES ({placeholders(10)}) RETURNING id",
             (digest(key), *key, tenant, user, title, int(is_listed(rows)), updated, updated),
         )
-        writes = row_writes(dialect.blob, rows, Origin(tenant, user, updated))
+        writes = row_writes(dialect.blob, rows, RunOrigin(tenant, user, updated))
         yield from in_turn(thread, writes, "roundel_threads_2")
 
 
 def _converted(key: SessionKey, records: dict[str, bytes], updated: float) -> list[Row]:
-    """One damaged thread must not keep every tenant out of the store."""
+    """A thread's rows. A damaged one is kept unread, since it must not keep every tenant out of the store."""
     try:
         return rows_from_records(records, updated)
     except (DecodeError, AttributeError, LookupError, TypeError) as error:
@@ -166,7 +168,7 @@ def _converted(key: SessionKey, records: dict[str, bytes], updated: float) -> li
 
 
 def _owner(isolation: str) -> Sequence[Any]:
-    """Format 1 kept only the isolation key. The default one names the tenant and the user."""
+    """The tenant and the user that a default isolation key names. Format 1 kept only that key."""
     try:
         tenant, user = json.decode(isolation, type=tuple[str | None, str])
     except DecodeError:

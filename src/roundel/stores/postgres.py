@@ -73,7 +73,8 @@ class PostgresStore(SqlStore):
         self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
     async def aclose(self) -> None:
-        if pool := self._pools.pop(asyncio.get_running_loop(), None):
+        pool = self._pools.pop(asyncio.get_running_loop(), None)
+        if pool:
             await pool.aclose()
 
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
@@ -86,7 +87,7 @@ class PostgresStore(SqlStore):
         return self._pool().run(partial(_in_transaction, operation, timeout=_SCAN_SECONDS))
 
     def _pool(self) -> Pool:
-        """A connection belongs to the event loop that opened it."""
+        """The running event loop's pool. A connection belongs to the loop that opened it."""
         loop = asyncio.get_running_loop()
         if loop not in self._pools:
             self._pools = {each: pool for each, pool in self._pools.items() if not each.is_closed()}
@@ -113,7 +114,7 @@ async def _drive(operation: Callable[[], Steps[T]], connection: Connection, time
 
 
 async def _in_transaction(operation: Callable[[], Steps[T]], connection: Connection, timeout: float | None = None) -> T:
-    """After an error the pool closes the connection, which rolls back."""
+    """Run an operation in a transaction. After an error the pool closes the connection, which rolls back."""
     while True:
         await connection.execute(_BEGIN.format(idle="60s" if timeout else "4s"))
         try:

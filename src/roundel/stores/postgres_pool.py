@@ -73,7 +73,8 @@ class Pool:
 
     def _take_idle(self) -> Connection | None:
         while self._idle:
-            if not (connection := self._idle.pop()).is_closed():
+            connection = self._idle.pop()
+            if not connection.is_closed():
                 return connection
         return None
 
@@ -114,7 +115,7 @@ class Pool:
     async def _connect(self) -> Connection:
         try:
             async with asyncio.timeout(self._settings.connect_timeout):
-                return await self._open() or await self._open()
+                return await self._open() or await self._open()  # the first may only find that there is a pooler
         except RoundelError:
             raise
         except Exception as error:

@@ -2,15 +2,7 @@
 
 from collections.abc import Sequence
 
-from roundel.sessions.rows import (
-    Filter,
-    Mark,
-    RunPage,
-    RunSummary,
-    SessionKey,
-    SessionPage,
-    SessionSummary,
-)
+from roundel.sessions.rows import Filter, Mark, RunPage, RunSummary, SessionKey, SessionPage, SessionSummary
 from roundel.stores import search
 from roundel.stores.cursors import Number, Text, read_cursor, write_cursor
 from roundel.stores.statements import Conditions, Dialect, Steps, digest
@@ -23,14 +15,14 @@ _RUN_STATUS = (
 )
 
 
-class _Conditions(Conditions):
-    def add_thread(self, where: Filter) -> None:
-        if where.isolation is not None and where.agent is not None and where.thread is not None:
-            self.add("t.digest = ?", digest(SessionKey(where.isolation, where.agent, where.thread)))
-            return
-        self.add("t.isolation = ?", where.isolation)
-        self.add("t.agent = ?", where.agent)
-        self.add("t.name = ?", where.thread)
+def _add_key(chosen: Conditions, where: Filter) -> None:
+    """Narrow the threads `t` by as much of a key as the filter has."""
+    if where.isolation is not None and where.agent is not None and where.thread is not None:
+        chosen.add("t.digest = ?", digest(SessionKey(where.isolation, where.agent, where.thread)))
+        return
+    chosen.add("t.isolation = ?", where.isolation)
+    chosen.add("t.agent = ?", where.agent)
+    chosen.add("t.name = ?", where.thread)
 
 
 def find_sessions(
@@ -38,8 +30,8 @@ def find_sessions(
 ) -> Steps[SessionPage]:
     """`terms` are those of the filter's search, if it has one."""
     after = read_cursor(cursor, tuple[float, Text])
-    chosen = _Conditions("t.listed_at IS NOT NULL")
-    chosen.add_thread(where)
+    chosen = Conditions("t.listed_at IS NOT NULL")
+    _add_key(chosen, where)
     chosen.add("t.tenant = ?", where.tenant)
     chosen.add("t.user_id = ?", where.user)
     chosen.add("t.listed = ?", None if where.listed is None else int(where.listed))
@@ -59,8 +51,8 @@ def find_sessions(
 
 def find_runs(where: Filter, cursor: str | None, limit: int) -> Steps[RunPage]:
     after = read_cursor(cursor, tuple[float, Text, Number, Text])
-    chosen = _Conditions("t.id = r.thread")
-    chosen.add_thread(where)
+    chosen = Conditions("t.id = r.thread")
+    _add_key(chosen, where)
     if where.thread is None:
         chosen.add("r.tenant = ?", where.tenant)
     else:  # written so that the search begins at the thread, and not with all of the tenant's runs
@@ -79,7 +71,9 @@ def find_runs(where: Filter, cursor: str | None, limit: int) -> Steps[RunPage]:
         RunSummary(SessionKey(isolation, agent, thread), status, started, tenant or None, user, body)
         for started, _, _, _, isolation, agent, thread, status, tenant, user, body in rows[:limit]
     ]
-    return RunPage(runs, write_cursor(*rows[limit - 1][:4]) if len(rows) > limit else None)
+    if len(rows) <= limit:
+        return RunPage(runs)
+    return RunPage(runs, write_cursor(*rows[limit - 1][:4]))
 
 
 def put_mark(mark: Mark, ttl: float | None) -> Steps[None]:
@@ -93,10 +87,11 @@ def put_mark(mark: Mark, ttl: float | None) -> Steps[None]:
 
 
 def find_marks(kind: str, owner: str, name: str | None) -> Steps[list[str]]:
-    chosen = _Conditions("(expires IS NULL OR expires > {now})")
+    chosen = Conditions("(expires IS NULL OR expires > {now})")
     chosen.add("owner = ? AND kind = ?", owner, kind)
     chosen.add("name = ?", name)
-    return [row[0] for row in (yield f"SELECT name FROM roundel_marks WHERE {chosen.text}", chosen.arguments)]
+    rows = yield f"SELECT name FROM roundel_marks WHERE {chosen.text}", chosen.arguments
+    return [row[0] for row in rows]
 
 
 def delete_marks(condition: str, *arguments: object) -> Steps[None]:

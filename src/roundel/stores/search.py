@@ -106,12 +106,12 @@ def _take_in(id: int) -> Steps[tuple[int, bool]]:
 
 
 def _add_terms(id: int, terms: set[bytes]) -> Steps[None]:
-    """To the thread's last row, until that is full: no turn costs more for all that was said before it."""
+    """Add terms to the thread's last row, until that is full. So no turn costs more for what was said before it."""
     last = yield "SELECT number, terms FROM roundel_terms WHERE thread = ? ORDER BY number DESC LIMIT 1", (id,)
     number, known = last[0] if last else (0, b"")
     new = terms.difference(known[start : start + TERM_BYTES] for start in range(0, len(known), TERM_BYTES))
     if len(known) >= _FULL_ROW:
-        number = number + 1
+        number += 1
         known = b""
     if new:
         yield (

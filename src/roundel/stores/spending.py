@@ -16,7 +16,7 @@ from typing import Any
 
 from roundel.content.money import to_dollars
 from roundel.sessions.rows import BudgetRow, Filter, Spent
-from roundel.stores.statements import Conditions, Dialect, Steps, batches, marks
+from roundel.stores.statements import Conditions, Dialect, Steps, batches, placeholders, take_lock
 
 _DAY = 86_400
 TABLES = ("totals", "budgets")
@@ -75,7 +75,7 @@ def _day_named(number: int) -> str:
 
 
 def spent(where: Filter, most: int) -> Steps[Spent | None]:
-    """None if over `most` calls are untallied. It is one statement, so a tally cannot come between its halves."""
+    """The totals plus the untallied calls, in one statement so that no tally comes between. None if over `most` are."""
     assert where.since is not None
     theirs = Conditions("true")
     theirs.add("tenant = ?", where.tenant)
@@ -97,8 +97,7 @@ def spent(where: Filter, most: int) -> Steps[Spent | None]:
 
 def tally(dialect: Dialect, since: float) -> Steps[None]:
     """Add the oldest untallied calls to the totals."""
-    if dialect.lock:
-        yield dialect.lock, ()
+    yield from take_lock(dialect)
     calls = yield (
         f"UPDATE roundel_usage SET tallied = 1 WHERE (tenant, at, id) IN (SELECT tenant, at, id {_UNTALLIED} {MANY}) "
         f"RETURNING tenant, user_id, day, {_OF_A_CALL}",
@@ -112,18 +111,18 @@ def tally(dialect: Dialect, since: float) -> Steps[None]:
             groups[tenant, _Level.USER.value, user, day].append(amounts)
     totals = [(*key, *map(sum, zip(*amounts, strict=True))) for key, amounts in groups.items()]
     additions = ", ".join(f"{column} = t.{column} + excluded.{column}" for column in _SUMS)
+    one_row = f"({placeholders(7)})"
     for batch in batches(totals):
         yield (
-            f"INSERT INTO roundel_totals AS t VALUES {marks(len(batch), f'({marks(7)})')} "
+            f"INSERT INTO roundel_totals AS t VALUES {placeholders(len(batch), one_row)} "
             f"ON CONFLICT (tenant, level, user_id, day) DO UPDATE SET {additions}",
             [value for total in batch for value in total],
         )
 
 
 def forget_totals(dialect: Dialect) -> Steps[None]:
-    """After the usage table was changed from outside. Later checks tally it anew."""
-    if dialect.lock:
-        yield dialect.lock, ()
+    """Drop the totals, after the usage table was changed from outside. Later checks tally it anew."""
+    yield from take_lock(dialect)
     yield "DELETE FROM roundel_totals", ()
     yield "UPDATE roundel_usage SET tallied = 0 WHERE tallied = 1", ()
 
@@ -140,7 +139,7 @@ def unname(tenant: str, user: str | None) -> Steps[None]:
 
 def put_budget(budget: BudgetRow) -> Steps[None]:
     yield (
-        f"INSERT INTO roundel_budgets VALUES ({marks(5)}, {{now}}) ON CONFLICT (tenant, agent, unit, period) "
+        f"INSERT INTO roundel_budgets VALUES ({placeholders(5)}, {{now}}) ON CONFLICT (tenant, agent, unit, period) "
         "DO UPDATE SET amount = excluded.amount, noted = excluded.noted",
         (budget.tenant, budget.agent, budget.unit, budget.period, str(budget.limit)),
     )

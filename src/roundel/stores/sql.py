@@ -41,7 +41,7 @@ from roundel.stores import (
     uploads,
     usage,
 )
-from roundel.stores.statements import BATCH, Chain, Conditions, Dialect, Mode, Steps, digest, in_turn, marks
+from roundel.stores.statements import BATCH, Chain, Conditions, Dialect, Mode, Steps, digest, in_turn, placeholders
 from roundel.stores.terms import terms_of_search
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ class SqlStore(SessionStore):
             pass
 
     async def refuse_earlier_format(self) -> None:
-        """For a tool that runs beside workers: they may be of the release that a migration would shut out."""
+        """Raise in place of migrating. For a tool that runs beside workers, which a migration might shut out."""
         state = await self.perform(partial(migrations.read_state, self.dialect), "read")
         if state.version and not state.is_current:
             raise StoreError(
@@ -91,8 +91,12 @@ class SqlStore(SessionStore):
     async def migrate(self) -> AsyncIterator[Progress]:
         """`open`, with its progress. It may be stopped at any point, and run by several workers at once."""
         state = await self.perform(partial(migrations.read_state, self.dialect), "read")
-        done = total = 0
-        while not state.is_current and (moved := await self._advance(state.version)) is not None:
+        done = 0
+        total = 0
+        while not state.is_current:
+            moved = await self._advance(state.version)
+            if moved is None:
+                break
             if moved and not total:
                 total = moved + await self._count_left()
             done += moved
@@ -100,19 +104,20 @@ class SqlStore(SessionStore):
         self._is_current = True
 
     async def _advance(self, version: int) -> int | None:
-        left = None
+        left_before = None
         while True:
             try:
                 return await self.scan(partial(migrations.advance, self.dialect), "erase")
             except StoreError as error:
                 if version == 0:
                     raise
-                left, before = await self._count_left(), left
-                if left == before:  # otherwise another worker is at it, and has kept us from the lock
+                left = await self._count_left()
+                if left == left_before:  # otherwise another worker is at it, and has kept us from the lock
                     raise StoreError(
                         f"{error}. The store has an earlier format, which this worker could not migrate. "
                         "Run `roundel store migrate URL` as a role that may change the schema."
                     ) from error
+                left_before = left
 
     async def _count_left(self) -> int:
         return await self.scan(partial(migrations.count_left, self.dialect), "read")
@@ -199,7 +204,8 @@ class SqlStore(SessionStore):
     async def spent(self, where: Filter) -> Spent:
         most = spending.FEW
         for _ in range(spending.TALLIES_IN_A_CHECK):
-            if spent := await self._perform("read", spending.spent, where, most):
+            spent = await self._perform("read", spending.spent, where, most)
+            if spent:
                 return spent
             await self._tallies.run(partial(self._transact, "write", spending.tally, self.dialect, where.since))
             most = spending.MANY  # or a busy host's new calls might keep this going
@@ -223,7 +229,9 @@ class SqlStore(SessionStore):
 
     async def claim_due(self, retry_in: float) -> list[InboxRow]:
         due = await self._perform("read", inbox.find_due)
-        return await self._perform("write", inbox.claim, due, retry_in) if due else []
+        if not due:
+            return []
+        return await self._perform("write", inbox.claim, due, retry_in)
 
     async def let_rest(self, key: SessionKey, id: str, *, is_decided: bool) -> None:
         await self._perform("write", inbox.rest, key, id, is_decided)
@@ -271,10 +279,9 @@ class SqlStore(SessionStore):
         await self._scan("erase", uploads.delete, theirs.text, theirs.arguments)
         count = 0
         while ids := await self._scan("read", threads.find_listed, theirs):
-            these = (f"id IN ({marks(len(ids))}) AND deleted = 0 AND {theirs.text}", (*ids, *theirs.arguments))
-            count += await self._transact(
-                "erase", self._with_memories, partial(uploads.delete_with_threads, *these), *these
-            )
+            these = (f"id IN ({placeholders(len(ids))}) AND deleted = 0 AND {theirs.text}", (*ids, *theirs.arguments))
+            remove = partial(uploads.delete_with_threads, *these)
+            count += await self._transact("erase", self._with_memories, remove, *these)
         return count
 
     async def delete_idle(self, seconds: float) -> int:
@@ -295,10 +302,11 @@ class SqlStore(SessionStore):
     async def _in_batches(
         self, remove: Callable[..., Steps[int]], condition: str, argument: object, memories_in: "SqlStore | None" = None
     ) -> int:
-        """Short transactions, so that live runs can save in between."""
-        count = last_id = 0
+        """Remove the threads that meet a condition, in short transactions so that live runs can save in between."""
+        count = 0
+        last_id = 0
         while ids := await self._scan("read", threads.find_ids, f"id > ? AND {condition}", (last_id, argument)):
-            these = (f"id IN ({marks(len(ids))}) AND {condition}", (*ids, argument))
+            these = (f"id IN ({placeholders(len(ids))}) AND {condition}", (*ids, argument))
             if memories_in:  # first, since afterwards nothing would say which threads they were
                 digests = await self._scan("read", threads.find_digests, *these)
                 await memories_in.transact(partial(corpora.forget_threads, memories_in.dialect, digests), "erase")

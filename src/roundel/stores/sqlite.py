@@ -2,26 +2,23 @@
 
 import asyncio
 import os
-import sqlite3
 import threading
 import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
-from functools import lru_cache
+from contextlib import asynccontextmanager
 from operator import attrgetter
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
 from msgspec import Struct
 
-from roundel._sqlite import briefly_patient, connect_private, use_wal
 from roundel._util import on_thread, thread_pool
-from roundel.errors import RoundelError, StoreError
+from roundel.errors import StoreError
 from roundel.sessions.pieces import PIECE
 from roundel.sessions.rows import Changes, Lease, Upload
-from roundel.stores.migrations import read_state
 from roundel.stores.sql import SqlStore
+from roundel.stores.sqlite_connection import Connection, Outcome
 from roundel.stores.statements import Mode, Steps
 
 T = TypeVar("T")
@@ -43,7 +40,6 @@ class _Job(Struct):
 
 _mode_of = attrgetter("mode")
 _operation_of = attrgetter("operation")
-_Outcome = tuple[Any, Exception | None]
 _Jobs: TypeAlias = "SimpleQueue[list[_Job] | None]"
 """None tells the threads to end."""
 
@@ -58,7 +54,7 @@ class SqliteStore(SqlStore):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
         self._reads = _Lane(self.path, _serve_reads, threads=2)
-        self._writes = _Lane(self.path, _serve_writes, threads=1, readers=self._reads.databases)
+        self._writes = _Lane(self.path, _serve_writes, threads=1, readers=self._reads.connections)
         self._scans = _Lane(self.path, _serve_reads, threads=4)
         self._large_writes: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()  # by loop
         self._large_write_seconds = 0.0  # what the last one took
@@ -79,7 +75,9 @@ class SqliteStore(SqlStore):
             return await super().save(lease, changes, sync=sync, release=release)
 
     async def put_upload(self, upload: Upload, ttl: float, room: int) -> bool:
-        async with self._turn_for_large_write() if len(upload.data) >= _LARGE_WRITE else nullcontext():
+        if len(upload.data) < _LARGE_WRITE:
+            return await super().put_upload(upload, ttl, room)
+        async with self._turn_for_large_write():
             return await super().put_upload(upload, ttl, room)
 
     @asynccontextmanager
@@ -113,9 +111,14 @@ class _Lane:
     """A queue of jobs, and threads that take them, each with a connection. They start on first use."""
 
     def __init__(
-        self, path: str, serve: "Callable[[Database, _Jobs], None]", *, threads: int, readers: "Sequence[Database]" = ()
+        self,
+        path: str,
+        serve: "Callable[[Connection, _Jobs], None]",
+        *,
+        threads: int,
+        readers: "Sequence[Connection]" = (),
     ) -> None:
-        self.databases: list[Database] = []
+        self.connections: list[Connection] = []
         self._readers = readers
         self._path = path
         self._serve = serve
@@ -125,11 +128,12 @@ class _Lane:
         self._gathering: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
 
     def gather(self, operation: Callable[[], Steps[T]], mode: Mode) -> "asyncio.Future[T]":
-        """Waking a thread and committing cost more than a job, so jobs are put together while the loop is busy."""
+        """Queue a job, with the others that come while the loop is busy. A wake-up and a commit cost more than one."""
         loop = asyncio.get_running_loop()
         jobs = self._gathering.get(loop)
         if jobs is None:
-            jobs = self._gathering[loop] = []
+            jobs = []
+            self._gathering[loop] = jobs
             now = time.perf_counter()
             loop.call_soon(self._hand_over_when_idle, loop, now, now + _LONGEST_GATHERING)
         future: asyncio.Future[T] = loop.create_future()
@@ -148,7 +152,7 @@ class _Lane:
         threads = self._threads
         self._jobs = None
         self._threads = []
-        self.databases.clear()
+        self.connections.clear()
         if jobs:
             jobs.put(None)
         for thread in threads:
@@ -173,12 +177,12 @@ class _Lane:
             self._jobs = SimpleQueue()
             weakref.finalize(self, self._jobs.put, None)
         while len(self._threads) < self._size:
-            database = Database(self._path, self._readers)
-            arguments = (database, self._jobs)
+            connection = Connection(self._path, self._readers)
+            arguments = (connection, self._jobs)
             thread = threading.Thread(target=self._serve, args=arguments, name="roundel-sqlite", daemon=True)
             thread.start()
             self._threads.append(thread)
-            self.databases.append(database)
+            self.connections.append(connection)
         return self._jobs
 
 
@@ -186,151 +190,54 @@ class MemoryStore(SqlStore):
     """Keeps conversations until the process ends. For tests."""
 
     def __init__(self) -> None:
-        self._database = Database(":memory:")
+        self._connection = Connection(":memory:")
         self._lock = threading.Lock()
-        weakref.finalize(self, self._database.close)
+        weakref.finalize(self, self._connection.close)
 
     async def transact(self, operation: Callable[[], Steps[T]], mode: Mode) -> T:
         with self._lock:
-            [(value, error)] = self._database.run([operation], mode)
+            [(value, error)] = self._connection.run([operation], mode)
         if error:
             raise error
         return value  # type: ignore[no-any-return]
 
 
-class Database:
-    """A connection, opened on first use. `readers` are the store's connections for short reads."""
-
-    def __init__(self, path: str, readers: "Sequence[Database]" = ()) -> None:
-        self.in_use = threading.Lock()
-        self._readers = readers
-        self._path = path
-        self._connection: sqlite3.Connection | None = None
-        self._syncing = True
-        self.log_has_erased = False
-
-    def run(self, operations: list[Callable[[], Steps[Any]]], mode: Mode) -> list[_Outcome]:
-        """Run operations in one transaction. If that fails, each is tried alone, so one cannot fail the others."""
-        try:
-            return self._transaction(self._connection or self._connect(), operations, mode)
-        except Exception as error:
-            if self._connection:
-                with suppress(sqlite3.Error):
-                    self._connection.rollback()
-            if len(operations) > 1 and not isinstance(error, sqlite3.OperationalError | StoreError):
-                return [self.run([operation], mode)[0] for operation in operations]
-            return [(None, StoreError(f"Cannot use the store at {self._path}: {error}")) for _ in operations]
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-
-    def _transaction(
-        self, connection: sqlite3.Connection, operations: list[Callable[[], Steps[Any]]], mode: Mode
-    ) -> list[_Outcome]:
-        sync = mode in ("sync", "erase")
-        if mode != "read" and self._syncing != sync:
-            connection.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
-            self._syncing = sync
-        connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
-        outcomes = [_drive(connection, operation()) for operation in operations]
-        connection.commit()
-        if mode == "erase":
-            self.empty_log()
-        return outcomes
-
-    def empty_log(self) -> None:
-        """The write-ahead log has copies of erased rows. While a long read goes on, this must be tried again.
-
-        Saves wait as long as it does, so once it has been blocked it hardly waits at all.
-        """
-        if self.log_has_erased:
-            self._checkpoint(0.005)
-            return
-        self._checkpoint(0.1)
-        if self.log_has_erased:  # on a busy machine, even a short read takes that long
-            with ExitStack() as held:
-                for reader in list(self._readers):
-                    held.enter_context(reader.in_use)
-                self._checkpoint(0.005)
-
-    def _checkpoint(self, patience: float) -> None:
-        assert self._connection
-        self.log_has_erased = True
-        with suppress(sqlite3.OperationalError), briefly_patient(self._connection, patience):
-            is_blocked = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
-            self.log_has_erased = bool(is_blocked)
-
-    def _connect(self) -> sqlite3.Connection:
-        connection = connect_private(self._path)
-        try:
-            if error := _drive(connection, read_state(SqlStore.dialect))[1]:  # a newer store is left untouched
-                raise error
-            use_wal(connection)
-            connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
-            connection.create_function("lower", 1, _lower, deterministic=True)
-        except BaseException:
-            connection.close()
-            raise
-        self._connection = connection
-        return connection
-
-
-def _lower(text: str | None) -> str | None:
-    """SQLite's own knows only ASCII."""
-    return text and text.casefold()
-
-
-@lru_cache(maxsize=512)
-def _in_dialect(statement: str) -> str:
-    return statement.replace("{now}", "((julianday('now') - 2440587.5) * 86400.0)")
-
-
-def _drive(connection: sqlite3.Connection, steps: Steps[Any]) -> _Outcome:
-    try:
-        statement, arguments = next(steps)
-        while True:
-            statement, arguments = steps.send(connection.execute(_in_dialect(statement), arguments).fetchall())
-    except StopIteration as done:
-        return done.value, None
-    except RoundelError as error:
-        return None, error
-
-
-def _serve_reads(database: Database, jobs: _Jobs) -> None:
+def _serve_reads(connection: Connection, jobs: _Jobs) -> None:
     while (batch := jobs.get()) is not None:
-        if batch := [job for job in batch if not job.future.cancelled()]:
-            with database.in_use:
-                _commit(database, batch)
+        batch = [job for job in batch if not job.future.cancelled()]
+        if batch:
+            with connection.in_use:
+                _commit(connection, batch)
         del batch  # it holds conversations, and the store that must be collected to end this thread
-    database.close()
+    connection.close()
     jobs.put(None)
 
 
-def _serve_writes(database: Database, jobs: _Jobs) -> None:
+def _serve_writes(connection: Connection, jobs: _Jobs) -> None:
     closing = False
     tried_at = 0.0
     while not closing:
-        if database.log_has_erased and time.monotonic() - tried_at >= _RETRY_SECONDS:
-            database.empty_log()
+        if connection.log_has_erased and time.monotonic() - tried_at >= _RETRY_SECONDS:
+            connection.empty_log()
             tried_at = time.monotonic()
         try:
-            waiting = [jobs.get(timeout=_RETRY_SECONDS if database.log_has_erased else None)]
+            waiting = [jobs.get(timeout=_RETRY_SECONDS if connection.log_has_erased else None)]
         except Empty:
             continue
         while not jobs.empty():
             waiting.append(jobs.get())
         closing = None in waiting
-        if batch := [job for each in waiting for job in each or ()]:
-            _commit(database, batch)
+        batch = [job for each in waiting for job in each or ()]
+        if batch:
+            _commit(connection, batch)
         del waiting, batch  # they hold conversations, and the store that must be collected to end this thread
-    database.close()
+    connection.close()
 
 
-def _commit(database: Database, batch: list[_Job]) -> None:
+def _commit(connection: Connection, batch: list[_Job]) -> None:
     mode = max(map(_mode_of, batch), key=_STRENGTH.__getitem__)
-    outcomes = database.run(list(map(_operation_of, batch)), mode)
-    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], _Outcome]]] = {}
+    outcomes = connection.run(list(map(_operation_of, batch)), mode)
+    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Outcome]]] = {}
     for job, outcome in zip(batch, outcomes, strict=True):
         by_loop.setdefault(job.future.get_loop(), []).append((job.future, outcome))
     for loop, results in by_loop.items():
@@ -340,7 +247,7 @@ def _commit(database: Database, batch: list[_Job]) -> None:
             continue
 
 
-def _deliver(results: "list[tuple[asyncio.Future[Any], _Outcome]]") -> None:
+def _deliver(results: "list[tuple[asyncio.Future[Any], Outcome]]") -> None:
     for future, (value, error) in results:
         if future.cancelled():
             continue

@@ -26,7 +26,7 @@ BATCH = 200
 class Dialect(NamedTuple):
     """How one database differs. The defaults are SQLite's.
 
-    `has_table` selects a row if the table with a given name exists. `lock` makes migrations take turns. `share` gives
+    `has_table` selects a row if the table with a given name exists. `lock` is what `take_lock` runs. `share` gives
     whoever may use the table `{old}` the use of the tables `{new}`. `contains` says whether a column of bytes has
     the given ones in it.
     """
@@ -65,13 +65,24 @@ def in_turn(first: Statement, others: Sequence[Statement], threads: str = "round
     return rows
 
 
+def just(statement: str, arguments: Sequence[Any]) -> Steps[Sequence[Any]]:
+    """The operation of one statement."""
+    return (yield statement, arguments)
+
+
+def take_lock(dialect: Dialect) -> Steps[None]:
+    """Wait for any other transaction that has taken the store's one lock. In SQLite, writers take turns anyway."""
+    if dialect.lock:
+        yield dialect.lock, ()
+
+
 def digest(key: SessionKey) -> str:
     """What a thread is found by, and all that is left of it after its deletion."""
     return hashlib.sha256(json.encode(key)).hexdigest()[:40]
 
 
-def marks(count: int, each: str = "?") -> str:
-    """A list of placeholders."""
+def placeholders(count: int, each: str = "?") -> str:
+    """`each`, so many times, with commas between."""
     return ", ".join([each] * count)
 
 

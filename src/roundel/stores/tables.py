@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 
 from roundel.sessions.rows import Row, Table
 from roundel.stores import audit, feedback, inbox, search, usage
-from roundel.stores.statements import BATCH, Statement, marks
+from roundel.stores.statements import BATCH, Statement, placeholders
 
 SCHEMA = (
     # A deleted thread keeps only its digest. `horizon` is the number of the first rows that a run needs.
@@ -132,7 +132,7 @@ NAMES = [f"roundel_{table}" for table in ("threads", *OF_A_THREAD, "uploads", *u
 _UNSTORED = {"name": "CAST(r.number AS TEXT)", "number": "0", "label": "''", "after": "-1"}
 
 
-class Origin(Struct, frozen=True, gc=False):
+class RunOrigin(Struct, frozen=True, gc=False):
     """Whose a new run is, and when it began if that was not now."""
 
     tenant: str | None
@@ -144,10 +144,11 @@ def row_columns(table: Table) -> str:
     """What to select from this table, as `r`, to get the fields of a `Row`."""
     columns = LAYOUTS[table].columns
     fields = ("name", "number", "body", "label", "after")
-    return ", ".join([f"'{table}'", *(f"r.{columns[f]}" if f in columns else _UNSTORED[f] for f in fields)])
+    selected = [f"r.{columns[field]}" if field in columns else _UNSTORED[field] for field in fields]
+    return ", ".join([f"'{table}'", *selected])
 
 
-def row_writes(blob: str, rows: Sequence[Row], origin: Origin) -> list[Statement]:
+def row_writes(blob: str, rows: Sequence[Row], origin: RunOrigin) -> list[Statement]:
     """The statements that change the rows of the thread in `held`. `blob` is the database's type for bytes."""
     writes: list[Statement] = []
     for start in range(0, len(rows), BATCH):
@@ -160,7 +161,9 @@ def row_writes(blob: str, rows: Sequence[Row], origin: Origin) -> list[Statement
                 written.setdefault(row.table, []).extend(_READ_FIELDS[row.table](row))
         for table, values in written.items():
             statement = _upsert(table, len(values) // len(LAYOUTS[table].columns), blob)
-            writes.append((statement, [*astuple(origin), *values] if table == "runs" else values))
+            if table == "runs":
+                values = [*astuple(origin), *values]
+            writes.append((statement, values))
         for table, keys in removed.items():
             writes.append((_removal(table, len(keys) // len(LAYOUTS[table].key)), keys))
     return writes
@@ -169,7 +172,8 @@ def row_writes(blob: str, rows: Sequence[Row], origin: Origin) -> list[Statement
 def _values(fields: Sequence[str], count: int, blob: str = "") -> str:
     casts = {"number": "CAST(? AS INTEGER)", "after": "CAST(? AS INTEGER)", "body": f"CAST(? AS {blob})"}
     one = ", ".join(casts.get(field, "?") for field in fields)
-    return f"(VALUES {marks(count, f'({one})')}) AS v"
+    rows = placeholders(count, f"({one})")
+    return f"(VALUES {rows}) AS v"
 
 
 @lru_cache(maxsize=256)

@@ -10,8 +10,8 @@ from typing import Any
 from roundel.errors import LeaseLostError, SessionBusyError, SessionDeletedError
 from roundel.sessions.rows import LARGE_ROW, Changes, Lease, LeaseStatus, Row, SessionKey, StoredSession, Table
 from roundel.stores import feedback, inbox, search
-from roundel.stores.statements import BATCH, Chain, Conditions, Steps, batches, digest, in_turn, marks
-from roundel.stores.tables import OF_A_THREAD, Origin, row_columns, row_writes
+from roundel.stores.statements import BATCH, Chain, Conditions, Steps, batches, digest, in_turn, placeholders
+from roundel.stores.tables import OF_A_THREAD, RunOrigin, row_columns, row_writes
 from roundel.stores.usage import usage_writes
 
 LIVE = "expires > {now}"
@@ -52,7 +52,9 @@ def acquire(lease: Lease, ttl: float) -> Steps[StoredSession]:
         (found_by, *lease.key, lease.token, lease.run_id, ttl),
     )
     if taken:
-        stored = None if taken[0][0] is None else (yield from get(lease.key, lease.run_id))
+        stored = None
+        if taken[0][0] is not None:  # it has been written before
+            stored = yield from get(lease.key, lease.run_id)
         return stored or StoredSession([], lease=lease)
     rows = yield "SELECT deleted, cancel, run FROM roundel_threads WHERE digest = ?", (found_by,)
     deleted, cancel, run_id = rows[0] if rows else (0, 0, None)
@@ -87,10 +89,11 @@ def read(key: SessionKey, table: Table, numbers: range | None, names: Sequence[s
         statement += " AND r.number >= ? AND r.number < ?"
         arguments += [numbers.start, numbers.stop]
     if names is None:
-        return [Row(*row) for row in (yield statement, arguments)]
+        found = yield statement, arguments
+        return [Row(*row) for row in found]
     rows: list[Row] = []
     for batch in batches(names):
-        found = yield f"{statement} AND r.name IN ({marks(len(batch))})", [*arguments, *batch]
+        found = yield f"{statement} AND r.name IN ({placeholders(len(batch))})", [*arguments, *batch]
         rows += [Row(*row) for row in found]
     return rows
 
@@ -114,7 +117,7 @@ def save(chain: Chain, blob: str, lease: Lease, changes: Changes, removed: list[
     if changes.listed is not None:
         assignments.append("listed = 1" if changes.listed else "listed = 0")
     check = f"UPDATE roundel_threads SET {', '.join(assignments)} WHERE digest = ? AND token = ? RETURNING id, updated"
-    writes = row_writes(blob, changes.rows, Origin(changes.tenant, changes.user))
+    writes = row_writes(blob, changes.rows, RunOrigin(changes.tenant, changes.user))
     if changes.usage:
         writes += usage_writes(changes.usage, in_save=True)
     if removed:
@@ -138,17 +141,18 @@ def renew(leases: Sequence[Lease], ttl: float) -> Steps[list[LeaseStatus]]:
     statuses: dict[str, LeaseStatus] = {}
     for batch in batches(leases):
         rows = yield (
-            f"WITH l (d, k) AS (VALUES {marks(len(batch), '(?, ?)')}) "
+            f"WITH l (d, k) AS (VALUES {placeholders(len(batch), '(?, ?)')}) "
             "SELECT id, token, cancel, expires < {now} + ? FROM l CROSS JOIN roundel_threads "
             "WHERE digest = d AND token = k",
             [*(value for lease in batch for value in (digest(lease.key), lease.token)), ttl * 0.75],
         )
         statuses.update((token, "cancelling" if cancel else "held") for _, token, cancel, _ in rows)
-        if due := [row for row in rows if row[3]]:
-            each = marks(len(due))
+        due = {id: token for id, token, _, is_due in rows if is_due}
+        if due:
+            each = placeholders(len(due))
             yield (
                 f"UPDATE roundel_threads SET expires = {{now}} + ? WHERE id IN ({each}) AND token IN ({each})",
-                (ttl, *(row[0] for row in due), *(row[1] for row in due)),
+                (ttl, *due.keys(), *due.values()),
             )
     return [statuses.get(lease.token, "lost") for lease in leases]
 
@@ -162,7 +166,8 @@ def request_cancel(key: SessionKey, run_id: str) -> Steps[Lease | None]:
 def rename(key: SessionKey, title: str) -> Steps[bool]:
     statement = "UPDATE roundel_threads SET given_title = ?, updated = {now}, listed_at = {now}"
     statement += " WHERE digest = ? AND updated IS NOT NULL"
-    return bool((yield from in_turn((f"{statement} RETURNING id", (title, digest(key))), search.FORGET)))
+    renamed = yield from in_turn((f"{statement} RETURNING id", (title, digest(key))), search.FORGET)
+    return bool(renamed)
 
 
 def find_ids(condition: str, arguments: Sequence[Any]) -> Steps[list[int]]:
@@ -173,26 +178,32 @@ def find_ids(condition: str, arguments: Sequence[Any]) -> Steps[list[int]]:
 def find_listed(chosen: Conditions) -> Steps[list[int]]:
     """Some of the threads that the index of tenants has. A deletion takes them out, so the next call gives others."""
     statement = f"SELECT id FROM roundel_threads WHERE listed_at IS NOT NULL AND {chosen.text}"
-    return [row[0] for row in (yield f"{statement} ORDER BY listed_at LIMIT {BATCH}", chosen.arguments)]
+    rows = yield f"{statement} ORDER BY listed_at LIMIT {BATCH}", chosen.arguments
+    return [row[0] for row in rows]
 
 
 def find_digests(condition: str, arguments: Sequence[Any]) -> Steps[list[str]]:
-    return [row[0] for row in (yield f"SELECT digest FROM roundel_threads WHERE {condition}", arguments)]
+    rows = yield f"SELECT digest FROM roundel_threads WHERE {condition}", arguments
+    return [row[0] for row in rows]
 
 
 def delete(condition: str, arguments: Sequence[Any]) -> Steps[int]:
     """Leave only a marker of each thread that meets the condition."""
     statement = f"UPDATE roundel_threads SET deleted = {{now}}, {NAMELESS}, {RELEASED} WHERE {condition} RETURNING id"
-    return (yield from _empty((yield statement, arguments)))
+    threads = yield statement, arguments
+    return (yield from _delete_rows_of(threads))
 
 
 def expire(condition: str, arguments: Sequence[Any]) -> Steps[int]:
     """Leave nothing of each thread that meets the condition."""
-    return (yield from _empty((yield f"DELETE FROM roundel_threads WHERE {condition} RETURNING id", arguments)))
+    threads = yield f"DELETE FROM roundel_threads WHERE {condition} RETURNING id", arguments
+    return (yield from _delete_rows_of(threads))
 
 
-def _empty(threads: Sequence[Any]) -> Steps[int]:
+def _delete_rows_of(threads: Sequence[Any]) -> Steps[int]:
+    if not threads:
+        return 0
     ids = [row[0] for row in threads]
-    for table in OF_A_THREAD if ids else ():
-        yield f"DELETE FROM roundel_{table} WHERE thread IN ({marks(len(ids))})", ids
+    for table in OF_A_THREAD:
+        yield f"DELETE FROM roundel_{table} WHERE thread IN ({placeholders(len(ids))})", ids
     return len(ids)

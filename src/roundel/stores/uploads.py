@@ -27,11 +27,11 @@ def put(upload: Upload, ttl: float, room: int) -> Steps[bool]:
         f"DELETE FROM roundel_uploads AS u WHERE isolation = ? AND (expires < {{now}} OR {_IS_USED})",
         (key.isolation,),
     )
-    others = yield (
+    [(size_of_others,)] = yield (
         "SELECT COALESCE(SUM(size), 0) FROM roundel_uploads WHERE isolation = ? AND NOT (digest = ? AND name = ?)",
         (key.isolation, found_by, upload.name),
     )
-    if others[0][0] + size > room:
+    if size_of_others + size > room:
         return False
     yield (
         "INSERT INTO roundel_uploads (digest, name, isolation, tenant, user_id, expires, size, body) "
@@ -75,6 +75,6 @@ def delete_with_thread(key: SessionKey) -> Steps[None]:
 
 
 def delete_with_threads(condition: str, arguments: Sequence[Any]) -> Steps[int]:
-    """Likewise, all that meet a condition."""
+    """Delete the threads that meet a condition, and the uploads for them."""
     yield from delete(f"digest IN (SELECT digest FROM roundel_threads WHERE {condition})", arguments)
     return (yield from threads.delete(condition, arguments))

@@ -8,7 +8,7 @@ from roundel.content.money import to_picodollars
 from roundel.content.usage import Usage
 from roundel.sessions.rows import Filter, UsageField, UsageRow, UsageSum
 from roundel.stores import spending
-from roundel.stores.statements import BATCH, Conditions, Statement, Steps, marks
+from roundel.stores.statements import BATCH, Conditions, Statement, Steps, placeholders
 
 TABLES = ("usage", *spending.TABLES)
 SCHEMA = (
@@ -40,7 +40,7 @@ _SUMMED = (
     *("estimated", "unpriced", "millidollars", "picodollars"),
 )
 USAGE_COLUMNS = ("tenant", "at", "id", "day", "user_id", "agent", "run", "provider", "model", *_SUMMED)
-_VALUES = f"(?, CAST(? AS DOUBLE PRECISION), {marks(7)}, {marks(len(_SUMMED), 'CAST(? AS BIGINT)')})"
+_VALUES = f"(?, CAST(? AS DOUBLE PRECISION), {placeholders(7)}, {placeholders(len(_SUMMED), 'CAST(? AS BIGINT)')})"
 _FIELDS: dict[UsageField, str] = {
     "tenant": "tenant",
     "user": "user_id",
@@ -66,7 +66,9 @@ def usage_writes(rows: Sequence[UsageRow], *, in_save: bool) -> list[Statement]:
 
 @lru_cache(maxsize=32)
 def _insert(count: int, in_save: bool) -> str:
-    source = f"(VALUES {marks(count, _VALUES)}) AS v{' CROSS JOIN held' if in_save else ''}"
+    source = f"(VALUES {placeholders(count, _VALUES)}) AS v"
+    if in_save:
+        source += " CROSS JOIN held"
     columns = ", ".join(USAGE_COLUMNS)
     return f"INSERT INTO roundel_usage ({columns}) SELECT v.* FROM {source} WHERE true ON CONFLICT DO NOTHING"
 
