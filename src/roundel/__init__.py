@@ -40,8 +40,7 @@ from roundel.tools.injection import Injected
 if TYPE_CHECKING:
     from roundel.codeact.tool import CodeAct
     from roundel.hosting.in_process import as_openai, as_openai_sync
-
-if not TYPE_CHECKING:  # or type checkers would accept any name
+else:  # hidden from type checkers, which would then accept any name
     __getattr__ = lazy_exports(
         __name__, {"CodeAct": "codeact.tool", "as_openai": "hosting.in_process", "as_openai_sync": "hosting.in_process"}
     )

@@ -7,7 +7,7 @@ import inspect
 import os
 import random
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -47,7 +47,8 @@ def thread_pool(size: int, name: str) -> ThreadPoolExecutor:
 
 async def on_thread(pool: ThreadPoolExecutor, function: Callable[..., T], /, *args: Any) -> T:
     """`asyncio.to_thread` in a pool of our own. Users' code can fill the loop's default one."""
-    return await asyncio.get_running_loop().run_in_executor(pool, contextvars.copy_context().run, function, *args)
+    context = contextvars.copy_context()
+    return await asyncio.get_running_loop().run_in_executor(pool, context.run, function, *args)
 
 
 @contextmanager
@@ -127,3 +128,8 @@ def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]
         return getattr(import_module(f"{package}.{homes[name]}"), name)
 
     return find
+
+
+def as_list(names: str | Iterable[str]) -> list[str]:
+    """For a setting that takes several names, and may be given one by itself."""
+    return [names] if isinstance(names, str) else list(names)

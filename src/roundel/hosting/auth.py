@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
+from roundel._util import as_list
 from roundel.content.caller import Caller
 from roundel.errors import UsageError
 from roundel.hosting.claims import CallerReader, Claims, RefusedTokenError
@@ -150,7 +151,7 @@ class Jwt:
 def _accepted(setting: str, given: str | Sequence[str] | None) -> list[str] | None:
     if given is None:
         return None
-    values = [given] if isinstance(given, str) else list(given)
+    values = as_list(given)
     if not values or not all(isinstance(value, str) and value.strip() for value in values):
         raise UsageError(f"Jwt needs its {setting} not to be blank. Is an environment variable unset?")
     return values

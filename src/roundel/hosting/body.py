@@ -21,7 +21,7 @@ bulk_work = thread_pool(1, "roundel-body")
 
 
 async def read_json(request: Request, decoder: "json.Decoder[T]", limits: Limits, hold: Hold) -> T:
-    """The body needs a JSON content type, which a foreign page cannot send unasked."""
+    """The decoded body. It needs a JSON content type, which a foreign page cannot send unasked."""
     headers = request.headers
     if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise RequestError(415, "unsupported_media_type", "Send the body with Content-Type: application/json.")
@@ -32,13 +32,14 @@ async def read_json(request: Request, decoder: "json.Decoder[T]", limits: Limits
             return parsed(decoder.decode, body)
         # A tenant's bodies take turns, so that another tenant's never waits behind all of them.
         async with hold.turn():
-            hold.take(_VALUE_BYTES * await on_thread(bulk_work, _check_large, body, limits))
+            values = await on_thread(bulk_work, _check_large, body, limits)
+            hold.take(_VALUE_BYTES * values)
             return await on_thread(bulk_work, parsed, decoder.decode, body)
     except (DecodeError, UnicodeDecodeError) as error:
         text = str(error)
-        raise invalid(
-            f"The body is not valid: {text if len(text) < 300 else f'{text[:150]} ... {text[-150:]}'}"
-        ) from None
+        if len(text) >= 300:
+            text = f"{text[:150]} ... {text[-150:]}"
+        raise invalid(f"The body is not valid: {text}") from None
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:
@@ -52,8 +53,9 @@ def replaying(body: bytes, receive: Receive) -> Receive:
 
 
 def _check_large(body: bytes, limits: Limits) -> int:
-    """Refuses a large malformed body before any object is built. One with too many values shows it early."""
-    if (start := body[: 4 * limits.json_values]).count(b",") > limits.json_values:
+    """How many values a large body has. Refuses a malformed one before any object is built."""
+    start = body[: 4 * limits.json_values]
+    if start.count(b",") > limits.json_values:  # one with too many values shows it early
         check_shape(start, nesting=limits.nesting, values=limits.json_values)
     with suppress(RecursionError):  # the full check names the limit
         json.decode(body, type=Raw)

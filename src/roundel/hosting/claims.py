@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
+from roundel._util import as_list
 from roundel.content.caller import Caller
 from roundel.errors import RoundelError, UsageError
 
@@ -38,8 +39,7 @@ class CallerReader:
         require_tenant: bool,
         scope_claims: Sequence[str],
     ) -> None:
-        if isinstance(scope_claims, str):
-            scope_claims = [scope_claims]
+        scope_claims = as_list(scope_claims)
         names = [user_claim, *scope_claims]
         if tenant_claim is not None and tenant_claim is not False:
             names.append(tenant_claim)
@@ -49,7 +49,7 @@ class CallerReader:
         self._user_claim = user_claim
         self._tenant_claim = tenant_claim
         self._require_tenant = require_tenant
-        self._scope_claims = list(scope_claims)
+        self._scope_claims = scope_claims
         self._explained: set[str] = set()
 
     def read(self, claims: Claims) -> Caller:
@@ -72,7 +72,10 @@ class CallerReader:
         return value if value in (None, "") else _identifier("tenant", value)
 
     def _refuse_organisations(self, claims: Claims, apart_from: str) -> None:
-        """One user in two organisations would otherwise be one caller, who reads the threads of both."""
+        """Refuse a token that names an organisation in any other claim.
+
+        One user in two organisations would otherwise be one caller, who reads the threads of both.
+        """
         for name, value in _flattened(claims).items():
             if not _names_organisation(name) or name == apart_from or value in (None, "", [], {}):
                 continue
@@ -127,7 +130,7 @@ def _identifier(name: str, value: object) -> str:
 
 
 def _only_member(name: str, value: object) -> object:
-    """Keycloak lists a user's organisations, or maps their aliases to their attributes."""
+    """The only item of a claim that has one. Keycloak lists a user's organisations, or maps them to attributes."""
     if name == "organization" and isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()):
         value = list(value)
     if isinstance(value, list) and len(value) == 1:

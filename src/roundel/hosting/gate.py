@@ -109,7 +109,8 @@ class Endpoint:
 
     async def _handle(self, request: Request, intake: Intake, answer: "asyncio.Future[asgi.ASGIApp]") -> None:
         runtime = self._gate.runtime
-        scope = response = None
+        scope = None
+        response = None
         try:
             scope = runtime.new_scope()
             ctx = await self._admit(request, scope, intake.hold)
@@ -129,11 +130,16 @@ class Endpoint:
             finally:  # after the scope, so that a client that has its whole answer can rely on the clean-up
                 runtime.tasks.discard(asyncio.current_task())
                 if not answer.done():
-                    answer.set_result(response or self._refuse(report(RequestError(503, "cancelled", "Try again."))))
+                    if response is None:
+                        response = self._refuse(report(RequestError(503, "cancelled", "Try again.")))
+                    answer.set_result(response)
 
     async def _admit(self, request: Request, scope: Scope, hold: Hold) -> RequestContext:
         gate = self._gate
-        caller = request.scope[GIVEN_CALLER] if GIVEN_CALLER in request.scope else await gate.auth(request)
+        if GIVEN_CALLER in request.scope:
+            caller = request.scope[GIVEN_CALLER]
+        else:
+            caller = await gate.auth(request)
         if caller is None:
             raise unauthenticated()
         if not isinstance(caller, Caller):

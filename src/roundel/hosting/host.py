@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.routing import BaseRoute
 
+from roundel._util import as_list
 from roundel.agents.agent import Agent
 from roundel.chat.prices import GivenPrices, Prices
 from roundel.content.caller import Caller
@@ -123,7 +124,7 @@ class Host:
             feeds.relay = Relay(redis, limits.stream_bytes)
         services = Services([Caller, Request, RequestContext, Scope])
         self.runtime = Runtime(self.store, services, limits, feeds, durable)
-        self.runtime.stored_claims = frozenset(_as_list(stored_claims))
+        self.runtime.stored_claims = frozenset(as_list(stored_claims))
         if durable:
             self.runtime.stored_claims |= frozenset(durable.claims)
         self.runtime.prices = Prices(prices)
@@ -145,7 +146,7 @@ class Host:
         if cors_origins:
             self._app = CORSMiddleware(
                 self._router,
-                allow_origins=_as_list(cors_origins),
+                allow_origins=as_list(cors_origins),
                 allow_methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
                 allow_headers=["*"],
             )
@@ -509,8 +510,3 @@ class Host:
 def _check_on_disconnect(on_disconnect: OnDisconnect) -> None:
     if on_disconnect not in ("cancel", "continue"):
         raise UsageError(f'on_disconnect is "cancel" or "continue", not {on_disconnect!r}.')
-
-
-def _as_list(names: Collection[str]) -> list[str]:
-    """One name may be given by itself."""
-    return [names] if isinstance(names, str) else list(names)

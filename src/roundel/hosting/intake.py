@@ -9,7 +9,7 @@ from starlette import types as asgi
 from roundel._util import new_id
 from roundel.errors import RequestError
 from roundel.runtime.in_flight import SMALL, Hold
-from roundel.runtime.leases import Place, Stop
+from roundel.runtime.leases import Place, Stop, shutting_down
 from roundel.runtime.runtime import Runtime
 from roundel.sessions.rows import Lease, SessionKey
 
@@ -20,7 +20,7 @@ _LINGER_IDLE_SECONDS = 2.0
 _DISCARDED_PER_SECOND = 100 << 20
 
 
-class State(Enum):
+class _State(Enum):
     UNREAD = auto()
     ARRIVING = auto()
     ENDED = auto()
@@ -38,7 +38,7 @@ class Intake:
 
     def __init__(self, runtime: Runtime, scope: asgi.Scope, receive: asgi.Receive, hold: Hold) -> None:
         self.hold = hold
-        self.state = State.UNREAD
+        self._state = _State.UNREAD
         self._runtime = runtime
         self._scope = scope
         self._receive = receive
@@ -51,9 +51,9 @@ class Intake:
         self._error: RequestError | None = None
 
     async def receive(self) -> asgi.Message:
-        if self.state is State.ENDED:
+        if self._state is _State.ENDED:
             return await self._receive()
-        if self.state is State.UNREAD:
+        if self._state is _State.UNREAD:
             self._begin()
         if self._error:
             raise self._error
@@ -67,7 +67,7 @@ class Intake:
         finally:
             self._wait = None
         if not message.get("more_body"):
-            self.state = State.ENDED
+            self._state = _State.ENDED
             self.close()
         self._extend_deadline()
         self._size += len(message.get("body", b""))
@@ -80,14 +80,15 @@ class Intake:
             self._timer.cancel()
         if self._place:
             self._runtime.open_runs.leave(self._place)
-        self._timer = self._place = None
+        self._timer = None
+        self._place = None
         self._error = None  # its traceback would keep the part of the body that was read
 
     @property
     def has_unread_body(self) -> bool:
         """Whether so much may still come that a server cannot be left to skip it."""
-        if self.state is not State.UNREAD:
-            return self.state is not State.ENDED
+        if self._state is not _State.UNREAD:
+            return self._state is not _State.ENDED
         is_chunked = any(name == b"transfer-encoding" for name, _ in self._scope["headers"])
         return is_chunked or self._stated_size() > SMALL
 
@@ -101,7 +102,7 @@ class Intake:
         async def send_and_linger(message: asgi.Message) -> None:
             if message["type"] == "http.response.start":
                 await send({**message, "headers": [*message["headers"], (b"connection", b"close")]})
-            elif message.get("more_body") or self.state is State.BROKEN_OFF:
+            elif message.get("more_body") or self._state is _State.BROKEN_OFF:
                 await send(message)
             else:
                 await send({**message, "more_body": True})
@@ -133,7 +134,7 @@ class Intake:
 
     def _begin(self) -> None:
         self._expect(self._stated_size())
-        self.state = State.ARRIVING
+        self._state = _State.ARRIVING
         loop = asyncio.get_running_loop()
         self._give_up_at = loop.time() + self._runtime.limits.upload_seconds
         self._timer = loop.call_later(_SLOW_SECONDS, self._take_place)
@@ -165,12 +166,12 @@ class Intake:
     def _stop(self, why: Stop) -> None:
         limits = self._runtime.limits
         if why != "timed_out":
-            error = RequestError(503, "shutting_down", "The server is shutting down.")
+            error = shutting_down()
         elif self._place and self._place.deadline < self._give_up_at:
             error = _too_slow(f"Nothing of the body arrived for {limits.stall_seconds:g} s (stall_seconds).")
         else:
             error = _too_slow(f"The body took over {limits.upload_seconds:g} s to arrive (upload_seconds).")
-        self.state = State.BROKEN_OFF
+        self._state = _State.BROKEN_OFF
         self._interrupt(error)
 
     def _interrupt(self, error: RequestError) -> None:

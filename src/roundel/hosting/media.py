@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
+from roundel._util import as_list
 from roundel.chat.updates import Notice
 from roundel.content.caller import Caller, names_of
 from roundel.content.messages import Media, Text, named
@@ -13,7 +14,9 @@ from roundel.sessions.store import SessionStore
 
 _ISSUED = "file"
 # Stricter than any URL parser, so that the model's server cannot read another host out of it than we do.
-_URL = re.compile(r"https?://([a-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?([/?#][^\s\\]*)?", re.IGNORECASE | re.ASCII)
+_URL = re.compile(
+    r"https?://(?P<host>[a-z0-9.-]+|\[[0-9a-f:]+\])(?P<port>:\d+)?([/?#][^\s\\]*)?", re.IGNORECASE | re.ASCII
+)
 MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w.+-]+=[\w.+-]+)*", re.ASCII)
 _MAX_NOTICES = 20
 
@@ -26,7 +29,8 @@ class MediaPolicy:
     """
 
     def __init__(self, hosts: Collection[str], store: SessionStore) -> None:
-        self._hosts, self._store = {host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts)}, store
+        self._hosts = {host.lower() for host in as_list(hosts)}
+        self._store = store
 
     async def issue(self, caller: Caller, isolation: str, file_id: str) -> None:
         """Record a handle in the store, where it is erased and expired like a conversation."""
@@ -43,13 +47,12 @@ class MediaPolicy:
         admitted: list[Text | Media] = []
         for part in await resolve(access, parts):
             if part is None:
-                reason: str | None = "its type is not supported"
-            else:
-                reason = await self._objection(part, access.isolation) if isinstance(part, Media) else None
-            if reason and len(notices) < _MAX_NOTICES:
-                what = named(part) if isinstance(part, Media) and part.name else "An attachment"
-                notices.append(Notice("part_skipped", f"{what} was left out: {reason}."))
-            admitted.append(Text("[An attachment was left out.]") if reason or part is None else part)
+                part = _left_out("An attachment", "its type is not supported", notices)
+            elif isinstance(part, Media):
+                reason = await self._objection(part, access.isolation)
+                if reason:
+                    part = _left_out(named(part) if part.name else "An attachment", reason, notices)
+            admitted.append(part)
         return admitted
 
     async def _objection(self, media: Media, isolation: str) -> str | None:
@@ -57,10 +60,19 @@ class MediaPolicy:
             return "its file has expired, was deleted, or is not yours"
         if media.url is not None:
             url = _URL.fullmatch(media.url)
-            return None if url and f"{url[1]}{url[2] or ''}".lower() in self._hosts else "its URL's host is not allowed"
-        if (file_id := media.file_id) is not None:
+            is_allowed = url and f"{url['host']}{url['port'] or ''}".lower() in self._hosts
+            return None if is_allowed else "its URL's host is not allowed"
+        file_id = media.file_id
+        if file_id is not None:
             issued = file_id.isprintable() and await self._store.find_marks(_ISSUED, isolation, file_id)
             return None if issued else "its file was not issued to you"
         if not media.data:
             return "it is empty"
         return None if MEDIA_TYPE.fullmatch(media.media_type or "") else "it has no media type"
+
+
+def _left_out(what: str, reason: str, notices: list[Notice]) -> Text:
+    """Add a notice for the client, and return the note for the model."""
+    if len(notices) < _MAX_NOTICES:
+        notices.append(Notice("part_skipped", f"{what} was left out: {reason}."))
+    return Text("[An attachment was left out.]")

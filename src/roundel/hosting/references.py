@@ -48,7 +48,9 @@ class Reference(NamedTuple):
     @classmethod
     def of(cls, part: object) -> Self | None:
         """The attachment that a client's part refers to, if it refers to one."""
-        found = _IN_URL.search(part.url[-4096:]) if type(part) is Media and part.url else None
+        if type(part) is not Media or not part.url:
+            return None
+        found = _IN_URL.search(part.url[-4096:])
         reference = cls.parse(found[1]) if found else None
         return reference if reference and reference.media_type else None
 
@@ -80,7 +82,7 @@ class References:
         return [self._message(message, inline=LARGE - 1) for message in messages]
 
     def in_updates(self, updates: Sequence[Update]) -> Sequence[Update]:
-        """A live result keeps its attachments up to the length of a result, since any client can show those."""
+        """For live updates. A result keeps attachments up to a result's length, since any client can show those."""
         if _MAY_BE_LARGE.isdisjoint(map(type, updates)):
             return updates
         return [self._update(update) for update in updates]
@@ -124,8 +126,10 @@ class References:
         return type(part) is ToolResult and not part.media and len(part.content) <= self._longest
 
     def _outcome(self, message: Message) -> Message:
-        """A late result is part of an event's text. That has no blob, so there is no reference to the rest."""
-        event = Event.of(message) if message.event == FINISHED and len(message.text) > self._longest else None
+        """Shorten a late result. It is part of an event's text, which has no blob, so nothing refers to the rest."""
+        if message.event != FINISHED or len(message.text) <= self._longest:
+            return message
+        event = Event.of(message)
         if event is None or not isinstance(event.data, dict):
             return message
         data = dict(event.data)

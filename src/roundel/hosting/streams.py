@@ -50,13 +50,15 @@ class FeedResponse:
         self._stall = stall
         self._writes = 0
         self._quiet = 0.0  # seconds since a write last completed
-        self._sending = self._left = False
+        self._sending = False
+        self._left = False
         self._timer: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[object] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._task = task = asyncio.current_task()
+        task = asyncio.current_task()
         assert task
+        self._task = task
         self._watch(0)
         listener = asyncio.create_task(self._listen(receive))
         try:
@@ -75,7 +77,8 @@ class FeedResponse:
                 self._on_leave()
 
     async def _write(self, send: Send) -> None:
-        feed, seen = self._feed, 0
+        feed = self._feed
+        seen = 0
         await send({"type": "http.response.start", "status": 200, "headers": [*_HEADERS, *self._headers]})
         while feed.has(seen):
             updates = feed.read(seen)
@@ -91,7 +94,8 @@ class FeedResponse:
                 return
             changed = feed.changed()  # from before the write, during which more may come
             if frames or self._quiet >= self._heartbeat:
-                self._sending, self._quiet = True, 0
+                self._sending = True
+                self._quiet = 0
                 await send({"type": "http.response.body", "body": frames or HEARTBEAT, "more_body": True})
                 self._sending = False
                 self._writes += 1
@@ -100,7 +104,8 @@ class FeedResponse:
     async def _write_large(self, send: Send, frames: bytes) -> None:
         self._hold.cover(len(frames))
         for piece in _pieces(frames):
-            self._sending, self._quiet = True, 0
+            self._sending = True
+            self._quiet = 0
             await send(piece)
             self._sending = False
             self._writes += 1
@@ -117,7 +122,10 @@ class FeedResponse:
             self._task.cancel()
 
     def _watch(self, writes: int) -> None:
-        """One timer serves the whole stream: a time-out on each wait would cost more than the token."""
+        """Drop a stalled reader, or wake an idle stream. `writes` is their count at the last look.
+
+        One timer serves the whole stream, since a time-out on each wait would cost more than the token.
+        """
         interval = min(self._heartbeat, self._stall) / 2
         if self._timer:
             self._quiet = self._quiet + interval if writes == self._writes else interval
@@ -129,7 +137,10 @@ class FeedResponse:
 
 
 def paced(send: Send, hold: Hold, stall: float) -> Send:
-    """A server would buffer a large body whole, for as long as its reader likes, and where nothing counts it."""
+    """A `send` that gives a large body in pieces, and raises `StalledReaderError` if one is not taken in time.
+
+    A server would buffer it whole, for as long as its reader likes, and where nothing counts it.
+    """
 
     async def in_pieces(message: Message) -> None:
         hold.cover(len(message["body"]))
@@ -142,7 +153,9 @@ def paced(send: Send, hold: Hold, stall: float) -> Send:
             await asyncio.sleep(0)
 
     def send_paced(message: Message) -> Awaitable[None]:
-        return in_pieces(message) if len(message.get("body", b"")) > _PIECE else send(message)
+        if len(message.get("body", b"")) > _PIECE:
+            return in_pieces(message)
+        return send(message)
 
     return send_paced
 

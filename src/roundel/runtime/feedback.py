@@ -18,7 +18,7 @@ from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
 from roundel.runtime.listings import ALL, All, filter_of, moment, newest_first, paged, stores_for
 from roundel.runtime.runtime import Runtime
-from roundel.runtime.saved import read_thread
+from roundel.runtime.saved import read_thread, thread_not_found
 from roundel.sessions.feedback import FeedbackRow, Rating
 from roundel.sessions.history import History
 from roundel.sessions.rows import Filter
@@ -128,7 +128,7 @@ async def rate(access: Access, thread: str, message_id: str, rating: Rating | No
     shelf = await access.shelf(thread)
     saved = await read_thread(shelf)
     if saved is None:
-        raise _no_thread()
+        raise thread_not_found()
     history = saved.session.history
     if message_id not in history.positions():
         await saved.session.load()
@@ -142,11 +142,7 @@ async def rate(access: Access, thread: str, message_id: str, rating: Rating | No
     run_id = history.entry(entry).run
     row = FeedbackRow(shelf.key, message_id, entry, run_id, *names_of(access.caller), rating, text, time.time())
     if not await shelf.store.put_feedback(row):
-        raise _no_thread()
-
-
-def _no_thread() -> RequestError:
-    return RequestError(404, "thread_not_found", "There is no such thread.")
+        raise thread_not_found()
 
 
 def _answer_at(history: History, message_id: str) -> int | None:

@@ -95,7 +95,7 @@ class OpenRuns:
     def admit(self, place: Place) -> None:
         limits = self._limits
         if not self.accepting:
-            raise RequestError(503, "shutting_down", "The server is shutting down.")
+            raise shutting_down()
         count = self._per_caller.get(place.tenant_and_user, 0)
         if count >= limits.runs_per_caller:
             raise too_many_runs("runs_per_caller")
@@ -180,6 +180,10 @@ class OpenRuns:
 
     async def finish_chores(self) -> None:
         await asyncio.gather(*self._chores, return_exceptions=True)
+
+
+def shutting_down() -> RequestError:
+    return RequestError(503, "shutting_down", "The server is shutting down.")
 
 
 def too_many_runs(limit: str) -> RequestError:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from roundel.agents.late_calls import is_output
 from roundel.chat.exchange import Response
 from roundel.content.messages import Message
+from roundel.errors import RequestError
 from roundel.runtime.handover import active_run
 from roundel.runtime.updates import Ended
 from roundel.sessions.rows import Lease
@@ -34,6 +35,11 @@ async def read_thread(shelf: Shelf, run_id: str | None = None) -> SavedThread | 
     session = await open_session(stored, shelf)
     take_in_aside(session)
     return SavedThread(session, stored.given_title or session.contents.first_words(), active_run(stored))
+
+
+def thread_not_found() -> RequestError:
+    """The 404 for a thread that does not exist, or is somebody else's."""
+    return RequestError(404, "thread_not_found", "There is no such thread.")
 
 
 async def saved_input(session: Session, record: RunRecord) -> list[Message]:

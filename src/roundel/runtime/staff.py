@@ -4,6 +4,7 @@ from roundel.agents.agent import Agent
 from roundel.content.caller import WRITE_THREADS, Caller, reaches
 from roundel.errors import RequestError, UsageError
 from roundel.runtime.access import Access
+from roundel.runtime.saved import thread_not_found
 from roundel.runtime.take_over import TAKEN_OVER, Action, Person, check_action
 from roundel.sessions.inbox import InboxFilter
 
@@ -16,7 +17,7 @@ async def check_staff(access: Access, thread: str, action: Action, by: Caller) -
         raise RequestError(403, "forbidden", f"This needs the scope {WRITE_THREADS}.")
     saved = await access.read(thread) if reaches(by, access.caller.tenant, WRITE_THREADS) else None
     if saved is None:
-        raise RequestError(404, "thread_not_found", "There is no such thread.")
+        raise thread_not_found()
     check_action(action, saved.session.read(TAKEN_OVER), by)
 
 

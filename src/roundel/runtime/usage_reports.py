@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from msgspec import structs
 
+from roundel._util import as_list
 from roundel.content.money import EXACT
 from roundel.content.periods import Period, current_span
 from roundel.errors import UsageError
@@ -78,7 +79,7 @@ class UsageReports:
 
         A report `by` user is also by tenant, since two tenants may each have a user of one name.
         """
-        fields: list[Any] = [by] if isinstance(by, str) else list(by)
+        fields: list[Any] = as_list(by)
         for field in fields:
             if field not in get_args(UsageField):
                 raise UsageError(f"A report is by {', '.join(get_args(UsageField))}, not by {field!r}.")

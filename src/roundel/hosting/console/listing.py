@@ -63,8 +63,12 @@ async def _agents(visit: Visit, named: Sequence[str]) -> list[_Agent]:
     instances = [each.target.name for each in directory.mappings if isinstance(each.target, Agent) and each.target.name]
     listed: list[_Agent] = []
     seen: set[str] = set()
-    for path, expected in [*((path, None) for path in named), *_candidates(mappings, [*directory.agents, *instances])]:
-        choice = None if expected in seen else await _try_path(visit, mappings, path, _choice)
+    candidates: list[tuple[str, str | None]] = [(path, None) for path in named]
+    candidates += _candidates(mappings, [*directory.agents, *instances])
+    for path, expected in candidates:
+        if expected in seen:
+            continue
+        choice = await _try_path(visit, mappings, path, _choice)
         if not choice or expected not in (None, choice.identity):
             continue
         if choice.identity in seen and (path not in named or any(each.path == path for each in listed)):
@@ -95,7 +99,8 @@ async def _office(visit: Visit, named: Sequence[str]) -> _Office | None:
     """The first admin API at which the caller has anything to do."""
     mappings = [each for each in visit.gate.mappings_without_agents if each.protocol == "Admin"]
     for path in [*named, *(path for path, _ in _candidates(mappings, []))]:
-        if office := await _try_path(visit, mappings, path, partial(_office_at, _url(visit, path))):
+        office = await _try_path(visit, mappings, path, partial(_office_at, _url(visit, path)))
+        if office:
             return office
     return None
 
@@ -120,7 +125,8 @@ def _candidates(mappings: Sequence[Mapping], names: Sequence[str]) -> Iterator[t
         if not parameters:
             yield template, None
         elif mapping.select and len(parameters) == 1:
-            yield from ((template.format_map(dict.fromkeys(parameters, name)), name) for name in names)
+            for name in names:
+                yield template.format_map(dict.fromkeys(parameters, name)), name
 
 
 async def _try_path(

@@ -19,7 +19,8 @@ from roundel.hosting.console.responses import respond
 from roundel.hosting.gate import Visit
 from roundel.runtime.limits import invalid
 
-MAX_TEXTS, MAX_CHARACTERS = 200, 50_000
+MAX_TEXTS = 200
+MAX_CHARACTERS = 50_000
 """For one request. markdown.js keeps within them."""
 _MAX_STEPS = 30_000
 """For one request too. Prose takes a step for every few characters, and unclosed brackets take more than one each."""
@@ -40,7 +41,8 @@ class _TooIntricateError(Exception):
 
 def _pace(state: StateBlock | StateInline, *_: object) -> bool:
     """A rule that matches nothing. It runs at each step of the parser, to bound the work and to share the GIL."""
-    if (step := next(state.env["steps"], None)) is None:
+    step = next(state.env["steps"], None)
+    if step is None:
         raise _TooIntricateError
     if not step % 32:
         time.sleep(0)  # or the event loop would wait 5 ms for the GIL after each of its system calls
@@ -78,7 +80,8 @@ class _Parser(MarkdownIt):
 
 
 _decoder = json.Decoder(_Texts)
-_with_tables, _without_tables = _Parser("table"), _Parser()
+_with_tables = _Parser("table")
+_without_tables = _Parser()
 # One thread of its own, so that however much is asked for, tools and stores still get theirs.
 _worker = thread_pool(1, "roundel-markdown")
 # A caller has one request at a time in the worker's queue, so nobody waits behind all of another's.
@@ -90,7 +93,9 @@ async def render_markdown(visit: Visit) -> Response:
     texts = (await visit.read_json(_decoder)).texts
     if len(texts) > MAX_TEXTS or sum(map(len, texts)) > MAX_CHARACTERS:
         raise invalid(f"texts may have {MAX_TEXTS} items and {MAX_CHARACTERS:,} characters in all.")
-    loop, caller, steps = asyncio.get_running_loop(), visit.ctx.caller, iter(range(_MAX_STEPS))
+    loop = asyncio.get_running_loop()
+    caller = visit.ctx.caller
+    steps = iter(range(_MAX_STEPS))
     async with _turns.setdefault((loop, caller.tenant, caller.user), asyncio.Lock()):
         html = await loop.run_in_executor(_worker, lambda: [_render(text, steps) for text in texts])
     return respond(json.encode({"html": html}))
@@ -99,26 +104,31 @@ async def render_markdown(visit: Visit) -> Response:
 def _render(text: str, steps: Iterator[int]) -> str:
     # Short rows are padded to the header's width, so a few kilobytes could ask for millions of cells.
     lines = text.replace("\r", "\n").split("\n")
-    parser = _with_tables if len(lines) * max(line.count("|") for line in lines) <= 2 * len(text) else _without_tables
+    most_cells = len(lines) * max(line.count("|") for line in lines)
+    parser = _with_tables if most_cells <= 2 * len(text) else _without_tables
     try:
         tokens = parser.parse(text, {"steps": steps})
     except _TooIntricateError:
         return f"<pre>{escape(text)}</pre>"
     room = 10 * len(text)
     for token in tokens:
-        if style := token.attrs.pop("style", None):  # a column's alignment: the page's policy forbids inline styles
+        style = token.attrs.pop("style", None)
+        if style:  # a column's alignment: the page's policy forbids inline styles
             token.attrs["class"] = str(style).replace("text-align:", "align-")
         if token.children:
             token.children = _images_as_links(token.children)
         for link in (child for child in token.children or () if child.type == "link_open"):
             # One long address can be referred to thousands of times.
             room -= sum(len(str(value)) for value in link.attrs.values())
-            link.attrs = link.attrs | {"target": "_blank", "rel": "noopener noreferrer"} if room >= 0 else {}
+            if room >= 0:
+                link.attrs |= {"target": "_blank", "rel": "noopener noreferrer"}
+            else:
+                link.attrs = {}
     return str(parser.renderer.render(tokens, parser.options, {}))
 
 
 def _images_as_links(tokens: Sequence[Token]) -> list[Token]:
-    """Loading an image would send its address, and whatever a model wrote into it, to a stranger."""
+    """The tokens, with a link for each image. Loading one would send a stranger whatever a model put in its address."""
     replaced: list[Token] = []
     for token in tokens:
         if token.type == "image":

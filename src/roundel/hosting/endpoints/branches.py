@@ -7,10 +7,11 @@ from starlette.responses import Response
 from roundel._util import new_id
 from roundel.agents.late_calls import outcomes_left_behind
 from roundel.errors import RequestError
-from roundel.hosting.endpoints.threads import choose_to_show, path_ids, thread_not_found
+from roundel.hosting.endpoints.threads import choose_to_show, path_ids
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
 from roundel.protocols.agui.messages import Json
+from roundel.runtime.saved import thread_not_found
 from roundel.runtime.turns import change_branch
 from roundel.sessions.entries import START
 from roundel.sessions.history import History
@@ -40,7 +41,8 @@ def _ends(history: History) -> list[int]:
 
 def _write_branch(history: History, end: int, current: set[int]) -> Json:
     """`forksAfter` is the last message that it shares with the current branch, and `preview` what it has next."""
-    own, fork = [], end
+    own = []
+    fork = end
     while fork not in current:
         own.append(history.at(fork))
         fork = history.parent(fork)
@@ -83,7 +85,7 @@ def _forks(history: History) -> list[Json]:
 
 
 async def switch_branch(visit: Visit) -> Response:
-    """Only the holder of a thread's lease can write, so this gets 409 during a run."""
+    """Make a branch the current one. That takes the thread's lease, so it gets 409 during a run."""
     access = await visit.choose()
     thread_id, _ = path_ids(visit)
     async with access.open_run(thread_id, new_id()) as run:

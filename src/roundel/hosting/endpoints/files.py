@@ -41,7 +41,8 @@ async def upload_file(visit: Visit, shapes: Shapes) -> Response:
     """Answers with the part to put in a message. It is a PUT, which a foreign page cannot send unasked."""
     access = await visit.choose()
     thread_id, _ = path_ids(visit)
-    request, limits = visit.request, visit.limits
+    request = visit.request
+    limits = visit.limits
     media_type = _media_type(visit)
     name = request.query_params.get("filename")
     if name is not None:
@@ -49,7 +50,8 @@ async def upload_file(visit: Visit, shapes: Shapes) -> Response:
     body = await request.body()
     if not body:
         raise invalid("The body is empty. Send the file's bytes.")
-    data = await access.redacted_file(thread_id, media_type, await on_thread(bulk_work, _encoded, body))
+    data = await on_thread(bulk_work, _encoded, body)
+    data = await access.redacted_file(thread_id, media_type, data)
     if len(data) < LARGE:  # a thread keeps no blob for it, so a reference would not outlast the upload
         return json_response(shapes.attachment(Media(kind_of(media_type), media_type, data.decode(), name=name)), 201)
     blob = await on_thread(bulk_work, blob_name, data)
@@ -72,11 +74,12 @@ def _media_type(visit: Visit) -> str:
 
 
 async def read_file(visit: Visit) -> Response:
-    return await file_response(await visit.choose(), Reference.parse(visit.request.path_params["roundel_file"]))
+    access = await visit.choose()
+    return await file_response(access, Reference.parse(visit.request.path_params["roundel_file"]))
 
 
 async def file_response(access: Access, reference: Reference | None) -> Response:
-    """Whatever a file says that it is, a browser gets it as data."""
+    """The file that a reference stands for. Whatever it says that it is, a browser gets it as data."""
     data = await reference.read(access) if reference else None
     if reference is None or data is None:
         raise RequestError(404, "file_not_found", "There is no such file.")
@@ -88,14 +91,15 @@ async def file_response(access: Access, reference: Reference | None) -> Response
 
 
 def _encoded(body: bytes) -> bytes:
-    encoded, view = io.BytesIO(), memoryview(body)
+    encoded = io.BytesIO()
+    view = memoryview(body)
     for start in range(0, len(body), _PIECE):
         encoded.write(binascii.b2a_base64(view[start : start + _PIECE], newline=False))
     return encoded.getvalue()
 
 
 def _decoded(data: bytes) -> bytes:
-    """Clients' base64 comes in lines, without padding, or in the alphabet for URLs."""
+    """The bytes of a client's base64, which may come in lines, without padding, or in the alphabet for URLs."""
     decoded = io.BytesIO()
     rest = b""
     for start in range(0, len(data), _PIECE):

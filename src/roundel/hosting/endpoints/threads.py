@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from roundel.content.approvals import Approval
 from roundel.content.messages import Media, Message
-from roundel.errors import RequestError, UsageError
+from roundel.errors import UsageError
 from roundel.hosting.endpoints.outcomes import outcomes_of
 from roundel.hosting.failures import json_response
 from roundel.hosting.gate import Visit
@@ -18,13 +18,15 @@ from roundel.hosting.references import References
 from roundel.protocols.agui.messages import Json, write_time
 from roundel.runtime.access import Access
 from roundel.runtime.limits import invalid
+from roundel.runtime.saved import thread_not_found
 from roundel.runtime.take_over import TAKEN_OVER
 from roundel.sessions.pages import Page, PageEnd, last_page, page_at
 from roundel.sessions.rows import Filter
 from roundel.sessions.session import Session
 from roundel.stores.terms import SearchTooLongError
 
-_PAGE, _MAX_PAGE = 50, 200
+_PAGE = 50
+_MAX_PAGE = 200
 
 
 class Shapes(NamedTuple):
@@ -59,17 +61,14 @@ def references_for(visit: Visit, thread_id: str | None = None) -> References:
     path: str = visit.request.scope["path"]
     if thread_id is None:
         thread_id, run_id = path_ids(visit)
-        path = path.rpartition(f"/threads/{thread_id}/runs/{run_id}" if run_id else f"/threads/{thread_id}")[0]
+        rest = f"/threads/{thread_id}/runs/{run_id}" if run_id else f"/threads/{thread_id}"
+        path, _, _ = path.rpartition(rest)
     return References(visit.limits.result_length, quote(path.rstrip("/")), thread_id)
 
 
 async def choose_to_show(visit: Visit) -> Access:
     """For a route that gives attachments as references, and so need not read them."""
     return replace(await visit.choose(), reads_attachments=False)
-
-
-def thread_not_found() -> RequestError:
-    return RequestError(404, "thread_not_found", "There is no such thread.")
 
 
 def _limit(visit: Visit) -> int:
@@ -81,7 +80,8 @@ def _limit(visit: Visit) -> int:
 
 async def list_threads(visit: Visit) -> Response:
     access = await visit.choose()
-    limit, cursor = _limit(visit), visit.request.query_params.get("cursor")
+    limit = _limit(visit)
+    cursor = visit.request.query_params.get("cursor")
     store = await access.store()
     search = visit.request.query_params.get("search", "").replace("\0", " ").strip() or None
     where = Filter(isolation=access.isolation, agent=access.choice.identity, listed=True, search=search)
@@ -91,7 +91,9 @@ async def list_threads(visit: Visit) -> Response:
         raise invalid(str(error)) from error
     except UsageError as error:
         raise invalid("cursor is not one that a listing returned.") from error
-    threads = [{"id": s.thread, "title": s.title, "updatedAt": write_time(s.updated_at)} for s in page.sessions]
+    threads = [
+        {"id": each.thread, "title": each.title, "updatedAt": write_time(each.updated_at)} for each in page.sessions
+    ]
     return json_response({"threads": threads, "next": page.next})
 
 
@@ -103,25 +105,32 @@ async def read_thread(visit: Visit, shapes: Shapes) -> Response:
     query = visit.request.query_params
     if "before" in query:
         page = await earlier_page(access, thread_id, query["before"], _limit(visit))
-        return json_response(
-            {"id": thread_id, "messages": shapes.messages(shown(page.messages)), "earlier": _cursor(page)}
-        )
+        messages = shapes.messages(shown(page.messages))
+        return json_response({"id": thread_id, "messages": messages, "earlier": _cursor(page)})
     limit = _limit(visit) if "limit" in query else None
     saved = await access.read(thread_id)
     if saved is None:
         raise thread_not_found()
-    session, history = saved.session, saved.session.history
+    session = saved.session
+    history = session.history
     shelf = await access.shelf(thread_id)
     if limit is None:
         await session.load()
         page = Page(history.visible(history.branch), None)
     else:
         page = await last_page(history, shelf, limit)
-    about: Json = {"id": thread_id, "title": saved.title, "activeRunId": saved.active.run_id if saved.active else None}
     taken = session.read(TAKEN_OVER)
-    about |= {"takenOverBy": taken.name if taken else None, "waiting": list(map(_write_waiting, session.waiting))}
-    about |= await outcomes_of(saved, shelf)
-    return json_response(about | shapes.thread(session, shown(page.messages)) | {"earlier": _cursor(page)})
+    thread: Json = {
+        "id": thread_id,
+        "title": saved.title,
+        "activeRunId": saved.active.run_id if saved.active else None,
+        "takenOverBy": taken.name if taken else None,
+        "waiting": list(map(_write_waiting, session.waiting)),
+        **await outcomes_of(saved, shelf),
+        **shapes.thread(session, shown(page.messages)),
+        "earlier": _cursor(page),
+    }
+    return json_response(thread)
 
 
 def _write_waiting(approval: Approval) -> Json:
@@ -146,7 +155,8 @@ def _cursor(page: Page) -> str | None:
 async def rename_thread(visit: Visit) -> Response:
     access = await visit.choose()
     thread_id, _ = path_ids(visit)
-    if not await access.rename(thread_id, (await visit.read_json(_renaming)).title):
+    renaming = await visit.read_json(_renaming)
+    if not await access.rename(thread_id, renaming.title):
         raise thread_not_found()
     return Response(status_code=204)
 

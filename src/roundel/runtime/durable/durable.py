@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 
-from roundel._util import new_id
+from roundel._util import as_list, new_id
 from roundel.agents.agent import Agent
 from roundel.content.caller import Caller
 from roundel.errors import StoreError, UsageError
@@ -52,9 +52,9 @@ class Durable:
             raise UsageError('Durable needs a database URL that begins with "postgresql://" or "sqlite:///".')
         if type(concurrency) is not int or concurrency < 0:
             raise UsageError(f"concurrency is a whole number, 0 or more, not {concurrency!r}.")
-        self.agents = _names(agents)
-        self.claims = _names(claims)
-        self.props = _names(props)
+        self.agents = frozenset(as_list(agents))
+        self.claims = frozenset(as_list(claims))
+        self.props = frozenset(as_list(props))
         self._jobs = Jobs(url, concurrency)
         self._runtime: Runtime | None = None
 
@@ -139,7 +139,3 @@ async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
         except Exception as error:
             log.warning("Durable runs could not be looked after. This will be tried again: %s", error)
         await asyncio.sleep(leases.LEASE_SECONDS / 5)
-
-
-def _names(names: Collection[str]) -> frozenset[str]:
-    return frozenset([names] if isinstance(names, str) else names)

@@ -10,12 +10,12 @@ from msgspec import Meta
 from roundel.content.caller import ALL_TENANTS, Caller, names_of, reaches
 from roundel.errors import RequestError, UsageError
 from roundel.hosting.agents import forbidden
-from roundel.hosting.endpoints.threads import thread_not_found
 from roundel.hosting.gate import Visit
 from roundel.runtime.access import Access
 from roundel.runtime.audit import AuditLog
 from roundel.runtime.limits import invalid
 from roundel.runtime.listings import stores_for
+from roundel.runtime.saved import thread_not_found
 from roundel.runtime.threads import Thread
 from roundel.sessions.rows import Filter, SessionKey
 from roundel.sessions.store import SessionStore

@@ -19,14 +19,14 @@ from roundel.hosting.endpoints.agui.stream import EventStream
 from roundel.hosting.endpoints.branches import branches_of
 from roundel.hosting.endpoints.files import file_response
 from roundel.hosting.endpoints.outcomes import last_run
-from roundel.hosting.endpoints.threads import earlier_page, thread_not_found
+from roundel.hosting.endpoints.threads import earlier_page
 from roundel.hosting.references import Reference, References
 from roundel.protocols.agui.messages import write_interrupt, write_messages
 from roundel.runtime.access import Access
 from roundel.runtime.export import export_thread
 from roundel.runtime.follow import watch
 from roundel.runtime.listings import moment
-from roundel.runtime.saved import SavedThread
+from roundel.runtime.saved import SavedThread, thread_not_found
 from roundel.runtime.take_over import TAKEN_OVER
 from roundel.sessions.pages import Page, last_page
 from roundel.sessions.rows import Filter, RunStatus, SessionKey, SessionSummary
