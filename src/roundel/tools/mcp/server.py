@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, Unpack
+from typing import Any, Self, TypeAlias, TypedDict, Unpack
 from urllib.parse import urlsplit
 
+from roundel._util import as_list
 from roundel.content.approvals import check_approver
 from roundel.content.caller import Caller
 from roundel.content.messages import Media, Message, Text
@@ -20,18 +21,18 @@ from roundel.tools.mcp.connection import McpError, new_client, open_http
 from roundel.tools.mcp.content import model_name, read_block, read_contents
 from roundel.tools.mcp.credentials import Auth, Credentials, Headers
 from roundel.tools.mcp.link import Link, Open
+from roundel.tools.mcp.listings import read_prompts, read_resources, read_tools
 from roundel.tools.mcp.open_call import OpenCall
 from roundel.tools.mcp.tool import McpTool
 
 with needs_extra("mcp"):
     import mcp_types as types
-    from mcp import Client, MCPError, StdioServerParameters
+    from mcp import StdioServerParameters
     from mcp.client.oauth import UserAuth
 
 log = logging.getLogger("roundel.mcp")
 
 McpApprovalRule: TypeAlias = bool | Collection[str] | Callable[[str, Arguments], bool | Awaitable[bool]]
-_MAX_PAGES = 1000
 
 
 class McpSettings(TypedDict, total=False):
@@ -51,11 +52,6 @@ class McpSettings(TypedDict, total=False):
     connect_timeout: float
     idle_timeout: float | None
     max_idle: int
-
-
-class _Listing(NamedTuple):
-    tools: list[types.Tool]
-    instructions: str | None
 
 
 class McpServer(ToolSource):
@@ -94,15 +90,15 @@ class McpServer(ToolSource):
     ) -> None:
         _check_predicate(approval)
         self.name = name
-        self._include = None if include is None else _patterns(include)
-        self._exclude = _patterns(exclude)
+        self._include = None if include is None else as_list(include)
+        self._exclude = as_list(exclude)
         self._prefix = prefix
         check_approver(approver)
         if approver and approval is False:  # an approver by itself gates every call
             approval = True
         self._approval = approval
         self._approver = approver
-        self._gated = _patterns(approval) if isinstance(approval, Collection) else ()
+        self._gated = as_list(approval) if isinstance(approval, Collection) else []
         self._expires_in = expires_in
         self._timeout = timeout
         self._required = required
@@ -185,7 +181,7 @@ class McpServer(ToolSource):
 
     async def list_tools(self) -> Sequence[Tool]:
         try:
-            listing = await self._link.read(_read_listing)
+            listing = await self._link.read(read_tools)
         except McpError as error:
             if self._required:
                 raise
@@ -221,19 +217,7 @@ class McpServer(ToolSource):
 
     async def list_resources(self) -> list[types.Resource | types.ResourceTemplate]:
         """The server's resources, and then its templates for more, as the SDK describes them."""
-
-        async def read(client: Client) -> list[types.Resource | types.ResourceTemplate]:
-            if client.server_capabilities.resources is None:
-                return []
-            resources = await _all_pages(client.list_resources, "resources")
-            try:
-                return resources + await _all_pages(client.list_resource_templates, "resource_templates")
-            except MCPError as error:
-                if error.code != types.METHOD_NOT_FOUND:
-                    raise
-                return resources
-
-        return await self._link.read(read)
+        return await self._link.read(read_resources)
 
     async def read_resource(self, uri: str) -> list[Text | Media]:
         """A resource, as the parts of a message."""
@@ -242,13 +226,7 @@ class McpServer(ToolSource):
 
     async def list_prompts(self) -> list[types.Prompt]:
         """The server's prompts, as the SDK describes them."""
-
-        async def read(client: Client) -> list[types.Prompt]:
-            if client.server_capabilities.prompts is None:
-                return []
-            return await _all_pages(client.list_prompts, "prompts")
-
-        return await self._link.read(read)
+        return await self._link.read(read_prompts)
 
     async def get_prompt(self, name: str, /, **arguments: str) -> list[Message]:
         """A prompt's messages, to give to `agent.run`."""
@@ -296,41 +274,12 @@ class McpServer(ToolSource):
         return bool(approval)
 
 
-async def _read_listing(client: Client) -> _Listing:
-    try:
-        return _Listing(await _all_pages(client.list_tools, "tools"), client.instructions)
-    except MCPError as error:
-        if error.code != types.METHOD_NOT_FOUND or client.server_capabilities.tools is not None:
-            raise
-        return _Listing([], client.instructions)  # it has only resources or prompts
-
-
-async def _all_pages(fetch: Callable[..., Awaitable[types.PaginatedResult]], field: str) -> list[Any]:
-    items: list[Any] = []
-    cursor = None
-    for _ in range(_MAX_PAGES):
-        page = await fetch(cursor=cursor)
-        items += getattr(page, field)
-        if page.next_cursor is None:
-            return items
-        if page.next_cursor == cursor:
-            break
-        cursor = page.next_cursor
-    raise McpError(f"its list of {field} does not end")
-
-
 def _check_predicate(approval: McpApprovalRule) -> None:
     if callable(approval):
         try:
             inspect.signature(approval).bind("name", {})
         except (TypeError, ValueError):
             raise UsageError("An MCP server's approval predicate takes (name, arguments).") from None
-
-
-def _patterns(given: Collection[str]) -> tuple[str, ...]:
-    if isinstance(given, str):
-        return (given,)
-    return tuple(given)
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:
