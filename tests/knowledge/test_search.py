@@ -230,3 +230,12 @@ async def test_tables_are_made_on_first_use_and_newer_ones_are_refused(tmp_path)
 async def test_a_mistake_is_named(mistake, words):
     with pytest.raises(UsageError, match=words):
         await mistake(Knowledge(MemoryStore(), embedder=None))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("2027-prices", "cannot begin with a digit"), ("my articles", "letters, digits"), ("a" * 49, "up to 48")],
+)
+def test_a_bad_name_is_refused_with_its_cause(name, words):
+    with pytest.raises(UsageError, match=words):
+        Knowledge(MemoryStore(), name=name, embedder=None)

@@ -1,5 +1,6 @@
 """One owner's documents."""
 
+import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from os import PathLike
@@ -170,8 +171,10 @@ class OwnedKnowledge(Knowledge):
 
 
 def check_name(name: str) -> None:
-    if not isinstance(name, str) or not name.isascii() or not name.replace("-", "_").isidentifier() or len(name) > 48:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,48}", name):
         raise UsageError(f'Knowledge is named with up to 48 letters, digits, _ or -, such as "articles", not {name!r}.')
+    if name[0].isdigit():
+        raise UsageError(f"The name of knowledge cannot begin with a digit, as {name!r} does. Put a letter first.")
 
 
 def _page(owner: Owner, after: str) -> Steps[Sequence[Any]]:
