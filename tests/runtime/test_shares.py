@@ -9,7 +9,7 @@ import pytest
 
 from roundel import CodeAct, as_agent, current_run, tool
 from roundel.hosting import Caller, Limits
-from roundel.middleware import Cache, Context, ContextProviders
+from roundel.middleware import Cache, Context, ContextProviders, ToolHooks
 from roundel.providers import client_for
 from roundel.testing import ScriptedClient, call
 from roundel.workflows import StepError, workflow
@@ -119,13 +119,19 @@ async def test_threads_are_bounded_however_many_tenants_there_are(work):
 
 
 async def test_tenants_with_backlogs_take_turns(work):
-    async with desk(obedient(work.stick), work, sync_calls=8) as ask:
+    asked_for_a_thread = []
+
+    async def note(ctx, call_next):
+        asked_for_a_thread.append(ctx.call.id)
+        return await call_next()
+
+    async with desk(obedient(work.stick).use(ToolHooks(note)), work, sync_calls=8) as ask:
         runs = [ask(ADA, "40 stick")]
         await until(lambda: len(work.begun) == 8)
         runs.append(ask(BOB, "40 stick"))
-        await until(lambda: len(work.begun) == 9)
+        await until(lambda: len(work.begun) == 9 and len(asked_for_a_thread) == 80)  # a burst's calls come one by one
         work.gate.release(21)
-        await until(lambda: len(work.begun) == 29)
+        await until(lambda: len(work.begun) >= 29)
         assert work.begun[9:].count("bob") >= 8
     await asyncio.gather(*runs)
 
