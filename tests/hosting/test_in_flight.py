@@ -95,7 +95,7 @@ async def test_a_detached_run_counts_after_its_client_has_left_and_on_every_endp
         await until(lambda: not host.runtime.in_flight.held)
 
 
-async def test_what_a_small_request_reads_of_a_thread_counts_and_no_thread_is_too_large_to_go_on():
+async def test_what_a_small_request_reads_of_a_thread_counts_and_a_thread_over_a_callers_limit_goes_on():
     go_on = asyncio.Event()
     photo = {"type": "image", "source": {"type": "data", "mimeType": "image/png", "value": "A" * 900 * KB}}
     async with hosted(waiting_agent(go_on), limits=Limits(bytes_per_caller=500 * KB)) as ada:
@@ -108,6 +108,20 @@ async def test_what_a_small_request_reads_of_a_thread_counts_and_no_thread_is_to
             while (response := await ada.post(user("2"), thread="b")).status_code == 429:
                 await asyncio.sleep(0.01)
         assert "RUN_FINISHED" in response.text
+
+
+async def test_edits_cannot_grow_a_thread_past_what_one_request_may_hold_and_it_still_takes_text():
+    def photo(letter):
+        return {"type": "image", "source": {"type": "data", "mimeType": "image/png", "value": letter * 400 * KB}}
+
+    agent = as_agent(ScriptedClient(otherwise="Ok"))
+    async with hosted(agent, limits=Limits(bytes_per_request=1000 * KB)) as ada:
+        for letter in "AB":
+            await ada.run(user("0", [photo(letter)]))
+        status, code, _, message = refusal(await ada.post(user("0", [photo("C")])))
+        assert "RUN_FINISHED" in (await ada.post(user("1"))).text
+    assert (status, code) == (413, "thread_too_large")
+    assert "bytes_per_request is 1,000,000" in message
 
 
 @pytest.mark.parametrize("owner", ["ada", "di"])

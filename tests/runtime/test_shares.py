@@ -130,8 +130,10 @@ async def test_tenants_with_backlogs_take_turns(work):
         await until(lambda: len(work.begun) == 8)
         runs.append(ask(BOB, "40 stick"))
         await until(lambda: len(work.begun) == 9 and len(asked_for_a_thread) == 80)  # a burst's calls come one by one
-        work.gate.release(21)
-        await until(lambda: len(work.begun) >= 29)
+        work.gate.release()  # one of the nine is from the reserve, and its end need not let another begin
+        for count in range(10, 30):  # one by one, since threads that are started together begin in any order
+            work.gate.release()
+            await until(lambda count=count: len(work.begun) >= count)
         assert work.begun[9:].count("bob") >= 8
     await asyncio.gather(*runs)
 

@@ -46,7 +46,7 @@ class InFlight:
 
     def has_room(self, share: _Share, size: int) -> bool:
         limit: int = getattr(self.limits, share.limit)
-        # However large a thread has grown, a request for it must get in while the others are few.
+        # A request for a thread that has outgrown a limit must get in while the others are few.
         lacking = self.held[share] + min(size, limit // 2) - limit
         if lacking <= 0:
             return True
@@ -79,6 +79,8 @@ class Hold:
         """Count more bytes, or raise the refusal."""
         total = self.size + size
         if total > SMALL:
+            if self.may_refuse:
+                self._check_own_size(total)
             self._uncount()
             shares = _shares_of(self.caller)
             if self.may_refuse:
@@ -101,6 +103,12 @@ class Hold:
         """For work whose size is known only afterwards, of which a tenant may have only a little under way."""
         widest = _shares_of(self.caller)[-2]  # the tenant's, or else the caller's own
         return self._in_flight.turns.setdefault(widest, asyncio.Semaphore(_TURNS_AT_ONCE))
+
+    def _check_own_size(self, size: int) -> None:
+        limit = self._in_flight.limits.bytes_per_request
+        if size > limit:
+            cause = f"This request and its conversation are too large together: bytes_per_request is {limit:,}."
+            raise RequestError(413, "thread_too_large", f"{cause} Send less, or start a new conversation.")
 
     def _check(self, shares: Sequence[_Share], size: int) -> None:
         for share in shares:

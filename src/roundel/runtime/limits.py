@@ -14,15 +14,17 @@ class Limits:
     """A body over `body_bytes` gets 413, too many open runs get 429, and other oversized input gets 400.
 
     `bytes_per_caller`, `bytes_per_tenant` (429) and `bytes_per_process` (503) bound the bodies, stored threads and
-    answers that requests hold at one time. A body has `upload_seconds` to arrive (408). An uploaded file waits
-    `unused_upload_seconds` for a message, and an owner's waiting files may have `unused_upload_bytes`. A client gets
-    only the start of a tool's result that has over `result_length` characters.
+    answers that requests hold at one time, and `bytes_per_request` (413) one body with what it reads of its thread.
+    A body has `upload_seconds` to arrive (408). An uploaded file waits `unused_upload_seconds` for a message, and an
+    owner's waiting files may have `unused_upload_bytes`. A client gets only the start of a tool's result that has over
+    `result_length` characters.
 
     A run fails once it passes `model_calls` or `run_seconds`. It keeps its last `stream_bytes` of events for readers:
     one that falls further behind, or takes nothing for `stall_seconds`, is dropped.
     """
 
     body_bytes: int = 32 << 20
+    bytes_per_request: int = 256 << 20
     bytes_per_caller: int = 96 << 20
     bytes_per_tenant: int = 160 << 20
     bytes_per_process: int = 256 << 20
