@@ -98,7 +98,7 @@ async def test_a_supervisors_decision_and_a_member_of_staffs_words_appear_by_the
 
     page = phone
     sue = Caller("sue", "acme", scopes={"refunds:approve", "roundel:threads:write"})
-    model = ScriptedClient(call("refund"), "I have asked.", "It is refunded.")
+    model = ScriptedClient(call("refund"), "I have asked.", "It is refunded.", ["Back ", asyncio.Event()])
     host = local(as_agent(model, name="chat", tools=[refund]), auth=ApiKeys({"key": Caller("ada", "acme")}))
     async with opened(page, host):
         await sign_in(page, "key")
@@ -122,6 +122,15 @@ async def test_a_supervisors_decision_and_a_member_of_staffs_words_appear_by_the
         await thread.hand_back(by=sue)
         await expect(notes(page).last).to_have_text("The conversation is back with the assistant.")
         await expect(button(page, "Go on")).to_have_count(0)
+
+        await thread.take_over(by=sue)
+        await page.route("**/events", lambda route: None)  # so the page does not hear of the next hand-back
+        await page.reload()
+        await expect(notes(page).last).to_contain_text("has this conversation")
+        await thread.hand_back(by=sue)
+        await say(page, "And now?")
+        await expect(answers(page).last).to_have_text("Back")
+        await expect(notes(page).filter(has_text="has this conversation")).to_have_count(0)
 
 
 async def test_a_run_on_one_worker_is_rejoined_and_stopped_on_another_through_redis(page, redis):

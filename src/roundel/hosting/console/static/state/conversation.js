@@ -289,6 +289,8 @@ export class Conversation extends Thread {
   #apply(event, run) {
     this.apply(event);
     if (isNotice(event) && !tellsOfDelay(event)) this.#notice(event.value);
+    // The agent answers only once staff have handed back, which the page may not have heard.
+    if (run.input && event.type === "TEXT_MESSAGE_START") this.takenOverBy = null;
     // The host names a thread when it first saves it, which is after it has taken the request.
     if (!this.title && run.events.length === 2) this.onSaved();
   }
