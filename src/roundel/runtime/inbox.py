@@ -130,7 +130,7 @@ class Inbox:
             await run.response()
             await self._let_rest(row)
 
-        self._start(see_through(), f"The decision on {row.id} has yet to be carried out")
+        self._start(see_through(), f"The run for the decision on {row.id} failed")
         return run
 
     async def audit(self, row: InboxRow) -> None:
