@@ -240,6 +240,8 @@ async def test_a_conversation_is_found_and_followed_live_until_it_is_deleted(pag
     shop.desk.go_on.set()
     await run.response()
     await expect(messages(page).locator(".assistant").last).to_have_text("The first half, and the second.")
+    await shop.thread("t1").run("cancel it")
+    await expect(messages(page).locator(".tool .badge")).to_have_text("Waiting")
 
     await shop.thread("t1").take_over(by=shop.caller("sam", WRITE), name="Sam")
     await expect(page.get_by_text("Sam has this conversation.")).to_be_visible()

@@ -83,6 +83,7 @@ function LiveMessages({ admin, watched, marked }) {
           transcript=${transcript}
           api=${admin.api}
           isLive=${Boolean(liveRunId)}
+          isPaused=${!liveRunId && thread.interrupts.length > 0}
           userName=${thread.owner.user}
           fetchFile=${fetchFile}
         />

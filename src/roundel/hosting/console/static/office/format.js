@@ -16,12 +16,6 @@ export const moment = (iso) => MOMENT.format(new Date(iso));
 export const capitalized = (word) => word[0].toUpperCase() + word.slice(1);
 export const tokensOf = (usage) => usage.inputTokens + usage.outputTokens;
 
-/** Spells out the characters that reorder text, so that whoever decides on "4321" is not shown "1234". */
-export function inTrueOrder(text) {
-  const spelled = (mark) => `<U+${mark.charCodeAt(0).toString(16).toUpperCase()}>`;
-  return text.replace(/[\u202a-\u202e\u2066-\u2069]/g, spelled);
-}
-
 /** Of a decimal string. What is under a dime keeps three digits, so that no cost looks like none. */
 export function dollars(amount) {
   const isSmall = Number(amount) > 0 && Number(amount) < 0.1;

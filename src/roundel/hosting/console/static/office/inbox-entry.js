@@ -2,12 +2,12 @@
 import { parseJson } from "../api.js";
 import { RequestCard } from "../chat/request-card.js";
 import { Button, Problem } from "../ui/controls.js";
-import { pretty } from "../ui/format.js";
+import { inTrueOrder, pretty } from "../ui/format.js";
 import { Icon } from "../ui/icons.js";
 import { html, useStore } from "../view.js";
 import { READ_THREADS, path } from "./admin.js";
 import { Conversation } from "./conversation.js";
-import { inTrueOrder, moment } from "./format.js";
+import { moment } from "./format.js";
 import { OpenHeader, Pending, Whose, useKeptFocus } from "./parts.js";
 import { useAction, useRead } from "./reading.js";
 
