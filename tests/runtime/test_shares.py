@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from roundel import CodeAct, as_agent, current_run, tool
+from roundel.errors import BusyError
 from roundel.hosting import Caller, Limits
 from roundel.middleware import Cache, Context, ContextProviders, ToolHooks
 from roundel.providers import client_for
@@ -182,6 +183,19 @@ async def test_sync_steps_have_the_same_shares(work):
         await until(lambda: work.begun)
         assert (await ask(BOB, "quick")).text == "ran"
         assert "Limits.sync_calls is 1" in (await ask(ADA, "quick")).text
+    await stuck
+
+
+async def test_a_workflow_that_does_not_catch_a_refused_step_names_the_limit(work):
+    @workflow(name="desk")
+    async def steps(flow):
+        return await flow.step(getattr(work, flow.text))
+
+    async with desk(steps, work, sync_calls=1, queue_seconds=0.05) as ask:
+        stuck = ask(ADA, "stick")
+        await until(lambda: work.begun)
+        with pytest.raises(BusyError, match=r"Limits\.sync_calls is 1"):
+            await ask(ADA, "quick")
     await stuck
 
 

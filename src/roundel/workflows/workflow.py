@@ -19,7 +19,7 @@ from roundel.chat.updates import Emit
 from roundel.content.approvals import Answer
 from roundel.content.messages import FinishReason, Message
 from roundel.content.usage import Usage
-from roundel.errors import Blocked, OutputError, ProviderError, UsageError
+from roundel.errors import Blocked, BusyError, OutputError, ProviderError, UsageError
 from roundel.sessions.approvals import Status
 from roundel.sessions.session import Session
 from roundel.sessions.turn import Stage
@@ -134,7 +134,7 @@ class Workflow(Agent):
         except StepError as error:
             if error.kind == Blocked.__name__:
                 return [blocked_reply(error.message)]
-            if isinstance(error.__cause__, ProviderError | OutputError):
+            if isinstance(error.__cause__, BusyError | OutputError | ProviderError):
                 error.__cause__.add_note(f"In step '{error.step}' of workflow '{self.name}'.")
                 raise error.__cause__ from error.__cause__.__cause__  # a host reports its code
             raise
