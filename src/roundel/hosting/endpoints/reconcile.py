@@ -1,6 +1,7 @@
 """Works out what is new in a client's transcript. The server owns history, and believes little of the client's."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from operator import attrgetter
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -129,12 +130,10 @@ async def _named_parent(session: Session, parent_run_id: str | None, spoken: Seq
 def _stops_short(history: History, spoken: Sequence[Spoken]) -> bool:
     """Whether the client lacks the thread's last messages. One that sends no stored message sends only what is new."""
     theirs = {message.id for message in spoken}
-    missed: list[Message] = []
-    for message in reversed(history.branch):
-        if message.id in theirs:
-            return bool(history.visible(missed))
-        missed.append(message)
-    return not theirs.isdisjoint(history.positions())
+    if history.on_branch.keys().isdisjoint(theirs):
+        return not history.positions().keys().isdisjoint(theirs)
+    missed = takewhile(lambda message: message.id not in theirs, reversed(history.branch))
+    return bool(history.visible(missed))
 
 
 def _awaited_results(session: Session, unknown: Sequence[S]) -> list[S]:
