@@ -3,17 +3,21 @@
 from roundel.agents.ledger import ran_on_other_branches
 from roundel.protocols.agui.messages import Json, question_of
 from roundel.runtime.saved import SavedThread
-from roundel.sessions.approvals import ApprovalRecord
+from roundel.sessions.approvals import ApprovalRecord, Status
 from roundel.sessions.history import History
-from roundel.sessions.runs import INTERRUPTED
+from roundel.sessions.runs import INTERRUPTED, RunRecord
 from roundel.sessions.session import Session
 from roundel.sessions.shelf import Shelf
 
 
 async def outcomes_of(saved: SavedThread, shelf: Shelf) -> Json:
     """For the current branch, as far back as the session has been read."""
+    record = await _last_record(saved, shelf)
+    last = None
+    if record:
+        last = _write_run(record) | {"withdrawn": _is_withdrawn(record, saved.session)}
     return {
-        "lastRun": await last_run(saved, shelf),
+        "lastRun": last,
         "answered": _answered(saved.session),
         "alreadyRan": ran_on_other_branches(saved.session),
     }
@@ -21,16 +25,30 @@ async def outcomes_of(saved: SavedThread, shelf: Shelf) -> Json:
 
 async def last_run(saved: SavedThread, shelf: Shelf) -> Json | None:
     """The run that left the branch as it is. None while one is at work."""
+    record = await _last_record(saved, shelf)
+    return _write_run(record) if record else None
+
+
+async def _last_record(saved: SavedThread, shelf: Shelf) -> RunRecord | None:
     history = saved.session.history
     ids = [entry.run for entry in history.entries if entry.run and entry.last == history.head]
     if saved.active or not ids:
         return None
     # A regeneration begins here too, but ends on another branch. A run whose process died has no head.
     records = [record for record in await shelf.runs(ids) if record.head in (history.head, None)]
-    if not records:
-        return None
-    ending = records[-1].ending or INTERRUPTED
-    return {"id": records[-1].id, "status": ending.status, "code": ending.code, "message": ending.message}
+    return records[-1] if records else None
+
+
+def _write_run(record: RunRecord) -> Json:
+    ending = record.ending or INTERRUPTED
+    return {"id": record.id, "status": ending.status, "code": ending.code, "message": ending.message}
+
+
+def _is_withdrawn(run: RunRecord, session: Session) -> bool:
+    """Whether something that the run asked was closed with no answer, as a move to another branch does."""
+    records = session.contents.approvals.records
+    asked = [records.get(approval_id) for approval_id in (run.ending or INTERRUPTED).approvals]
+    return any(each and each.status is Status.CLOSED and not (each.answer or each.decision) for each in asked)
 
 
 def _answered(session: Session) -> list[Json]:
@@ -69,4 +87,5 @@ def _write_answer(record: ApprovalRecord, after: str | None) -> Json:
     }
     if approval.schema is not None and answer.approved:
         written["value"] = answer.value
+        written["schema"] = approval.schema
     return written
