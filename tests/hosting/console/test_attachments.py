@@ -71,10 +71,13 @@ async def test_a_file_that_the_model_refuses_is_named_and_can_be_taken_out_by_an
         await talk(page, "hello")
         await page.reload()
         await expect(answers(page)).to_have_text(["Fine.", "Fine."])
+        await button(page, "Regenerate").first.press("Enter")
+        await expect(page.get_by_role("group", name="Versions")).to_have_text("2 / 2")
         await expect(notes(page)).to_have_text(["The attachment 'dot.gif' was left out, because the model refused it."])
         await button(page, "Edit").first.press("Enter")
         await press(page, "Remove dot.gif")
         await press(page, "Save and send")
+        await expect(page.get_by_role("group", name="Versions")).to_have_text("3 / 3")
         await expect(answers(page)).to_have_text(["Fine."])
         await expect(page.locator(".note, .user img")).to_have_count(0)
     assert [message.content for message in model.requests[-1].messages] == ["Look"]

@@ -163,3 +163,21 @@ async def test_an_edit_of_the_state_outlasts_a_reload_and_never_undoes_a_runs_ch
         await notes(page).get_by_role("button", name="Use mine").click()
         await talk(page, "f")
         assert await stored() == {"d": "mine", "e": "run", "f": "run"}
+
+
+async def test_an_open_edit_outlasts_a_regeneration_and_a_deletion_elsewhere_loses_no_words(page):
+    host, edit = local(as_agent(ScriptedClient("One.", "Two."), name="chat")), page.get_by_label("Edit your message")
+    page.expected.append("404")
+    async with opened(page, host):
+        await talk(page, "Hi")
+        await press(page, "Edit")
+        await edit.fill("Hello")
+        async with page.expect_response("**/branches"):
+            await press(page, "Regenerate")
+        await expect(page.get_by_role("group", name="Versions")).to_have_text("2 / 2")
+        await expect(edit).to_have_value("Hello")
+
+        await field(page).fill("Unsent")
+        await (await the_thread(host)).delete()
+        await press(page, "Start a new one")
+        await expect(field(page)).to_have_value("Hello\nUnsent")

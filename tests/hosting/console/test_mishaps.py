@@ -191,6 +191,14 @@ async def test_a_send_whose_response_is_lost_is_one_message(phone):
         await expect(field(page)).to_have_value("")
         assert len(model.requests) == 2
 
+        await page.unroute("**/threads/**")
+        await page.route("**/agent", lose_the_response, times=1)
+        await button(page, "Edit").last.press("Enter")
+        await page.get_by_label("Edit your message").fill("two")
+        await press(page, "Save and send")
+        await expect(bubbles(page)).to_have_text(["one", "two"])
+        await expect(page.locator(".error")).to_have_count(0)
+
 
 async def test_a_stalled_send_outlives_a_reload_and_a_follow_up_stays_in_its_conversation(page):
     rest = asyncio.Event()

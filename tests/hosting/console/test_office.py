@@ -144,6 +144,9 @@ async def test_a_declined_question_is_no_failure_and_leaves_the_screen_when_its_
     await rows(page).click()
     await button(page, "Decline").click()
     await expect(messages(page)).to_contain_text("The workflow stopped here")
+    await button(page, "Traces").click()
+    await expect(page.locator(".run-card > summary .badge").first).to_have_text("Declined")
+    await button(page, "Messages").click()
 
     page.expected.append("404")
     await shop.desk.host.erase(tenant=shop.tenant, user="ada")

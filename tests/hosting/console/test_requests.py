@@ -118,7 +118,7 @@ class Order(BaseModel):
     wants_mail: bool = True
     price: Decimal
     day: datetime.date
-    boxes: int = Field(2, le=5)
+    boxes: int = Field(2, le=5, title="Boxes to send")
     note: str | None = "None yet"
     extras: list[Literal["bag", "card"]] = []
     sizes: list[int] = []
@@ -174,6 +174,7 @@ async def test_a_questions_form_shows_its_rules_keeps_its_fields_and_gives_exact
             await expect(notes(page)).to_have_text(["Done."])
             await expect(page.locator(".asked")).to_have_text([f"What would you like? {MARKUP}"])
             await expect(page.locator(".given")).to_contain_text(f"Account: {2**53 + 1} Colour: blue")
+            await expect(page.locator(".given")).to_contain_text("Boxes to send: 3")
             await expect(button(page, "Go on")).to_have_count(0)
             await assert_sound(page)
             await page.reload()
@@ -202,3 +203,59 @@ async def test_declining_or_answering_too_late_is_no_fault_of_the_server(page):
         await expect(page.locator(".given").last).to_contain_text("The question expired.")
         await expect(notes(page)).to_contain_text(["The workflow stopped here"])
         await expect(page.locator(".error")).to_have_count(0)
+
+
+async def test_leaving_a_version_asks_before_it_withdraws_a_question_which_can_be_asked_again(phone):
+    @workflow
+    async def order(flow: Flow) -> None:
+        await flow.ask("Which one?")
+
+    page, answer = phone, phone.get_by_label("Your answer")
+    async with opened(page, local(order)):
+        await say(page, "First")
+        await expect(answer).to_be_visible()
+        await press(page, "Edit")
+        await page.get_by_label("Edit your message").fill("Second")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("group", name="Versions")).to_have_text("2 / 2")
+        await answer.fill("This")
+        await press(page, "Earlier version")
+        await press(page, "Stay")
+        await expect(answer).to_have_value("This")
+        await expect(button(page, "Earlier version")).to_be_focused()
+
+        await press(page, "Earlier version")
+        await press(page, "Withdraw and leave")
+        await expect(page.locator(".unfinished")).to_contain_text("withdrawn")
+        await page.reload()
+        await press(page, "Ask again")
+        await answer.fill("That")
+        await page.keyboard.press("Enter")
+        await expect(notes(page)).to_have_text(["Done."])
+
+
+async def test_a_withdrawn_call_no_longer_waits_for_staff(page):
+    @tool(approver="refunds:approve")
+    async def refund() -> str:
+        """Refund."""
+        return "Refunded."
+
+    model = ScriptedClient("No.", call("refund"), "I have asked.", "Welcome.", "Any time.")
+    async with opened(page, local(as_agent(model, name="chat", tools=[refund]))):
+        await say(page, "Refund it")
+        await press(page, "Regenerate")
+        await expect(notes(page)).to_contain_text(["waiting for a member of staff"])
+        await expect(page.locator(".tool .badge")).to_have_text(["Waiting"])
+        await say(page, "Thanks")
+        await expect(button(page, "Regenerate")).to_have_count(2)
+        await button(page, "Regenerate").last.click()
+        await expect(button(page, "Earlier version")).to_have_count(2)
+        await button(page, "Earlier version").last.click()
+        await expect(answers(page).last).to_have_text("Welcome.")
+        await expect(page.locator(".tool .badge")).to_have_text(["Waiting"])
+
+        await button(page, "Earlier version").first.click()
+        await press(page, "Withdraw and leave")
+        await expect(answers(page)).to_have_text(["No."])
+        await press(page, "Later version")
+        await expect(page.locator(".tool .badge")).to_have_text(["No longer waiting"])

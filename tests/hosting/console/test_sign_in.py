@@ -60,6 +60,7 @@ async def test_a_customer_and_staff_sign_in_and_an_expired_token_loses_no_reply(
 
             await page.route("**/say*", as_if_an_hour_had_passed, times=1)
             await button(page, "Send").click()
+            await expect(page.locator(".badge[role=status]")).to_have_text("Signed out")
             await sign_in(page, token("sue", READ, WRITE))
             await expect(page.get_by_role("region", name="Messages").get_by_text("Sue here.")).to_have_count(1)
             await expect(page.get_by_label("Reply")).to_have_value("")

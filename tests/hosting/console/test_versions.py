@@ -102,3 +102,10 @@ async def test_a_long_thread_comes_by_pages_that_stay_when_it_goes_on(phone):
         await page.locator(".scroller").evaluate("element => element.scrollTo(0, 0)")
         await expect(bubbles(page)).to_have_text([f"n{number}" for number in range(61)])
         await expect(button(page, "Show earlier messages")).to_have_count(0)
+
+        await button(page, "Regenerate").nth(20).press("Enter")
+        await expect(bubbles(page)).to_have_count(21)
+        await press(page, "Earlier version")
+        await expect(page.get_by_role("group", name="Versions")).to_have_text("1 / 2")
+        await expect(button(page, "Earlier version")).to_be_focused()
+        await expect(button(page, "Earlier version")).to_be_in_viewport()

@@ -1,4 +1,5 @@
 // Requests to the host, with one caller's credentials.
+import { Store } from "./state/store.js";
 
 /** A refusal, or with the status 0 a host that could not be reached. `code` is the host's own, if it answered. */
 export class ApiError extends Error {
@@ -10,9 +11,13 @@ export class ApiError extends Error {
   }
 }
 
-export class Api {
+export class Api extends Store {
+  /** Whether requests are waiting for a new key. */
+  isExpired = false;
+
   /** After a 401, `renew(isUrgent)` resolves when there is a new `key`, and the request is then sent again. */
   constructor(key, renew) {
+    super();
     this.key = key;
     this.renew = renew;
   }

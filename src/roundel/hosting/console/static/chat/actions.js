@@ -1,6 +1,6 @@
 // What the user can do with a turn: copy, regenerate or rate its answer, and go to another version of it.
-import { Button, IconButton, Problem, submitOnEnter, submitted, useFocus } from "../ui/controls.js";
-import { html, useState, useStore } from "../view.js";
+import { Button, Dialog, IconButton, Problem, submitOnEnter, submitted, useFocus } from "../ui/controls.js";
+import { html, useLayoutEffect, useRef, useState, useStore } from "../view.js";
 
 export function AnswerActions({ conversation, message, question }) {
   const draft = useStore(conversation.draft);
@@ -111,8 +111,20 @@ function Comment({ text, onType, onSend }) {
   `;
 }
 
-/** Steps through the branches that part at one message. */
-export function Versions({ conversation, fork: { branches, current } }) {
+/** Steps through the branches that part at one message. Leaving one withdraws its requests, so that is asked first. */
+export function Versions({ conversation, fork: { messageId, branches, current } }) {
+  const [wanted, setWanted] = useState(null);
+  const element = useRef();
+  // Pages of the other branch may have come above it.
+  useLayoutEffect(() => {
+    if (element.current.contains(document.activeElement)) element.current.scrollIntoView({ block: "nearest" });
+  }, [current]);
+
+  function open(branch) {
+    setWanted(null);
+    conversation.switchBranch(branch, messageId);
+  }
+
   function step(icon, label, branch) {
     const canGo = branch !== undefined && !conversation.run;
     // Not `disabled`, which would drop the focus at the first and the last version.
@@ -121,16 +133,29 @@ export function Versions({ conversation, fork: { branches, current } }) {
         ...${{ icon, label }}
         kind="small"
         aria-disabled=${!canGo}
-        onClick=${() => canGo && conversation.switchBranch(branch)}
+        onClick=${() => canGo && (conversation.asksAfter(messageId) ? setWanted(branch) : open(branch))}
       />
     `;
   }
 
   return html`
-    <div class="versions" role="group" aria-label="Versions">
+    <div class="versions" role="group" aria-label="Versions" ref=${element}>
       ${step("back", "Earlier version", branches[current - 1])}
       <span aria-live="polite">${current + 1} / ${branches.length}</span>
       ${step("chevron", "Later version", branches[current + 1])}
     </div>
+    ${wanted !== null && html`<${Leaving} onLeave=${() => open(wanted)} onClose=${() => setWanted(null)} />`}
+  `;
+}
+
+function Leaving({ onLeave, onClose }) {
+  return html`
+    <${Dialog} title="Leave this version?" onClose=${onClose}>
+      <p>It is waiting for an answer. Opening another version withdraws that request, with anything typed in it.</p>
+      <div class="buttons">
+        <${Button} onClick=${onClose}>Stay<//>
+        <${Button} kind="danger" onClick=${onLeave}>Withdraw and leave<//>
+      </div>
+    <//>
   `;
 }

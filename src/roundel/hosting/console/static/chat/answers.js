@@ -1,6 +1,6 @@
 // The questions that the user was asked, and what they answered. A call's approval is shown by the call's own card.
 import { asksAgain, partsOfQuestion } from "../state/questions.js";
-import { labelOf } from "../state/schema.js";
+import { formOf, labelOf } from "../state/schema.js";
 import { Icon } from "../ui/icons.js";
 import { html } from "../view.js";
 
@@ -23,18 +23,22 @@ export function Answers({ conversation: { answered, interrupts, transcript }, af
 }
 
 function wordsOf(answer) {
-  if ("value" in answer) return valueInWords(answer.value);
+  if ("value" in answer) return valueInWords(answer.value, formOf(answer.schema));
   if (answer.approved) return "Approved";
   return answer.reason ? `Declined: ${answer.reason}` : "Declined";
 }
 
-function valueInWords(value) {
+/** `field` is the one of the form that the value was given in, if it had one of its own. */
+function valueInWords(value, field) {
   if (value === null) return "No answer";
   if (typeof value === "boolean") return value ? "Yes" : "No";
   if (typeof value === "string") return value;
-  if (Array.isArray(value)) return value.map(valueInWords).join(", ") || "None";
+  if (Array.isArray(value)) return value.map((each) => valueInWords(each)).join(", ") || "None";
   const json = JSON.stringify(value);
   if (!json.startsWith("{")) return json;
-  const lines = Object.entries(value).map(([name, each]) => `${labelOf(name)}: ${valueInWords(each)}`);
+  const lines = Object.entries(value).map(([name, each]) => {
+    const inner = field?.fields?.find((one) => one.name === name);
+    return `${inner?.label ?? labelOf(name)}: ${valueInWords(each, inner)}`;
+  });
   return lines.join("\n");
 }

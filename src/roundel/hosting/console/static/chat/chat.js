@@ -21,7 +21,9 @@ export function Chat({ conversation, account }) {
     if (document.activeElement === document.body && getSelection().isCollapsed) focusComposer();
   }, [run, run?.phase]);
 
-  if (status === "missing" || status === "failed") return html`<${Absent} conversation=${conversation} />`;
+  if (status === "missing" || status === "failed") {
+    return html`<${Absent} conversation=${conversation} drafts=${account.visit.drafts} />`;
+  }
   const isBlank = !transcript.messages.length && !unsent && !run;
   // Until the host takes a request, the last turn is still the one before it.
   const isLive = Boolean(run) && run.phase !== "sending";
@@ -52,8 +54,8 @@ export function Chat({ conversation, account }) {
   `;
 }
 
-function Absent({ conversation }) {
-  const { agent, status, problem } = conversation;
+function Absent({ conversation, drafts }) {
+  const { agent, draft, status, problem } = conversation;
   if (status === "failed") {
     return html`
       <${Empty} title="The conversation did not load" hint=${problem.message}>
@@ -61,9 +63,16 @@ function Absent({ conversation }) {
       <//>
     `;
   }
+
+  function startAnew() {
+    drafts.moveToNext(agent, draft);
+    go({ agent: agent.path });
+  }
+
+  const kept = draft.unsentText ? " What you were writing will go with you to a new one." : "";
   return html`
-    <${Empty} title="There is no such conversation" hint="It was deleted, or it is someone else's.">
-      <${Button} onClick=${() => go({ agent: agent.path })}>Start a new one<//>
+    <${Empty} title="There is no such conversation" hint="It was deleted, or it is someone else's.${kept}">
+      <${Button} onClick=${startAnew}>Start a new one<//>
     <//>
   `;
 }

@@ -1,6 +1,6 @@
 // What the page has to say after the last message: how the turn ended, what it waits for, and what went wrong.
 import { whyIgnored } from "../state/questions.js";
-import { beginsTurn } from "../state/transcript.js";
+import { beginsTurn, turnsOf } from "../state/transcript.js";
 import { Button } from "../ui/controls.js";
 import { Icon } from "../ui/icons.js";
 import { html } from "../view.js";
@@ -67,6 +67,7 @@ function Ending({ conversation }) {
   if (ending?.status === "failed") {
     return html`<${Failure} message=${ending.message} onRetry=${ending.isGivenBack ? null : goOn} />`;
   }
+  if (conversation.isWithdrawn) return html`<${Withdrawn} conversation=${conversation} />`;
   if (!awaitsAnswer(transcript) || interrupts.length || waiting.length || takenOverBy) return null;
   if (ending?.status === "finished") {
     return transcript.messages.at(-1).role === "user" && html`<${Note} icon="check">Done.<//>`;
@@ -76,6 +77,20 @@ function Ending({ conversation }) {
     <p class="hint unfinished">
       ${words}
       <${Button} onClick=${goOn}>Go on<//>
+    </p>
+  `;
+}
+
+/** A workflow goes on by asking again. A model would only be told that its call has no result, so it starts over. */
+function Withdrawn({ conversation }) {
+  const turn = turnsOf(conversation.transcript.messages).at(-1) ?? [];
+  const [first] = turn;
+  const startsOver = first?.role === "user" && turn.some(({ toolCalls }) => toolCalls?.length);
+  const askAgain = () => (startsOver ? conversation.redo(first.id, first.content) : conversation.goOn());
+  return html`
+    <p class="hint unfinished">
+      This version's request was withdrawn when another one was opened.
+      <${Button} onClick=${askAgain}>Ask again<//>
     </p>
   `;
 }

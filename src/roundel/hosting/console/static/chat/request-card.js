@@ -95,6 +95,7 @@ function Decision({ isRepeat, typed, onType, onAnswer, disabled }) {
         dir="auto"
         placeholder="Reason, if you refuse"
         aria-label="Reason for refusing"
+        maxlength="4000"
         value=${reason}
         onInput=${({ target }) => onType({ reason: target.value })}
       />

@@ -12,7 +12,8 @@ export function useScrolling({ run, earlier, status }) {
     const scroller = ref.current;
     const selection = getSelection();
     const isSelecting = !selection.isCollapsed && scroller?.contains(selection.anchorNode);
-    if (view.isFollowing && !isSelecting) scroller?.scrollTo(0, scroller.scrollHeight);
+    const isChoosingVersion = Boolean(document.activeElement?.closest(".versions"));
+    if (view.isFollowing && !isSelecting && !isChoosingVersion) scroller?.scrollTo(0, scroller.scrollHeight);
   }
 
   function onScroll({ currentTarget: { scrollHeight, scrollTop, clientHeight } }) {

@@ -19,7 +19,10 @@ export function ToolCard({ call, transcript, isLive, Messages }) {
   if (conversation?.unanswered.some(({ toolCallId }) => toolCallId === id)) return null;
   const result = resultOf(id, transcript);
   const status = result ? statusOfResult(result) : statusWithoutResult(id, isLive, reading);
-  const words = result && status !== "Waiting" ? textOf(result.content) : conversation?.progress.get(id);
+  const hasOutcome = result && status !== "Waiting";
+  // A move to another branch withdraws a request to staff, and leaves the call's interim result as it was.
+  const badge = result && !hasOutcome && conversation?.notAwaited.has(id) ? "No longer waiting" : status;
+  const words = hasOutcome ? textOf(result.content) : conversation?.progress.get(id);
   // Data says little on one line, and what was asked for says more.
   const gist = words && !/^\s*[[{]/.test(words) ? words : inOneLine(given);
   const subagent = conversation?.subagents.get(id);
@@ -30,8 +33,8 @@ export function ToolCard({ call, transcript, isLive, Messages }) {
         <${Icon} name="tool" />
         <code>${name}</code>
         <span class="gist">${inTrueOrder(gist.slice(0, 200))}</span>
-        <span class="badge ${TONES[status] ?? ""}">
-          ${status === "Running" && html`<span class="spinner" />`}${status}
+        <span class="badge ${TONES[badge] ?? ""}">
+          ${status === "Running" && html`<span class="spinner" />`}${badge}
         </span>
         <${Icon} name="chevron" />
       </summary>
@@ -51,8 +54,7 @@ export function ToolCard({ call, transcript, isLive, Messages }) {
           `
         }
         ${
-          result &&
-          status !== "Waiting" &&
+          hasOutcome &&
           html`
             <h4>Result</h4>
             <pre>${pretty(textOf(result.content))}</pre>

@@ -1,5 +1,6 @@
 // A message of the user's: as it was sent, while it is edited, and while it is on its way.
-import { contentOf, mediaOf, partsOf, textOf } from "../state/transcript.js";
+import { contentOfEdit } from "../state/drafts.js";
+import { fileNamesOf, mediaOf, partsOf, textOf } from "../state/transcript.js";
 import { Button, IconButton, submitOnEnter, submitted, useFocus } from "../ui/controls.js";
 import { html, useLayoutEffect, useRef, useStore } from "../view.js";
 import { Versions } from "./actions.js";
@@ -27,8 +28,7 @@ export function UserMessage({ message }) {
 
   const beginEdit = () => draft.put("edits", id, { text: ownWords(content), media: mediaOf(content) });
   const fork = conversation?.forks.get(id);
-  const skipped =
-    draft?.get("skipped", id) ?? (partsOf(content).some(isLeftOut) ? ["An attachment was left out."] : []);
+  const skipped = whatWasLeftOut(content, draft?.get("skipped", id) ?? []);
   return html`
     <article class="message user" aria-label=${userName} data-id=${id}>
       ${
@@ -51,6 +51,15 @@ export function UserMessage({ message }) {
   `;
 }
 
+/** Every version of a message has the same id, so a notice holds for those that still have the files that it had. */
+function whatWasLeftOut(content, notices) {
+  const hasMark = partsOf(content).some(isLeftOut);
+  const names = fileNamesOf(content);
+  const holding = notices.filter(({ files }) => hasMark || files.every((name) => names.includes(name)));
+  if (hasMark && !holding.length) return ["An attachment was left out."];
+  return holding.map(({ words }) => words);
+}
+
 function Said({ content, children }) {
   const text = ownWords(content);
   return html`
@@ -67,7 +76,7 @@ function Editor({ conversation, id, edit }) {
   const change = (changes) => conversation.draft.put("edits", id, { ...edit, ...changes });
   const close = () => conversation.draft.put("edits", id, undefined);
   const canSend = !conversation.run && Boolean(text.trim() || media.length);
-  const send = () => canSend && conversation.redo(id, contentOf(text.trim(), media));
+  const send = () => canSend && conversation.redo(id, contentOfEdit(edit));
   const chip = (part) => html`
     <${RemovableFile} name=${nameOf(part)} onRemove=${() => change({ media: media.filter((each) => each !== part) })} />
   `;

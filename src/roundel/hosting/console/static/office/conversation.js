@@ -28,7 +28,7 @@ export function Conversation({ admin, threadKey, back, marked, onChange, childre
   };
   return html`
     <${OpenHeader} title=${thread?.title || "Conversation"} about=${whose} back=${back}>
-      ${thread && html`<${Connection} watched=${watched} />`}
+      ${thread && html`<${Connection} api=${admin.api} watched=${watched} />`}
       ${thread && html`<${Choice} label="View" options=${VIEWS} value=${view} onChange=${setView} />`}
     <//>
     ${children}${body()}
@@ -53,8 +53,9 @@ function useWatched(admin, key) {
   return useStore(watched);
 }
 
-function Connection({ watched }) {
+function Connection({ api, watched }) {
   const { error } = watched;
+  if (useStore(api).isExpired) return html`<span class="badge warn" role="status">Signed out</span>`;
   return html`
     <span class="badge ${error ? "warn" : "good"}" role="status" title=${error?.message}>
       ${error ? "Reconnecting…" : "Live"}

@@ -26,7 +26,7 @@ export function Runs({ admin, address }) {
       time=${run.startedAt}
     >
       <span>${gistOf(run)}</span>
-      <${StatusBadge} status=${run.status} />
+      <${StatusBadge} status=${run.status} code=${run.code} />
     <//>
   `;
   const open =

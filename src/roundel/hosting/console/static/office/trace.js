@@ -11,7 +11,8 @@ import { Fold, SpanDetails, UsageFacts, fact } from "./span-details.js";
 const TONES = { finished: "good", failed: "bad", paused: "warn" };
 const KINDS = { model: "Model call", tool: "Tool", step: "Step", agent: "Subagent" };
 
-export function StatusBadge({ status }) {
+export function StatusBadge({ status, code }) {
+  if (code === "step_refused") return html`<span class="badge">Declined</span>`;
   return html`<span class="badge ${TONES[status] ?? ""}">${capitalized(status)}</span>`;
 }
 
@@ -33,7 +34,7 @@ export function ThreadRuns({ admin, thread, version }) {
     const summary = html`
       <time datetime=${run.startedAt} title=${moment(run.startedAt)}>${shortTime(run.startedAt)}</time>
       <span class="gist">${run.actor ? `by ${run.actor}` : run.id}</span>
-      <${StatusBadge} status=${run.status} />
+      <${StatusBadge} status=${run.status} code=${run.code} />
     `;
     return html`
       <${Fold} key=${run.id} kind="run-card" summary=${summary} startsOpen=${index === 0}>
@@ -65,7 +66,7 @@ export function Trace({ admin, threadKey, runId, listed, isBadged = false }) {
   return html`
     <div class="trace">
       <dl class="facts">
-        ${!isBadged && fact("Status", html`<${StatusBadge} status=${trace.status} />`)}
+        ${!isBadged && fact("Status", html`<${StatusBadge} status=${trace.status} code=${listed?.code} />`)}
         ${!isBadged && fact("Began", moment(trace.startedAt))}
         ${trace.endedAt && fact("Took", duration(lengthOf(trace)))}
         <${UsageFacts} usage=${trace.usage} />

@@ -9,6 +9,7 @@ const OUTCOMES = {
   interrupt: ["Paused", "warn"],
   cancelled: ["Stopped", ""],
   error: ["Failed", "bad"],
+  declined: ["Declined", ""],
   live: ["Live", ""],
   lost: ["Lost", "bad"],
 };
@@ -89,6 +90,7 @@ function Run({ run, isLive }) {
 
 function outcomeOf(end) {
   if (!end) return null;
+  if (end.code === "step_refused") return "declined";
   return end.type === "RUN_ERROR" ? "error" : (end.outcome?.type ?? "success");
 }
 

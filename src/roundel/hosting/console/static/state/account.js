@@ -97,6 +97,7 @@ export class Account extends Store {
     return new Promise((resolve) => {
       if (api !== this.visit?.api) return;
       this.#waiting.push(resolve);
+      api.set({ isExpired: true });
       sessionStorage.removeItem(KEY);
       // The page's own requests must not take the keyboard from somebody who is typing.
       this.set({ expiry: isUrgent ? "asking" : (this.expiry ?? "noticed") });
@@ -104,7 +105,7 @@ export class Account extends Store {
   }
 
   #renewed(key) {
-    this.visit.api.key = key;
+    this.visit.api.set({ key, isExpired: false });
     for (const resolve of this.#waiting.splice(0)) resolve();
     this.set({ expiry: null, problem: null });
   }

@@ -4,7 +4,7 @@ import { carryOverAnswers } from "./questions.js";
 import { isNotice, Run, tellsOfDelay } from "./run.js";
 import { merged } from "./shared-state.js";
 import { Thread } from "./thread.js";
-import { beginsTurn, contentOf } from "./transcript.js";
+import { beginsTurn, contentOf, fileNamesOf } from "./transcript.js";
 import { Watcher } from "./watcher.js";
 
 const MAX_RUNS = 20;
@@ -16,14 +16,18 @@ export class Conversation extends Thread {
   runs = [];
   /** How the last run ended: `{id, status, code, message}`, any answer that it `brokeOff`, and `isGivenBack`. */
   ending = null;
-  /** Why the page's own last request failed: `{message, retry}`. */
+  /** Why the page's own last request failed: `{message, retry}`. If it may have arrived, also `{runId, sent}`. */
   problem = null;
   notices = [];
+  /** The ids of the calls for which nobody was being asked, when the thread was last read at rest. */
+  notAwaited = new Set();
   #left = new AbortController();
   #watcher;
   #reading = null;
   #lastRead = null;
   #forksMayDiffer = true;
+  /** The message that reads must go back to, until one has found the other branch. */
+  #keptId = null;
 
   /** `onSend` is called when a message is sent, and `onSaved` when the list of threads may be out of date. */
   constructor(api, agent, id, { draft, isStored, onSend, onSaved }) {
@@ -60,6 +64,12 @@ export class Conversation extends Thread {
     const isTaken = this.run && this.run.phase !== "sending";
     const answeredId = isTaken && this.run.input?.resume?.[0].interruptId;
     return this.interrupts.filter(({ id }) => id !== answeredId);
+  }
+
+  /** Whether the last run asked for something, which was withdrawn when another branch was opened. */
+  get isWithdrawn() {
+    const lastRun = this.#lastRead?.lastRun;
+    return Boolean(lastRun?.withdrawn) && lastRun.id === this.ending?.id;
   }
 
   /** The user's edit of the state, joined with what runs have changed since: `{value, conflicts}`, or null. */
@@ -105,8 +115,7 @@ export class Conversation extends Thread {
       this.interrupts = [];
       this.transcript.replace([...(this.transcript.before(id) ?? []), message]);
       this.answered = this.answered.filter(({ after }) => after !== id);
-      this.draft.markEditSent(id, run.id);
-      this.draft.put("skipped", id, undefined);
+      this.draft.markEditSent(message, run.id);
     });
   }
 
@@ -130,7 +139,10 @@ export class Conversation extends Thread {
     else setTimeout(() => run.phase === "sending" && run.sending.abort(), STOP_GRACE_MS);
   }
 
-  async switchBranch(branch) {
+  /** `forkId` is the message at which the branches part. It stays on the page, however long the other branch is. */
+  async switchBranch(branch, forkId) {
+    const shared = this.transcript.before(forkId) ?? this.transcript.messages;
+    this.#keptId = shared.at(-1)?.id ?? forkId;
     try {
       await this.api.request("POST", this.url("branches", branch));
       this.#forksMayDiffer = true;
@@ -153,7 +165,7 @@ export class Conversation extends Thread {
     if (this.run || this.#left.signal.aborted) return;
     const reading = Symbol();
     this.#reading = reading;
-    const read = await this.readEnd(this.#left.signal).catch((error) => error);
+    const read = await this.readEnd(this.#left.signal, this.#keptId).catch((error) => error);
     if (this.#reading !== reading || this.#left.signal.aborted) return;
     if (read instanceof Error) this.#readFailed(read);
     else this.#takeIn(read);
@@ -164,6 +176,7 @@ export class Conversation extends Thread {
     const last = this.#lastRead;
     this.#lastRead = read;
     const hasNews = last?.lastRun?.id !== read.lastRun?.id;
+    if (hasNews) this.#keptId = null;
     // A run that failed before it stored anything is known only to this page.
     if (hasNews && read.lastRun?.id !== this.ending?.id) {
       this.ending = read.lastRun;
@@ -173,6 +186,7 @@ export class Conversation extends Thread {
     if (this.problem?.isOfReading) this.problem = null;
     Object.assign(this, { status: "ready", isStored: true });
     this.takeIn(read);
+    if (!read.activeRunId) this.notAwaited = this.#callsNotAwaited();
     this.draft.set({ isNew: false });
     this.#settleDraft(read.activeRunId);
     if (last && hasNews) this.onSaved();
@@ -182,6 +196,14 @@ export class Conversation extends Thread {
       this.readForks(this.#left.signal).catch(() => (this.#forksMayDiffer = true));
     }
     if (read.activeRunId) this.#follow(this.#begin(new Run(read.activeRunId)));
+  }
+
+  #callsNotAwaited() {
+    const { calls } = this.transcript;
+    const awaited = this.waiting.map(({ toolCallId }) => toolCallId);
+    // One that is not here may be a subagent's, inside any of these.
+    if (!awaited.every((id) => calls.has(id))) return new Set();
+    return new Set([...calls.keys()].filter((id) => !awaited.includes(id)));
   }
 
   #readFailed(error) {
@@ -204,6 +226,11 @@ export class Conversation extends Thread {
     const { draft, transcript, ending } = this;
     if (draft.outgoing?.runId === activeRunId) transcript.add(draft.outgoing.message);
     // Whatever kept the page from knowing of its arrival no longer matters.
+    const doubted = this.problem?.runId;
+    if (doubted && [activeRunId, ending?.id].includes(doubted)) {
+      if (this.problem.sent) draft.markEditSent(this.problem.sent, doubted);
+      this.problem = null;
+    }
     if (draft.outgoing && !this.unsent) this.problem = null;
     if (!activeRunId && draft.settle(transcript, ending)) ending.isGivenBack = true;
     this.set();
@@ -235,9 +262,9 @@ export class Conversation extends Thread {
     // Without an answer of the host's own, it may have arrived. So may an earlier try.
     const mayHaveArrived = !error.code || run.isRepeat;
     if (!mayHaveArrived && this.draft.outgoing?.runId === run.id) this.draft.takeBack();
-    const isBusy = error.code === "thread_busy";
-    const message = isBusy ? "That was not sent, because this conversation was busy with another turn." : error.message;
-    this.set({ run: null, runs: this.runs.filter((each) => each !== run), problem: { message } });
+    const problem = { message: whyNotTaken(run, error) };
+    if (mayHaveArrived) Object.assign(problem, { runId: run.id, sent: run.input.messages[0] });
+    this.set({ run: null, runs: this.runs.filter((each) => each !== run), problem });
     this.refresh();
   }
 
@@ -299,9 +326,16 @@ export class Conversation extends Thread {
     const turn = this.transcript.messages.findLast(beginsTurn);
     if (notice.code === "part_skipped" && turn) {
       const earlier = this.draft.get("skipped", turn.id) ?? [];
-      this.draft.put("skipped", turn.id, [...new Set([...earlier, notice.message])]);
+      const others = earlier.filter(({ words }) => words !== notice.message);
+      this.draft.put("skipped", turn.id, [...others, { words: notice.message, files: fileNamesOf(turn.content) }]);
     } else {
       this.notices = [...this.notices, notice];
     }
   }
+}
+
+function whyNotTaken(run, error) {
+  if (run.sending.signal.aborted) return "You stopped it while it was being sent.";
+  if (error.code === "thread_busy") return "That was not sent, because this conversation was busy with another turn.";
+  return error.message;
 }

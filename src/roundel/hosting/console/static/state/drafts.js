@@ -1,7 +1,7 @@
 // All that the user has written and the host does not have yet. It outlives a reload, but not the tab.
 import { newId, parseJson } from "../api.js";
 import { Store } from "./store.js";
-import { mediaOf, textOf } from "./transcript.js";
+import { contentOf, mediaOf, textOf } from "./transcript.js";
 
 // Two hosts can share an origin.
 const PREFIX = `roundel.draft ${location.pathname} `;
@@ -22,9 +22,11 @@ const blank = () => ({
   /** `{base, text}` while the state's editor is open, and `{base, value}` for an edit that waits for a run. */
   stateEditor: null,
   stateEdit: null,
-  /** The notices of attachments that were left out, by their message's id. The host says each only once. */
+  /** `{words, files}` for each notice of a left-out attachment, by its message's id. The host says each only once. */
   skipped: {},
 });
+
+export const contentOfEdit = ({ text, media }) => contentOf(text.trim(), media);
 
 /** One conversation's. */
 export class Draft extends Store {
@@ -63,9 +65,11 @@ export class Draft extends Store {
     return Object.hasOwn(this[field], id) ? this[field][id] : undefined;
   }
 
-  markEditSent(id, runId) {
+  /** An edit that says something else stays open: the run regenerates, or more has been typed since. */
+  markEditSent({ id, content }, runId) {
     const edit = this.get("edits", id);
-    if (edit) this.put("edits", id, { ...edit, runId });
+    const isWhatWasSent = edit && JSON.stringify(contentOfEdit(edit)) === JSON.stringify(content);
+    if (isWhatWasSent) this.put("edits", id, { ...edit, runId });
   }
 
   /**
@@ -95,6 +99,12 @@ export class Draft extends Store {
     const isLost = (edit) => storedNothing && edit.runId === ending.id;
     for (const [id, edit] of sent) this.put("edits", id, isLost(edit) ? { ...edit, runId: undefined } : undefined);
     return sent.some(([, edit]) => isLost(edit));
+  }
+
+  /** The words of the messages that are being edited, and of the one in the box. */
+  get unsentText() {
+    const edits = Object.values(this.edits).filter((edit) => !edit.runId);
+    return [...edits.map((edit) => edit.text), this.text].filter(Boolean).join("\n");
   }
 
   /** Put the outgoing message back in the message box, before whatever has been typed since. */
@@ -149,6 +159,15 @@ export class Drafts {
     sessionStorage.setItem(this.#keyOf(agent, "next"), id);
     if (stored) sessionStorage.setItem(this.#keyOf(agent, `thread ${id}`), stored);
     return id;
+  }
+
+  /** Move what was being written in a conversation that is gone to the next new one. Its files may have gone too. */
+  moveToNext(agent, draft) {
+    const next = this.of(agent, this.nextId(agent));
+    const text = [next.text, draft.unsentText].filter(Boolean).join("\n");
+    const problems = draft.files.map(({ name }) => `${name} was not attached: its conversation is gone.`);
+    next.set({ text, problems });
+    draft.set(blank());
   }
 
   /** `{id, title}` of each conversation whose first message may not have reached the host. */

@@ -67,12 +67,30 @@ export class Thread extends Store {
     return this.transcript.byId.has(id) ? id : null;
   }
 
+  /** Whether a person is being asked for something after this fork. What was asked before it is on every branch. */
+  asksAfter(forkId) {
+    const shared = this.transcript.before(forkId) ?? this.transcript.messages;
+    const sharedCalls = new Set(shared.flatMap(({ toolCalls = [] }) => toolCalls.map(({ id }) => id)));
+    const ofStaff = this.waiting.filter(({ kind, toolCallId }) => kind !== "result" && !sharedCalls.has(toolCallId));
+    return this.interrupts.length > 0 || ofStaff.length > 0;
+  }
+
   url(...parts) {
     return threadsUrl(this.agent, this.id, ...parts);
   }
 
-  readEnd(signal) {
-    return this.api.get(`${this.url()}?limit=${PAGE}`, { signal });
+  /** The thread with its last page of messages, or with all its pages back to the message `backTo`. */
+  async readEnd(signal, backTo) {
+    const read = await this.api.get(`${this.url()}?limit=${PAGE}`, { signal });
+    while (backTo && read.earlier && !read.messages.some(({ id }) => id === backTo)) {
+      const page = await this.#readPage(read.earlier, signal);
+      Object.assign(read, { messages: [...page.messages, ...read.messages], earlier: page.earlier });
+    }
+    return read;
+  }
+
+  #readPage(before, signal) {
+    return this.api.get(`${this.url()}?${new URLSearchParams({ limit: PAGE, before })}`, { signal });
   }
 
   /** Take in what `readEnd` gave. Earlier pages stay, if it follows on from them. */
@@ -89,7 +107,7 @@ export class Thread extends Store {
 
   async readEarlier() {
     const before = this.earlier;
-    const page = await this.api.get(`${this.url()}?${new URLSearchParams({ limit: PAGE, before })}`);
+    const page = await this.#readPage(before);
     if (before !== this.earlier) return;
     this.transcript.replace([...page.messages, ...this.transcript.messages]);
     this.set({ earlier: page.earlier });

@@ -2,6 +2,7 @@
 
 export const partsOf = (content) => (Array.isArray(content) ? content : [{ type: "text", text: content ?? "" }]);
 export const mediaOf = (content) => partsOf(content).filter((part) => part.type !== "text");
+export const fileNamesOf = (content) => mediaOf(content).map((part) => part.metadata?.filename ?? "");
 
 export function textOf(content) {
   const texts = partsOf(content).filter((part) => part.type === "text");
