@@ -47,6 +47,10 @@ def stick() -> str:
     return "late"
 
 
+def compute() -> int:
+    return sum(number * number for number in range(5_000_000))
+
+
 def add() -> int:
     return 42
 
@@ -90,7 +94,7 @@ def build(folder: Path, model_url: str, silent_url: str) -> Host:
     host.map_agui("/steps", steps)
     host.map_agui("/chat", as_agent(OpenAIChat("gpt-4o-mini", base_url=model_url, api_key="unused")))
     host.map_agui("/silent", as_agent(OpenAIChat("gpt-4o-mini", base_url=silent_url, api_key="unused")))
-    host.map_agui("/tools", as_agent(Obedient(), tools=[stick, add, refund, export, CodeAct()]))
+    host.map_agui("/tools", as_agent(Obedient(), tools=[stick, compute, add, refund, export, CodeAct()]))
     host.map_agui("/mcp", as_agent(Obedient(), tools=[McpServer.stdio(sys.executable, "-c", HUNG_SERVER, timeout=1)]))
     return host
 

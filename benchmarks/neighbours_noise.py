@@ -137,6 +137,7 @@ _CODE = ("/tools", "1 run_code 6 * 7")
 NOISES = {
     "bodies": Noise(40, Noisy.large_body),
     "stuck-tools": Noise(1000, saying("/tools", "4 stick"), ("/tools", "1 add")),
+    "busy-tool": Noise(1, saying("/tools", "1 compute"), ("/tools", "1 add")),
     "sync-steps": Noise(1000, saying("/steps", "5"), ("/steps", "0")),
     "sleeping-code": Noise(8, saying("/tools", "128 run_code import time; time.sleep(9)"), _CODE),
     "busy-code": Noise(8, saying("/tools", "128 run_code while True: pass"), _CODE),

@@ -10,8 +10,8 @@ from roundel.chat.ambient import HostMemory
 from roundel.chat.shares import Capacity
 from roundel.errors import UsageError
 from roundel.runtime.agents import named
-from roundel.runtime.collector import fewer_collections
 from roundel.runtime.erasure_news import following_erasures
+from roundel.runtime.interpreter import fewer_collections, quicker_switches
 from roundel.runtime.limits import Limits
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.scope import Scope
@@ -41,6 +41,7 @@ async def running(
         raise UsageError("This host is already running.")
     async with AsyncExitStack() as stack:
         stack.enter_context(fewer_collections())
+        stack.enter_context(quicker_switches())
         stack.push_async_callback(runtime.feeds.aclose)
         if owns_store:
             stack.push_async_callback(runtime.store.aclose)

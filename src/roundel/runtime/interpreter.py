@@ -1,11 +1,13 @@
-"""Sets the garbage collector's pace for a process that serves runs."""
+"""Tunes the interpreter for a process that serves runs: how often it collects garbage, and switches threads."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEW_OBJECTS = 10_000
 _YOUNG_COLLECTIONS = 1  # between those of the middle generation, which must stay small enough for a short pause
+_SWITCH_SECONDS = 0.0005
 
 
 @contextmanager
@@ -24,3 +26,21 @@ def fewer_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+@contextmanager
+def quicker_switches() -> Iterator[None]:
+    """Make a computing thread give way sooner inside this block, unless the program has made that sooner still.
+
+    The event loop lets go of the interpreter's lock at each read and write. Beside one sync tool that computes, it
+    waits a whole interval to get the lock back, every time, and Python's own interval is 5 ms.
+    """
+    before = sys.getswitchinterval()
+    if before <= _SWITCH_SECONDS:
+        yield
+        return
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
