@@ -10,7 +10,7 @@ from roundel._util import new_id
 from roundel.agents import ledger
 from roundel.agents.calls import Calls
 from roundel.agents.fitting import check_cut, since_cut
-from roundel.agents.open_calls import with_keys
+from roundel.agents.open_calls import reason_to_wait, with_keys
 from roundel.agents.repairs import Repairs
 from roundel.agents.turn import UNDELIVERED, for_model
 from roundel.chat.ambient import current_run, keep_pace
@@ -19,7 +19,7 @@ from roundel.chat.client import AGENT_PROVIDER, REMOTE_PROVIDER, ChatClient, cal
 from roundel.chat.exchange import Request, Response
 from roundel.chat.options import ChatOptions, ToolSpec
 from roundel.chat.updates import Emit
-from roundel.content.messages import FinishReason, Message, ToolCall
+from roundel.content.messages import Message, ToolCall
 from roundel.content.pairing import paired, with_background
 from roundel.errors import ContextOverflowError, ConversationExpiredError, LimitError, ProviderError
 from roundel.sessions.session import Session
@@ -81,11 +81,7 @@ class Loop:
             session.in_tool_loop = False
         approvals = [*calls.open.approvals, *calls.model_approvals]
         pending = calls.open.callers_calls
-        reason: FinishReason = reply.finish_reason
-        if approvals:
-            reason = "approval"
-        elif pending:
-            reason = "tool_calls"
+        reason = reason_to_wait(approvals, pending) or reply.finish_reason
         return Response(
             calls.produced, reason, calls.usages, approvals, pending, reply.conversation_id, reply.response_id
         )

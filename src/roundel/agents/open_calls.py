@@ -8,7 +8,7 @@ from msgspec import Struct, json
 
 from roundel._util import new_id
 from roundel.content.approvals import Approval
-from roundel.content.messages import Message, ToolCall
+from roundel.content.messages import FinishReason, Message, ToolCall
 from roundel.sessions.approvals import PARKED_IDS, Status
 from roundel.sessions.session import Session
 from roundel.sessions.values import Lasts, Slot
@@ -139,6 +139,15 @@ class OpenCalls:
 def callers_calls(session: Session) -> list[ToolCall]:
     """The calls that the session's caller has yet to answer."""
     return OpenCalls(session).callers_calls
+
+
+def reason_to_wait(approvals: Sequence[Approval], pending: Sequence[ToolCall]) -> FinishReason | None:
+    """The finish reason of a run that leaves these approvals, and these calls of its caller's, open."""
+    if approvals:
+        return "approval"
+    if pending:
+        return "tool_calls"
+    return None
 
 
 def call_digest(call: ToolCall | None) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from roundel.agents.late_calls import is_output
-from roundel.agents.open_calls import callers_calls
+from roundel.agents.open_calls import callers_calls, reason_to_wait
 from roundel.chat.exchange import Request, Response
 from roundel.content.approvals import Answer
-from roundel.content.messages import FinishReason, Message
+from roundel.content.messages import Message
 from roundel.sessions.approvals import Stretch
 from roundel.sessions.session import Session
 
@@ -62,11 +62,7 @@ def saved_reply(session: Session, answers: Sequence[Answer]) -> Response[Any] | 
         return None
     approvals = session.approvals
     pending = callers_calls(session)
-    reason: FinishReason = "stop"
-    if approvals:
-        reason = "approval"
-    elif pending:
-        reason = "tool_calls"
+    reason = reason_to_wait(approvals, pending) or "stop"
     messages = output_after(session, [answer.id for answer in answers])
     return Response(messages, reason, (), approvals, pending)
 

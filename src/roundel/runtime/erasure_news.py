@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator
@@ -19,6 +18,7 @@ from roundel.content.caller import Caller, names_of
 from roundel.errors import UsageError
 from roundel.middleware.cache_erasure import HostCaches
 from roundel.middleware.cache_key import key_prefix
+from roundel.runtime.failures import OutageLog
 from roundel.runtime.leases import Place
 from roundel.runtime.listings import paged
 from roundel.runtime.runtime import Runtime
@@ -26,8 +26,6 @@ from roundel.sessions.rows import Filter, Mark, SessionKey, SessionSummary
 from roundel.sessions.store import SessionStore
 from roundel.stores import facts
 from roundel.stores.sql import SqlStore
-
-log = logging.getLogger("roundel.hosting")
 
 POLL_SECONDS = 1.0
 """How soon a worker drops its copies of what was deleted elsewhere."""
@@ -108,18 +106,16 @@ class Erasures:
 
     async def follow(self, runtime: Runtime) -> None:
         """Act on other workers' deletions, until cancelled."""
-        is_failing = False
+        outage = OutageLog("Other workers' deletions could not be read")
         while True:
             await asyncio.sleep(POLL_SECONDS)
             try:
                 await self._read_news(runtime)
                 await self.caches.catch_up()
             except Exception as error:
-                if not is_failing:
-                    log.warning("Other workers' deletions could not be read. This will be tried again: %s", error)
-                is_failing = True
+                outage.failed(error)
             else:
-                is_failing = False
+                outage.worked()
 
     async def _read_news(self, runtime: Runtime) -> None:
         known = set(self._done)

@@ -19,6 +19,22 @@ class Failure(NamedTuple):
     id: str
 
 
+class OutageLog:
+    """For a chore that is repeated: logs its first failure, and no more until it has worked again."""
+
+    def __init__(self, what_failed: str) -> None:
+        self._what_failed = what_failed
+        self._is_failing = False
+
+    def failed(self, error: Exception) -> None:
+        if not self._is_failing:
+            log.warning("%s. This will be tried again: %s", self._what_failed, error)
+        self._is_failing = True
+
+    def worked(self) -> None:
+        self._is_failing = False
+
+
 def report(error: BaseException) -> Failure:
     """Log an error under a new id, and return its safe form."""
     kind = error if isinstance(error, RoundelError) else RoundelError

@@ -16,6 +16,7 @@ from roundel.content.caller import Caller, names_of
 from roundel.errors import RoundelError, UsageError
 from roundel.runtime.agents import Choice
 from roundel.runtime.audit import AuditLog
+from roundel.runtime.failures import OutageLog
 from roundel.runtime.listings import moment
 from roundel.runtime.runtime import Runtime
 from roundel.runtime.started import Errand, StartedRun
@@ -137,7 +138,7 @@ class Inbox:
         await audit_decision(self._runtime.store, row)
 
     async def _poll(self, store: SessionStore) -> None:
-        is_failing = False
+        outage = OutageLog("The inbox could not be read")
         is_busy = False
         while True:
             await asyncio.sleep(POLL_SECONDS / 10 if is_busy else POLL_SECONDS)
@@ -147,11 +148,9 @@ class Inbox:
             except UsageError:  # it has no inbox
                 return
             except Exception as error:
-                if not is_failing:
-                    log.warning("The inbox could not be read. This will be tried again: %s", error)
-                is_failing = True
+                outage.failed(error)
             else:
-                is_failing = False
+                outage.worked()
 
     async def _claim(self, store: SessionStore) -> int:
         rows = await store.claim_due(RETRY_SECONDS)

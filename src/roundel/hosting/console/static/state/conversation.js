@@ -141,7 +141,7 @@ export class Conversation extends Thread {
 
   /** `forkId` is the message at which the branches part. It stays on the page, however long the other branch is. */
   async switchBranch(branch, forkId) {
-    const shared = this.transcript.before(forkId) ?? this.transcript.messages;
+    const shared = this.sharedAt(forkId);
     this.#keptId = shared.at(-1)?.id ?? forkId;
     try {
       await this.api.request("POST", this.url("branches", branch));

@@ -67,9 +67,14 @@ export class Thread extends Store {
     return this.transcript.byId.has(id) ? id : null;
   }
 
+  /** The messages that every branch at this fork has. */
+  sharedAt(forkId) {
+    return this.transcript.before(forkId) ?? this.transcript.messages;
+  }
+
   /** Whether a person is being asked for something after this fork. What was asked before it is on every branch. */
   asksAfter(forkId) {
-    const shared = this.transcript.before(forkId) ?? this.transcript.messages;
+    const shared = this.sharedAt(forkId);
     const sharedCalls = new Set(shared.flatMap(({ toolCalls = [] }) => toolCalls.map(({ id }) => id)));
     const ofStaff = this.waiting.filter(({ kind, toolCallId }) => kind !== "result" && !sharedCalls.has(toolCallId));
     return this.interrupts.length > 0 || ofStaff.length > 0;
